@@ -97,6 +97,8 @@ spec:
           readOnly: {{ not (has . $writable) }}
         {{- end }}
         - {name: cdi, mountPath: /var/run/cdi}
+        # Shows which pods still have processes, which the API server does not know after a forced deletion.
+        - {name: proc, mountPath: /host/proc, readOnly: true}
         {{- if $configMap }}
         - {name: configs, mountPath: /available-configs, readOnly: true}
         {{- end }}
@@ -120,6 +122,8 @@ spec:
       {{- end }}
       - name: cdi
         hostPath: {path: {{ quote $v.cdi.root }}, type: DirectoryOrCreate}
+      - name: proc
+        hostPath: {path: /proc, type: Directory}
       {{- if $configMap }}
       - name: configs
         configMap: {name: {{ quote $configMap }}}
