@@ -57,7 +57,7 @@ Four of the shared values need a look:
 | ~image~ | It must name gpupack's image. NVIDIA's is refused |
 | ~securityContext~, ~podSecurityContext~ | The agents run as root and privileged, because they open the GPUs without NVIDIA's container runtime. Anything less is refused |
 | ~affinity~ | The default is none. NVIDIA's default selects on labels of Node Feature Discovery, which this chart does not install |
-| ~config.map~ | A file that asks for MPS or IMEX channels is refused |
+| ~config.map~ | A file that asks for MPS is refused |
 `
 
 func (n *nvidiaValues) page() []byte {

@@ -150,10 +150,13 @@ type SlicedResource struct {
 	Replicas int            `json:"replicas"`
 }
 
-// IMEX is read only so that it can be refused by name.
+// IMEX lists the channels through which GPUs of different nodes share memory.
 type IMEX struct {
+	// ChannelIDs are given to every GPU container. The list is empty or [0].
 	ChannelIDs []int `json:"channelIDs"`
-	Required   bool  `json:"required"`
+	// Required makes a channel that the node lacks an error. Otherwise it is
+	// left out.
+	Required bool `json:"required"`
 }
 
 // Health overrides what counts as a fault.

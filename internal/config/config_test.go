@@ -141,7 +141,7 @@ func TestErrorsNameTheFileAndTheKey(t *testing.T) {
 		"flags: {deviceDiscoveryStrategy: tegra}":                        "does not support Tegra",
 		"flags: {deviceDiscoveryStrategy: vgpu}":                         "does not support vGPU",
 		"sharing: {mps: {}}":                                             "sharing.mps: Forbidden: gpupack does not support MPS",
-		"imex: {channelIDs: [0]}":                                        "imex.channelIDs: Forbidden",
+		"imex: {channelIDs: [1]}":                                        "imex.channelIDs: Invalid value: [1]: must be [] or [0]",
 		"hide: 3":                                                        "hide: want a list",
 		"hide: [GPU-1]":                                                  "hide[0]: Invalid value",
 		"health: {ignoreXIDs: [13, x]}":                                  "health.ignoreXIDs[1]",
@@ -173,6 +173,27 @@ func TestFlagBeatsEnvironmentBeatsFileBeatsDefault(t *testing.T) {
 	}
 	if got := mustLoad(t, "", "--default-device-list-strategy=cdi-cri").Flags.Plugin.ListStrategies; !cmp.Equal(got, ListStrategies{ListCDICRI}) {
 		t.Errorf("with no key the strategies are %q, want the changed default", got)
+	}
+}
+
+func TestIMEX(t *testing.T) {
+	const file = "imex: {channelIDs: [0], required: true}"
+	for name, tc := range map[string]struct {
+		file, variable, arg string
+		want                IMEX
+	}{
+		"off by default":             {},
+		"from the file":              {file: file, want: IMEX{[]int{0}, true}},
+		"from the environment":       {variable: "0", arg: "--imex-required", want: IMEX{[]int{0}, true}},
+		"the flag replaces the list": {file: file, arg: "--imex-channel-ids=0", want: IMEX{[]int{0}, true}},
+		"the flag empties the list":  {file: file, arg: "--imex-channel-ids=", want: IMEX{Required: true}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Setenv("IMEX_CHANNEL_IDS", tc.variable)
+			if diff := cmp.Diff(tc.want, mustLoad(t, tc.file, tc.arg).IMEX); diff != "" {
+				t.Errorf("IMEX (-want +got):\n%s", diff)
+			}
+		})
 	}
 }
 

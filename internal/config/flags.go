@@ -44,6 +44,8 @@ func (c *Config) addFlags(fs *pflag.FlagSet) {
 	text(&p.CDIAnnotationPrefix, "cdi-annotation-prefix", "Prefix of the annotation under cdi-annotations.", "CDI_ANNOTATION_PREFIX")
 	text((*string)(&p.SharedPolicy), "shared-devices-allocation-policy", "Which time-sliced device a pod gets: distributed or packed.",
 		"SHARED_DEVICES_ALLOCATION_POLICY")
+	list(&numbers{list: &c.IMEX.ChannelIDs}, "imex-channel-ids", "IMEX channels to give GPU containers: none, or 0.", "IMEX_CHANNEL_IDS")
+	toggle(&c.IMEX.Required, "imex-required", "Make it an error if the node lacks one of those channels.", "IMEX_REQUIRED")
 
 	list(newWords((*[]string)(&c.Health.Ignore)), "ignore-xids", `XIDs that are no fault; "xids" for every XID, "all" for the polled checks too.`,
 		"DP_DISABLE_HEALTHCHECKS", "ADDITIONAL_XIDS_TO_IGNORE")
@@ -53,8 +55,6 @@ func (c *Config) addFlags(fs *pflag.FlagSet) {
 	text(&f.GFD.MachineTypeFile, "machine-type-file", "File that holds the value of nvidia.com/gpu.machine. The default is the DMI product name.",
 		"GFD_MACHINE_TYPE_FILE")
 
-	list((*numbers)(&c.IMEX.ChannelIDs), "imex-channel-ids", "Refused: IMEX channels are not supported.", "IMEX_CHANNEL_IDS")
-	toggle(&c.IMEX.Required, "imex-required", "Refused: IMEX channels are not supported.", "IMEX_REQUIRED")
 	toggle(&f.GFD.Oneshot, "oneshot", "Refused: the agent does not label once and exit.", "GFD_ONESHOT")
 	text(&f.MPSRoot, "mps-root", "No effect: MPS is not supported.", "MPS_ROOT")
 	text(new(string), "sleep-interval", "No effect: labels follow every change.")
@@ -134,23 +134,29 @@ func (w *words[T]) String() string {
 }
 
 // numbers is like words.
-type numbers []int
+type numbers struct {
+	list *[]int
+	set  bool
+}
 
 func (n *numbers) Type() string { return "ints" }
 
 func (n *numbers) Set(value string) error {
+	if !n.set {
+		*n.list, n.set = nil, true
+	}
 	for _, word := range splitWords[string](value) {
 		number, err := strconv.Atoi(word)
 		if err != nil {
 			return err
 		}
-		*n = append(*n, number)
+		*n.list = append(*n.list, number)
 	}
 	return nil
 }
 
 func (n *numbers) String() string {
-	return joinWords(*n)
+	return joinWords(*n.list)
 }
 
 func joinWords[T ~string | ~int](list []T) string {

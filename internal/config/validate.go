@@ -44,6 +44,7 @@ func (c *Config) validate() field.ErrorList {
 		validatePatterns(field.NewPath("resources", "gpus"), c.Resources.GPUs),
 		validatePatterns(field.NewPath("resources", "mig"), c.Resources.MIG),
 		c.Sharing.TimeSlicing.validate(field.NewPath("sharing", "timeSlicing", "resources")),
+		c.IMEX.validate(field.NewPath("imex")),
 		validateHidden(field.NewPath("hide"), c.Hide),
 		c.Health.validate(field.NewPath("health")),
 	)
@@ -59,8 +60,6 @@ func (c *Config) validateSupported() field.ErrorList {
 	}
 	discovery := field.NewPath("flags", "deviceDiscoveryStrategy")
 	refuse(c.Sharing.MPS != nil, field.NewPath("sharing", "mps"), "MPS; use time-slicing, MIG or DRA memory shares")
-	refuse(len(c.IMEX.ChannelIDs) > 0, field.NewPath("imex", "channelIDs"), "IMEX channels")
-	refuse(c.IMEX.Required, field.NewPath("imex", "required"), "IMEX channels")
 	refuse(c.Flags.GFD.Oneshot, field.NewPath("flags", "gfd", "oneshot"), "labelling once and exiting")
 	switch c.Flags.DiscoveryStrategy {
 	case "tegra":
@@ -129,6 +128,13 @@ func (t *TimeSlicing) validate(list *field.Path) field.ErrorList {
 		}
 	}
 	return errs
+}
+
+func (i *IMEX) validate(at *field.Path) field.ErrorList {
+	if len(i.ChannelIDs) > 0 && !slices.Equal(i.ChannelIDs, []int{0}) {
+		return field.ErrorList{field.Invalid(at.Child("channelIDs"), i.ChannelIDs, "must be [] or [0]")}
+	}
+	return nil
 }
 
 func validateHidden(at *field.Path, refs []DeviceRef) field.ErrorList {

@@ -160,7 +160,6 @@ func TestBadValuesAreNamed(t *testing.T) {
 		"securityContext: {privileged: false}":                                   {"securityContext: ", "privileged"},
 		"podSecurityContext: {runAsUser: 1000}":                                  {"podSecurityContext: ", "root"},
 		"resources: {gpus: {enabled: false}}":                                    {"draDriver.enabled"},
-		"config: {map: {a: {imex: {required: true}}}}":                           {"config.map.a: imex", "IMEX"},
 		`config: {map: {a: "sharing:\n  mps:\n    resources: [{replicas: 2}]"}}`: {"config.map.a: sharing.mps", "MPS"},
 	} {
 		t.Run(values, func(t *testing.T) {

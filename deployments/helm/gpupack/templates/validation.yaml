@@ -34,14 +34,11 @@
 {{- if and .map .default (not (hasKey .map .default)) }}
 {{- $faults = append $faults (printf "config.default: %q is no key of config.map." .default) }}
 {{- end }}
-{{- /* The agents check each file in full. These two would otherwise show only on the nodes that choose it. */}}
+{{- /* The agents check each file in full. This would otherwise show only on the nodes that choose it. */}}
 {{- range $name, $file := .map }}
 {{- if kindIs "string" $file }}{{ $file = fromYaml $file }}{{ end }}
 {{- if and (kindIs "map" $file.sharing) $file.sharing.mps }}
 {{- $faults = append $faults (printf "config.map.%s: sharing.mps: gpupack does not support MPS. Use time-slicing, MIG or DRA memory shares." $name) }}
-{{- end }}
-{{- if and (kindIs "map" $file.imex) (or $file.imex.channelIDs $file.imex.required) }}
-{{- $faults = append $faults (printf "config.map.%s: imex: gpupack does not support IMEX channels." $name) }}
 {{- end }}
 {{- end }}
 {{- end }}
