@@ -50,6 +50,10 @@ type GPU struct {
 	// Lost is set when the driver counts the GPU but cannot reach it. The
 	// other fields then hold what was last known, which may be nothing.
 	Lost bool
+	// Stale is set while the GPU is slow to answer. The other fields then come
+	// from an earlier reading, and a call to the GPU would wait. That is no
+	// fault, until it has lasted so long that Lost is set too.
+	Stale bool
 
 	UUID string
 	// Minor is the N of /dev/nvidiaN. It need not equal Index.
@@ -65,6 +69,8 @@ type GPU struct {
 	MemoryBytes int64
 	// AddressingMode is "HMM", "ATS" or "None", and empty when unknown.
 	AddressingMode string
+	// Virtual is set for a vGPU, as its guest sees it.
+	Virtual bool
 
 	PCI PCI
 	// NUMANode is NoNUMANode when unknown.

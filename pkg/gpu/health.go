@@ -6,13 +6,19 @@ type Vitals struct {
 	// UncorrectableECC counts errors since the last reset.
 	UncorrectableECC uint64
 	RowRemapFailed   bool
-	Recovery         RecoveryAction
-	// FabricPending is set while a GPU behind NVSwitch has not joined its
-	// fabric. CUDA cannot use it until then.
+	// SRAMThresholdExceeded is set once the GPU's caches have had more
+	// uncorrectable errors than NVIDIA allows a working GPU.
+	SRAMThresholdExceeded bool
+	Recovery              RecoveryAction
+	// FabricPending is set while a GPU behind NVSwitch waits for the fabric
+	// manager. CUDA cannot use it until then.
 	FabricPending bool
-	// ECCUnread and RowRemapUnread are set while that reading has only failed. Its
-	// zero value then says nothing about a fault found earlier.
-	ECCUnread, RowRemapUnread bool
+	// NoPersistence is set without persistence mode. The driver then restarts the
+	// GPU's counters whenever its last user leaves, as a reset would.
+	NoPersistence bool
+	// ECCUnread, RowRemapUnread and SRAMUnread are set while that reading cannot
+	// be had. Its zero value then says nothing about a fault found earlier.
+	ECCUnread, RowRemapUnread, SRAMUnread bool
 }
 
 // RecoveryAction is what the driver says a GPU needs.
@@ -27,7 +33,14 @@ const (
 	RecoveryReboot
 	RecoveryDrainP2P
 	RecoveryDrainAndReset
+	// RecoveryIMEXDomain concerns only memory that is shared between nodes.
+	RecoveryIMEXDomain
 )
+
+// NeedsReset reports whether the action stays until the GPU is reset.
+func (a RecoveryAction) NeedsReset() bool {
+	return a == RecoveryReset || a == RecoveryDrainAndReset
+}
 
 // WholeGPU is the GPUInstanceID of an event that is not confined to one MIG
 // instance.
