@@ -25,8 +25,6 @@ type matrix struct {
 const maxDevices = 256
 
 var (
-	// terminalCode also matches what is left when a paste loses the escape.
-	terminalCode = regexp.MustCompile(`(\x1b|\^\[|\\e|\\033|\\x1[bB]|\x{FFFD}|␛)?\[[0-9;]*m`)
 	// firstColumn also matches names that have run together, but not a prompt.
 	firstColumn  = regexp.MustCompile(`^GPU0\w*$`)
 	gpuName      = regexp.MustCompile(`^GPU\d+$`)
@@ -44,15 +42,9 @@ type header struct {
 	hasNUMA    bool
 }
 
-// parseMatrix reads the output of `nvidia-smi topo -m` as people paste it. It
-// splits cells at any white space, since pastes keep neither tabs nor columns.
+// parseMatrix reads the output of `nvidia-smi topo -m` as people paste it.
 func parseMatrix(text string) (*matrix, error) {
-	var lines [][]string
-	for line := range strings.Lines(terminalCode.ReplaceAllString(text, "")) {
-		if cells := strings.Fields(strings.ToUpper(line)); len(cells) > 0 {
-			lines = append(lines, cells)
-		}
-	}
+	lines := splitCells(text)
 	start := slices.IndexFunc(lines, func(cells []string) bool { return firstColumn.MatchString(cells[0]) })
 	if start < 0 || slices.Contains(lines[start], "X") {
 		return nil, errors.New("no header: want the output of `nvidia-smi topo -m`, from the line that names GPU0, GPU1 and so on")

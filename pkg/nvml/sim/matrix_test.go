@@ -42,6 +42,38 @@ var pastes = map[string]func(string) string{
 	"prompt and legend": func(m string) string { return "gpu01:~$ nvidia-smi topo -m\n" + m + legend },
 	"prompt on GPU0":    func(m string) string { return "gpu0:~# nvidia-smi topo -m\n" + m },
 	"fenced":            func(m string) string { return "```\n" + m + "```\n" },
+	"Markdown table":    func(m string) string { return table(m, "| ", " | ", " |", "|:---|:-:|---:|") },
+	"bare table":        func(m string) string { return table(m, "", "|", "", "---|---") },
+	"bold names":        func(m string) string { return deviceName.ReplaceAllString(table(m, "|", "|", "|", "|-|-|"), "**$0**") },
+	"code names":        func(m string) string { return deviceName.ReplaceAllString(m, "`$0`") },
+	"named corner":      func(m string) string { return table("GPU"+m, "|", "|", "|", "|-|-|") },
+	"Jira table":        func(m string) string { return table(m, "||", "||", "||", "") },
+	"ASCII grid":        func(m string) string { return table(m, "|", "|", "|", "+====+====+") },
+	"box drawing":       func(m string) string { return table(m, "│", "│", "│", "├────┼────┤") },
+	"semicolons":        strings.NewReplacer("\t", ";").Replace,
+	"CSV":               asCSV,
+	"quoted in a mail":  func(m string) string { return table(m, "> > ", "\t", "", ">") },
+	"in a comment":      func(m string) string { return table(m, "# ", "\t", "", "") },
+	"zero-width spaces": strings.NewReplacer("\t", "\u200b\t\u2060").Replace,
+	"en dashes":         strings.NewReplacer("-", "–").Replace,
+	"HTML spaces":       strings.NewReplacer("\t", "&nbsp;").Replace,
+	"escaped tabs":      strings.NewReplacer("\t", `\t`).Replace,
+}
+
+var deviceName = regexp.MustCompile(`(GPU|NIC)\d+`)
+
+// table draws borders around and between the cells, and a rule below the header.
+func table(m, left, between, right, rule string) string {
+	var rows []string
+	for line := range strings.Lines(m) {
+		rows = append(rows, left+strings.ReplaceAll(strings.TrimSuffix(line, "\n"), "\t", between)+right)
+	}
+	return strings.Join(slices.Insert(rows, 1, rule), "\n") + "\n"
+}
+
+// asCSV is the matrix as a spreadsheet exports it.
+func asCSV(m string) string {
+	return strings.ReplaceAll(regexp.MustCompile(`\S+,\S+`).ReplaceAllString(m, `"$0"`), "\t", ",")
 }
 
 func underline(m, escape string) string {
