@@ -4,9 +4,10 @@
 package config
 
 import (
-	"encoding/json"
 	"slices"
 	"strings"
+
+	"go.yaml.in/yaml/v3"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/pkg/gpu"
@@ -17,34 +18,37 @@ const Version = "v1"
 
 // Config is the content of a config file.
 type Config struct {
-	Version   string    `json:"version"`
-	Flags     Flags     `json:"flags"`
-	Resources Resources `json:"resources"`
-	Sharing   Sharing   `json:"sharing"`
-	IMEX      IMEX      `json:"imex"`
+	Version   string    `yaml:"version"`
+	Flags     Flags     `yaml:"flags"`
+	Resources Resources `yaml:"resources"`
+	Sharing   Sharing   `yaml:"sharing"`
+	IMEX      IMEX      `yaml:"imex"`
 
 	// Hide lists the GPUs that Kubernetes is not offered.
-	Hide   []DeviceRef `json:"hide"`
-	Health Health      `json:"health"`
+	Hide   []DeviceRef `yaml:"hide"`
+	Health Health      `yaml:"health"`
+
+	// HostRoot is where the host's / is mounted, if it is. No file can set it.
+	HostRoot string `yaml:"-"`
 }
 
 // Flags holds the settings that have a command-line flag too.
 type Flags struct {
-	MIGStrategy       MIGStrategy `json:"migStrategy"`
-	FailOnInitError   bool        `json:"failOnInitError"`
-	DriverRoot        string      `json:"nvidiaDriverRoot"`
-	DevRoot           string      `json:"nvidiaDevRoot"`
-	GDRCopy           bool        `json:"gdrcopyEnabled"`
-	GDS               bool        `json:"gdsEnabled"`
-	MOFED             bool        `json:"mofedEnabled"`
-	DiscoveryStrategy string      `json:"deviceDiscoveryStrategy"`
-	Plugin            Plugin      `json:"plugin"`
-	GFD               GFD         `json:"gfd"`
+	MIGStrategy       MIGStrategy `yaml:"migStrategy"`
+	FailOnInitError   bool        `yaml:"failOnInitError"`
+	DriverRoot        string      `yaml:"nvidiaDriverRoot"`
+	DevRoot           string      `yaml:"nvidiaDevRoot"`
+	GDRCopy           bool        `yaml:"gdrcopyEnabled"`
+	GDS               bool        `yaml:"gdsEnabled"`
+	MOFED             bool        `yaml:"mofedEnabled"`
+	DiscoveryStrategy string      `yaml:"deviceDiscoveryStrategy"`
+	Plugin            Plugin      `yaml:"plugin"`
+	GFD               GFD         `yaml:"gfd"`
 
 	// NVIDIA's charts set these whether or not they are used. They have no
 	// effect here.
-	MPSRoot           string `json:"mpsRoot"`
-	UseNodeFeatureAPI bool   `json:"useNodeFeatureAPI"`
+	MPSRoot           string `yaml:"mpsRoot"`
+	UseNodeFeatureAPI bool   `yaml:"useNodeFeatureAPI"`
 }
 
 // MIGStrategy is how MIG devices are offered.
@@ -59,13 +63,13 @@ const (
 
 // Plugin says how devices are handed to containers.
 type Plugin struct {
-	PassDeviceSpecs     bool                  `json:"passDeviceSpecs"`
-	ListStrategies      ListStrategies        `json:"deviceListStrategy"`
-	IDStrategy          IDStrategy            `json:"deviceIDStrategy"`
-	CDIAnnotationPrefix string                `json:"cdiAnnotationPrefix"`
-	HookPath            string                `json:"nvidiaCTKPath"`
-	ContainerDriverRoot string                `json:"containerDriverRoot"`
-	SharedPolicy        v1alpha1.SharedPolicy `json:"sharedDevicesAllocationPolicy"`
+	PassDeviceSpecs     bool                  `yaml:"passDeviceSpecs"`
+	ListStrategies      ListStrategies        `yaml:"deviceListStrategy"`
+	IDStrategy          IDStrategy            `yaml:"deviceIDStrategy"`
+	CDIAnnotationPrefix string                `yaml:"cdiAnnotationPrefix"`
+	HookPath            string                `yaml:"nvidiaCTKPath"`
+	ContainerDriverRoot string                `yaml:"containerDriverRoot"`
+	SharedPolicy        v1alpha1.SharedPolicy `yaml:"sharedDevicesAllocationPolicy"`
 }
 
 // ListStrategy is a way of telling the container runtime which devices to add.
@@ -87,9 +91,9 @@ func (l ListStrategies) Has(strategies ...ListStrategy) bool {
 	return slices.ContainsFunc(l, func(s ListStrategy) bool { return slices.Contains(strategies, s) })
 }
 
-// UnmarshalJSON implements [json.Unmarshaler].
-func (l *ListStrategies) UnmarshalJSON(data []byte) error {
-	words, err := unmarshalWords[ListStrategy](data)
+// UnmarshalYAML implements [yaml.Unmarshaler].
+func (l *ListStrategies) UnmarshalYAML(node *yaml.Node) error {
+	words, err := unmarshalWords[ListStrategy](node)
 	*l = words
 	return err
 }
@@ -105,69 +109,70 @@ const (
 
 // GFD holds GPU Feature Discovery's settings.
 type GFD struct {
-	NoTimestamp     bool   `json:"noTimestamp"`
-	MachineTypeFile string `json:"machineTypeFile"`
-	Oneshot         bool   `json:"oneshot"`
+	NoTimestamp     bool   `yaml:"noTimestamp"`
+	MachineTypeFile string `yaml:"machineTypeFile"`
+	Oneshot         bool   `yaml:"oneshot"`
 
 	// Labels are written to the Node as soon as they change, so these have no
 	// effect.
-	SleepInterval json.RawMessage `json:"sleepInterval"`
-	OutputFile    string          `json:"outputFile"`
+	SleepInterval string `yaml:"sleepInterval"`
+	OutputFile    string `yaml:"outputFile"`
 }
 
 // Resources names resources by GPU model and by MIG profile. The first pattern
 // that matches wins.
 type Resources struct {
-	GPUs []NamedPattern `json:"gpus"`
-	MIG  []NamedPattern `json:"mig"`
+	GPUs []NamedPattern `yaml:"gpus"`
+	MIG  []NamedPattern `yaml:"mig"`
 }
 
 // NamedPattern gives a resource name to the devices that match a pattern.
 type NamedPattern struct {
-	Pattern Pattern      `json:"pattern"`
-	Name    ResourceName `json:"name"`
+	Pattern Pattern      `yaml:"pattern"`
+	Name    ResourceName `yaml:"name"`
 }
 
 // Sharing says which devices are offered more than once.
 type Sharing struct {
-	TimeSlicing TimeSlicing `json:"timeSlicing"`
+	TimeSlicing TimeSlicing `yaml:"timeSlicing"`
 	// MPS is read only so that it can be refused by name.
-	MPS *TimeSlicing `json:"mps"`
+	MPS *TimeSlicing `yaml:"mps"`
 }
 
 // TimeSlicing offers devices as several replicas each.
 type TimeSlicing struct {
-	RenameByDefault            bool             `json:"renameByDefault"`
-	FailRequestsGreaterThanOne bool             `json:"failRequestsGreaterThanOne"`
-	Resources                  []SlicedResource `json:"resources"`
+	RenameByDefault            bool             `yaml:"renameByDefault"`
+	FailRequestsGreaterThanOne bool             `yaml:"failRequestsGreaterThanOne"`
+	Resources                  []SlicedResource `yaml:"resources"`
 }
 
 // SlicedResource shares some or all devices of a resource.
 type SlicedResource struct {
-	Name     ResourceName   `json:"name"`
-	Rename   ResourceName   `json:"rename"`
-	Devices  DeviceSelector `json:"devices"`
-	Replicas int            `json:"replicas"`
+	Name    ResourceName   `yaml:"name"`
+	Rename  ResourceName   `yaml:"rename"`
+	Devices DeviceSelector `yaml:"devices"`
+	// Replicas of 1 leaves the devices unshared.
+	Replicas int `yaml:"replicas"`
 }
 
 // IMEX lists the channels through which GPUs of different nodes share memory.
 type IMEX struct {
 	// ChannelIDs are given to every GPU container. The list is empty or [0].
-	ChannelIDs []int `json:"channelIDs"`
+	ChannelIDs []int `yaml:"channelIDs"`
 	// Required makes a channel that the node lacks an error. Otherwise it is
 	// left out.
-	Required bool `json:"required"`
+	Required bool `yaml:"required"`
 }
 
 // Health overrides what counts as a fault.
 type Health struct {
 	// Ignore lists XIDs that cost nothing.
-	Ignore XIDSet `json:"ignoreXIDs"`
+	Ignore XIDSet `yaml:"ignoreXIDs"`
 	// Fault lists XIDs that withdraw a GPU. It outranks Ignore.
-	Fault XIDSet `json:"faultXIDs"`
+	Fault XIDSet `yaml:"faultXIDs"`
 	// RecurrenceLimit is how many times a GPU may fall sick in a day before it
 	// stays out. Zero is no limit.
-	RecurrenceLimit int `json:"recurrenceLimit"`
+	RecurrenceLimit int `yaml:"recurrenceLimit"`
 }
 
 // Default returns NVIDIA's defaults, and ours for the keys that we add.
@@ -195,6 +200,5 @@ func Default() *Config {
 // Hides reports whether the GPU is kept from Kubernetes. So is the card that
 // only drives a DGX Station's screen, which NVIDIA's plugin leaves out too.
 func (c *Config) Hides(g gpu.GPU) bool {
-	return strings.TrimPrefix(g.Product, "NVIDIA ") == "DGX Display" ||
-		slices.ContainsFunc(c.Hide, func(ref DeviceRef) bool { return ref.Names(g, nil) })
+	return strings.TrimPrefix(g.Product, "NVIDIA ") == "DGX Display" || anyNames(c.Hide, g, nil)
 }

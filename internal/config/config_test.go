@@ -96,7 +96,7 @@ func TestReadsEveryKeyHoweverItIsSaved(t *testing.T) {
 				PassDeviceSpecs: true, ListStrategies: ListStrategies{ListEnvVar, ListCDICRI}, IDStrategy: IDIndex,
 				CDIAnnotationPrefix: "nvidia.cdi.k8s.io/", HookPath: "/opt/nvidia-ctk", ContainerDriverRoot: "/host", SharedPolicy: "packed",
 			},
-			GFD: GFD{NoTimestamp: true, SleepInterval: []byte(`"60s"`), OutputFile: "/gfd", MachineTypeFile: "/type"},
+			GFD: GFD{NoTimestamp: true, SleepInterval: "60s", OutputFile: "/gfd", MachineTypeFile: "/type"},
 		},
 		Resources: Resources{GPUs: []NamedPattern{{"*A100*", "a100"}}, MIG: []NamedPattern{{"1g.5gb", "small"}}},
 		Sharing: Sharing{TimeSlicing: TimeSlicing{RenameByDefault: true, FailRequestsGreaterThanOne: true, Resources: []SlicedResource{
@@ -114,6 +114,7 @@ func TestReadsEveryKeyHoweverItIsSaved(t *testing.T) {
 		"BOM and CRLF":     "\ufeff" + strings.ReplaceAll(everyNVIDIAKey, "\n", "\r\n\r\n"),
 		"UTF-16":           utf16,
 		"a title":          "# GPU settings\n---\n" + everyNVIDIAKey + "---\n",
+		"all in quotes":    strings.NewReplacer("true", `"true"`, "false", `'False'`, "replicas: 4", `replicas: "4"`, "[0,", `["0",`).Replace(everyNVIDIAKey),
 		"keys in capitals": strings.NewReplacer("migStrategy", "MIGSTRATEGY", "sharing", "Sharing").Replace(everyNVIDIAKey),
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -127,27 +128,33 @@ func TestReadsEveryKeyHoweverItIsSaved(t *testing.T) {
 func TestErrorsNameTheFileAndTheKey(t *testing.T) {
 	sliced := func(entries string) string { return "sharing: {timeSlicing: {resources: [" + entries + "]}}" }
 	for content, want := range map[string]string{
-		"flags: {plugin: {colour: red}}":                                 `"flags.plugin.colour": unknown key`,
-		"flags: {deviceListStrategy: envvar}":                            "flags.deviceListStrategy: misplaced key; did you mean flags.plugin.deviceListStrategy?",
-		"sharing: {timeSlicing: {replicas: 2}}":                          "did you mean sharing.timeSlicing.resources[*].replicas?",
-		"flags: {gdsEnabled: true, GDSEnabled: false}":                   "given twice",
-		"version: v1\nversion: v1":                                       "line 2",
-		"version: v1\n---\nhide: [0]":                                    "more than one document",
-		"GPU settings":                                                   "want keys such as version",
-		"version: v2":                                                    "version: Unsupported value",
-		"flags: {gdsEnabled: maybe}":                                     "flags.gdsEnabled: want a value of type bool",
-		"flags: {migStrategy: both}":                                     `flags.migStrategy: Unsupported value: "both": supported values: "none", "single", "mixed"`,
-		"flags: {plugin: {deviceListStrategy: []}}":                      "flags.plugin.deviceListStrategy: Required",
-		"flags: {deviceDiscoveryStrategy: tegra}":                        "does not support Tegra",
-		"flags: {deviceDiscoveryStrategy: vgpu}":                         "does not support vGPU",
-		"sharing: {mps: {}}":                                             "sharing.mps: Forbidden: gpupack does not support MPS",
-		"imex: {channelIDs: [1]}":                                        "imex.channelIDs: Invalid value: [1]: must be [] or [0]",
-		"hide: 3":                                                        "hide: want a list",
-		"hide: [GPU-1]":                                                  "hide[0]: Invalid value",
-		"health: {ignoreXIDs: [13, x]}":                                  "health.ignoreXIDs[1]",
+		"flags: {plugin: {colour: red}}":                 "line 1: flags.plugin.colour: unknown key",
+		"flags: {deviceListStrategy: envvar}":            "flags.deviceListStrategy: misplaced key; did you mean flags.plugin.deviceListStrategy?",
+		"sharing: {timeSlicing: {replicas: 2}}":          "did you mean sharing.timeSlicing.resources[*].replicas?",
+		"flags: {gdsEnabled: true, GDSEnabled: false}":   "given twice",
+		"version: v1\nversion: v1":                       "line 2",
+		"version: v1\n---\nhide: [0]":                    "more than one YAML document",
+		"GPU settings":                                   "want keys with values",
+		"version: v2":                                    "version: Unsupported value",
+		"flags: {gdsEnabled: maybe}":                     "flags.gdsEnabled: want true or false",
+		"flags: {migStrategy: both}":                     `flags.migStrategy: Unsupported value: "both": supported values: "none", "single", "mixed"`,
+		"flags: {plugin: {deviceListStrategy: []}}":      "flags.plugin.deviceListStrategy: Required",
+		"flags: {deviceDiscoveryStrategy: tegra}":        "does not support Tegra",
+		"flags: {deviceDiscoveryStrategy: vgpu}":         "does not support vGPU",
+		"sharing: {mps: {}}":                             "sharing.mps: Forbidden: gpupack does not support MPS",
+		"imex: {channelIDs: [1]}":                        "imex.channelIDs: Invalid value: [1]: must be [] or [0]",
+		"flags:\n\u00a0\u00a0migStrategy: mixed":         "line 2: has a pasted no-break space",
+		"resources: {gpus: [{pattern: “T4”, name: t4}]}": "line 1: has a pasted left double quotation mark",
+		"resources: {gpus: [{name: a, pattern: '" + strings.Repeat("*", 300) + "'}]}": "resources.gpus[0].pattern: Too long",
+		"hide: [" + strings.Repeat("x, ", 40_000) + "]":                               "and 39990 more",
+		"version: " + strings.Repeat("v", 100_000):                                    `supported values: "v1"`,
+		"hostRoot: /":                   "unknown key",
+		"hide: 3":                       "hide: want a list",
+		"hide: [GPU-1]":                 "hide[0]: Invalid value",
+		"health: {ignoreXIDs: [13, x]}": "health.ignoreXIDs[1]",
 		"resources: {gpus: [{pattern: '*', name: ../x}]}":                "resources.gpus[0].name",
-		sliced("{name: gpu, replicas: 1}"):                               "resources[0].replicas",
-		sliced("{name: gpu, replicas: 99999999}"):                        "between 2 and 1000",
+		sliced("{name: gpu, replicas: 0}"):                               "resources[0].replicas",
+		sliced("{name: gpu, replicas: 99999999}"):                        "between 1 and 100000",
 		sliced("{replicas: 2}"):                                          "resources[0].name",
 		sliced("{name: gpu, replicas: 2, devices: some}"):                `resources[0].devices: want "all"`,
 		sliced("{name: gpu, replicas: 2}, {name: gpu, replicas: 3}"):     "resources[1].name",
@@ -156,6 +163,8 @@ func TestErrorsNameTheFileAndTheKey(t *testing.T) {
 	} {
 		if _, err := load(t, content); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "config.yaml") {
 			t.Errorf("%.80s: got %v, want the file's name and %q", content, err, want)
+		} else if len(err.Error()) > 1000 {
+			t.Errorf("%.80s: the error has %d bytes", content, len(err.Error()))
 		}
 	}
 }
@@ -173,6 +182,40 @@ func TestFlagBeatsEnvironmentBeatsFileBeatsDefault(t *testing.T) {
 	}
 	if got := mustLoad(t, "", "--default-device-list-strategy=cdi-cri").Flags.Plugin.ListStrategies; !cmp.Equal(got, ListStrategies{ListCDICRI}) {
 		t.Errorf("with no key the strategies are %q, want the changed default", got)
+	}
+	for file, want := range map[string]bool{"": false, "flags: {failOnInitError: true}": true} {
+		if got := mustLoad(t, file, "--default-fail-on-init-error=false").Flags.FailOnInitError; got != want {
+			t.Errorf("with the file %q, failOnInitError is %t", file, got)
+		}
+	}
+}
+
+func TestLocalRoots(t *testing.T) {
+	host := t.TempDir()
+	if err := os.Symlink("/opt/driver-580", filepath.Join(host, "current")); err != nil {
+		t.Fatal(err)
+	}
+	for name, tc := range map[string]struct{ flags, arg, driver, dev string }{
+		"not in a pod":        {"nvidiaDriverRoot: /opt/a", "--driver-root-ctr-path=DIR/absent", "/opt/a", ""},
+		"mounted by itself":   {"nvidiaDriverRoot: /opt/a", "--driver-root-ctr-path=" + host, host, ""},
+		"the host's root":     {"plugin: {containerDriverRoot: /tmp}", "--host-root=" + host, host, ""},
+		"below the host root": {"nvidiaDriverRoot: /opt/a, nvidiaDevRoot: /", "--host-root=" + host, host + "/opt/a", host},
+		"through a link":      {"nvidiaDriverRoot: /current", "--host-root=" + host, host + "/opt/driver-580", ""},
+	} {
+		if driver, dev := mustLoad(t, "flags: {"+tc.flags+"}", tc.arg).LocalRoots(); driver != tc.driver || dev != tc.dev {
+			t.Errorf("%s: got %q and %q, want %q and %q", name, driver, dev, tc.driver, tc.dev)
+		}
+	}
+}
+
+func TestPatterns(t *testing.T) {
+	for pattern, want := range map[Pattern]bool{
+		"Tesla T4": true, "*": true, "*T4": true, "Tesla*": true, "*la*": true, "T*T**4": true, "Tesla T4*": true,
+		"Tesla": false, "T4": false, "*T": false, "esla*": false, "*T4*T4": false, "Tesla T*T4": false, "Tesla.T4": false,
+	} {
+		if got := pattern.Matches("Tesla T4"); got != want {
+			t.Errorf("%q matches: %t", pattern, got)
+		}
 	}
 }
 
@@ -250,6 +293,10 @@ func TestOffers(t *testing.T) {
 		"a count, then the rest": {
 			"sharing: {timeSlicing: {resources: [{name: gpu, devices: 2, replicas: 2}, {name: gpu, devices: all, rename: many, replicas: 8}]}}",
 			"0=gpu*2 1=gpu*2 2=many*8",
+		},
+		"one replica is not shared": {
+			"sharing: {timeSlicing: {renameByDefault: true, resources: [{name: gpu, devices: '1', replicas: 1}, {name: gpu, replicas: 2048}]}}",
+			"0=gpu 1=gpu.shared*2048 2=gpu.shared*2048",
 		},
 		"some, renamed": {
 			"flags: {migStrategy: single}\nsharing: {timeSlicing: {renameByDefault: true, resources: [{name: gpu, devices: [" + t4 + ", '2:1'], replicas: 3}]}}",

@@ -1,8 +1,6 @@
 package config
 
 import (
-	"slices"
-
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpupack/gpupack/internal/schema"
@@ -68,15 +66,19 @@ func nameFor(patterns []NamedPattern, text string, fallback corev1.ResourceName)
 
 // apply shares each device by the first entry that picks it.
 func (t *TimeSlicing) apply(offers []Offer) {
+	taken := make([]bool, len(offers))
 	for _, entry := range t.Resources {
-		name, picked := t.sharedName(&entry), 0
+		from, to, picked := entry.Name.Qualified(), t.sharedName(&entry), 0
 		for i := range offers {
 			offer := &offers[i]
-			if offer.Replicas > 0 || offer.Resource != entry.Name.Qualified() || !entry.Devices.picks(offer, picked) {
+			if taken[i] || offer.Resource != from || !entry.Devices.picks(offer, picked) {
 				continue
 			}
 			picked++
-			offer.Replicas, offer.Renamed, offer.Resource = entry.Replicas, name != offer.Resource, name
+			taken[i], offer.Resource = true, to
+			if entry.Replicas > 1 {
+				offer.Replicas, offer.Renamed = entry.Replicas, from != to
+			}
 		}
 	}
 }
@@ -85,7 +87,7 @@ func (t *TimeSlicing) sharedName(entry *SlicedResource) corev1.ResourceName {
 	switch {
 	case entry.Rename != "":
 		return entry.Rename.Qualified()
-	case t.RenameByDefault:
+	case t.RenameByDefault && entry.Replicas > 1:
 		return entry.Name.Qualified() + schema.SharedSuffix
 	default:
 		return entry.Name.Qualified()
@@ -93,6 +95,5 @@ func (t *TimeSlicing) sharedName(entry *SlicedResource) corev1.ResourceName {
 }
 
 func (s DeviceSelector) picks(offer *Offer, pickedSoFar int) bool {
-	return s.All() || pickedSoFar < s.Count ||
-		slices.ContainsFunc(s.Refs, func(ref DeviceRef) bool { return ref.Names(offer.GPU, offer.MIG) })
+	return s.All() || pickedSoFar < s.Count || anyNames(s.Refs, offer.GPU, offer.MIG)
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -12,6 +11,8 @@ import (
 
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/util/validation/field"
+
+	"github.com/gpupack/gpupack/pkg/yamlfile"
 )
 
 // maxFileBytes is the most that a ConfigMap holds.
@@ -36,8 +37,15 @@ type Source struct {
 	fallbacks   []string
 	flags       *pflag.FlagSet
 
-	lastContent []byte
-	last        *Config
+	// last and lastBad spare each pass of an agent the parsing of the same file.
+	last, lastBad *outcome
+}
+
+// outcome is what a file's content makes: a config or an error.
+type outcome struct {
+	content []byte
+	config  *Config
+	err     error
 }
 
 // NewSource returns a Source whose flags are added to fs.
@@ -55,6 +63,10 @@ func NewSource(fs *pflag.FlagSet) *Source {
 	BindEnv(fs, "fallback-strategies", "FALLBACK_STRATEGIES")
 	fs.Var(newWords((*[]ListStrategy)(&s.Defaults.Flags.Plugin.ListStrategies)), "default-device-list-strategy",
 		"Like --device-list-strategy, but a config file outranks it.")
+	fs.BoolVar(&s.Defaults.Flags.FailOnInitError, "default-fail-on-init-error", s.Defaults.Flags.FailOnInitError,
+		"Like --fail-on-init-error, but a config file outranks it.")
+	fs.StringVar(&s.Defaults.HostRoot, "host-root", "",
+		"Where the host's / is mounted in this container. The driver's roots are then sought below it, and not at --driver-root-ctr-path.")
 	return s
 }
 
@@ -90,9 +102,9 @@ func (s *Source) Load(name string) (*Config, error) {
 	if file == "" {
 		return s.WithoutFile()
 	}
-	content, err := readLimited(file)
+	content, err := yamlfile.Read(file, maxFileBytes)
 	if err != nil {
-		return nil, fmt.Errorf("read config: %w", err)
+		return nil, fmt.Errorf("read config %s: %w", file, err)
 	}
 	config, err := s.build(content)
 	if err != nil {
@@ -102,22 +114,34 @@ func (s *Source) Load(name string) (*Config, error) {
 }
 
 func (s *Source) build(content []byte) (*Config, error) {
-	if s.last != nil && bytes.Equal(content, s.lastContent) {
-		return s.last, nil
+	for _, known := range []*outcome{s.last, s.lastBad} {
+		if known != nil && bytes.Equal(content, known.content) {
+			return known.config, known.err
+		}
+	}
+	config, err := s.parse(content)
+	if err != nil {
+		s.lastBad = &outcome{content: content, err: err}
+		return nil, err
+	}
+	s.last = &outcome{content: content, config: config}
+	return config, nil
+}
+
+func (s *Source) parse(content []byte) (*Config, error) {
+	text, err := yamlfile.Text(content)
+	if err != nil {
+		return nil, err
 	}
 	config := *s.Defaults
-	if err := config.decode(content); err != nil {
+	if err := yamlfile.Decode(text, &config); err != nil && !errors.Is(err, yamlfile.ErrEmpty) {
 		return nil, err
 	}
 	if err := s.override(&config); err != nil {
 		return nil, err
 	}
 	config.lowerKeywords()
-	if err := config.validate().ToAggregate(); err != nil {
-		return nil, err
-	}
-	s.last, s.lastContent = &config, content
-	return s.last, nil
+	return &config, yamlfile.Join(config.validate())
 }
 
 // override repeats on config the flags that were given.
@@ -157,11 +181,11 @@ func (s *Source) choose(name string) (string, error) {
 		}
 	}
 	if name == "" {
-		return "", fmt.Errorf("the node names no config and there is no default; %s has %q", s.directory, names)
+		return "", fmt.Errorf("the node names no config and there is no default; %s has %s", s.directory, someOf(names))
 	}
 	// Looking the name up, and not opening it, keeps a label from being a path.
 	if !slices.Contains(names, name) {
-		return "", fmt.Errorf("there is no config %q; %s has %q", name, s.directory, names)
+		return "", fmt.Errorf("there is no config %q; %s has %s", name, s.directory, someOf(names))
 	}
 	return filepath.Join(s.directory, name), nil
 }
@@ -181,15 +205,11 @@ func listConfigs(directory string) ([]string, error) {
 	return names, nil
 }
 
-func readLimited(path string) ([]byte, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
+// someOf keeps a message short if a ConfigMap has a file for each node.
+func someOf(names []string) string {
+	const most = 10
+	if len(names) <= most {
+		return fmt.Sprintf("%q", names)
 	}
-	defer file.Close()
-	content, err := io.ReadAll(io.LimitReader(file, maxFileBytes+1))
-	if len(content) > maxFileBytes {
-		return nil, fmt.Errorf("%s is larger than the limit of 1 MiB", path)
-	}
-	return content, err
+	return fmt.Sprintf("%q and %d more", names[:most], len(names)-most)
 }

@@ -15,9 +15,11 @@ import (
 )
 
 const (
-	// maxReplicas keeps the device list of 56 MIG slices within the 4 MiB of a
-	// gRPC message.
-	maxReplicas = 1000
+	// maxReplicas is more than the kubelet can be told of even one device. The
+	// real limit depends on the node, so the device plugin checks it.
+	maxReplicas = 100_000
+	// maxPattern is longer than any product's name, and keeps matching cheap.
+	maxPattern = 256
 	// maxResourceName is NVIDIA's limit, the domain included.
 	maxResourceName = 63
 )
@@ -98,6 +100,8 @@ func validatePatterns(at *field.Path, patterns []NamedPattern) field.ErrorList {
 	for i, p := range patterns {
 		if p.Pattern == "" {
 			errs = append(errs, field.Required(at.Index(i).Child("pattern"), ""))
+		} else if len(p.Pattern) > maxPattern {
+			errs = append(errs, field.TooLong(at.Index(i).Child("pattern"), p.Pattern, maxPattern))
 		}
 		errs = append(errs, validateResource(at.Index(i).Child("name"), p.Name.Qualified())...)
 	}
@@ -118,8 +122,8 @@ func (t *TimeSlicing) validate(list *field.Path) field.ErrorList {
 			errs = append(errs, field.Invalid(at.Child("name"), name, "an earlier entry shares all of its devices"))
 		}
 		whollyShared[name] = whollyShared[name] || entry.Devices.All()
-		if entry.Replicas < 2 || entry.Replicas > maxReplicas {
-			errs = append(errs, field.Invalid(at.Child("replicas"), entry.Replicas, validation.InclusiveRangeError(2, maxReplicas)))
+		if entry.Replicas < 1 || entry.Replicas > maxReplicas {
+			errs = append(errs, field.Invalid(at.Child("replicas"), entry.Replicas, validation.InclusiveRangeError(1, maxReplicas)))
 		}
 		for j, ref := range entry.Devices.Refs {
 			if !gpuRef.MatchString(string(ref)) && !migRef.MatchString(string(ref)) {

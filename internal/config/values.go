@@ -1,8 +1,6 @@
 package config
 
 import (
-	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"regexp"
@@ -10,10 +8,12 @@ import (
 	"strconv"
 	"strings"
 
+	"go.yaml.in/yaml/v3"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/gpu"
+	"github.com/gpupack/gpupack/pkg/yamlfile"
 )
 
 // ResourceName is an extended resource, with or without "nvidia.com/".
@@ -29,9 +29,19 @@ type Pattern string
 
 // Matches reports whether text fits the pattern.
 func (p Pattern) Matches(text string) bool {
-	expression := "^" + strings.ReplaceAll(regexp.QuoteMeta(string(p)), `\*`, ".*") + "$"
-	matched, err := regexp.MatchString(expression, text)
-	return matched && err == nil
+	prefix, rest, hasStar := strings.Cut(string(p), "*")
+	text, matches := strings.CutPrefix(text, prefix)
+	if !hasStar {
+		return matches && text == ""
+	}
+	for matches {
+		var part string
+		if part, rest, hasStar = strings.Cut(rest, "*"); !hasStar {
+			return strings.HasSuffix(text, part)
+		}
+		_, text, matches = strings.Cut(text, part)
+	}
+	return false
 }
 
 // DeviceRef names a GPU or a MIG device by UUID, or by index: "2" or "2:0".
@@ -50,19 +60,25 @@ func IndexRef(g gpu.GPU, mig *gpu.MIGInstance) DeviceRef {
 	return DeviceRef(fmt.Sprintf("%d:%d", g.Index, mig.Index))
 }
 
-// Names reports whether r names the device. A GPU's name covers its MIG devices.
-func (r DeviceRef) Names(g gpu.GPU, mig *gpu.MIGInstance) bool {
-	if r == IndexRef(g, nil) || strings.EqualFold(string(r), g.UUID) {
-		return true
+// anyNames reports whether one of refs names the device. A GPU's name covers its
+// MIG devices.
+func anyNames(refs []DeviceRef, g gpu.GPU, mig *gpu.MIGInstance) bool {
+	names := []string{string(IndexRef(g, nil)), g.UUID}
+	if mig != nil {
+		names = append(names, string(IndexRef(g, mig)), mig.UUID)
 	}
-	return mig != nil && (r == IndexRef(g, mig) || strings.EqualFold(string(r), mig.UUID))
+	return slices.ContainsFunc(names, func(name string) bool {
+		return slices.ContainsFunc(refs, func(ref DeviceRef) bool { return len(ref) == len(name) && strings.EqualFold(string(ref), name) })
+	})
 }
 
-// UnmarshalJSON implements [json.Unmarshaler].
-func (r *DeviceRef) UnmarshalJSON(data []byte) error {
-	word, err := unmarshalWord(data)
-	*r = DeviceRef(word)
-	return err
+// UnmarshalYAML implements [yaml.Unmarshaler].
+func (r *DeviceRef) UnmarshalYAML(node *yaml.Node) error {
+	if node.Kind != yaml.ScalarNode {
+		return errors.New("want an index or a UUID")
+	}
+	*r = DeviceRef(strings.TrimSpace(node.Value))
+	return nil
 }
 
 // DeviceSelector picks among the devices of a resource. It is written as "all",
@@ -77,13 +93,15 @@ func (s DeviceSelector) All() bool {
 	return s.Count == 0 && len(s.Refs) == 0
 }
 
-// UnmarshalJSON implements [json.Unmarshaler].
-func (s *DeviceSelector) UnmarshalJSON(data []byte) error {
+// UnmarshalYAML implements [yaml.Unmarshaler].
+func (s *DeviceSelector) UnmarshalYAML(node *yaml.Node) error {
 	*s = DeviceSelector{}
+	count, _ := yamlfile.Int(node) // Zero for all that is no number.
 	switch {
-	case bytes.EqualFold(data, []byte(`"all"`)):
-	case json.Unmarshal(data, &s.Count) == nil && s.Count > 0:
-	case json.Unmarshal(data, &s.Refs) == nil && len(s.Refs) > 0:
+	case strings.EqualFold(strings.TrimSpace(node.Value), "all"):
+	case count > 0:
+		s.Count = count
+	case node.Kind == yaml.SequenceNode && node.Decode(&s.Refs) == nil && len(s.Refs) > 0:
 	default:
 		return errors.New(`want "all", a count above zero, or a list of indexes and UUIDs`)
 	}
@@ -112,39 +130,21 @@ func (s XIDSet) HasVitals() bool {
 	return slices.ContainsFunc(s, func(word string) bool { return strings.EqualFold(word, everyCheck) })
 }
 
-// UnmarshalJSON implements [json.Unmarshaler].
-func (s *XIDSet) UnmarshalJSON(data []byte) error {
-	words, err := unmarshalWords[string](data)
+// UnmarshalYAML implements [yaml.Unmarshaler].
+func (s *XIDSet) UnmarshalYAML(node *yaml.Node) error {
+	words, err := unmarshalWords[string](node)
 	*s = words
 	return err
 }
 
-// unmarshalWord reads a string or a number as text.
-func unmarshalWord(data []byte) (string, error) {
-	var word string
-	if json.Unmarshal(data, &word) == nil {
-		return strings.TrimSpace(word), nil
-	}
-	var number json.Number
-	if json.Unmarshal(data, &number) == nil {
-		return number.String(), nil
-	}
-	return "", errors.New("want a string or a number")
-}
-
 // unmarshalWords reads a list of words, or words joined by commas.
-func unmarshalWords[T ~string](data []byte) ([]T, error) {
-	var items []json.RawMessage
-	if json.Unmarshal(data, &items) != nil {
-		items = []json.RawMessage{data}
-	}
+func unmarshalWords[T ~string](node *yaml.Node) ([]T, error) {
 	var words []T
-	for _, item := range items {
-		word, err := unmarshalWord(item)
-		if err != nil {
-			return nil, fmt.Errorf("%w, or a list of them", err)
+	for _, item := range yamlfile.Items(node) {
+		if item.Kind != yaml.ScalarNode {
+			return nil, errors.New("want a word or a number, or a list of them")
 		}
-		words = append(words, splitWords[T](word)...)
+		words = append(words, splitWords[T](item.Value)...)
 	}
 	return words, nil
 }
