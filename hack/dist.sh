@@ -52,10 +52,12 @@ mkdir -p "$DIST"
 # An earlier version's files would be taken for this one's.
 rm -f "$DIST"/gpupack-*.tgz "$DIST"/gpupack-image-*.tar "$DIST"/kubectl-gpu-*.tar.gz
 
-cp "$BIN/gpupack.tar" "$DIST/$IMAGE_ARCHIVE"
+for arch in $ARCHITECTURES; do
+	cp "$BIN/linux-$arch/gpupack.tar" "$DIST/gpupack-image-$VERSION-linux-$arch.tar"
+done
 pack_chart
 write_manifest >"$DIST/gpupack.yaml"
 write_krew_manifest >"$DIST/gpu.yaml"
 cd "$DIST"
-sha256sum "$IMAGE_ARCHIVE" gpupack-*.tgz gpupack.yaml gpu.yaml kubectl-gpu-*.tar.gz >SHA256SUMS
+sha256sum gpupack-image-*.tar gpupack-*.tgz gpupack.yaml gpu.yaml kubectl-gpu-*.tar.gz >SHA256SUMS
 cat SHA256SUMS

@@ -31,6 +31,7 @@ jobs:
       - uses: ./.github/actions/setup
         with:
           cache: ${{ matrix.targets }}
+          arm64: ${{ matrix.targets == 'test-dist' }}
       - run: make ${{ matrix.targets }}
       - name: Make the lab's logs readable
         if: failure()
@@ -56,16 +57,34 @@ jobs:
             docker run --rm gpupack "$program" --version | grep v0.0.0-ci
           done
 
-  dist:
-    if: startsWith(github.ref, 'refs/tags/')
-    needs: [check, dockerfile]
+  # make test-dist uses a stand-in for the base. This builds on the pinned one.
+  base:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/setup
         with:
+          cache: base
+          arm64: true
+      - run: make dist VERSION=v0.0.0-ci PLATFORMS=linux/amd64 ARCHITECTURES='amd64 arm64'
+      - run: docker load --input dist/gpupack-image-v0.0.0-ci-linux-amd64.tar
+      - run: |
+          for program in device-plugin dra-driver topo-scorer; do
+            docker run --rm localhost/gpupack:v0.0.0-ci "$program" --version | grep v0.0.0-ci
+          done
+
+  dist:
+    if: startsWith(github.ref, 'refs/tags/')
+    needs: [check, dockerfile, base]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/setup
+        with:
           cache: dist
+          arm64: true
       - run: make dist VERSION="$GITHUB_REF_NAME"
       - uses: actions/upload-artifact@v4
         with:

@@ -1,11 +1,12 @@
 // Command image packs programs into a container image archive, with no
 // container engine. containerd, Docker, Podman, crane and skopeo read the result.
 //
-//	image -tag NAME:TAG -o FILE PROGRAM...
+//	image [-base NAME@DIGEST [-arch ARCH]] -tag NAME:TAG -o FILE PROGRAM...
 //
-// The programs go to /usr/bin. If any is linked dynamically, this machine's
-// glibc goes with them. FILE.digest holds the image's digest, and FILE is left
-// alone while that stays the same.
+// The programs go to /usr/bin of the base, which must be able to run them.
+// Without a base, as for the lab, they get this machine's glibc and nothing is
+// pulled. FILE.digest holds the image's digest, and FILE is left alone while that
+// stays the same.
 package main
 
 import (
@@ -18,53 +19,77 @@ import (
 
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
-	"github.com/google/go-containerregistry/pkg/v1/empty"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 )
 
+type options struct {
+	tag, out, entrypoint, arch string
+	// base is nil for an image with this machine's glibc.
+	base     *name.Digest
+	programs []string
+}
+
 func main() {
 	log.SetFlags(0)
-	tag := flag.String("tag", "", "name and tag of the image")
-	out := flag.String("o", "", "archive to write")
-	entrypoint := flag.String("entrypoint", "", "program that the image runs by default")
+	var o options
+	flag.StringVar(&o.tag, "tag", "", "name and tag of the image")
+	flag.StringVar(&o.out, "o", "", "archive to write")
+	flag.StringVar(&o.entrypoint, "entrypoint", "", "program that the image runs by default")
+	flag.StringVar(&o.arch, "arch", runtime.GOARCH, "architecture of the base and the programs")
+	flag.Func("base", "image to build on, as REGISTRY/NAME@DIGEST", o.setBase)
 	flag.Parse()
-	if err := run(*tag, *out, *entrypoint, flag.Args()); err != nil {
+	o.programs = flag.Args()
+	if err := o.run(); err != nil {
 		log.Fatal("image: ", err)
 	}
 }
 
-func run(tag, out, entrypoint string, programs []string) error {
-	if tag == "" || out == "" || len(programs) == 0 {
-		return errors.New("usage: image -tag NAME:TAG -o FILE PROGRAM [PROGRAM]")
-	}
-	reference, err := name.NewTag(tag)
-	if err != nil {
-		return err
-	}
-	image, err := build(entrypoint, programs)
-	if err != nil {
-		return err
-	}
-	return write(out, reference, image)
+func (o *options) setBase(value string) error {
+	// Otherwise a name without a registry would mean Docker Hub.
+	base, err := name.NewDigest(value, name.StrictValidation)
+	o.base = &base
+	return err
 }
 
-func build(entrypoint string, programs []string) (v1.Image, error) {
-	config := v1.Config{Env: []string{"PATH=/usr/bin"}}
-	if entrypoint != "" {
-		config.Entrypoint = []string{entrypoint}
+func (o *options) run() error {
+	if o.tag == "" || o.out == "" || len(o.programs) == 0 {
+		return errors.New("usage: image [-base NAME@DIGEST [-arch ARCH]] -tag NAME:TAG -o FILE PROGRAM [PROGRAM]")
 	}
-	base, err := mutate.ConfigFile(empty.Image, &v1.ConfigFile{
-		OS: "linux", Architecture: runtime.GOARCH, Config: config, RootFS: v1.RootFS{Type: "layers"},
-	})
+	reference, err := name.NewTag(o.tag)
+	if err != nil {
+		return err
+	}
+	image, err := o.build()
+	if err != nil {
+		return err
+	}
+	if o.entrypoint != "" {
+		if image, err = withEntrypoint(image, o.entrypoint); err != nil {
+			return err
+		}
+	}
+	return write(o.out, reference, image)
+}
+
+func (o *options) build() (v1.Image, error) {
+	if o.base != nil {
+		return buildOnBase(*o.base, o.arch, o.programs)
+	}
+	if o.arch != runtime.GOARCH {
+		return nil, fmt.Errorf("an image for %s needs -base: this machine's glibc is for %s", o.arch, runtime.GOARCH)
+	}
+	return buildOnHostGlibc(o.programs)
+}
+
+func withEntrypoint(image v1.Image, entrypoint string) (v1.Image, error) {
+	file, err := image.ConfigFile()
 	if err != nil {
 		return nil, err
 	}
-	layers, err := layersOf(programs)
-	if err != nil {
-		return nil, err
-	}
-	return mutate.AppendLayers(base, layers...)
+	config := file.Config
+	config.Entrypoint = []string{entrypoint}
+	return mutate.Config(image, config)
 }
 
 func write(out string, reference name.Tag, image v1.Image) error {

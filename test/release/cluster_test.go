@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -46,7 +47,7 @@ func newOperator(t *testing.T) *operator {
 }
 
 func (o *operator) loadImage() {
-	archive := only(o.t, built+"/dist/*.tar")
+	archive := imageArchive(runtime.GOARCH)
 	for _, node := range o.Nodes() {
 		link := filepath.Join(node.Dir(), "release.tar")
 		must(o.t, os.Link(archive, link))

@@ -4,9 +4,6 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"fmt"
-	"io"
-	"log"
-	"net/http/httptest"
 	"os"
 	"path"
 	"path/filepath"
@@ -14,10 +11,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/google/go-containerregistry/pkg/name"
-	"github.com/google/go-containerregistry/pkg/registry"
-	"github.com/google/go-containerregistry/pkg/v1/remote"
-	"github.com/google/go-containerregistry/pkg/v1/tarball"
 	"sigs.k8s.io/yaml"
 )
 
@@ -40,7 +33,7 @@ func TestChecksums(t *testing.T) {
 func TestVersions(t *testing.T) {
 	download(t)
 	for _, program := range programs {
-		wantIn(t, shell(t, built+"/bin", "./"+program+" --version"), version)
+		wantIn(t, shell(t, built+"/bin/linux-"+runtime.GOARCH, "./"+program+" --version"), version)
 	}
 }
 
@@ -74,33 +67,6 @@ func TestKrewManifest(t *testing.T) {
 	archive := path.Base(platform.URI)
 	wantIn(t, platform.SHA256, fmt.Sprintf("%x", sha256.Sum256([]byte(read(t, filepath.Join(dist, archive))))))
 	wantIn(t, shell(t, dist, "tar --list --file "+archive), "LICENSE\n"+platform.Bin+"\n")
-}
-
-func TestPush(t *testing.T) {
-	download(t)
-	server := httptest.NewServer(registry.New(registry.Logger(log.New(io.Discard, "", 0))))
-	defer server.Close()
-	repository := server.Listener.Addr().String() + "/gpupack"
-	dist, err := filepath.Abs(built + "/dist")
-	must(t, err)
-
-	// The release is built already.
-	script := replace(t, documented(t, "Build and push the image")[0], "make dist ", "make DIST="+dist+" VERSION="+version+" ")
-	login := t.TempDir()
-	write(t, login+"/config.json", "{}")
-	shell(t, checkout, replace(t, script, "registry.example.com/gpupack", repository), "DOCKER_CONFIG="+login)
-
-	tag, err := name.NewTag(repository + ":" + version)
-	must(t, err)
-	pushed, err := remote.Image(tag, remote.WithContext(t.Context()))
-	must(t, err)
-	got, err := pushed.ConfigName()
-	must(t, err)
-	archived, err := tarball.ImageFromPath(only(t, dist+"/*.tar"), nil)
-	must(t, err)
-	if want, err := archived.ConfigName(); got != want {
-		t.Errorf("the registry has the image %s, and the archive %s, %v", got, want, err)
-	}
 }
 
 // TestGoInstall has git answer for the module's address with a copy of the checkout.

@@ -5,6 +5,9 @@ inputs:
   cache:
     description: Jobs that give the same name share a cache.
     required: true
+  arm64:
+    description: Whether to install a C compiler and an emulator for arm64.
+    default: "false"
 
 runs:
   using: composite
@@ -18,6 +21,11 @@ runs:
     - uses: mamba-org/setup-micromamba@v2
       with:
         init-shell: none
+    - if: inputs.arm64 == 'true'
+      shell: bash
+      run: |
+        sudo apt-get update
+        sudo apt-get install --yes --no-install-recommends gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     - uses: actions/cache@v4
       with:
         key: ${{ inputs.cache }}-${{ hashFiles('**/go.sum', 'hack/tools.mk') }}
