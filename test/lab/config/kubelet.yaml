@@ -14,9 +14,11 @@ maxPods: 250
 systemReserved:
   cpu: "SPARE_CPUS"
 
-# The machine is the host's, and not the kubelet's to manage.
+# Each node has a cgroup namespace, so /kubepods is the node's own.
 cgroupDriver: cgroupfs
-cgroupsPerQOS: false
+cgroupsPerQOS: true
+
+# The machine is the host's, and not the kubelet's to manage.
 enforceNodeAllocatable: []
 failCgroupV1: false
 failSwapOn: false

@@ -34,9 +34,15 @@ type hierarchy struct {
 
 func (h hierarchy) unified() bool { return h.controllers == "" }
 
-// hierarchies leaves out the version 2 tree of a host that also has version 1.
-func hierarchies() ([]hierarchy, error) {
-	membership, err := os.ReadFile("/proc/self/cgroup")
+// has is true of version 2, which has all controllers in its one tree.
+func (h hierarchy) has(controller string) bool {
+	return h.unified() || slices.Contains(strings.Split(h.controllers, ","), controller)
+}
+
+// hierarchies takes a process's folder in /proc. It leaves out the version 2 tree
+// of a host that also has version 1.
+func hierarchies(proc string) ([]hierarchy, error) {
+	membership, err := os.ReadFile(filepath.Join(proc, "cgroup"))
 	if err != nil {
 		return nil, err
 	}
@@ -78,7 +84,7 @@ type cgroups struct {
 }
 
 func cgroupsOf(dir string) (cgroups, error) {
-	found, err := hierarchies()
+	found, err := hierarchies("/proc/self")
 	sum := sha256.Sum256([]byte(dir))
 	return cgroups{name: fmt.Sprintf("%s%x", cgroupPrefix, sum[:4]), hierarchies: found}, err
 }
@@ -92,7 +98,7 @@ func Join(dir string) (leave func() error, err error) {
 	}
 	c.hierarchies = slices.DeleteFunc(c.hierarchies, func(h hierarchy) bool {
 		// A process that launches a second lab stays with its first.
-		return strings.Contains(h.origin, cgroupPrefix) || !h.unified() && !slices.Contains(strings.Split(h.controllers, ","), "cpu")
+		return strings.Contains(h.origin, cgroupPrefix) || !h.has("cpu")
 	})
 	return c.leave, c.add("launcher", os.Getpid())
 }
@@ -180,7 +186,7 @@ func makeCgroup(h hierarchy, path string) error {
 	if err := os.MkdirAll(path, 0o755); err != nil {
 		return err
 	}
-	if !slices.Contains(strings.Split(h.controllers, ","), "cpuset") {
+	if h.unified() || !h.has("cpuset") {
 		return nil
 	}
 	// A version 1 cpuset starts empty and takes no process.
@@ -223,11 +229,19 @@ func RemoveCgroups(dir string) error {
 	} else if err != nil {
 		return err
 	}
+	var paths []string
 	for line := range strings.Lines(string(record)) {
 		path := filepath.Clean(strings.TrimSpace(line))
 		if !strings.HasPrefix(path, cgroupRoot+"/") || !strings.HasPrefix(filepath.Base(path), cgroupPrefix) {
 			return fmt.Errorf("%s: %q is not a cgroup of the lab", recordPath, path)
 		}
+		// A frozen process keeps its cgroups busy in every hierarchy.
+		if err := thawAll(path); err != nil {
+			return err
+		}
+		paths = append(paths, path)
+	}
+	for _, path := range paths {
 		if err := removeCgroup(path); err != nil {
 			return err
 		}
