@@ -21,7 +21,15 @@ const (
 	cgroupPrefix = "gpupack-lab-"
 	// cgroupRecord lists the lab's cgroups, for the run after a killed one.
 	cgroupRecord = "cgroups"
+	// At the default weight, the whole lab would count as one thread of a build
+	// that runs beside it. These are 32 times the defaults of version 2 and 1.
+	cpuWeight, cpuShares = 3200, 32768
+	// cgroupTimeout ends a wait for the kernel or systemd.
+	cgroupTimeout = 30 * time.Second
 )
+
+// kubeletControllers are those with which a kubelet limits its pods.
+var kubeletControllers = []string{"cpu", "cpuset", "memory", "pids"}
 
 // hierarchy is one mounted tree of cgroups. Version 2 has only one.
 type hierarchy struct {
@@ -85,8 +93,15 @@ type cgroups struct {
 
 func cgroupsOf(dir string) (cgroups, error) {
 	found, err := hierarchies("/proc/self")
+	if err != nil {
+		return cgroups{}, err
+	}
 	sum := sha256.Sum256([]byte(dir))
-	return cgroups{name: fmt.Sprintf("%s%x", cgroupPrefix, sum[:4]), hierarchies: found}, err
+	c := cgroups{name: fmt.Sprintf("%s%x", cgroupPrefix, sum[:4]), hierarchies: found}
+	if found[0].unified() && bootedWithSystemd() {
+		c.name += scopeSuffix
+	}
+	return c, nil
 }
 
 // Join gives the process that has launched a lab a part of the lab's CPU weight,
@@ -103,6 +118,7 @@ func Join(dir string) (leave func() error, err error) {
 	return c.leave, c.add("launcher", os.Getpid())
 }
 
+// newCgroups makes the lab's cgroups, and moves this process to the control machine's.
 func newCgroups(dir string) (cgroups, error) {
 	if err := RemoveCgroups(dir); err != nil {
 		return cgroups{}, err
@@ -123,7 +139,23 @@ func newCgroups(dir string) (cgroups, error) {
 			return cgroups{}, err
 		}
 	}
+	if err := c.add(ControlName, os.Getpid()); err != nil {
+		return cgroups{}, err
+	}
+	// A scope starts with this process in it, so this has to come last.
+	if h := c.hierarchies[0]; h.unified() {
+		return c, delegateControllers(c.path(h))
+	}
 	return c, nil
+}
+
+// release undoes newCgroups, once this process is the last in the lab.
+func (c cgroups) release(dir string) error {
+	// Stopping the scope would signal this process, whose end empties it anyway.
+	if isScope(c.name) {
+		return nil
+	}
+	return errors.Join(c.leave(), RemoveCgroups(dir))
 }
 
 // path keeps the lab under the caller's limits where it can. In version 2 the
@@ -136,21 +168,17 @@ func (c cgroups) path(h hierarchy) string {
 }
 
 func (c cgroups) create(h hierarchy) error {
+	if isScope(c.name) {
+		return startScope(c.name)
+	}
 	path := c.path(h)
 	if err := makeCgroup(h, path); err != nil {
 		return err
 	}
-	// At the default weight, the whole lab would count as one thread of a
-	// build that runs beside it.
-	for file, weight := range map[string]string{"cpu.shares": "32768", "cpu.weight": "3200"} {
+	for file, weight := range map[string]int{"cpu.shares": cpuShares, "cpu.weight": cpuWeight} {
 		if _, err := os.Stat(filepath.Join(path, file)); err == nil {
-			if err := writeCgroup(path, file, weight); err != nil {
-				return err
-			}
+			return writeCgroup(path, file, strconv.Itoa(weight))
 		}
-	}
-	if h.unified() {
-		return delegateControllers(path)
 	}
 	return nil
 }
@@ -208,7 +236,13 @@ func delegateControllers(path string) error {
 	if err != nil {
 		return err
 	}
-	for controller := range strings.FieldsSeq(string(available)) {
+	controllers := strings.Fields(string(available))
+	for _, needed := range kubeletControllers {
+		if !slices.Contains(controllers, needed) {
+			return fmt.Errorf("the cgroup %s lacks the %s controller: add it to its parent's cgroup.subtree_control", path, needed)
+		}
+	}
+	for _, controller := range controllers {
 		if err := writeCgroup(path, "cgroup.subtree_control", "+"+controller); err != nil {
 			return err
 		}
@@ -242,7 +276,12 @@ func RemoveCgroups(dir string) error {
 		paths = append(paths, path)
 	}
 	for _, path := range paths {
-		if err := removeCgroup(path); err != nil {
+		if isScope(path) {
+			err = stopScope(filepath.Base(path))
+		} else {
+			err = removeCgroup(path)
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -264,7 +303,7 @@ func removeCgroup(path string) error {
 		}
 	}
 	// A cgroup is busy until the kernel has finished with its killed processes.
-	for deadline := time.Now().Add(30 * time.Second); ; time.Sleep(10 * time.Millisecond) {
+	for deadline := time.Now().Add(cgroupTimeout); ; time.Sleep(10 * time.Millisecond) {
 		if err := os.Remove(path); !errors.Is(err, unix.EBUSY) || time.Now().After(deadline) {
 			return err
 		}

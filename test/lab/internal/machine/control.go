@@ -115,10 +115,7 @@ func runControl(dir string) (err error) {
 		return err
 	}
 	c := &control{supervisor: newSupervisor(groups.thaw), dir: dir, cgroups: groups}
-	defer func() { err = errors.Join(err, c.supervisor.killServices(), groups.leave(), RemoveCgroups(dir)) }()
-	if err := groups.add(ControlName, os.Getpid()); err != nil {
-		return err
-	}
+	defer func() { err = errors.Join(err, c.supervisor.killServices(), groups.release(dir)) }()
 	if err := c.serve(); err != nil {
 		return err
 	}

@@ -34,7 +34,7 @@ func TestNodeHasTheControllersThatAKubeletNeeds(t *testing.T) {
 	result, err := m.node.Exec(t.Context(), []string{"sh", "-c", script})
 	must(t, err)
 	got := strings.Fields(string(result.Stdout))
-	for _, controller := range []string{"cpu", "cpuset", "memory", "pids"} {
+	for _, controller := range kubeletControllers {
 		if !slices.Contains(got, controller) {
 			t.Errorf("the node has the controllers %v, want %s too", got, controller)
 		}
