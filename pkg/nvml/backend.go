@@ -27,6 +27,9 @@ var (
 	// replaced after this process loaded it. A process cannot unload NVML, so it
 	// should exit and be started again.
 	ErrRestartRequired = errors.New("the NVIDIA library was replaced, and only a new process can load it")
+	// ErrUnsupported means that the machine has GPUs of a kind that cannot be
+	// served.
+	ErrUnsupported = errors.New("this platform is not supported")
 	// ErrResetRequired means that a change takes effect at the GPU's next reset.
 	ErrResetRequired = errors.New("the GPU must be reset")
 	// ErrInUse means that a process is using what was to be changed.
@@ -58,6 +61,16 @@ type Backend interface {
 	DeviceNodes(device Device) ([]DeviceNode, error)
 	// ControlNodes returns the nodes that all devices share.
 	ControlNodes() []DeviceNode
+	// IMEXChannel returns the node of an IMEX channel, if the machine has it.
+	IMEXChannel(id int) (node DeviceNode, exists bool)
+
+	// DriverChanged reports whether the driver may have gained or lost files
+	// since the last call of CommonEdits.
+	DriverChanged() bool
+	// CheckEdits fails if a file or node that the edits name is gone.
+	CheckEdits(edits specs.ContainerEdits) error
+	// CheckLibrary fails if the installed library is no longer the loaded one.
+	CheckLibrary() error
 }
 
 // Device is what a container can be given: a GPU, or a MIG instance of it.
@@ -80,6 +93,11 @@ type DeviceNode struct {
 	// Path is where the container sees it.
 	Path     string
 	HostPath string
+}
+
+// IMEXChannelPath returns where a container sees an IMEX channel.
+func IMEXChannelPath(id int) string {
+	return fmt.Sprintf("/dev/nvidia-caps-imex-channels/channel%d", id)
 }
 
 // Feature is an optional part of NVIDIA's stack that has devices of its own.

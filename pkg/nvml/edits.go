@@ -10,10 +10,12 @@ import (
 
 // CommonEdits returns what every GPU container needs: the control nodes, the
 // driver's files and the hooks. Paths are the host's. The driver is searched
-// once each time NVML is opened, and callers get a copy of their own.
+// again only if its files have changed, so this is cheap enough to poll. Callers
+// get a copy of their own.
 func (c *Client) CommonEdits(ctx context.Context) (specs.ContainerEdits, error) {
 	edits, err := c.edits(ctx, func(s *session) (specs.ContainerEdits, error) {
-		if s.commonEdits == nil {
+		if s.commonEdits == nil || c.backend.DriverChanged() || c.backend.CheckEdits(*s.commonEdits) != nil {
+			s.commonEdits = nil
 			edits, err := c.backend.CommonEdits(s.lib)
 			if err != nil {
 				return edits, err
@@ -72,6 +74,19 @@ func (c *Client) DeviceNodes(device Device) ([]DeviceNode, error) {
 // ControlNodes returns the nodes that all devices share, as far as they exist.
 // It does not need NVML.
 func (c *Client) ControlNodes() []DeviceNode { return c.backend.ControlNodes() }
+
+// IMEXChannel returns the node of an IMEX channel, if the machine has it. It does
+// not need NVML.
+func (c *Client) IMEXChannel(id int) (node DeviceNode, exists bool) { return c.backend.IMEXChannel(id) }
+
+// CheckEdits fails if edits that were found earlier name a file or a device node
+// that is gone, so that no container could start with them. It does not need NVML.
+func (c *Client) CheckEdits(edits specs.ContainerEdits) error { return c.backend.CheckEdits(edits) }
+
+// CheckLibrary returns ErrDriverMismatch or ErrNoDriver if the driver's files were
+// upgraded or removed after NVML was opened. This process goes on working then,
+// but a program that starts now, such as NVIDIA's container runtime, does not.
+func (c *Client) CheckLibrary() error { return c.backend.CheckLibrary() }
 
 func (c *Client) edits(ctx context.Context, fn func(*session) (specs.ContainerEdits, error)) (specs.ContainerEdits, error) {
 	return withSession(ctx, c, func(s *session) (specs.ContainerEdits, error) {

@@ -9,17 +9,12 @@ import (
 	"strings"
 	"sync"
 
-	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
-	"github.com/NVIDIA/nvidia-container-toolkit/pkg/lookup"
 	"k8s.io/klog/v2"
 
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-const (
-	libraryName    = "libnvidia-ml.so.1"
-	nvidiaVendorID = "0x10de"
-)
+const nvidiaVendorID = "0x10de"
 
 // HostOptions says where the driver is. The zero value suits a process that
 // runs on the host, with the driver installed in the usual places.
@@ -39,7 +34,8 @@ type HostOptions struct {
 	DevRoot string
 	// HookPath is the host's path of nvidia-cdi-hook or nvidia-ctk.
 	HookPath string
-	// CDIFeatureFlags and CDIDisabledHooks are those of NVIDIA's toolkit.
+	// CDIFeatureFlags and CDIDisabledHooks are those of NVIDIA's toolkit. The flag
+	// disable-nvsandboxutils is implied unless there is enable-nvsandboxutils.
 	CDIFeatureFlags  []string
 	CDIDisabledHooks []string
 }
@@ -49,14 +45,16 @@ type host struct {
 	HostOptions
 	// sys and proc are where those file systems are mounted.
 	sys, proc string
-}
 
-// loaded is the process's library. There can be only one: the dynamic loader
-// binds the program's calls to the first for good, whatever is opened later.
-var loaded struct {
-	sync.Mutex
-	lib  gonvml.Interface
-	path string
+	// searched is the driver's stamp at the last search for its files. It belongs
+	// to the client's edits lane.
+	searched string
+	// capabilityMinors holds the rows of the driver's fixed table that were needed
+	// so far. It has thousands, too many to read at each poll.
+	capabilityMinors struct {
+		sync.Mutex
+		byName map[string]uint32
+	}
 }
 
 // NewHost returns the backend of this machine's driver, which need not be
@@ -67,45 +65,6 @@ func NewHost(options HostOptions) Backend {
 	options.HostDevRoot = filepath.Clean(cmp.Or(options.HostDevRoot, options.HostDriverRoot))
 	options.HookPath = cmp.Or(options.HookPath, "/usr/bin/nvidia-cdi-hook")
 	return &host{HostOptions: options, sys: "/sys", proc: "/proc"}
-}
-
-func (h *host) Open() (gonvml.Interface, error) {
-	loaded.Lock()
-	defer loaded.Unlock()
-	path := h.findLibrary()
-	lib := loaded.lib
-	if lib == nil {
-		lib = gonvml.New(gonvml.WithLibraryPath(path))
-	}
-	code := lib.Init()
-	if loaded.lib == nil && code != gonvml.ERROR_LIBRARY_NOT_FOUND {
-		loaded.lib, loaded.path = lib, path
-	}
-	replaced := loaded.lib != nil && path != loaded.path && path != libraryName
-	switch {
-	case code == gonvml.SUCCESS:
-		return lib, nil
-	case replaced && (code == gonvml.ERROR_LIB_RM_VERSION_MISMATCH || code == gonvml.ERROR_LIBRARY_NOT_FOUND):
-		return nil, fmt.Errorf("%w: %s is now %s: %w", ErrRestartRequired, loaded.path, path, gonvml.ERROR_LIB_RM_VERSION_MISMATCH)
-	case code == gonvml.ERROR_LIBRARY_NOT_FOUND && path == libraryName:
-		return nil, fmt.Errorf("%s is neither under %s nor on the loader's path: %w", libraryName, h.DriverRoot, code)
-	}
-	return nil, fmt.Errorf("%s: %w", path, code)
-}
-
-// findLibrary follows links, so that the path tells the version.
-func (h *host) findLibrary() string {
-	if h.Library != "" {
-		if path, err := filepath.EvalSymlinks(h.Library); err == nil {
-			return path
-		}
-		return h.Library
-	}
-	locator := lookup.NewLibraryLocator(lookup.WithRoot(h.DriverRoot), lookup.WithLogger(toolkitLog{}))
-	if paths, err := locator.Locate(libraryName); err == nil && len(paths) > 0 {
-		return paths[0]
-	}
-	return libraryName
 }
 
 func (h *host) BootID() (string, error) {

@@ -1,15 +1,20 @@
 package nvml
 
 import (
+	"cmp"
 	"fmt"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 	"github.com/NVIDIA/nvidia-container-toolkit/pkg/nvcdi"
 	"github.com/NVIDIA/nvidia-container-toolkit/pkg/nvcdi/transform/root"
 	"tags.cncf.io/container-device-interface/specs-go"
 )
+
+// flagEnableSandboxUtils is our own feature flag. The toolkit ignores it.
+const flagEnableSandboxUtils = "enable-nvsandboxutils"
 
 // borrowed is a library that its user may neither open nor close.
 type borrowed struct{ gonvml.Interface }
@@ -45,12 +50,34 @@ func (h *host) toolkit(lib gonvml.Interface, mode nvcdi.Mode) (nvcdi.Interface, 
 		nvcdi.WithDriverRoot(h.DriverRoot),
 		nvcdi.WithDevRoot(h.devRoot()),
 		nvcdi.WithNVIDIACDIHookPath(h.HookPath),
-		nvcdi.WithFeatureFlags(h.CDIFeatureFlags...),
+		nvcdi.WithLibrarySearchPaths(h.librarySearchPaths()),
+		nvcdi.WithFeatureFlags(h.featureFlags()...),
 		nvcdi.WithDisabledHooks(h.CDIDisabledHooks...),
 	)
 }
 
+// featureFlags keeps libnvidia-sandboxutils out of this process. The toolkit would
+// start and stop it several times for each device, some drivers' copies crash or
+// name the wrong nodes, and NVML tells all that is needed.
+func (h *host) featureFlags() []string {
+	if slices.Contains(h.CDIFeatureFlags, flagEnableSandboxUtils) {
+		return h.CDIFeatureFlags
+	}
+	return append(slices.Clone(h.CDIFeatureFlags), string(nvcdi.FeatureDisableNvsandboxUtils))
+}
+
 func (h *host) CommonEdits(lib gonvml.Interface) (specs.ContainerEdits, error) {
+	// The stamp comes first, so that a change during the search leads to another.
+	h.searched = h.driverStamp()
+	edits, err := h.searchDriver(lib)
+	if err != nil {
+		// An upgrade explains the failure better than the file that was missed.
+		return edits, cmp.Or(h.CheckLibrary(), err)
+	}
+	return edits, nil
+}
+
+func (h *host) searchDriver(lib gonvml.Interface) (specs.ContainerEdits, error) {
 	if err := h.ensureControlNodes(); err != nil {
 		return specs.ContainerEdits{}, err
 	}
@@ -61,6 +88,11 @@ func (h *host) CommonEdits(lib gonvml.Interface) (specs.ContainerEdits, error) {
 	edits, err := toolkit.GetCommonEdits()
 	if err != nil {
 		return specs.ContainerEdits{}, err
+	}
+	// The toolkit is content with any one library, but no CUDA program would be.
+	isCUDA := func(m *specs.Mount) bool { return strings.HasPrefix(filepath.Base(m.HostPath), "libcuda.so.") }
+	if !slices.ContainsFunc(edits.Mounts, isCUDA) {
+		return specs.ContainerEdits{}, fmt.Errorf("libcuda.so of the loaded driver's version is not under %s", h.HostDriverRoot)
 	}
 	return h.forHost(*edits.ContainerEdits, requiredControlNodes)
 }

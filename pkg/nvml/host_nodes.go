@@ -112,12 +112,22 @@ func (h *host) loadUVM() error {
 	return nil
 }
 
+func (h *host) IMEXChannel(id int) (DeviceNode, bool) {
+	if nodes := h.nodes([]string{IMEXChannelPath(id)}); len(nodes) > 0 {
+		return nodes[0], true
+	}
+	return DeviceNode{}, false
+}
+
 // ensureDeviceNodes returns the paths of a device's nodes, and makes those that
-// give access to a MIG instance.
+// are missing. The driver leaves that to the first program that uses the GPU,
+// which makes them in its own /dev: in our case, the container's.
 func (h *host) ensureDeviceNodes(device Device) ([]string, error) {
 	paths := []string{fmt.Sprintf("/dev/nvidia%d", device.GPU.Minor)}
 	if !h.hasNode(paths[0]) {
-		return nil, h.missingNode(paths[0])
+		if err := h.createGPUNode(paths[0], device.GPU.Minor); err != nil {
+			return nil, fmt.Errorf("%w, and cannot be made: %w", h.missingNode(paths[0]), err)
+		}
 	}
 	if device.MIG == nil {
 		return paths, nil
@@ -133,8 +143,34 @@ func (h *host) ensureDeviceNodes(device Device) ([]string, error) {
 	return paths, nil
 }
 
+// createGPUNode follows the kernel module's parameters, as nvidia-modprobe does.
+// Some distributions use them to keep the GPUs to one group.
+func (h *host) createGPUNode(path string, minor int) error {
+	devices, err := nvdevices.New(nvdevices.WithLogger(toolkitLog{}))
+	if err != nil {
+		return err
+	}
+	major, err := devices.Major("nvidiactl") // The GPUs share it.
+	if err != nil {
+		return ErrNoDriver
+	}
+	parameter := func(name string, otherwise uint32) uint32 {
+		if value, err := lookUpNumber(filepath.Join(h.proc, "driver/nvidia/params"), name+":"); err == nil {
+			return value
+		}
+		return otherwise
+	}
+	if parameter("ModifyDeviceFiles", 1) == 0 {
+		return errors.New("the kernel module was loaded with NVreg_ModifyDeviceFiles=0")
+	}
+	if err := h.makeNode(path, uint32(major), uint32(minor), fs.FileMode(parameter("DeviceFileMode", 0o666))); err != nil {
+		return err
+	}
+	return os.Chown(filepath.Join(h.devRoot(), path), int(parameter("DeviceFileUID", 0)), int(parameter("DeviceFileGID", 0)))
+}
+
 func (h *host) ensureCapabilityNode(capability string) (string, error) {
-	minor, err := lookUpNumber(filepath.Join(h.proc, "driver/nvidia-caps/mig-minors"), capability)
+	minor, err := h.capabilityMinor(capability)
 	if err != nil {
 		return "", err
 	}
@@ -146,14 +182,37 @@ func (h *host) ensureCapabilityNode(capability string) (string, error) {
 	if err != nil {
 		return "", err
 	}
+	return path, h.makeNode(path, major, minor, 0o444)
+}
+
+func (h *host) capabilityMinor(capability string) (uint32, error) {
+	known := &h.capabilityMinors
+	known.Lock()
+	defer known.Unlock()
+	if minor, ok := known.byName[capability]; ok {
+		return minor, nil
+	}
+	minor, err := lookUpNumber(filepath.Join(h.proc, "driver/nvidia-caps/mig-minors"), capability)
+	if err != nil {
+		return 0, err
+	}
+	if known.byName == nil {
+		known.byName = map[string]uint32{}
+	}
+	known.byName[capability] = minor
+	return minor, nil
+}
+
+// makeNode succeeds if another program has just made the node too.
+func (h *host) makeNode(path string, major, minor uint32, mode fs.FileMode) error {
 	file := filepath.Join(h.devRoot(), path)
 	if err := os.MkdirAll(filepath.Dir(file), 0o755); err != nil {
-		return "", err
+		return err
 	}
-	if err := unix.Mknod(file, unix.S_IFCHR|0o444, int(unix.Mkdev(major, minor))); err != nil && !h.hasNode(path) {
-		return "", fmt.Errorf("create the device node %s: %w", file, err)
+	if err := unix.Mknod(file, unix.S_IFCHR, int(unix.Mkdev(major, minor))); err != nil && !h.hasNode(path) {
+		return fmt.Errorf("create %s: %w", file, err)
 	}
-	return path, nil
+	return os.Chmod(file, mode.Perm())
 }
 
 // lookUpNumber reads a table whose rows are a name and a number, in either order.

@@ -67,6 +67,21 @@ func (s *simulator) FeatureEdits(_ gonvml.Interface, feature nvml.Feature) (spec
 	return editsFor(nullNodes(featureNodes[feature])), nil
 }
 
+// IMEXChannel has channel 0 on a machine that is part of an NVLink clique.
+func (s *simulator) IMEXChannel(id int) (nvml.DeviceNode, bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if id != 0 || s.machine.cluster == [16]byte{} {
+		return nvml.DeviceNode{}, false
+	}
+	return nullNodes(nvml.IMEXChannelPath(id))[0], true
+}
+
+// The simulated driver has no files that could change.
+func (*simulator) DriverChanged() bool                   { return false }
+func (*simulator) CheckEdits(specs.ContainerEdits) error { return nil }
+func (*simulator) CheckLibrary() error                   { return nil }
+
 func nullNodes(paths ...string) []nvml.DeviceNode {
 	nodes := make([]nvml.DeviceNode, len(paths))
 	for i, path := range paths {
