@@ -61,7 +61,7 @@ func TestAllocateAnswersAsNVIDIAsPlugin(t *testing.T) {
 		},
 		"CDI alone passes no device specs": {
 			args: []string{"--device-list-strategy=cdi-cri", "--pass-device-specs"},
-			want: &pluginapi.ContainerAllocateResponse{CdiDevices: cdiDevices},
+			want: &pluginapi.ContainerAllocateResponse{CdiDevices: cdiDevices, Envs: map[string]string{visibleDevicesEnv: "void"}},
 		},
 		"device specs go by minor": {
 			args: []string{"--pass-device-specs"},

@@ -1,14 +1,18 @@
 package deviceplugin
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"maps"
 	"path"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/google/uuid"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+	"tags.cncf.io/container-device-interface/specs-go"
 
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/node"
@@ -19,6 +23,7 @@ import (
 // The names that NVIDIA's container runtime knows.
 const (
 	visibleDevicesEnv = "NVIDIA_VISIBLE_DEVICES"
+	channelsEnv       = "NVIDIA_IMEX_CHANNELS"
 	deviceMountRoot   = "/var/run/nvidia-container-devices"
 	annotationPlugin  = "nvidia-device-plugin"
 )
@@ -30,10 +35,12 @@ type delivery struct {
 	config   *config.Config
 	hardware *nvml.Client
 
-	// specs is the CDI files that were written.
-	specs []writtenSpec
-	// extraCDINames is the features that this machine has, of those asked for.
+	// deviceEdits is each device's part of the CDI spec.
+	deviceEdits map[editsKey]specs.ContainerEdits
+	// extraCDINames is the channels and features that this machine has, of those
+	// asked for.
 	extraCDINames []string
+	channels      []channel
 
 	controlNodes []nvml.DeviceNode
 	deviceNodes  map[string][]nvml.DeviceNode
@@ -51,18 +58,24 @@ func passesNodes(cfg *config.Config) bool {
 	return cfg.Flags.Plugin.PassDeviceSpecs && cfg.Flags.Plugin.ListStrategies.Has(config.ListEnvVar, config.ListVolumeMounts)
 }
 
-// prepareDelivery returns previous if that still holds.
+// channel is an IMEX channel, through which GPUs of different nodes share memory.
+type channel struct {
+	id   string
+	node nvml.DeviceNode
+}
+
+// prepareDelivery looks at the host's files afresh, since an upgrade or a daemon
+// may change them at any time. It takes what is costly to find from previous,
+// which may be nil, as far as that still holds.
 func prepareDelivery(ctx context.Context, previous *delivery, state *node.State, cdiRoot string) *delivery {
-	if previous != nil && previous.machine == state.Machine && previous.config == state.Config && previous.hardware == state.Hardware &&
-		previous.problem() == nil && specsExist(previous.specs) {
-		return previous
-	}
 	d := &delivery{machine: state.Machine, config: state.Config, hardware: state.Hardware, failed: map[string]error{}}
 	if d.hardware == nil {
 		return d // Every device has a fault, and the files on the host stay.
 	}
+	d.err = d.findChannels()
 	if usesCDI(d.config) {
-		d.err = d.writeSpecs(ctx, cdiRoot)
+		d.findDeviceEdits(ctx, previous)
+		d.err = cmp.Or(d.writeSpecs(ctx, cdiRoot), d.err)
 	}
 	if passesNodes(d.config) {
 		d.controlNodes, d.deviceNodes = d.hardware.ControlNodes(), map[string][]nvml.DeviceNode{}
@@ -74,6 +87,19 @@ func prepareDelivery(ctx context.Context, previous *delivery, state *node.State,
 		}
 	}
 	return d
+}
+
+// findChannels leaves out a channel that the host lacks, unless it is required.
+func (d *delivery) findChannels() error {
+	for _, id := range d.config.IMEX.ChannelIDs {
+		if found, exists := d.hardware.IMEXChannel(id); exists {
+			d.channels = append(d.channels, channel{id: strconv.Itoa(id), node: found})
+		} else if d.config.IMEX.Required {
+			return fmt.Errorf("imex.required is set, and the node has no %s; "+
+				"load the driver with NVreg_CreateImexChannel0=1", nvml.IMEXChannelPath(id))
+		}
+	}
+	return nil
 }
 
 // reachableDevices includes those that the config does not offer, as running
@@ -99,9 +125,11 @@ func (d *delivery) failure(offer *config.Offer) error {
 	return d.failed[offer.UUID()]
 }
 
+// problem is nil while any device can be delivered. The scheduler would ignore the
+// topology of a node that is not ready, and a rollout would stop at it.
 func (d *delivery) problem() *node.Problem {
 	err := d.err
-	if err == nil && len(d.failed) > 0 {
+	if err == nil && len(d.failed) > 0 && len(d.failed) == len(reachableDevices(d.machine)) {
 		err = d.failed[slices.Min(slices.Collect(maps.Keys(d.failed)))]
 	}
 	if err == nil {
@@ -123,14 +151,27 @@ func (d *delivery) respond(offers []*config.Offer) *pluginapi.ContainerAllocateR
 	}
 	cdiNames = append(cdiNames, d.extraCDINames...)
 
-	response := &pluginapi.ContainerAllocateResponse{Envs: map[string]string{}}
+	var channelIDs []string
+	for _, c := range d.channels {
+		channelIDs = append(channelIDs, c.id)
+	}
+
+	// The CDI spec says void too, but a runtime may ignore it. NVIDIA's runtime
+	// would then go by the "all" of CUDA images.
+	response := &pluginapi.ContainerAllocateResponse{Envs: map[string]string{visibleDevicesEnv: "void"}}
 	if plugin.ListStrategies.Has(config.ListEnvVar) {
 		response.Envs[visibleDevicesEnv] = strings.Join(ids, ",")
+		if len(channelIDs) > 0 {
+			response.Envs[channelsEnv] = strings.Join(channelIDs, ",")
+		}
 	}
 	if plugin.ListStrategies.Has(config.ListVolumeMounts) {
 		response.Envs[visibleDevicesEnv] = deviceMountRoot
 		for _, id := range ids {
-			response.Mounts = append(response.Mounts, &pluginapi.Mount{HostPath: "/dev/null", ContainerPath: path.Join(deviceMountRoot, id)})
+			response.Mounts = append(response.Mounts, requestMount(id))
+		}
+		for _, id := range channelIDs {
+			response.Mounts = append(response.Mounts, requestMount("imex/"+id))
 		}
 	}
 	if plugin.ListStrategies.Has(config.ListCDIAnnotations) {
@@ -149,19 +190,30 @@ func (d *delivery) respond(offers []*config.Offer) *pluginapi.ContainerAllocateR
 	return response
 }
 
+// requestMount asks NVIDIA's runtime for a device by the name of an empty file.
+func requestMount(name string) *pluginapi.Mount {
+	return &pluginapi.Mount{HostPath: "/dev/null", ContainerPath: path.Join(deviceMountRoot, name)}
+}
+
 func (d *delivery) deviceSpecs(offers []*config.Offer) []*pluginapi.DeviceSpec {
+	if !passesNodes(d.config) {
+		return nil
+	}
 	nodes := slices.Clone(d.controlNodes)
 	for _, offer := range offers {
 		nodes = append(nodes, d.deviceNodes[offer.UUID()]...)
 	}
-	var specs []*pluginapi.DeviceSpec
+	for _, c := range d.channels {
+		nodes = append(nodes, c.node)
+	}
+	var devices []*pluginapi.DeviceSpec
 	for i, n := range nodes {
 		// The MIG devices of one GPU share its node.
 		if !slices.Contains(nodes[:i], n) {
-			specs = append(specs, &pluginapi.DeviceSpec{ContainerPath: n.Path, HostPath: n.HostPath, Permissions: "rw"})
+			devices = append(devices, &pluginapi.DeviceSpec{ContainerPath: n.Path, HostPath: n.HostPath, Permissions: "rw"})
 		}
 	}
-	return specs
+	return devices
 }
 
 // feature is an extra that every GPU container of the node gets.
