@@ -91,6 +91,11 @@ const (
 // Otherwise its reason and message say what the agent is waiting for.
 const ConditionReady = "Ready"
 
+// ConditionIsolated is false if the node's container runtime lets an unprivileged
+// pod take GPUs that it was not given. Its message then has the fix. The node goes
+// on serving, since withdrawing its GPUs would not stop such a pod.
+const ConditionIsolated = "Isolated"
+
 // GPUNodeStatus is what the node's agent last saw.
 type GPUNodeStatus struct {
 	// Mode is the agent that owns the node's GPUs.

@@ -9,17 +9,26 @@ import (
 	"github.com/google/renameio/v2"
 )
 
-// installHook is done by an owner that has found GPUs: once, since the image
-// may be new, and again if the file goes.
-func (a *agent) installHook() *Problem {
-	if _, err := os.Stat(a.opts.installedHook()); a.opts.bundledHook == "" || a.hookInstalled && err == nil {
+// hookInstaller puts the image's CDI hook on the node.
+type hookInstaller struct{ installed bool }
+
+// install is done by an owner that has found GPUs: once, since the image may be
+// new, and again if the file goes.
+func (h *hookInstaller) install(opts *options) *Problem {
+	if _, err := os.Stat(opts.installedHook()); opts.bundledHook == "" || h.installed && err == nil {
 		return nil
 	}
-	if err := copyProgram(a.opts.bundledHook, a.opts.installedHook()); err != nil {
-		return &Problem{Reason: "CDIHookMissing", Message: fmt.Sprintf("install the CDI hook as %s: %v", a.opts.installedHook(), err)}
+	if err := copyProgram(opts.bundledHook, opts.installedHook()); err != nil {
+		return &Problem{Reason: "CDIHookMissing", Message: fmt.Sprintf("install the CDI hook as %s: %v", opts.installedHook(), err)}
 	}
-	a.hookInstalled = true
+	h.installed = true
 	return nil
+}
+
+func (a *agent) installHook() *Problem {
+	h := hookInstaller{installed: a.hookInstalled}
+	defer func() { a.hookInstalled = h.installed }()
+	return h.install(a.opts)
 }
 
 // copyProgram is atomic: a container that starts meanwhile runs the old program

@@ -17,6 +17,7 @@ import (
 // options holds the flags that a config file cannot set.
 type options struct {
 	kubeletRoot, cdiRoot  string
+	procRoot              string
 	simulate, nvmlLibrary string
 	nodeName, kubeconfig  string
 	httpEndpoint          string
@@ -32,6 +33,7 @@ type options struct {
 func (o *options) addFlags(fs *pflag.FlagSet) {
 	fs.StringVar(&o.kubeletRoot, "kubelet-root", "/var/lib/kubelet", "The kubelet's root. Sockets and state lie under it.")
 	fs.StringVar(&o.cdiRoot, "cdi-root", "", "Folder for CDI specs. The default is /var/run/cdi, or <kubelet-root>/cdi with --simulate.")
+	fs.StringVar(&o.procRoot, "proc-root", "/proc", "Where the host's /proc is mounted. It tells which pods still run, and leads to the container runtime.")
 	fs.StringVar(&o.simulate, "simulate", "", "Machine file that describes simulated GPUs to serve in place of real ones.")
 	fs.StringVar(&o.nvmlLibrary, "nvml-library", "", "NVML library to load. By default it is sought under the driver root.")
 	fs.StringVar(&o.containerDevRoot, "dev-root-ctr-path", "", "Where --dev-root is mounted in this container, if it is not the driver root.")
@@ -41,7 +43,7 @@ func (o *options) addFlags(fs *pflag.FlagSet) {
 	fs.BoolVar(&o.profiling, "profiling", false, "Serve /debug/pprof on the HTTP endpoint.")
 	fs.StringVar(&o.bundledHook, "install-cdi-hook", "", "Copy this nvidia-cdi-hook under the kubelet's root, and make the copy the default hook.")
 	fs.BoolVar(&o.labelNode, "label-node", true, "Keep GPU Feature Discovery's labels on the Node.")
-	fs.StringSliceVar(&o.cdiFeatureFlags, "cdi-feature-flags", nil, "Feature flags of NVIDIA's CDI generator.")
+	fs.StringSliceVar(&o.cdiFeatureFlags, "cdi-feature-flags", nil, "Feature flags of NVIDIA's CDI generator. It leaves libnvidia-sandboxutils alone unless one is enable-nvsandboxutils.")
 	fs.StringSliceVar(&o.cdiDisabledHooks, "cdi-disable-hooks", nil, `CDI hooks to leave out, or "all".`)
 	config.BindEnv(fs, "cdi-root", "CDI_ROOT")
 	config.BindEnv(fs, "node-name", "NODE_NAME")

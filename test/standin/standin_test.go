@@ -243,7 +243,7 @@ func TestHardwareTests(t *testing.T) {
 	}
 	t.Parallel()
 	root := standin.Root(t.TempDir())
-	must(t, root.Build(t.Context()))
+	must(t, root.Build(t.Context()), root.InstallCUDA(t.Context()))
 	output, err := exec.CommandContext(t.Context(), "go", "test", "-v", "-count=1", "-vet=off", "-ldflags=-s -w", "../gpu", "-driver-root="+string(root)).CombinedOutput()
 	if err != nil || strings.Contains(string(output), "SKIP") || !strings.Contains(string(output), "--- PASS: TestPluginServesKubelet") {
 		t.Errorf("%v\n%s", err, output)

@@ -140,8 +140,8 @@ func trimNode(object any) (any, error) {
 	return object, nil
 }
 
-// trimPod keeps a pod's identity, and what tells whether it is static, whether
-// it is NVIDIA's agent, and whether an init container may be using a GPU.
+// trimPod keeps a pod's identity, and what tells whether it is static, is
+// NVIDIA's agent, has been admitted or has claims.
 func trimPod(object any) (any, error) {
 	pod, ok := object.(*corev1.Pod)
 	if !ok {
@@ -149,6 +149,7 @@ func trimPod(object any) (any, error) {
 	}
 	trimmed := &corev1.Pod{Status: corev1.PodStatus{Phase: pod.Status.Phase, ExtendedResourceClaimStatus: pod.Status.ExtendedResourceClaimStatus}}
 	trimmed.Namespace, trimmed.Name, trimmed.UID, trimmed.ResourceVersion = pod.Namespace, pod.Name, pod.UID, pod.ResourceVersion
+	trimmed.Spec.ResourceClaims, trimmed.Status.StartTime = pod.Spec.ResourceClaims, pod.Status.StartTime
 	if mirror, ok := pod.Annotations[corev1.MirrorPodAnnotationKey]; ok {
 		trimmed.Annotations = map[string]string{corev1.MirrorPodAnnotationKey: mirror}
 	}

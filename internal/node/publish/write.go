@@ -36,9 +36,11 @@ const (
 
 // Publication is what the API server should say about a node.
 type Publication struct {
-	// Status has no conditions: Ready is merged into those that exist.
+	// Status has no conditions: Ready and Isolated are merged into those that exist.
 	Status v1alpha1.GPUNodeStatus
 	Ready  metav1.Condition
+	// Isolated is nil if the agent has not looked at the container runtime.
+	Isolated *metav1.Condition
 	// Labels is all the labels that we keep on the Node. Nil leaves them alone.
 	Labels map[string]string
 	// Timestamp adds a label that says when the others last changed.
@@ -109,6 +111,11 @@ func (c *Cluster) writeStatus(ctx context.Context, node *corev1.Node, p *Publica
 	status := p.Status.DeepCopy()
 	status.Conditions = slices.Clone(gpuNode.Status.Conditions)
 	meta.SetStatusCondition(&status.Conditions, p.Ready)
+	if p.Isolated != nil {
+		meta.SetStatusCondition(&status.Conditions, *p.Isolated)
+	} else {
+		meta.RemoveStatusCondition(&status.Conditions, v1alpha1.ConditionIsolated)
+	}
 	if equality.Semantic.DeepEqual(status, &gpuNode.Status) {
 		return nil
 	}

@@ -1,0 +1,129 @@
+package containerruntime
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+)
+
+const askTimeout = 5 * time.Second
+
+// containerdConfig is part of what `crictl info` prints. That is the config in
+// force, with its defaults and imports applied, whatever the files now say.
+type containerdConfig struct {
+	// EnableCDI is absent before 1.7, which has no CDI, and from 2.4 on, which
+	// always has.
+	EnableCDI   *bool     `json:"enableCDI"`
+	CDISpecDirs *[]string `json:"cdiSpecDirs"`
+	Containerd  struct {
+		DefaultRuntimeName string             `json:"defaultRuntimeName"`
+		Runtimes           map[string]handler `json:"runtimes"`
+	} `json:"containerd"`
+
+	version string
+}
+
+// handler is one of the ways in which containerd can run a pod. A RuntimeClass
+// picks one by name.
+type handler struct {
+	Type            string   `json:"runtimeType"`
+	PodAnnotations  []string `json:"PodAnnotations"`
+	BaseRuntimeSpec string   `json:"baseRuntimeSpec"`
+	Options         struct {
+		BinaryName string `json:"BinaryName"`
+	} `json:"options"`
+}
+
+func (h *handler) isNVIDIAs() bool {
+	return strings.HasPrefix(filepath.Base(h.Options.BinaryName), "nvidia-")
+}
+
+// isPlain is true of a handler that is known to add no GPU by itself. Another
+// program, or a base spec with hooks, may wrap NVIDIA's.
+func (h *handler) isPlain() bool {
+	program := filepath.Base(h.Options.BinaryName)
+	return h.Type == "io.containerd.runc.v2" && h.BaseRuntimeSpec == "" &&
+		(h.Options.BinaryName == "" || program == "runc" || program == "crun")
+}
+
+func askContainerd(ctx context.Context, socket string) (*containerdConfig, error) {
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	defer cancel()
+	conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	client := runtimeapi.NewRuntimeServiceClient(conn)
+	version, err := client.Version(ctx, &runtimeapi.VersionRequest{})
+	if err != nil {
+		return nil, err
+	}
+	status, err := client.Status(ctx, &runtimeapi.StatusRequest{Verbose: true})
+	if err != nil {
+		return nil, err
+	}
+	config := &containerdConfig{version: version.GetRuntimeVersion()}
+	if err := json.Unmarshal([]byte(status.GetInfo()["config"]), config); err != nil {
+		return nil, fmt.Errorf("decode the config: %w", err)
+	}
+	// The format is no promised interface, and a new one must not look like CDI off.
+	if len(config.Containerd.Runtimes) == 0 {
+		return nil, fmt.Errorf("the config of version %s has an unknown format", config.version)
+	}
+	return config, nil
+}
+
+// CheckCDIEnabled objects if the runtime drops CDI devices, which containerd does
+// without a word.
+func (r *Runtime) CheckCDIEnabled() *Problem {
+	c := r.containerd
+	var state, fix string
+	switch {
+	case c == nil:
+		return nil
+	case c.EnableCDI != nil && !*c.EnableCDI:
+		table := "io.containerd.cri.v1.runtime"
+		if c.isVersion1() {
+			table = "io.containerd.grpc.v1.cri"
+		}
+		state = "has CDI off"
+		fix = fmt.Sprintf("Set enable_cdi = true under [plugins.%q] in its config, usually /etc/containerd/config.toml, and restart it", table)
+	case c.EnableCDI == nil && c.isVersion1():
+		state, fix = "has no CDI", "Upgrade it to 2.0, or to 1.7 with enable_cdi = true"
+	default:
+		return nil
+	}
+	return &Problem{"CDIDisabled", fmt.Sprintf("containerd %s %s, so pods would start without their GPUs. %s", c.version, state, fix)}
+}
+
+func (c *containerdConfig) isVersion1() bool {
+	return strings.HasPrefix(strings.TrimPrefix(c.version, "v"), "1.")
+}
+
+// CheckSpecDir objects if the runtime does not read the CDI specs in a folder,
+// which is given as this process sees it.
+func (r *Runtime) CheckSpecDir(dir string) *Problem {
+	ours, err := os.Stat(dir)
+	if err != nil || r.containerd == nil || r.containerd.CDISpecDirs == nil {
+		return nil //nolint:nilerr // The first spec makes the folder.
+	}
+	dirs := *r.containerd.CDISpecDirs
+	if slices.ContainsFunc(dirs, func(name string) bool {
+		_, theirs, err := r.stat(name)
+		return !r.Lacks(name) && (err != nil || os.SameFile(ours, theirs))
+	}) {
+		return nil
+	}
+	return &Problem{"CDISpecsNotRead", fmt.Sprintf("containerd reads CDI specs only in %q, so no GPU container could start. "+
+		"Set the chart's cdi.root to one of those, or add it to containerd's cdi_spec_dirs", dirs)}
+}

@@ -1,0 +1,128 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"tags.cncf.io/container-device-interface/specs-go"
+
+	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/config"
+	"github.com/gpupack/gpupack/internal/node/containerruntime"
+	"github.com/gpupack/gpupack/pkg/gpu"
+	"github.com/gpupack/gpupack/pkg/nvml"
+)
+
+// deliveryCheck finds what would keep every container of the node from its GPUs,
+// although the driver answers. Its zero value is ready for use.
+type deliveryCheck struct {
+	hook      hookInstaller
+	inspector containerruntime.Inspector
+	prover    containerruntime.HookProver
+
+	// deviceHooks are the hooks that a GPU adds to the common ones, as found by
+	// the client deviceHooksOf.
+	deviceHooks   []*specs.Hook
+	deviceHooksOf *nvml.Client
+
+	// isolation is nil until the runtime has been looked at.
+	isolation *metav1.Condition
+}
+
+// run is called in each pass in which the inventory has been refreshed.
+func (c *deliveryCheck) run(ctx context.Context, opts *options, mode v1alpha1.Mode, cfg *config.Config, inv *inventory) *Problem {
+	if problem := c.hook.install(opts); problem != nil {
+		return problem
+	}
+	if opts.simulate != "" {
+		return nil // It has no files, and its pod no right to look at the runtime.
+	}
+	runtime := c.inspector.Inspect(ctx, opts.procRoot)
+	c.isolation = new(runtime.Isolation())
+	c.isolation.Message = truncate(c.isolation.Message)
+
+	plugin := cfg.Flags.Plugin
+	if mode == v1alpha1.ModeDRA {
+		plugin.ListStrategies = config.ListStrategies{config.ListCDICRI}
+	}
+	if problem := checkStrategies(runtime, plugin.ListStrategies, plugin.PassDeviceSpecs, opts.cdiRoot); problem != nil {
+		return (*Problem)(problem)
+	}
+	client := inv.client.Load()
+	if !plugin.ListStrategies.Has(config.ListCDICRI, config.ListCDIAnnotations) {
+		return filesProblem(client.CheckLibrary())
+	}
+	common, err := client.CommonEdits(ctx)
+	if err != nil {
+		return filesProblem(err)
+	}
+	for _, node := range common.DeviceNodes {
+		if runtime.Lacks(node.HostPath) {
+			return filesProblem(fmt.Errorf("the node has no %s. Set the chart's nvidiaDevRoot to the folder that holds its dev", node.HostPath))
+		}
+	}
+	c.findDeviceHooks(ctx, client, inv.gpus())
+	return (*Problem)(c.prover.Check(ctx, runtime, slices.Concat(common.Hooks, c.deviceHooks)))
+}
+
+// checkStrategies objects unless one of the strategies gets GPUs into a container.
+func checkStrategies(
+	runtime *containerruntime.Runtime, strategies config.ListStrategies, passDeviceSpecs bool, cdiRoot string,
+) *containerruntime.Problem {
+	var cdiOff *containerruntime.Problem
+	if strategies.Has(config.ListCDICRI, config.ListCDIAnnotations) {
+		if cdiOff = runtime.CheckCDIEnabled(); cdiOff == nil {
+			return runtime.CheckSpecDir(cdiRoot)
+		}
+	}
+	request := containerruntime.Request{
+		Variable:    strategies.Has(config.ListEnvVar),
+		Mounts:      strategies.Has(config.ListVolumeMounts),
+		Annotations: strategies.Has(config.ListCDIAnnotations),
+	}
+	switch {
+	case request == containerruntime.Request{}:
+		return cdiOff
+	case passDeviceSpecs && (request.Variable || request.Mounts):
+		return nil // Any runtime gives the device nodes, and an image may bring the driver.
+	}
+	ignored := runtime.CheckNVIDIARuntime(request)
+	if ignored != nil && cdiOff != nil {
+		return cdiOff // That is the easier one to fix.
+	}
+	return ignored
+}
+
+// findDeviceHooks asks for one GPU's hooks, as all have the same commands.
+func (c *deliveryCheck) findDeviceHooks(ctx context.Context, client *nvml.Client, gpus []gpu.GPU) {
+	for _, g := range gpus {
+		if c.deviceHooksOf == client || g.Lost || g.Stale {
+			continue
+		}
+		// The service reports a GPU that has no edits.
+		if edits, err := client.DeviceEdits(ctx, nvml.Device{GPU: g}); err == nil {
+			c.deviceHooks, c.deviceHooksOf = edits.Hooks, client
+		}
+	}
+}
+
+// exposure returns why pods can take GPUs that they were not given, if they can.
+func (c *deliveryCheck) exposure() error {
+	if c.isolation == nil || c.isolation.Status != metav1.ConditionFalse {
+		return nil
+	}
+	return errors.New(c.isolation.Message)
+}
+
+func filesProblem(err error) *Problem {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, nvml.ErrDriverMismatch), errors.Is(err, nvml.ErrNoDriver):
+		return driverProblem(err)
+	}
+	return &Problem{Reason: ReasonFilesMissing, Message: err.Error()}
+}
