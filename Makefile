@@ -38,7 +38,7 @@ GENERATED := api $(CHART) docs/reference
 
 # $(call build,VERSION,DIR,PACKAGES)
 build = $(GO) build -o $(2)/ -ldflags '-s -w $(KUBERNETES_STAMP) -X github.com/gpupack/gpupack/internal/version.version=$(1)' $(3)
-# $(call image,TAG,ARCHIVE,DIR)
+# $(call image,TAG,ARCHIVE,DIR) is the lab's image, with this machine's glibc. hack/dist.mk has the release's.
 image = $(LAB)/image -tag $(1) -o $(2) $(TOOLS_BIN)/nvidia-cdi-hook $(addprefix $(3)/,$(IMAGE_COMMANDS))
 # `make vet` covers all code once, so tests do not wait for it.
 go_test := $(GO) test -vet=off -ldflags '-s -w'
@@ -54,9 +54,8 @@ help: ## List the targets
 build: ## Build the four programs into bin/
 	$(call build,$(VERSION),$(BIN),$(COMMANDS))
 
-image: build $(TOOLS_BIN)/nvidia-cdi-hook ## Build the image IMAGE into bin/gpupack.tar, without Docker
-	@$(call build,lab,$(LAB),./hack/image)
-	$(call image,$(IMAGE),$(BIN)/gpupack.tar,$(BIN))
+image: ## Build the image IMAGE for this machine's architecture into bin/gpupack.tar, without Docker
+	$(call release_image,$(HOST_ARCH),$(BIN)/gpupack.tar)
 
 tools: announce-tools $(LAB_TOOLS) ## Build Kubernetes, etcd, containerd and Helm into .tools/bin
 
@@ -108,7 +107,7 @@ test-skew: export GPUPACK_LAB_DIR := $(CURDIR)/.lab/skew
 test-skew: lab-build $(LAB)/e2e.test $(SKEW_BIN)/kubelet ## Run the Skew tests on the oldest supported Kubernetes
 	@$(run_e2e) -test.run '$(if $(filter .,$(RUN)),Skew,$(RUN))'
 
-test-gpu: ## Build bin/gpu.test, which only reads from this machine's real GPUs, and run it
+test-gpu: ## Build bin/gpu.test, which checks this machine's real GPUs and changes no setting, and run it
 	$(go_test) -c -o bin/gpu.test ./test/gpu
 	bin/gpu.test -test.v -test.run '$(RUN)'
 
