@@ -1,0 +1,142 @@
+package holders
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/types"
+)
+
+var (
+	// podCgroup finds the UID in a pod's cgroup. The systemd driver writes its
+	// dashes as underscores, and a static pod's has none.
+	podCgroup = regexp.MustCompile(`(?m)[/-]pod([0-9a-f_-]{32,36})(?:[/.]|$)`)
+	// terminationLog finds the pod's UID and the container's name in the source of
+	// the one mount that the kubelet gives every container.
+	terminationLog = regexp.MustCompile(`(?m)^\S+ \S+ \S+ \S*/([0-9a-f-]{32,36})/containers/([^/\s]+)/[0-9a-f]+(?://deleted)? `)
+)
+
+// procFS is where the host's /proc is mounted. Only files that every user may
+// read are used. One that cannot be read belongs to a process that has ended.
+type procFS string
+
+func (root procFS) read(pid int, name string) (string, error) {
+	content, err := os.ReadFile(filepath.Join(string(root), strconv.Itoa(pid), name))
+	return string(content), err
+}
+
+// check says why the host's processes cannot be seen.
+func (root procFS) check() error {
+	if _, err := root.read(1, "cgroup"); err != nil {
+		return err
+	}
+	if uid, _ := root.containerOf([]int{1}); uid != "" {
+		return fmt.Errorf("%s shows only the processes of one container", root)
+	}
+	return nil
+}
+
+func podOf(cgroups string) types.UID {
+	match := podCgroup.FindStringSubmatch(cgroups)
+	if match == nil {
+		return ""
+	}
+	return types.UID(strings.ReplaceAll(match[1], "_", "-"))
+}
+
+// containerOf names the container that the processes of one cgroup belong to.
+func (root procFS) containerOf(pids []int) (pod types.UID, name string) {
+	for _, pid := range pids {
+		mounts, err := root.read(pid, "mountinfo")
+		if err != nil {
+			continue
+		}
+		if match := terminationLog.FindStringSubmatch(mounts); match != nil {
+			return types.UID(match[1]), match[2]
+		}
+		break
+	}
+	return "", ""
+}
+
+// cgroup is the processes of one container or sandbox, lowest ID first.
+type cgroup struct {
+	// paths is what each of them has in its file "cgroup".
+	paths string
+	pids  []int
+}
+
+// scan returns each pod's cgroups that have a process. The sandbox's is among
+// them. It lives from before the first container is created
+// until the last has ended, so a pod with none can start no container either.
+func (root procFS) scan() map[types.UID][]cgroup {
+	entries, _ := os.ReadDir(string(root)) // check reports a missing folder.
+	byCgroup := map[string][]int{}
+	for _, entry := range entries {
+		pid, err := strconv.Atoi(entry.Name())
+		if err != nil {
+			continue
+		}
+		if cgroups, err := root.read(pid, "cgroup"); err == nil {
+			byCgroup[cgroups] = append(byCgroup[cgroups], pid)
+		}
+	}
+	pods := map[types.UID][]cgroup{}
+	for paths, pids := range byCgroup {
+		slices.Sort(pids)
+		if uid := podOf(paths); uid != "" {
+			pods[uid] = append(pods[uid], cgroup{paths, pids})
+		}
+	}
+	if len(pods) > 0 {
+		return pods
+	}
+	// A kubelet with cgroupsPerQOS off makes no cgroup for a pod.
+	for paths, pids := range byCgroup {
+		if uid, _ := root.containerOf(pids); uid != "" {
+			pods[uid] = append(pods[uid], cgroup{paths, pids})
+		}
+	}
+	return pods
+}
+
+// processes answers questions about one moment, with at most one scan.
+type processes struct {
+	root procFS
+	// witnesses has a cgroup of each pod as of the last scan. While its first
+	// process lives, no scan is needed to know that the pod runs.
+	witnesses map[types.UID]cgroup
+	scanned   map[types.UID][]cgroup
+}
+
+func (p *processes) of(pod types.UID) []cgroup {
+	if p.scanned == nil {
+		p.scanned = p.root.scan()
+		clear(p.witnesses)
+		for uid, groups := range p.scanned {
+			p.witnesses[uid] = groups[0]
+		}
+	}
+	return p.scanned[pod]
+}
+
+func (p *processes) podRuns(pod types.UID) bool {
+	if witness, ok := p.witnesses[pod]; ok {
+		if paths, _ := p.root.read(witness.pids[0], "cgroup"); paths == witness.paths {
+			return true
+		}
+	}
+	return len(p.of(pod)) > 0
+}
+
+func (p *processes) containerRuns(pod types.UID, container string) bool {
+	return slices.ContainsFunc(p.of(pod), func(c cgroup) bool {
+		_, name := p.root.containerOf(c.pids)
+		return name == container
+	})
+}
