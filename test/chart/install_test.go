@@ -202,7 +202,7 @@ func TestMovedRoots(t *testing.T) {
 				t.Errorf("%s has %q at %s, want %s", agent, paths[inside], inside, want)
 			}
 		}
-		wantArgs(t, pod, "--kubelet-root="+root, "--driver-root=/run/nvidia/driver", "--dev-root=/", "--dev-root-ctr-path=/dev-root")
+		wantArgs(t, pod, "--kubelet-root="+root, "--driver-root=/run/nvidia/driver", "--dev-root=/", "--dev-root-ctr-path=/dev-root", "--proc-root=/host/proc")
 	}
 }
 

@@ -184,6 +184,7 @@ each name: server-side apply refuses a name that comes twice.
   "v" $v.logVerbosity
   "kubelet-root" (clean $v.kubeletRoot)
   "cdi-root" "/var/run/cdi"
+  "proc-root" "/host/proc"
   "label-node" $v.gfd.enabled
   "no-timestamp" (kindIs "bool" $v.gfd.noTimestamp | ternary $v.gfd.noTimestamp $v.noTimestamp)
   "fail-on-init-error" (default false $v.failOnInitError)
