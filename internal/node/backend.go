@@ -1,8 +1,8 @@
 package node
 
 import (
+	"cmp"
 	"context"
-	"os"
 
 	"k8s.io/klog/v2"
 
@@ -12,17 +12,13 @@ import (
 )
 
 func hostOptions(opts *options, cfg *config.Config) nvml.HostOptions {
-	driverRoot := cfg.Flags.Plugin.ContainerDriverRoot
-	if _, err := os.Stat(driverRoot); err != nil {
-		// Outside a pod nothing is mounted, and the host's path is ours.
-		driverRoot = cfg.Flags.DriverRoot
-	}
+	driverRoot, devRoot := cfg.LocalRoots()
 	return nvml.HostOptions{
 		Library:          opts.nvmlLibrary,
 		DriverRoot:       driverRoot,
 		HostDriverRoot:   cfg.Flags.DriverRoot,
 		HostDevRoot:      cfg.Flags.DevRoot,
-		DevRoot:          opts.containerDevRoot,
+		DevRoot:          cmp.Or(opts.containerDevRoot, devRoot),
 		HookPath:         cfg.Flags.Plugin.HookPath,
 		CDIFeatureFlags:  opts.cdiFeatureFlags,
 		CDIDisabledHooks: opts.cdiDisabledHooks,
