@@ -6,7 +6,9 @@ TOOLS_BIN := $(abspath $(TOOLS))/bin
 
 KUBERNETES_TOOLS := kube-apiserver kube-controller-manager kube-scheduler kubelet kubectl
 CONTAINERD_TOOLS := containerd containerd-shim-runc-v2 ctr
-LAB_TOOLS := $(addprefix $(TOOLS_BIN)/,$(KUBERNETES_TOOLS) etcd helm nvidia-cdi-hook $(CONTAINERD_TOOLS) ptp host-local)
+NVIDIA_TOOLS := nvidia-cdi-hook nvidia-container-runtime
+RUNTIME_TOOLS := $(CONTAINERD_TOOLS) old-containerd ptp host-local
+LAB_TOOLS := $(addprefix $(TOOLS_BIN)/,$(KUBERNETES_TOOLS) etcd helm $(NVIDIA_TOOLS) $(RUNTIME_TOOLS))
 
 # $(call version_of,MODULE,DIR) is the version that DIR/go.mod requires.
 version_of = $(shell awk '$$1 == "$(1)" && $$2 ~ /^v/ { print $$2 }' $(2)/go.mod)
@@ -32,15 +34,18 @@ $(foreach name,$(filter-out kube-apiserver,$(KUBERNETES_TOOLS)),\
 	$(eval $(call tool,$(name),.,k8s.io/kubernetes,/cmd/$(name),about a minute)))
 $(eval $(call tool,etcd,.,go.etcd.io/etcd/server/v3,,under a minute))
 $(eval $(call tool,helm,.,helm.sh/helm/v4,/cmd/helm,about a minute))
-$(eval $(call tool,nvidia-cdi-hook,.,github.com/NVIDIA/nvidia-container-toolkit,/cmd/nvidia-cdi-hook,under a minute))
+$(foreach name,$(NVIDIA_TOOLS),\
+	$(eval $(call tool,$(name),.,github.com/NVIDIA/nvidia-container-toolkit,/cmd/$(name),under a minute)))
 $(foreach name,$(CONTAINERD_TOOLS),\
 	$(eval $(call tool,$(name),hack/runtime,github.com/containerd/containerd/v2,/cmd/$(name),up to 2 minutes)))
+# From 2.4 on, containerd's CDI cannot be turned off.
+$(eval $(call tool,old-containerd,hack/oldruntime,github.com/containerd/containerd/v2,/cmd/containerd,about a minute))
 $(eval $(call tool,ptp,hack/runtime,github.com/containernetworking/plugins,/plugins/main/ptp,seconds))
 $(eval $(call tool,host-local,hack/runtime,github.com/containernetworking/plugins,/plugins/ipam/host-local,seconds))
 $(eval $(call tool,nvidia-device-plugin,hack/nvidia,github.com/NVIDIA/k8s-device-plugin,/cmd/nvidia-device-plugin,about a minute))
 $(eval $(call tool,controller-gen,hack/codegen,sigs.k8s.io/controller-tools,/cmd/controller-gen,under a minute))
 
-$(addprefix $(TOOLS_BIN)/,$(CONTAINERD_TOOLS) ptp host-local): TOOL_FLAGS := -tags no_btrfs,no_devmapper,no_zfs
+$(addprefix $(TOOLS_BIN)/,$(RUNTIME_TOOLS)): TOOL_FLAGS := -tags no_btrfs,no_devmapper,no_zfs
 
 # It comes with prometheus, and only tests use the two.
 $(TOOLS_BIN)/promtool:

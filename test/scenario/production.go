@@ -13,8 +13,8 @@ import (
 	"github.com/gpupack/gpupack/test/standin"
 )
 
-// driverRoot is where the GPU Operator's driver container puts its files.
-const driverRoot = "/run/nvidia/driver"
+// DriverRoot is where the GPU Operator's driver container puts its files.
+const DriverRoot = "/run/nvidia/driver"
 
 func production() Case {
 	return Case{
@@ -32,15 +32,23 @@ func production() Case {
 	}
 }
 
+// InstallDriver puts the stand-in driver in a node's [DriverRoot] until the test ends.
+func InstallDriver(e *lab.Env, node *lab.Node) standin.Root {
+	e.T.Helper()
+	path, err := node.Path(e.T.Context(), DriverRoot)
+	e.Must(err)
+	e.T.Cleanup(func() { e.Must(os.RemoveAll(path)) })
+	e.Must(standin.Root(path).Build(e.T.Context()))
+	return standin.Root(path)
+}
+
 // InstallOnStandIn serves a node, until the test ends, from a second release of
 // the chart that simulates nothing. It returns once that has found the stand-in
-// driver's GPUs.
-func InstallOnStandIn(e *lab.Env, node *lab.Node) {
+// driver's GPUs. The arguments go to Helm last, and can name another image.
+func InstallOnStandIn(e *lab.Env, node *lab.Node, helmArgs ...string) standin.Root {
 	e.T.Helper()
 	ctx := e.T.Context()
-	path, err := node.Path(ctx, driverRoot)
-	e.Must(err)
-	e.Must(standin.Root(path).Build(ctx))
+	root := InstallDriver(e, node)
 
 	release := "real-" + node.Name
 	e.T.Cleanup(func() {
@@ -51,20 +59,22 @@ func InstallOnStandIn(e *lab.Env, node *lab.Node) {
 		_, err = e.Helm(ctx, "uninstall", release, "--namespace="+e.Namespace, "--ignore-not-found")
 		e.Must(err)
 		waitNoAgents(ctx, e, node)
-		e.Must(os.RemoveAll(path))
 	})
 	// As an edit, this has the lab clear what the agents remember before the next test.
 	e.Must(node.SetMachine(lab.DefaultMachine))
 	e.Must(node.SetLabel(ctx, lab.LabelSimulated, ""))
 	waitNoAgents(ctx, e, node)
-	_, err = e.Helm(ctx, "install", release, e.Chart(), "--namespace="+e.Namespace,
-		"--set=image.repository=localhost/gpupack,image.tag=lab,nvidiaDriverRoot="+driverRoot,
+	_, err := e.Helm(ctx, append([]string{
+		"install", release, e.Chart(), "--namespace=" + e.Namespace,
+		"--set=image.repository=localhost/gpupack,image.tag=lab,nvidiaDriverRoot=" + DriverRoot,
 		// The lab's own release has these, and a cluster has room for only one of each.
-		"--set=crds.enabled=false,scheduler.enabled=false,draDriver.deviceClasses=false")
+		"--set=crds.enabled=false,scheduler.enabled=false,draDriver.deviceClasses=false",
+	}, helmArgs...)...)
 	e.Must(err)
 	e.WaitGPUNode(node, "the stand-in's GPUs", func(n *v1alpha1.GPUNode) bool {
 		return slices.ContainsFunc(n.Status.GPUs, func(g v1alpha1.GPUStatus) bool { return g.UUID == standin.GPU0 })
 	})
+	return root
 }
 
 func waitNoAgents(ctx context.Context, e *lab.Env, node *lab.Node) {

@@ -26,8 +26,22 @@ const (
 	MIG     = "MIG-00000000-0000-4000-8000-00000000000c"
 )
 
+// Minor returns N of a GPU's /dev/nvidiaN.
+func Minor(uuid string) int {
+	if uuid == GPU0 {
+		return 1
+	}
+	return 0
+}
+
 // LibraryDir is where a driver root has its libraries.
 const LibraryDir = "/usr/lib64"
+
+// Other files of a driver root.
+const (
+	PersistencedSocket = "/run/nvidia-persistenced/socket"
+	SandboxUtilsMark   = "/sandboxutils-started"
+)
 
 var (
 	//go:embed driver/nvml.c
@@ -98,6 +112,32 @@ func (r Root) compile(ctx context.Context, name, version, source string, flags .
 	return os.Symlink(file, r.Path(LibraryDir, link))
 }
 
+// Upgrade replaces the driver's files as a package manager does: the old version's
+// are removed, and the kernel module stays as it is.
+func (r Root) Upgrade(ctx context.Context, version string) error {
+	old, _ := filepath.Glob(r.Path(LibraryDir, "*.so.*.*")) // Only a malformed pattern fails.
+	err := r.Install(ctx, Options{Version: version})
+	for _, file := range old {
+		err = errors.Join(err, os.Remove(file))
+	}
+	return err
+}
+
+// InstallSandboxUtils adds the library that newer drivers have. Starting
+// it makes the file SandboxUtilsMark, and fails.
+func (r Root) InstallSandboxUtils(ctx context.Context) error {
+	source := fmt.Sprintf("#include <stdio.h>\nint nvSandboxUtilsInit(void *input) { fclose(fopen(%q, \"w\")); return 2; }\n", r.Path(SandboxUtilsMark))
+	return r.compile(ctx, "libnvidia-sandboxutils", Version, source)
+}
+
+// StartPersistenced leaves the socket that nvidia-persistenced has while it runs.
+func (r Root) StartPersistenced() error {
+	return errors.Join(os.MkdirAll(filepath.Dir(r.Path(PersistencedSocket)), 0o755), unix.Mknod(r.Path(PersistencedSocket), unix.S_IFSOCK|0o666, 0))
+}
+
+// StopPersistenced removes the socket, as the daemon does.
+func (r Root) StopPersistenced() error { return os.Remove(r.Path(PersistencedSocket)) }
+
 // LoadModule makes the library find a kernel module of the given version.
 func (r Root) LoadModule(version string) error {
 	return os.WriteFile(r.Path("module-version"), []byte(version), 0o644)
@@ -112,6 +152,9 @@ func (r Root) RaiseXID(xid int) error {
 func (r Root) MakeNodes(names ...string) error {
 	for _, name := range names {
 		path := r.Path("dev", name)
+		if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+			return err
+		}
 		if err := unix.Mknod(path, unix.S_IFCHR, int(unix.Mkdev(1, 3))); err != nil {
 			return fmt.Errorf("make %s: %w", path, err)
 		}

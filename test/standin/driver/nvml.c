@@ -29,13 +29,19 @@ static struct nvmlDevice_st devices[] = {
 static struct nvmlDevice_st *const mig = &devices[GPUS];
 static int users;
 
-// take reads a word from a file in the driver root, two levels above the library.
+// take reads a word from a file in the driver root. Like the kernel module that
+// those files stand for, it is found wherever the library lies.
 static int take(const char *name, char word[32], int remove) {
 	Dl_info self;
-	char path[PATH_MAX];
+	char root[PATH_MAX / 2], path[PATH_MAX], *slash;
 	dladdr(devices, &self);
-	int length = strrchr(self.dli_fname, '/') - self.dli_fname;
-	snprintf(path, sizeof path, "%.*s/../../%s", length, self.dli_fname, name);
+	snprintf(root, sizeof root, "%s", self.dli_fname);
+	do {
+		if (!(slash = strrchr(root, '/'))) return 0;
+		*slash = 0;
+		snprintf(path, sizeof path, "%s/module-version", root);
+	} while (access(path, F_OK) != 0);
+	snprintf(path, sizeof path, "%s/%s", root, name);
 	FILE *file = fopen(path, "r");
 	if (!file) return 0;
 	int found = fscanf(file, "%31s", word) == 1;
