@@ -1,11 +1,12 @@
-// Command values generates a chart's values.schema.json, and the page on the
-// values of NVIDIA's charts.
+// Command values generates a chart's values.schema.json, the index of values
+// that its templates read, and the page on the values of NVIDIA's charts.
 //
 //	values CHART PAGE
 //
 // A value's type follows from its default in values.yaml. A map with keys takes
 // no others. A comment at the end of the key's line can say more, as
-// "# @enum a b c" or as "# @type NAME" with a name from types.yaml.
+// "# @enum a b c" or as "# @type NAME" with a name from types.yaml. The
+// word null makes an enum optional.
 package main
 
 import (
@@ -44,14 +45,19 @@ func run(chart, page string) error {
 	if err != nil {
 		return fmt.Errorf("%s: %w", nvidiaFile, err)
 	}
-	root.close()
-	text, err := json.MarshalIndent(root, "", "  ")
-	if err != nil {
-		return err
-	}
+	index := root.finish()
 	return errors.Join(
-		os.WriteFile(filepath.Join(chart, "values.schema.json"), append(text, '\n'), 0o644),
+		writeJSON(filepath.Join(chart, "values.schema.json"), root),
+		writeJSON(filepath.Join(chart, "files", "values-index.json"), index),
 		os.MkdirAll(filepath.Dir(page), 0o755),
 		os.WriteFile(page, nvidia.page(), 0o644),
 	)
+}
+
+func writeJSON[T any](file string, content *T) error {
+	text, err := json.MarshalIndent(content, "", "  ")
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(file, append(text, '\n'), 0o644)
 }

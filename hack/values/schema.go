@@ -5,6 +5,7 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -30,7 +31,16 @@ type schema struct {
 	// Each describes the values of a map whose keys are free.
 	Each *schema `json:"-"`
 	// Additional is false or Each, once the schema is closed.
-	Additional any `json:"additionalProperties,omitempty"`
+	Additional any        `json:"additionalProperties,omitempty"`
+	If         *spellings `json:"if,omitempty" yaml:"-"`
+	Else       *schema    `json:"else,omitempty" yaml:"-"`
+
+	// Form names the template that brings the value to one spelling.
+	Form string `json:"-"`
+	// open is set for a section whose unknown keys a template refuses.
+	open bool
+	// works is set for a value or section that has an effect.
+	works bool
 }
 
 // schemaOf returns the schema of a values file.
@@ -50,6 +60,7 @@ func schemaOf(values []byte) (*schema, error) {
 	// Helm gives a subchart the first, and its parent usually the second.
 	root.Properties["global"] = &schema{}
 	root.Properties["enabled"] = &schema{Type: []string{"boolean"}}
+	root.open = true
 	return root, nil
 }
 
@@ -61,8 +72,8 @@ func section(mapping *yaml.Node) (*schema, error) {
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", key.Value, err)
 		}
-		s.Properties[key.Value] = property
-		if !slices.Contains(property.Type, "null") && !slices.Contains(property.Enum, nil) {
+		s.Properties[key.Value], property.works = property, true
+		if !property.optional() {
 			s.Required = append(s.Required, key.Value)
 		}
 	}
@@ -79,10 +90,11 @@ func describe(key, value *yaml.Node) (*schema, error) {
 	case words[0] == "@enum" && len(words) > 1:
 		s := &schema{}
 		for _, word := range words[1:] {
-			s.Enum = append(s.Enum, &word)
-		}
-		if value.Tag == "!!null" {
-			s.Enum = append(s.Enum, new(""), nil)
+			if word == "null" {
+				s.Enum = append(s.Enum, nil)
+			} else {
+				s.Enum = append(s.Enum, &word)
+			}
 		}
 		return s, nil
 	}
@@ -100,11 +112,12 @@ func infer(value *yaml.Node) (*schema, error) {
 	case "!!seq":
 		types = []string{"array", "null"}
 	case "!!str":
-		if types = []string{"string"}; value.Value == "" {
-			types = append(types, "null")
+		if value.Value == "" {
+			return namedType("name")
 		}
+		types = []string{"string"}
 	case "!!bool":
-		types = []string{"boolean"}
+		return namedType("requiredSwitch")
 	case "!!int":
 		types = []string{"integer"}
 	case "!!float":
@@ -146,11 +159,21 @@ func (s *schema) add(name string, value *schema) {
 	}
 }
 
-// close makes every object that lists its keys refuse others.
+// walk visits the schema and those of its keys, with their dotted names.
+func (s *schema) walk(name string, visit func(name string, s *schema)) {
+	visit(name, s)
+	for _, key := range slices.Sorted(maps.Keys(s.Properties)) {
+		s.Properties[key].walk(strings.TrimPrefix(name+"."+key, "."), visit)
+	}
+}
+
+// close makes every object that lists its keys refuse others, unless it is open.
 func (s *schema) close() {
 	for _, property := range s.Properties {
 		property.close()
-		s.Additional = false
+		if !s.open {
+			s.Additional = false
+		}
 	}
 	if s.Each != nil {
 		s.Each.close()
@@ -159,4 +182,13 @@ func (s *schema) close() {
 	if s.Items != nil {
 		s.Items.close()
 	}
+}
+
+// finish returns the index of a schema that has all its values, and readies
+// the schema for writing.
+func (s *schema) finish() *index {
+	i := newIndex(s)
+	s.close()
+	s.walk("", func(_ string, value *schema) { value.allowSpellings() })
+	return i
 }

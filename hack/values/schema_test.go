@@ -8,20 +8,20 @@ import (
 
 func TestSchemaOf(t *testing.T) {
 	for values, want := range map[string]string{
-		"a: true":                       `{"type":["boolean"]}`,
-		`a: ""`:                         `{"type":["string","null"]}`,
-		"a: {}  # no directive":         `{"type":["object","null"]}`,
-		"a: {b: 1, c: []}":              `{"type":["object"],"properties":{"b":{"type":["integer"]},"c":{"type":["array","null"]}},"required":["b"],"additionalProperties":false}`,
-		"a: x  # @enum x y":             `{"enum":["x","y"]}`,
-		"a: null  # @enum x":            `{"enum":["x","",null]}`,
-		"a:  # @type labels\n  os: yes": `{"type":["object","null"],"additionalProperties":{"type":["string"]}}`,
+		"a: x":                     `{"type":["string"]}`,
+		`a: ""`:                    `{"if":{"enum":["",false,[],{}]},"else":{"type":["string","integer","null"]}}`,
+		"a: {}  # no directive":    `{"if":{"enum":["",false,[],{}]},"else":{"type":["object","null"]}}`,
+		"a: {b: 1}":                `{"type":["object"],"properties":{"b":{"type":["integer"]}},"required":["b"],"additionalProperties":false}`,
+		"a: on  # @enum on":        `{"if":{"enum":["ON","On"]},"else":{"enum":["on"]}}`,
+		"a: null  # @enum on null": `{"if":{"enum":["",false,[],{},"ON","On"]},"else":{"enum":["on",null]}}`,
+		"a:  # @type requiredPath": `{"type":["string"],"pattern":"^/"}`,
 	} {
 		root, err := schemaOf([]byte(values))
 		if err != nil {
 			t.Errorf("%q: %v", values, err)
 			continue
 		}
-		root.close()
+		root.finish()
 		if got, err := json.Marshal(root.Properties["a"]); string(got) != want {
 			t.Errorf("%q gave %s, %v; want %s", values, got, err, want)
 		}

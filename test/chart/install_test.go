@@ -196,7 +196,7 @@ func TestMovedRoots(t *testing.T) {
 			"/driver-root":          "/run/nvidia/driver",
 			"/dev-root/dev":         "/dev",
 			"/var/run/cdi":          "/etc/cdi",
-			"/host/proc":             "/proc",
+			"/host/proc":            "/proc",
 		} {
 			if paths[inside] != want {
 				t.Errorf("%s has %q at %s, want %s", agent, paths[inside], inside, want)

@@ -2,16 +2,21 @@ package chart
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/yaml"
 
+	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/deviceplugin"
 	"github.com/gpupack/gpupack/internal/dra"
 	"github.com/gpupack/gpupack/internal/schema"
@@ -31,7 +36,7 @@ func TestNVIDIAValuesFiles(t *testing.T) {
 			wantRefusal(t, values, "image.repository: ", "is NVIDIA's image")
 			m := render(t, values, ourImage)
 			for _, agent := range agents {
-				wantArgs(t, m.pod(t, agent), "--fail-on-init-error=false")
+				wantArgs(t, m.pod(t, agent), "--default-fail-on-init-error=false")
 				wantEnv(t, m.pod(t, agent), "NVIDIA_VISIBLE_DEVICES", "void")
 			}
 			wantFlagsParse(t, m)
@@ -77,10 +82,89 @@ config: {name: mine, default: small, fallbackStrategies: [empty]}
 // A flag would outrank the config files, so an unset value must not become one.
 func TestUnsetValuesLeaveConfigFilesInCharge(t *testing.T) {
 	t.Parallel()
-	for _, arg := range render(t, "").pod(t, devicePlugin).Spec.Containers[0].Args {
-		name, _, _ := strings.Cut(arg, "=")
-		if slices.Contains([]string{"--mig-strategy", "--device-list-strategy", "--device-id-strategy", "--pass-device-specs", "--gds-enabled"}, name) {
-			t.Errorf("the default has %s", arg)
+	// Each key has the value that is least likely to be a default.
+	const file = `
+flags:
+  migStrategy: single
+  failOnInitError: true
+  nvidiaDriverRoot: /opt/gpu-driver
+  nvidiaDevRoot: /opt/gpu-dev
+  gdrcopyEnabled: true
+  gdsEnabled: true
+  mofedEnabled: true
+  deviceDiscoveryStrategy: nvml
+  plugin:
+    passDeviceSpecs: true
+    deviceListStrategy: volume-mounts
+    deviceIDStrategy: index
+    cdiAnnotationPrefix: example.com/
+    nvidiaCTKPath: /opt/hook
+    containerDriverRoot: /elsewhere
+    sharedDevicesAllocationPolicy: packed
+  gfd: {noTimestamp: true, machineTypeFile: /type}
+imex: {channelIDs: [0], required: true}
+health: {ignoreXIDs: [48], faultXIDs: [31]}
+`
+	want := configUnder(t, file, nil)
+	want.HostRoot = "/driver-root"
+	m := render(t, "config: {name: mine}")
+	for _, agent := range agents {
+		pod := m.pod(t, agent)
+		got := configUnder(t, file, pod.Spec.Containers[0].Args)
+		if diff := cmp.Diff(want, got); diff != "" {
+			t.Errorf("%s (-file alone +with the chart's flags):\n%s", agent, diff)
+		}
+		if driver, dev := got.LocalRoots(); driver != "/driver-root/opt/gpu-driver" || dev != "/driver-root/opt/gpu-dev" || hostPaths(pod)["/driver-root"] != "/" {
+			t.Errorf("%s seeks the driver at %s and %s, with the mounts %v", agent, driver, dev, hostPaths(pod))
+		}
+		if bare := configUnder(t, "", pod.Spec.Containers[0].Args).Flags; bare.FailOnInitError || bare.DriverRoot != "/" {
+			t.Errorf("%s with an empty file has %+v", agent, bare)
+		}
+	}
+
+	pod := render(t, "{config: {name: mine}, failOnInitError: false, nvidiaDriverRoot: /run/nvidia/driver}").pod(t, devicePlugin)
+	if set := configUnder(t, file, pod.Spec.Containers[0].Args).Flags; set.FailOnInitError || set.DriverRoot != "/run/nvidia/driver" {
+		t.Errorf("values that are set do not outrank the file: %+v", set)
+	}
+}
+
+// configUnder returns what an agent with these arguments makes of a config file.
+func configUnder(t *testing.T, file string, args []string) *config.Config {
+	t.Helper()
+	dir, flags := t.TempDir(), pflag.NewFlagSet("", pflag.ContinueOnError)
+	flags.ParseErrorsAllowlist.UnknownFlags = true
+	source := config.NewSource(flags)
+	err := errors.Join(os.WriteFile(filepath.Join(dir, "default"), []byte(file), 0o600), flags.Parse(append(args, "--config-dir="+dir)))
+	loaded, loadErr := source.Load("")
+	if err := errors.Join(err, loadErr); err != nil {
+		t.Fatal(err)
+	}
+	return loaded
+}
+
+// Terraform, Argo CD's parameters and --set-string make text of every value.
+func TestEveryNumberAndSwitchMayBeText(t *testing.T) {
+	t.Parallel()
+	for _, on := range []bool{true, false} {
+		settings := "metricsPort=9500,scheduler.replicas=1,scheduler.apiQPS=50,scheduler.apiBurst=0,env[0].name=A,env[0].value=109"
+		for name := range strings.FieldsSeq(`priorityClassQuota crds.keep simulate.enabled draDriver.deviceClasses draDriver.extendedResources
+			draDriver.dynamicMIG draDriver.memoryShares scheduler.routing.enabled scheduler.featureGates.GenericWorkload
+			monitoring.podMonitor.enabled monitoring.prometheusRule.enabled monitoring.dashboard.enabled`) {
+			settings += fmt.Sprintf(",%s=%t", name, on)
+		}
+		if diff := cmp.Diff(render(t, "", "--set="+settings), render(t, "", "--set-string="+settings)); diff != "" {
+			t.Errorf("(-plain +text):\n%s", diff)
+		}
+	}
+	if m := render(t, "", "--set-string=crds.enabled=false,devicePlugin.enabled=false,draDriver.enabled=false,scheduler.enabled=false"); len(m) > 0 {
+		t.Errorf("with everything off there is the %s %s", m[0].GetKind(), m[0].GetName())
+	}
+	for _, pattern := range []string{"*.yaml", "*/*.yaml", "*.txt"} {
+		files, _ := filepath.Glob(chartDir + "/templates/" + pattern)
+		for _, file := range files {
+			if !strings.HasPrefix(readFile(t, file), `{{- include "gpupack.values.tidy" . }}`) {
+				t.Errorf("%s does not begin by tidying the values", file)
+			}
 		}
 	}
 }
@@ -142,7 +226,7 @@ func TestBadValuesAreNamed(t *testing.T) {
 		"scheduler: {routing: {enable: true}}":                                   {"/scheduler/routing", "enable"},
 		"resources: {limit: {memory: 1Gi}}":                                      {"/resources", "limit"},
 		"tolerations: [{keys: a}]":                                               {"/tolerations/0", "keys"},
-		"migStrategy: Mixed":                                                     {"/migStrategy", "'mixed'"},
+		"migStrategy: both":                                                      {"/migStrategy", "'mixed'"},
 		"deviceListStrategy: cdi":                                                {"/deviceListStrategy"},
 		"scheduler: {policy: binpack}":                                           {"/scheduler/policy", "'best-fit'"},
 		"scheduler: {domainLabels: [rack, no key]}":                              {"/scheduler/domainLabels/1"},
@@ -150,10 +234,12 @@ func TestBadValuesAreNamed(t *testing.T) {
 		"scheduler: {domainLabels: [a, b, c, d, e, f, g, h, i]}":                 {"/scheduler/domainLabels", "maxItems"},
 		"scheduler: {domainLabels: [" + schema.LabelClique + "]}":                {"scheduler.domainLabels: ", "come first"},
 		"kubeletRoot: var/lib/kubelet":                                           {"/kubeletRoot"},
+		`metricsPort: "port"`:                                                    {"/metricsPort"},
+		`crds: {keep: ""}`:                                                       {"/crds/keep"},
 		"kubeletRoot: null":                                                      {"kubeletRoot"},
-		`gfd: {enabled: "false"}`:                                                {"/gfd/enabled"},
+		`gfd: {enabled: maybe}`:                                                  {"/gfd/enabled"},
 		"image: {tag: 1.10}":                                                     {"/image/tag"},
-		"nodeSelector: {gpu: true}":                                              {"/nodeSelector/gpu"},
+		"nodeSelector: {gpu: 12.10}":                                             {"/nodeSelector/gpu"},
 		"config: {name: a, map: {b: ''}}":                                        {"config.name and config.map"},
 		"config: {default: a, map: {b: ''}}":                                     {`config.default: "a"`},
 		"deviceDiscoveryStrategy: tegra":                                         {"deviceDiscoveryStrategy: ", "Tegra"},
@@ -171,25 +257,24 @@ func TestBadValuesAreNamed(t *testing.T) {
 
 func TestEveryListedNVIDIAValueIsAnswered(t *testing.T) {
 	t.Parallel()
-	var lists map[string][]struct {
-		Name string `json:"name"`
-	}
+	type entry struct{ Name string }
+	var lists struct{ Ignored, Refused []entry }
 	if err := yaml.Unmarshal([]byte(readFile(t, chartDir+"/files/nvidia-values.yaml")), &lists); err != nil {
 		t.Fatal(err)
 	}
-	set := func(list string) (args, lines []string) {
-		for _, value := range lists[list] {
+	set := func(list []entry) (args, lines []string) {
+		for _, value := range list {
 			args, lines = append(args, "--set="+value.Name+"=something"), append(lines, " "+value.Name+": ")
 		}
 		return args, lines
 	}
 
-	args, lines := set("ignored")
+	args, lines := set(lists.Ignored)
 	wantAll(t, notes(t, "", args...), lines...)
 	if diff := cmp.Diff(render(t, ""), render(t, "", args...)); diff != "" {
 		t.Errorf("values with no effect have one:\n%s", diff)
 	}
-	args, lines = set("refused")
+	args, lines = set(lists.Refused)
 	_, err := template(t, "", args...)
 	wantAll(t, fmt.Sprint(err), lines...)
 }
@@ -202,6 +287,7 @@ func TestEveryOptionalValueMayBeNull(t *testing.T) {
 		t.Fatal(err)
 	}
 	delete(root.Properties, "enabled")
+	delete(root.Properties["devicePlugin"].Properties, "enabled") // Null is off, as in NVIDIA's chart.
 	wantFlagsParse(t, render(t, "", root.nulls("")...))
 }
 

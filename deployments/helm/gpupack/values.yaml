@@ -1,5 +1,6 @@
-# values.schema.json is generated from this file. It refuses unknown keys, apart
-# from those of NVIDIA's charts, which files/nvidia-values.yaml lists.
+# values.schema.json is generated from this file. Unknown keys are refused, apart
+# from those of NVIDIA's charts, which files/nvidia-values.yaml lists. Numbers and
+# switches may be in quotes.
 
 # Replaces "gpupack" in the names and labels of the chart's objects.
 nameOverride: ""
@@ -12,11 +13,11 @@ image:
   # No image is published: push your own build and name it here.
   repository: localhost/gpupack
   # The default is the chart's appVersion.
-  tag: ""  # @type tag
+  tag: ""
   # Pins the image's content, as in sha256:...
   digest: ""  # @type digest
   # When nodes pull it.
-  pullPolicy: IfNotPresent  # @enum Always IfNotPresent Never
+  pullPolicy: IfNotPresent  # @enum Always IfNotPresent Never null
 # Secrets for pulling the image, each as {name: NAME}.
 imagePullSecrets: []  # @type references
 
@@ -79,8 +80,8 @@ metricsPort: 9400  # @type port
 
 # The kubelet's --root-dir on the nodes.
 kubeletRoot: /var/lib/kubelet  # @type requiredPath
-# The driver's root on the nodes: /run/nvidia/driver for a driver container.
-nvidiaDriverRoot: /  # @type path
+# The driver's root on the nodes: /run/nvidia/driver for a driver container. With no value here or in a config file it is /.
+nvidiaDriverRoot: null  # @type path
 # The root of the driver's /dev, if that is not the driver's root.
 nvidiaDevRoot: null  # @type path
 
@@ -90,7 +91,7 @@ cdi:
   # A hook program on the nodes. By default the image's own is installed.
   nvidiaHookPath: null  # @type path
   # Feature flags of NVIDIA's CDI generator, joined by commas.
-  featureFlags: null  # @type name
+  featureFlags: null  # @type words
 
 # Config files, among which the node label nvidia.com/device-plugin.config chooses.
 config:
@@ -104,15 +105,15 @@ config:
   fallbackStrategies: [named, single]  # @type fallbacks
 
 # How MIG devices are offered: none, single or mixed. Like the values below, it outranks the config files when set.
-migStrategy: null  # @enum none single mixed
+migStrategy: null  # @enum none single mixed null
 # envvar, volume-mounts, cdi-annotations or cdi-cri, or several. With no value here or in a config file it is cdi-cri.
 deviceListStrategy: null  # @type listStrategies
 # How devices are named to the runtime: uuid or index.
-deviceIDStrategy: null  # @enum uuid index
+deviceIDStrategy: null  # @enum uuid index null
 # How GPUs are found: auto or nvml.
 deviceDiscoveryStrategy: null  # @type name
 # Which time-sliced device a pod gets: distributed or packed.
-sharedDevicesAllocationPolicy: null  # @enum distributed packed
+sharedDevicesAllocationPolicy: null  # @enum distributed packed null
 # Passes device nodes to the kubelet, as the CPU manager needs without CDI.
 compatWithCPUManager: null  # @type switch
 # Gives GPU containers GDRCopy.
@@ -121,12 +122,12 @@ gdrcopyEnabled: null  # @type switch
 gdsEnabled: null  # @type switch
 # Gives GPU containers the MOFED devices.
 mofedEnabled: null  # @type switch
-# Exits if a node has no working driver, instead of waiting for one.
-failOnInitError: false  # @type switch
+# Exits if a node has no working driver, instead of waiting for one. With no value here or in a config file it is off.
+failOnInitError: null  # @type switch
 
 gfd:
   # Keeps GPU Feature Discovery's labels on the nodes.
-  enabled: true
+  enabled: true  # @type switch
   # Leaves out nvidia.com/gfd.timestamp.
   noTimestamp: null  # @type switch
 
@@ -136,7 +137,7 @@ updateStrategy:  # @type updateStrategy
 
 devicePlugin:
   # Installs the device plugin, which serves the nodes that are not labelled gpupack.io/mode=dra.
-  enabled: true
+  enabled: true  # @type switch
   # Runs it on the node's network, where metricsPort must be free. DCGM Exporter's default is 9400 too.
   enableHostNetwork: false  # @type switch
 

@@ -2,6 +2,9 @@
 # not have. The templates, the schema and docs/reference/nvidia-values.md all
 # follow this file. A value that is empty, or one of `except`, counts as unset.
 
+# The maps of the values that NVIDIA's charts have too. They ignored unknown keys in these.
+sections: [image, config, cdi, gfd, devicePlugin, serviceAccount, kubeletPlugin, kubeletPlugin.containers, kubeletPlugin.containers.gpus]
+
 working:
 - {name: devicePlugin.resources, type: resources, note: "Replaces `resources` for the device plugin."}
 - {name: devicePlugin.containers.main.env, type: env, note: "Added to `env` for the device plugin. `NVIDIA_VISIBLE_DEVICES` stays `void`."}
@@ -39,11 +42,16 @@ ignored:
 - {name: kubeletPlugin.containers.init, note: The DRA driver waits for the GPU driver itself.}
 - {name: kubeletPlugin.containers.gpus.securityContext, note: "The DRA driver is privileged. Add to that with `securityContext`."}
 - {name: kubeletPlugin.containers.gpus.healthcheckPort, note: "Probes are served on `metricsPort`."}
+- {name: kubeletPlugin.containers.gpus.deviceEnumerationRetrySteps, note: The DRA driver waits for the GPUs as long as it takes.}
+- {name: kubeletPlugin.containers.gpus.deviceEnumerationRetryMaxInterval, note: The DRA driver waits for the GPUs as long as it takes.}
 - {name: kubeletPlugin.metrics, note: "Metrics are served on `metricsPort`."}
 - {name: kubeletPlugin.updateStrategy, note: "The DRA driver follows `draDriver.updateStrategy`."}
 - {name: featureGates.NVMLDeviceHealthCheck, note: Health is always checked.}
 - {name: featureGates.TimeSlicingSettings, note: The strategy TimeSlicing is always accepted. An interval other than Default is refused in the claim.}
 - {name: featureGates.ConsumableShares, note: "Memory shares follow `draDriver.memoryShares`."}
+- {name: featureGates.ContextualLogging, note: "Logging is set by flags in `extraArgs`."}
+- {name: featureGates.LoggingAlphaOptions, note: "Logging is set by flags in `extraArgs`."}
+- {name: featureGates.LoggingBetaOptions, note: "Logging is set by flags in `extraArgs`."}
 - {name: featureGates.IMEXDaemonsWithDNSNames, note: There are no ComputeDomains.}
 - {name: featureGates.ComputeDomainCliques, note: There are no ComputeDomains.}
 - {name: featureGates.CrashOnNVLinkFabricErrors, note: There are no ComputeDomains.}
@@ -61,6 +69,8 @@ refused:
 - {name: featureGates.FabricManagerPartitioning, except: ["false"], note: gpupack does not support Fabric Manager partitions.}
 - {name: featureGates.DRAListTypeAttributes, except: ["false"], note: gpupack publishes no list attributes.}
 - {name: resourceApiVersion, except: [resource.k8s.io/v1], note: gpupack uses only resource.k8s.io/v1.}
+- {name: namespace, except: ["false"], note: "NVIDIA's chart refuses it too. Give Helm `--namespace`."}
+- {name: maskNvidiaDriverParams, except: ["false"], note: "To keep GPUs from Kubernetes, list them under `hide` in a config file."}
 - {name: altProcDevices, note: "For GPUs that are not there, use `simulate`."}
 - {name: serviceAccount.create, except: ["true"], note: Each component has a service account of its own.}
 - {name: serviceAccount.name, note: Each component has a service account of its own.}
@@ -69,3 +79,16 @@ refused:
 - {name: kubeletPlugin.networkPolicy.enabled, except: ["false"], note: The chart has no NetworkPolicy.}
 - {name: kubeletPlugin.kubeletPluginsDirectoryPath, except: [/var/lib/kubelet/plugins], note: "Set `kubeletRoot` instead."}
 - {name: kubeletPlugin.kubeletRegistrarDirectoryPath, except: [/var/lib/kubelet/plugins_registry], note: "Set `kubeletRoot` instead."}
+
+# Keys that people put in these charts' values, where they never had an effect.
+# Any other unknown key is looked up among the values and the config file's keys.
+stray:
+- {names: [mig], note: "The GPU Operator's `mig.strategy` is `migStrategy` here."}
+- names: [driver, toolkit, operator, validator, migManager, dcgm, dcgmExporter, nodeStatusExporter, vgpuManager, sandboxWorkloads]
+  note: It belongs in the GPU Operator's release.
+- {names: [daemonsets], note: "The GPU Operator's settings under it, such as `tolerations`, are top-level values here."}
+- {names: [gds, gdrcopy], note: "Set `gdsEnabled` or `gdrcopyEnabled`."}
+- {names: [cdi.enabled, cdi.default], note: "`deviceListStrategy` chooses CDI, and does by default."}
+- {names: [passDeviceSpecs], note: "Set `compatWithCPUManager`."}
+- {names: [config.data], note: "The files belong at `config.map`."}
+- {names: [args, devicePlugin.args], note: "Flags belong at `extraArgs`."}

@@ -176,7 +176,10 @@ each name: server-side apply refuses a name that comes twice.
 {{- toYaml $env }}
 {{- end }}
 
-{{/* The flags of both agents, as a YAML list. */}}
+{{/*
+The flags of both agents, as a YAML list. A flag outranks the config files, so one
+that a file can set too is passed only if its value is set.
+*/}}
 {{- define "gpupack.agent.args" -}}
 {{- $v := .Values }}
 {{- $flags := dict
@@ -185,10 +188,11 @@ each name: server-side apply refuses a name that comes twice.
   "kubelet-root" (clean $v.kubeletRoot)
   "cdi-root" "/var/run/cdi"
   "proc-root" "/host/proc"
-  "label-node" $v.gfd.enabled
+  "label-node" (default false $v.gfd.enabled)
   "no-timestamp" (kindIs "bool" $v.gfd.noTimestamp | ternary $v.gfd.noTimestamp $v.noTimestamp)
-  "fail-on-init-error" (default false $v.failOnInitError)
+  "default-fail-on-init-error" false
   "default-device-list-strategy" "cdi-cri"
+  "fail-on-init-error" $v.failOnInitError
   "mig-strategy" $v.migStrategy
   "device-list-strategy" $v.deviceListStrategy
   "device-id-strategy" $v.deviceIDStrategy
@@ -203,8 +207,8 @@ each name: server-side apply refuses a name that comes twice.
 {{- else }}
 {{- $hook := default $v.nvidiaCDIHookPath $v.cdi.nvidiaHookPath }}
 {{- $flags = merge $flags (dict
-  "driver-root" (default "/" $v.nvidiaDriverRoot)
-  "driver-root-ctr-path" "/driver-root"
+  "driver-root" $v.nvidiaDriverRoot
+  (empty $v.nvidiaDriverRoot | ternary "host-root" "driver-root-ctr-path") "/driver-root"
   "dev-root" $v.nvidiaDevRoot
   "dev-root-ctr-path" (empty $v.nvidiaDevRoot | ternary "" "/dev-root")
   "nvidia-cdi-hook-path" $hook
@@ -263,6 +267,13 @@ rules:
 - apiGroups: [gpupack.io]
   resources: [gpunodes/status]
   verbs: [update]
+{{- if include "gpupack.onOpenShift" .root }}
+# No lesser constraint admits a privileged pod, or one that runs as root with the host's folders and SELinux type.
+- apiGroups: [security.openshift.io]
+  resources: [securitycontextconstraints]
+  resourceNames: [privileged]
+  verbs: [use]
+{{- end }}
 {{- with .rules }}
 {{ trim . }}
 {{- end }}

@@ -20,9 +20,7 @@
 
 {{- define "gpupack.image" -}}
 {{- $image := .Values.image }}
-{{- /* A long number would be printed with an exponent. */}}
-{{- $tag := kindIs "float64" $image.tag | ternary (int64 $image.tag) $image.tag }}
-{{- $image.repository }}:{{ default .Chart.AppVersion $tag }}{{ with $image.digest }}@{{ . }}{{ end }}
+{{- $image.repository }}:{{ default .Chart.AppVersion $image.tag }}{{ with $image.digest }}@{{ . }}{{ end }}
 {{- end }}
 
 {{/* These two take (dict "root" $ "component" NAME). */}}
@@ -38,4 +36,9 @@ app.kubernetes.io/part-of: gpupack
 app.kubernetes.io/version: {{ .root.Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .root.Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" .root.Chart.Name .root.Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* Not empty on OpenShift, whose security context constraints decide which pods are admitted. */}}
+{{- define "gpupack.onOpenShift" -}}
+{{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}true{{ end }}
 {{- end }}

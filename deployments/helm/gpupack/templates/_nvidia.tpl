@@ -24,7 +24,7 @@ takes (dict "root" $ "list" NAME).
 {{- if kindIs "map" $value }}{{ $value = index $value . }}{{ else }}{{ $value = "" }}{{ end }}
 {{- end }}
 {{- $set := and (not (kindIs "invalid" $value)) (or (kindIs "bool" $value) (not (empty $value))) }}
-{{- if and $set (not (has (toString $value) (default list $entry.except))) }}
+{{- if and $set (not (has (toString $value | lower) (default list $entry.except))) }}
 {{- $given = append $given $entry }}
 {{- end }}
 {{- end }}

@@ -1,3 +1,4 @@
+{{- include "gpupack.values.tidy" . }}
 {{- if or .Values.devicePlugin.enabled .Values.draDriver.enabled }}
 {{- $fullname := include "gpupack.fullname" . }}
 {{- $account := printf "system:serviceaccount:%s:%s" (include "gpupack.namespaceName" .) $fullname }}

@@ -1,3 +1,4 @@
+{{- include "gpupack.values.tidy" . }}
 {{- $labels := include "gpupack.labels" (dict "root" $ "component" "agents") }}
 {{- with .Values.config }}
 {{- if .map }}

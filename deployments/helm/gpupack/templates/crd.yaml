@@ -1,3 +1,4 @@
+{{- include "gpupack.values.tidy" . }}
 {{- /* A template, because Helm never upgrades what is in a chart's crds folder. */}}
 {{- if .Values.crds.enabled }}
 {{- $crd := .Files.Get "files/gpupack.io_gpunodes.yaml" | fromYaml }}

@@ -1,3 +1,4 @@
+{{- include "gpupack.values.tidy" . }}
 {{- if .Values.priorityClassQuota }}
 apiVersion: v1
 kind: ResourceQuota

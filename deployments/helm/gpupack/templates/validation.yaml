@@ -1,6 +1,7 @@
+{{- include "gpupack.values.tidy" . }}
 {{- /* Refuses what the schema cannot, with every fault in one message. */}}
 {{- $v := .Values }}
-{{- $faults := list }}
+{{- $faults := include "gpupack.values.strayKeys" . | fromJsonArray }}
 
 {{- range include "gpupack.nvidia.given" (dict "root" $ "list" "refused") | fromJsonArray }}
 {{- $faults = append $faults (printf "%s: %s" .name .note) }}

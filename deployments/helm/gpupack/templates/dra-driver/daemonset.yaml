@@ -1,3 +1,4 @@
+{{- include "gpupack.values.tidy" . }}
 {{- if .Values.draDriver.enabled }}
 {{- if dig "rollingUpdate" "maxSurge" 0 (default dict .Values.draDriver.updateStrategy) | toString | trimSuffix "%" | ne "0" }}
 {{- fail "draDriver.updateStrategy.rollingUpdate.maxSurge must be 0: a node's new pod is not ready until the old one has gone" }}

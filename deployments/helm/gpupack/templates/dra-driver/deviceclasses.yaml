@@ -1,3 +1,4 @@
+{{- include "gpupack.values.tidy" . }}
 {{- with .Values.draDriver }}
 {{- if and .enabled .deviceClasses }}
 {{- range $type := list "gpu" "mig" }}

@@ -1,3 +1,4 @@
+{{- include "gpupack.values.tidy" . }}
 {{- define "gpupack.draDriver.rules" }}
 # The Node's UID makes it the owner of its slices.
 - apiGroups: [""]

@@ -1,3 +1,4 @@
+{{- include "gpupack.values.tidy" . }}
 {{- if .Values.monitoring.dashboard.enabled }}
 apiVersion: v1
 kind: ConfigMap

@@ -1,3 +1,4 @@
+{{- include "gpupack.values.tidy" . }}
 {{- if .Values.monitoring.podMonitor.enabled }}
 {{- $name := include "gpupack.fullname" . }}
 {{- $reader := printf "%s-metrics-reader" $name }}

@@ -1,3 +1,4 @@
+{{- include "gpupack.values.tidy" . }}
 {{- if .Values.monitoring.prometheusRule.enabled }}
 {{- $groups := (.Files.Get "monitoring/common-alerts.yaml" | fromYaml).groups }}
 {{- if .Values.scheduler.enabled }}

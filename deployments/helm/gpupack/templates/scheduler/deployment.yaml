@@ -1,3 +1,4 @@
+{{- include "gpupack.values.tidy" . }}
 {{- if .Values.scheduler.enabled }}
 {{- $scheduler := .Values.scheduler }}
 {{- $name := include "gpupack.scheduler.name" . }}
@@ -43,8 +44,12 @@ spec:
       {{- end }}
       securityContext:
         runAsNonRoot: true
+        {{- /* OpenShift gives a pod a user from its namespace's range and refuses others, but not in its own namespaces. */}}
+        {{- $unconstrained := list "default" "kube-public" "kube-system" "openshift" "openshift-infra" "openshift-node" }}
+        {{- if or (not (include "gpupack.onOpenShift" .)) (has (include "gpupack.namespaceName" .) $unconstrained) }}
         runAsUser: 65532
         runAsGroup: 65532
+        {{- end }}
         seccompProfile:
           type: RuntimeDefault
       containers:

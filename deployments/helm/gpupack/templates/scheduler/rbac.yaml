@@ -1,3 +1,4 @@
+{{- include "gpupack.values.tidy" . }}
 {{- if .Values.scheduler.enabled }}
 {{- $name := include "gpupack.scheduler.name" . }}
 {{- $gates := include "gpupack.scheduler.featureGates" . | fromYaml }}

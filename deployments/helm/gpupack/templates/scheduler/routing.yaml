@@ -1,3 +1,4 @@
+{{- include "gpupack.values.tidy" . }}
 {{- if and .Values.scheduler.enabled .Values.scheduler.routing.enabled }}
 {{- $name := include "gpupack.scheduler.name" . }}
 {{- $apiVersion := "admissionregistration.k8s.io/v1" }}
