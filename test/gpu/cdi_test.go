@@ -12,18 +12,21 @@ import (
 	"tags.cncf.io/container-device-interface/pkg/cdi"
 	"tags.cncf.io/container-device-interface/specs-go"
 
+	"github.com/gpupack/gpupack/pkg/gpu"
 	"github.com/gpupack/gpupack/pkg/nvml"
 )
 
-// TestCDISpec resolves each device as a container runtime would.
-func TestCDISpec(t *testing.T) {
-	client, machine := hardware(t)
+func commonEdits(t *testing.T, client *nvml.Client) specs.ContainerEdits {
+	t.Helper()
 	if _, err := os.Stat(filepath.Join(*driverRoot, "dev/nvidia-uvm")); err != nil {
 		t.Skipf("this test would have to load nvidia-uvm; run `nvidia-modprobe -u -c 0` first: %v", err)
 	}
 	common, err := client.CommonEdits(t.Context())
 	must(t, err)
-	spec := &specs.Spec{Version: specs.CurrentVersion, Kind: "gpupack.io/test", ContainerEdits: common}
+	return common
+}
+
+func devicesOf(machine *gpu.Machine) []nvml.Device {
 	var devices []nvml.Device
 	for _, g := range machine.GPUs {
 		devices = append(devices, nvml.Device{GPU: g})
@@ -31,6 +34,15 @@ func TestCDISpec(t *testing.T) {
 			devices = append(devices, nvml.Device{GPU: g, MIG: &instance})
 		}
 	}
+	return devices
+}
+
+// TestCDISpec resolves each device as a container runtime would.
+func TestCDISpec(t *testing.T) {
+	client, machine := hardware(t)
+	common := commonEdits(t, client)
+	spec := &specs.Spec{Version: specs.CurrentVersion, Kind: "gpupack.io/test", ContainerEdits: common}
+	devices := devicesOf(machine)
 	for _, device := range devices {
 		edits, err := client.DeviceEdits(t.Context(), device)
 		must(t, err)

@@ -1,20 +1,27 @@
-// Package gpu_test checks gpupack against this machine's real GPUs. It only reads
-// from them, needs no cluster and no file of the checkout, and leaves running
-// jobs alone. docs/hardware.md says how to run it.
+// Package gpu_test checks gpupack against this machine's real GPUs. It changes no
+// setting, runs a kernel only on idle devices, and needs no cluster and no file of
+// the checkout. docs/hardware.md says how to run it.
 package gpu_test
 
 import (
 	"errors"
 	"flag"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"testing"
 
 	"github.com/gpupack/gpupack/pkg/gpu"
 	"github.com/gpupack/gpupack/pkg/nvml"
+	"github.com/gpupack/gpupack/test/gpu/cuda"
 )
 
 var driverRoot = flag.String("driver-root", "/", "root of the NVIDIA driver's files")
+
+func TestMain(m *testing.M) {
+	cuda.RunIfChild()
+	os.Exit(m.Run())
+}
 
 func must(t *testing.T, errs ...error) {
 	t.Helper()
@@ -41,7 +48,11 @@ func discover(t *testing.T, backend nvml.Backend) (*nvml.Client, *gpu.Machine) {
 // hardware skips the test on a machine without GPUs.
 func hardware(t *testing.T) (*nvml.Client, *gpu.Machine) {
 	t.Helper()
-	return discover(t, nvml.NewHost(nvml.HostOptions{DriverRoot: *driverRoot, HostDriverRoot: *driverRoot}))
+	return discover(t, host())
+}
+
+func host() nvml.Backend {
+	return nvml.NewHost(nvml.HostOptions{DriverRoot: *driverRoot, HostDriverRoot: *driverRoot})
 }
 
 func nvidiaSMI(t *testing.T, args ...string) string {
