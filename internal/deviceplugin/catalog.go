@@ -9,7 +9,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
-	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/node"
 	"github.com/gpupack/gpupack/pkg/allocator"
@@ -49,7 +48,7 @@ type device struct {
 func newCatalog(previous *catalog, state *node.State, delivery *delivery) *catalog {
 	c := *previous
 	c.delivery = delivery
-	if c.machine != state.Machine {
+	if c.machine != state.Machine || c.wiring == nil {
 		c.machine, c.wiring, c.config = state.Machine, allocator.NewWiring(state.Machine), nil
 	}
 	if c.config != state.Config {
@@ -61,7 +60,7 @@ func newCatalog(previous *catalog, state *node.State, delivery *delivery) *catal
 		offer := &c.offers[i]
 		if hasFault(state, offer) {
 			c.out[offer.UUID()] = nil
-		} else if problem := withhold(offer, held, delivery); problem != nil {
+		} else if problem := withhold(c.machine, offer, held, delivery); problem != nil {
 			c.out[offer.UUID()] = problem
 		}
 	}
@@ -100,46 +99,17 @@ func (c *catalog) add(offer *config.Offer) {
 		at.Instance = offer.MIG.Index
 	}
 	for at.Replica = range max(offer.Replicas, 1) {
-		id := offer.UUID()
-		if offer.Replicas > 0 {
-			id += replicaSeparator + strconv.Itoa(at.Replica)
-		}
+		id := deviceID(offer, at.Replica)
 		r.listed = append(r.listed, &pluginapi.Device{ID: id, Health: health, Topology: topology})
 		r.byID[id], r.ids[at] = device{offer: offer, at: at}, id
 	}
 }
 
-// prefer leaves out devices that are gone or withdrawn since the kubelet last
-// heard, unless it insists on them.
-func (c *catalog) prefer(name corev1.ResourceName, request *pluginapi.ContainerPreferredAllocationRequest) []string {
-	r := c.resources[name]
-	if r == nil {
-		return request.GetMustIncludeDeviceIDs()
+func deviceID(offer *config.Offer, replica int) string {
+	if offer.Replicas == 0 {
+		return offer.UUID()
 	}
-	preference := allocator.Preference{Size: int(request.GetAllocationSize()), Available: make([]allocator.Device, 0, len(request.GetAvailableDeviceIDs()))}
-	if c.config.Flags.Plugin.SharedPolicy == v1alpha1.SharedPacked {
-		preference.Sharing = allocator.Packed
-	}
-	var ids []string
-	for _, id := range request.GetMustIncludeDeviceIDs() {
-		if d, ok := r.byID[id]; ok {
-			preference.MustInclude = append(preference.MustInclude, d.at)
-		} else {
-			ids = append(ids, id)
-			preference.Size--
-		}
-	}
-	for _, id := range request.GetAvailableDeviceIDs() {
-		if d, ok := r.byID[id]; ok {
-			if _, out := c.out[d.offer.UUID()]; !out {
-				preference.Available = append(preference.Available, d.at)
-			}
-		}
-	}
-	for _, at := range c.wiring.Prefer(preference) {
-		ids = append(ids, r.ids[at])
-	}
-	return ids
+	return offer.UUID() + replicaSeparator + strconv.Itoa(replica)
 }
 
 // resolve returns the devices behind a container's IDs, each once, in index order.

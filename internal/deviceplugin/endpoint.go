@@ -103,7 +103,7 @@ func (e *endpoint) register(ctx context.Context, kubeletSocket string) error {
 		Version:      pluginapi.Version,
 		Endpoint:     filepath.Base(e.socket),
 		ResourceName: string(e.server.resource),
-		Options:      pluginOptions(),
+		Options:      e.server.options(),
 	}); err != nil {
 		return fmt.Errorf("register with the kubelet: %w", err)
 	}

@@ -10,22 +10,51 @@ import (
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/node"
+	"github.com/gpupack/gpupack/internal/node/holders"
+	"github.com/gpupack/gpupack/pkg/gpu"
 )
+
+// splitID returns the UUID in a device ID, and whether the ID is a replica's.
+func splitID(id string) (uuid string, replica bool) {
+	uuid, _, replica = strings.Cut(id, replicaSeparator)
+	return uuid, replica
+}
+
+// excludes reports whether two pods cannot have these device IDs at once. Only
+// replicas share a device, and a whole GPU includes its MIG devices.
+func excludes(machine *gpu.Machine, a, b string) bool {
+	uuidA, replicaA := splitID(a)
+	uuidB, replicaB := splitID(b)
+	if uuidA == uuidB {
+		return !replicaA || !replicaB
+	}
+	return contains(machine, uuidA, uuidB) || contains(machine, uuidB, uuidA)
+}
+
+func contains(machine *gpu.Machine, parent, instance string) bool {
+	if machine == nil || !strings.HasPrefix(instance, "MIG-") {
+		return false
+	}
+	g, _ := machine.Find(parent)
+	return slices.ContainsFunc(g.MIG.Instances, func(i gpu.MIGInstance) bool { return i.UUID == instance })
+}
 
 // heldDevice is a device ID that a pod holds.
 type heldDevice struct {
-	pod      *node.Pod
+	pod      *holders.Pod
 	resource corev1.ResourceName
-	replica  bool
+	id       string
 }
 
-// heldDevices indexes the pods' devices by UUID.
-func heldDevices(pods []node.Pod) map[string][]heldDevice {
-	held := map[string][]heldDevice{}
+// heldDevices lists each pod's IDs once, though an init container passes its own on.
+func heldDevices(pods []holders.Pod) []heldDevice {
+	var held []heldDevice
 	for i := range pods {
+		first := len(held)
 		for _, d := range pods[i].Devices {
-			uuid, _, replica := strings.Cut(d.ID, replicaSeparator)
-			held[uuid] = append(held[uuid], heldDevice{pod: &pods[i], resource: d.Resource, replica: replica})
+			if h := (heldDevice{pod: &pods[i], resource: d.Resource, id: d.ID}); !slices.Contains(held[first:], h) {
+				held = append(held, h)
+			}
 		}
 	}
 	return held
@@ -34,43 +63,42 @@ func heldDevices(pods []node.Pod) map[string][]heldDevice {
 // withhold says why a device that is well must not be handed out. The kubelet
 // knows devices by resource and ID only, so after a change of config it would
 // give a pod's own GPU to another under the new name.
-func withhold(offer *config.Offer, held map[string][]heldDevice, delivery *delivery) *node.Problem {
+func withhold(machine *gpu.Machine, offer *config.Offer, held []heldDevice, delivery *delivery) *node.Problem {
+	if offer.MIG == nil && offer.GPU.MIG.Enabled {
+		return &node.Problem{Reason: "MIGModeEnabled", Message: "CUDA cannot use a GPU in MIG mode as a whole; " +
+			"set migStrategy to single or mixed, or turn MIG mode off"}
+	}
 	if err := delivery.failure(offer); err != nil {
 		return &node.Problem{Reason: node.ReasonFilesMissing, Message: err.Error()}
 	}
-	clashes := slices.DeleteFunc(slices.Clone(held[offer.UUID()]), func(h heldDevice) bool {
-		return h.replica == (offer.Replicas > 0) && (h.replica || h.resource == offer.Resource)
-	})
-	if offer.MIG != nil {
-		clashes = append(clashes, held[offer.GPU.UUID]...)
-	} else {
-		for _, instance := range offer.GPU.MIG.Instances {
-			clashes = append(clashes, held[instance.UUID]...)
+	id := deviceID(offer, 0)
+	for _, h := range held {
+		if excludes(machine, h.id, id) && (h.id != id || h.resource != offer.Resource) {
+			return &node.Problem{Reason: "HeldUnderOldConfig", Message: fmt.Sprintf(
+				"%s got it as %s under another config; it returns when that pod ends", h.pod, h.resource)}
 		}
 	}
-	if len(clashes) == 0 {
-		return nil
-	}
-	return &node.Problem{Reason: "HeldUnderOldConfig", Message: fmt.Sprintf(
-		"pod %s/%s got it as %s under another config; it returns when that pod ends", clashes[0].pod.Namespace, clashes[0].pod.Name, clashes[0].resource)}
+	return nil
 }
 
 // uses tells what is offered and who holds what.
-func (c *catalog) uses(pods []node.Pod) map[string]node.Use {
+func (c *catalog) uses(pods []holders.Pod) map[string]node.Use {
 	uses := map[string]node.Use{}
 	for i := range c.offers {
 		offer := &c.offers[i]
 		uses[offer.UUID()] = node.Use{Resource: offer.Resource, Replicas: offer.Replicas, Withheld: c.out[offer.UUID()]}
 	}
-	for uuid, held := range heldDevices(pods) {
+	for _, h := range heldDevices(pods) {
+		if h.pod.Name == "" {
+			continue
+		}
+		uuid, replica := splitID(h.id)
 		use := uses[uuid]
-		for i, h := range held {
-			if i == 0 || h.pod != held[i-1].pod {
-				use.Holders = append(use.Holders, v1alpha1.Holder{Namespace: h.pod.Namespace, Name: h.pod.Name, UID: h.pod.UID})
-			}
-			if h.replica {
-				use.Holders[len(use.Holders)-1].Replicas++
-			}
+		if len(use.Holders) == 0 || use.Holders[len(use.Holders)-1].UID != h.pod.ObjectUID {
+			use.Holders = append(use.Holders, v1alpha1.Holder{Namespace: h.pod.Namespace, Name: h.pod.Name, UID: h.pod.ObjectUID})
+		}
+		if replica {
+			use.Holders[len(use.Holders)-1].Replicas++
 		}
 		uses[uuid] = use
 	}

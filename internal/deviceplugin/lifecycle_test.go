@@ -68,7 +68,7 @@ func TestRefusesToStart(t *testing.T) {
 		"a bad machine file": {machine: "model: T5\ncount: 1\n", want: "machine.yaml"},
 		"a misplaced key":    {machine: fourT4s, config: "migStrategy: mixed", want: "did you mean flags.migStrategy"},
 		"MPS":                {machine: fourT4s, config: "sharing: {mps: {resources: [{name: gpu, replicas: 2}]}}", want: "does not support MPS"},
-		"IMEX":               {machine: fourT4s, env: []string{"IMEX_CHANNEL_IDS=0"}, want: "does not support IMEX"},
+		"IMEX":               {machine: fourT4s, env: []string{"IMEX_CHANNEL_IDS=1"}, want: "must be [] or [0]"},
 		"a bad variable":     {machine: fourT4s, env: []string{"GDS_ENABLED=maybe"}, want: "$GDS_ENABLED"},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -5,6 +5,7 @@ package deviceplugin
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"path/filepath"
@@ -15,10 +16,12 @@ import (
 	"github.com/spf13/pflag"
 	corev1 "k8s.io/api/core/v1"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/node"
+	"github.com/gpupack/gpupack/internal/schema"
 )
 
 // NewCommand returns the device plugin's command line.
@@ -43,12 +46,13 @@ func NewCommand() *cobra.Command {
 	})
 }
 
-// plugin keeps one endpoint for each resource that the node offers.
+// plugin keeps one endpoint for each resource that the node offers or a pod holds.
 type plugin struct {
 	env           node.Environment
 	socketDir     string
 	kubeletSocket string
 
+	guard    *guard
 	delivery *delivery
 	// catalog is all that the endpoints read, so no call of the kubelet ever
 	// waits for NVML.
@@ -62,6 +66,7 @@ func newPlugin(env node.Environment) *plugin {
 		env:           env,
 		socketDir:     socketDir,
 		kubeletSocket: filepath.Join(socketDir, filepath.Base(pluginapi.KubeletSocket)),
+		guard:         newGuard(env.Holders, clock.RealClock{}),
 		endpoints:     map[corev1.ResourceName]*endpoint{},
 	}
 	p.catalog.Store(&catalog{})
@@ -70,54 +75,102 @@ func newPlugin(env node.Environment) *plugin {
 
 // Sync implements [node.Service].
 func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
-	if state.Role == node.Standby || state.Machine == nil {
+	if state.Displaced {
 		p.Stop()
 		p.delivery = nil
 		return node.Report{}
 	}
-	// Specs come first: the kubelet may restart a container at any time. They
-	// are kept up while draining for the same reason.
-	p.delivery = prepareDelivery(ctx, p.delivery, state, p.env.CDIRoot)
-	if state.Role == node.Draining {
-		p.Stop()
-		return node.Report{Devices: p.catalog.Load().uses(state.Pods)}
+	current := &catalog{machine: state.Machine}
+	if state.Machine == nil {
+		p.delivery = nil
+	} else {
+		// Specs come first: the kubelet may restart a container at any time. They
+		// are kept up while draining for the same reason.
+		p.delivery = prepareDelivery(ctx, p.delivery, state, p.env.CDIRoot)
 	}
-
-	current := newCatalog(p.catalog.Load(), state, p.delivery)
+	offering := state.Role == node.Serving && state.Machine != nil
+	if offering {
+		current = newCatalog(p.catalog.Load(), state, p.delivery)
+	}
 	p.catalog.Store(current)
-	report := node.Report{Devices: current.uses(state.Pods), Problem: cmp.Or(p.delivery.problem(), p.serve(ctx, current))}
+	unregistered := p.serve(ctx, current, p.wanted(current, state))
+
+	report := node.Report{Devices: current.uses(state.Pods)}
+	if !offering {
+		if unregistered != nil {
+			report.Busy = []string{"the kubelet to hear that no device is offered"}
+		}
+		return report
+	}
+	report.Problem = cmp.Or(p.delivery.problem(), unregistered)
 	if len(current.resources) == 0 {
 		report.Note = "there is no device to offer"
 	}
 	return report
 }
 
+// wanted returns the resources that need an endpoint, and whether each is guarded.
+func (p *plugin) wanted(current *catalog, state *node.State) map[corev1.ResourceName]bool {
+	guarded := map[corev1.ResourceName]bool{}
+	// The kubelet goes by a plugin's last options for five minutes after it has
+	// left. The guard would then hold back the pods whose limits DRA serves.
+	if state.Role == node.Draining {
+		guarded[schema.ResourceGPU] = false
+		for name := range p.endpoints {
+			guarded[name] = false
+		}
+	}
+	// Without an endpoint, the kubelet cannot start or restart a container of a pod
+	// that holds the resource. So one that is no longer offered stays, with no devices.
+	for _, held := range heldDevices(state.Pods) {
+		if held.pod.Allocated {
+			guarded[held.resource] = true
+		}
+	}
+	for name := range current.resources {
+		guarded[name] = true
+	}
+	return guarded
+}
+
 // serve starts, mends and stops endpoints, and says why one is not serving.
-func (p *plugin) serve(ctx context.Context, current *catalog) *node.Problem {
+func (p *plugin) serve(ctx context.Context, current *catalog, wanted map[corev1.ResourceName]bool) *node.Problem {
 	for name, e := range p.endpoints {
-		if current.resources[name] == nil || e.broken() {
+		if _, ok := wanted[name]; !ok || e.broken() {
 			e.stop()
 			delete(p.endpoints, name)
 		}
 	}
 	var problem *node.Problem
-	for _, name := range slices.Sorted(maps.Keys(current.resources)) {
-		if err := p.serveResource(ctx, name, current.resources[name]); err != nil && problem == nil {
+	for _, name := range slices.Sorted(maps.Keys(wanted)) {
+		var devices []*pluginapi.Device
+		if offered := current.resources[name]; offered != nil {
+			devices = offered.listed
+		}
+		if err := p.serveResource(ctx, name, devices, wanted[name]); err != nil && problem == nil {
 			problem = &node.Problem{Reason: "NotRegistered", Message: fmt.Sprintf("%s: %v", name, err)}
 		}
 	}
 	return problem
 }
 
-func (p *plugin) serveResource(ctx context.Context, name corev1.ResourceName, offered *resource) (err error) {
+func (p *plugin) serveResource(ctx context.Context, name corev1.ResourceName, devices []*pluginapi.Device, guarded bool) (err error) {
 	e := p.endpoints[name]
+	if e != nil && e.server.guarded != guarded {
+		// The kubelet refuses a socket that it thinks is still connected, so the
+		// next pass finds this one broken and replaces it.
+		e.stop()
+		p.env.Wake()
+		return errors.New("registering again, with other options")
+	}
 	if e == nil {
-		if e, err = listen(ctx, p.socketDir, &server{resource: name, catalog: &p.catalog, wake: p.env.Wake}, p.env.Measure); err != nil {
+		s := &server{resource: name, catalog: &p.catalog, guard: p.guard, guarded: guarded, wake: p.env.Wake}
+		if e, err = listen(ctx, p.socketDir, s, p.env.Measure); err != nil {
 			return err
 		}
 		p.endpoints[name] = e
 	}
-	e.server.list.set(offered.listed)
+	e.server.list.set(devices)
 	if p.kubeletSocket == "" {
 		return nil
 	}

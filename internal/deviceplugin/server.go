@@ -24,19 +24,28 @@ type server struct {
 
 	resource corev1.ResourceName
 	catalog  *atomic.Pointer[catalog]
-	list     deviceList
-	wake     func()
+	guard    *guard
+	// guarded has the kubelet ask before it starts a container. The kubelet reads
+	// this once, when it connects.
+	guarded bool
+	list    deviceList
+	wake    func()
 }
 
-func pluginOptions() *pluginapi.DevicePluginOptions {
-	return &pluginapi.DevicePluginOptions{GetPreferredAllocationAvailable: true}
+func (s *server) options() *pluginapi.DevicePluginOptions {
+	return &pluginapi.DevicePluginOptions{GetPreferredAllocationAvailable: true, PreStartRequired: s.guarded}
 }
 
 func (s *server) GetDevicePluginOptions(context.Context, *pluginapi.Empty) (*pluginapi.DevicePluginOptions, error) {
-	return pluginOptions(), nil
+	return s.options(), nil
 }
 
-func (s *server) PreStartContainer(context.Context, *pluginapi.PreStartContainerRequest) (*pluginapi.PreStartContainerResponse, error) {
+// PreStartContainer is where the guard stands. An error here is retried, whereas
+// one from Allocate fails the pod, and a wait there stalls the whole kubelet.
+func (s *server) PreStartContainer(ctx context.Context, request *pluginapi.PreStartContainerRequest) (*pluginapi.PreStartContainerResponse, error) {
+	if err := s.guard.await(ctx, s.catalog.Load().machine, s.resource, request.GetDevicesIds()); err != nil {
+		return nil, status.Error(codes.FailedPrecondition, err.Error())
+	}
 	return &pluginapi.PreStartContainerResponse{}, nil
 }
 
@@ -47,10 +56,8 @@ func (s *server) ListAndWatch(_ *pluginapi.Empty, stream grpc.ServerStreamingSer
 	defer s.list.addWatcher(-1)
 	for {
 		devices, changed := s.list.get()
-		if devices != nil {
-			if err := stream.Send(&pluginapi.ListAndWatchResponse{Devices: devices}); err != nil {
-				return err
-			}
+		if err := stream.Send(&pluginapi.ListAndWatchResponse{Devices: devices}); err != nil {
+			return err
 		}
 		select {
 		case <-stream.Context().Done():
@@ -61,12 +68,13 @@ func (s *server) ListAndWatch(_ *pluginapi.Empty, stream grpc.ServerStreamingSer
 }
 
 // GetPreferredAllocation never fails, since that would fail the pod.
-func (s *server) GetPreferredAllocation(_ context.Context, request *pluginapi.PreferredAllocationRequest) (*pluginapi.PreferredAllocationResponse, error) {
+func (s *server) GetPreferredAllocation(ctx context.Context, request *pluginapi.PreferredAllocationRequest) (*pluginapi.PreferredAllocationResponse, error) {
 	current := s.catalog.Load()
+	pods, _ := s.guard.holders.Current(ctx) // With an error, these are the last known.
 	response := &pluginapi.PreferredAllocationResponse{}
 	for _, container := range request.GetContainerRequests() {
 		response.ContainerResponses = append(response.ContainerResponses,
-			&pluginapi.ContainerPreferredAllocationResponse{DeviceIDs: current.prefer(s.resource, container)})
+			&pluginapi.ContainerPreferredAllocationResponse{DeviceIDs: current.prefer(s.resource, container, pods)})
 	}
 	return response, nil
 }
@@ -85,7 +93,7 @@ func (s *server) Allocate(_ context.Context, request *pluginapi.AllocateRequest)
 	return response, nil
 }
 
-// deviceList is what ListAndWatch sends. Its zero value has nothing to send yet.
+// deviceList is what ListAndWatch sends.
 type deviceList struct {
 	mu      sync.Mutex
 	devices []*pluginapi.Device

@@ -10,15 +10,16 @@ import (
 	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/internal/dra/prepare"
 	"github.com/gpupack/gpupack/internal/node"
+	"github.com/gpupack/gpupack/internal/node/holders"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
 // claimsInUse lists the claims for which the kubelet has devices, without UIDs.
-func claimsInUse(pods []node.Pod) []prepare.Ref {
+func claimsInUse(pods []holders.Pod) []prepare.Ref {
 	var refs []prepare.Ref
 	for _, pod := range pods {
-		for _, device := range pod.Claims {
-			refs = append(refs, prepare.Ref{Namespace: pod.Namespace, Name: device.Claim})
+		for _, name := range pod.Claims {
+			refs = append(refs, prepare.Ref{Namespace: pod.Namespace, Name: name})
 		}
 	}
 	return refs
@@ -38,7 +39,7 @@ func uuidOf(grant *prepare.Grant, snapshot prepare.Snapshot) string {
 }
 
 // uses lists the pods that hold each device.
-func uses(snapshot prepare.Snapshot, pods []node.Pod) map[string]node.Use {
+func uses(snapshot prepare.Snapshot, pods []holders.Pod) map[string]node.Use {
 	uses := map[string]node.Use{}
 	users := podsByClaim(pods)
 	for _, claim := range snapshot.Claims {
@@ -50,7 +51,7 @@ func uses(snapshot prepare.Snapshot, pods []node.Pod) map[string]node.Use {
 		for i := range claim.Grants {
 			grant := &claim.Grants[i]
 			if uuid := uuidOf(grant, snapshot); uuid != "" && !grant.Admin {
-				uses[uuid] = node.Use{Holders: append(uses[uuid].Holders, holders(claim, grant, claimUsers)...)}
+				uses[uuid] = node.Use{Holders: append(uses[uuid].Holders, holdersOf(claim, grant, claimUsers)...)}
 			}
 		}
 	}
@@ -76,27 +77,26 @@ func noteEmptyMIGGPUs(uses map[string]node.Use, machine *gpu.Machine) {
 	}
 }
 
-func podsByClaim(pods []node.Pod) map[prepare.Ref][]prepare.Ref {
+func podsByClaim(pods []holders.Pod) map[prepare.Ref][]prepare.Ref {
 	users := map[prepare.Ref][]prepare.Ref{}
 	for _, pod := range pods {
-		user := prepare.Ref{Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID}
-		for _, device := range pod.Claims {
-			if claim := (prepare.Ref{Namespace: pod.Namespace, Name: device.Claim}); !slices.Contains(users[claim], user) {
-				users[claim] = append(users[claim], user)
-			}
+		user := prepare.Ref{Namespace: pod.Namespace, Name: pod.Name, UID: pod.ObjectUID}
+		for _, name := range pod.Claims {
+			claim := prepare.Ref{Namespace: pod.Namespace, Name: name}
+			users[claim] = append(users[claim], user)
 		}
 	}
 	return users
 }
 
-func holders(claim *prepare.Claim, grant *prepare.Grant, pods []prepare.Ref) []v1alpha1.Holder {
-	var holders []v1alpha1.Holder
+func holdersOf(claim *prepare.Claim, grant *prepare.Grant, pods []prepare.Ref) []v1alpha1.Holder {
+	var list []v1alpha1.Holder
 	for _, pod := range pods {
 		holder := v1alpha1.Holder{Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, Claim: claim.Name}
 		if grant.ShareID != "" {
 			holder.Memory = resource.NewQuantity(grant.MemoryBytes, resource.BinarySI)
 		}
-		holders = append(holders, holder)
+		list = append(list, holder)
 	}
-	return holders
+	return list
 }

@@ -3,15 +3,23 @@ package dra
 import (
 	"context"
 	"errors"
+	"time"
 
 	"google.golang.org/grpc"
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/dynamic-resource-allocation/kubeletplugin"
 	"k8s.io/klog/v2"
 	drapb "k8s.io/kubelet/pkg/apis/dra/v1"
 
 	"github.com/gpupack/gpupack/internal/dra/prepare"
+)
+
+// How Unprepare waits for the last process of a claim's pods.
+const (
+	exitInterval = 100 * time.Millisecond
+	exitPatience = 3 * time.Second
 )
 
 // PrepareResourceClaims implements [kubeletplugin.DRAPlugin]. A claim that
@@ -31,7 +39,13 @@ func (s *session) UnprepareResourceClaims(ctx context.Context, claims []kubeletp
 	defer s.env.Wake()
 	results := make(map[types.UID]error, len(claims))
 	for _, claim := range claims {
-		results[claim.UID] = s.ledger.Unprepare(ctx, prepare.Ref{Namespace: claim.Namespace, Name: claim.Name, UID: claim.UID})
+		ref := prepare.Ref{Namespace: claim.Namespace, Name: claim.Name, UID: claim.UID}
+		// A runtime's helper may outlive its pod by a moment, and a refusal would
+		// cost the pod the kubelet's back-off. The result says more than the timeout.
+		_ = wait.PollUntilContextTimeout(ctx, exitInterval, exitPatience, true, func(context.Context) (bool, error) {
+			results[claim.UID] = s.ledger.Unprepare(ctx, ref)
+			return !errors.Is(results[claim.UID], prepare.ErrInUse), nil
+		})
 	}
 	return results, nil
 }

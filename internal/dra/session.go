@@ -74,6 +74,7 @@ func (s *service) open(ctx context.Context, state *node.State) (*session, error)
 			defer cancel()
 			return s.client.ResourceV1().ResourceClaims(namespace).Get(ctx, name, metav1.GetOptions{})
 		},
+		InUse:  s.env.Holders.ClaimInUse,
 		Events: s.env.Events,
 		Node:   s.env.Node,
 		Clock:  clock.RealClock{},

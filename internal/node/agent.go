@@ -13,6 +13,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
+	"github.com/gpupack/gpupack/internal/node/holders"
 	"github.com/gpupack/gpupack/internal/node/monitor"
 	"github.com/gpupack/gpupack/internal/node/owner"
 	"github.com/gpupack/gpupack/internal/node/publish"
@@ -42,7 +43,7 @@ type agent struct {
 	claimant     *owner.Claimant
 	inventory    *inventory
 	instructions *instructionStore
-	kubelet      *podWatch
+	holders      *holders.Tracker
 	rivals       *rivalWatch
 	notices      *notices
 	monitor      *monitor.Monitor
@@ -68,7 +69,6 @@ func (a *agent) wake() {
 func (a *agent) loop(ctx context.Context) error {
 	defer func() {
 		a.service.Stop()
-		a.kubelet.close()
 		a.notices.warn(ctx, "DriverNotReleased", a.inventory.letGo())
 	}()
 	for {
@@ -95,12 +95,13 @@ func (a *agent) loop(ctx context.Context) error {
 func (a *agent) pass(ctx context.Context) error {
 	state := &State{Node: a.listen(ctx)}
 	pods, podsKnown := a.apiPods(ctx)
-	a.kubelet.refresh(ctx, pods, podsKnown)
-	state.Pods = a.kubelet.pods
+	held := holdings{Snapshot: a.holders.Refresh(ctx), podsKnown: podsKnown}
+	a.notices.warn(ctx, "HoldersRecordFailed", held.RecordErr)
+	state.Pods = held.Pods
 	rival := a.rivals.check(ctx, pods, time.Now())
 	state.Displaced = a.rivals.displaces(time.Now())
 
-	record, waiting := a.claim(ctx, state.Node, podsKnown)
+	record, waiting := a.claim(ctx, state.Node, held)
 	if record.Owner != a.mode {
 		a.standBy(ctx, state, waiting, "the node belongs to the other agent")
 		return nil
@@ -108,7 +109,7 @@ func (a *agent) pass(ctx context.Context) error {
 	a.notices.warn(ctx, "InstructionsNotStored", a.instructions.save())
 	a.loadConfig(ctx)
 
-	problem := cmp.Or(rival, a.refusal(), a.leftByOther())
+	problem := cmp.Or(rival, a.refusal(), a.leftByOther(held))
 	if problem == nil {
 		var err error
 		if problem, err = a.activate(ctx, state, record); errors.Is(err, errNoGPUs) {
@@ -124,12 +125,19 @@ func (a *agent) pass(ctx context.Context) error {
 	}
 	report := a.sync(ctx, state)
 	problem = cmp.Or(problem, report.Problem)
+	if a.mode == v1alpha1.ModeDevicePlugin && problem == nil && held.DevicesErr != nil {
+		// The plugin lets no container start while it cannot tell who has what.
+		problem = &Problem{Reason: "HoldersUnknown", Message: held.DevicesErr.Error()}
+	}
+	if a.mode == v1alpha1.ModeDRA {
+		a.notices.warn(ctx, "KubeletPurgeFailed", a.holders.PurgeEndedPods(ctx))
+	}
 
 	if record.Next == "" {
 		a.idleSince = time.Time{}
 	} else {
 		var drained bool
-		if problem, drained = a.drain(record.Next, slices.Concat(report.Busy, a.held(a.mode, podsKnown))); drained {
+		if problem, drained = a.drain(record.Next, slices.Concat(report.Busy, held.blocking(a.mode))); drained {
 			a.standBy(ctx, &State{Displaced: state.Displaced, Node: state.Node, Pods: state.Pods}, nil, "the node was handed over")
 			a.releaseIfAsked(ctx, record)
 			return nil

@@ -17,6 +17,7 @@ import (
 	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/node/holders"
 	"github.com/gpupack/gpupack/internal/version"
 )
 
@@ -49,6 +50,8 @@ type Environment struct {
 	BootID func() (string, error)
 	// Measure counts and times the kubelet's calls, for the metrics.
 	Measure grpc.UnaryServerInterceptor
+	// Holders tells, at any moment, which pods hold GPUs.
+	Holders *holders.Tracker
 }
 
 // NewCommand returns an agent's command line.

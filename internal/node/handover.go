@@ -10,13 +10,13 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/node/holders"
 	"github.com/gpupack/gpupack/internal/node/owner"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
 // drainSettle is how long nothing must be held before the node is handed over.
-// The kubelet tells of a pod only some time after it has asked for its GPUs,
-// and forgets a force-deleted one a little before its containers end.
+// The kubelet records a pod only some time after it has asked for its GPUs.
 const drainSettle = 5 * time.Second
 
 // modeLabel returns the mode that the node's label asks for, or "" if that is
@@ -42,26 +42,46 @@ func (a *agent) modeLabel(ctx context.Context, node *corev1.Node) v1alpha1.Mode 
 	return mode
 }
 
-// held lists what may hold a GPU through one of the APIs, or keeps us from
-// knowing.
-func (a *agent) held(mode v1alpha1.Mode, podsKnown bool) []string {
-	held := a.kubelet.mayBeHolding(mode)
-	if !a.kubelet.current() {
-		held = append(held, "an answer from the kubelet")
+// holdings is what one pass knows of who holds the GPUs.
+type holdings struct {
+	holders.Snapshot
+
+	podsKnown bool
+}
+
+// through names the pods that hold GPUs through one of the two APIs.
+func (h holdings) through(mode v1alpha1.Mode) []string {
+	var names []string
+	for _, pod := range h.Pods {
+		if mode == v1alpha1.ModeDRA && len(pod.Claims) > 0 || mode == v1alpha1.ModeDevicePlugin && len(pod.Devices) > 0 {
+			names = append(names, pod.String())
+		}
 	}
-	// Only the API server tells of init containers.
-	if mode == v1alpha1.ModeDevicePlugin && !podsKnown {
-		held = append(held, "an answer from the API server")
+	return names
+}
+
+// blocking adds whatever keeps us from knowing that there are no more.
+func (h holdings) blocking(mode v1alpha1.Mode) []string {
+	names, doubt := h.through(mode), h.ClaimsErr
+	if mode == v1alpha1.ModeDevicePlugin {
+		doubt = h.DevicesErr
+		// Only the API server tells a pod that has yet to start from one that has ended.
+		if !h.podsKnown {
+			names = append(names, "an answer from the API server")
+		}
 	}
-	return held
+	if doubt != nil {
+		names = append(names, fmt.Sprintf("an answer (%v)", doubt))
+	}
+	return names
 }
 
 // claim settles who owns the node. For an agent that should and does not yet,
 // it also says why.
-func (a *agent) claim(ctx context.Context, node *corev1.Node, podsKnown bool) (owner.Record, *Problem) {
+func (a *agent) claim(ctx context.Context, node *corev1.Node, held holdings) (owner.Record, *Problem) {
 	other := owner.Other(a.mode)
-	label, theirs := a.modeLabel(ctx, node), a.held(other, podsKnown)
-	record, err := a.claimant.Claim(owner.Facts{Label: label, OursHeld: len(a.kubelet.mayBeHolding(a.mode)) > 0, TheirsFree: len(theirs) == 0, Now: time.Now()})
+	label, theirs := a.modeLabel(ctx, node), held.blocking(other)
+	record, err := a.claimant.Claim(owner.Facts{Label: label, OursHeld: len(held.through(a.mode)) > 0, TheirsFree: len(theirs) == 0, Now: time.Now()})
 	a.notices.warn(ctx, "OwnerRecordFailed", err)
 	switch {
 	case record.Owner == a.mode:
@@ -78,9 +98,9 @@ func (a *agent) claim(ctx context.Context, node *corev1.Node, podsKnown bool) (o
 
 // leftByOther keeps an owner from offering GPUs that went out through the other
 // API. NVIDIA's agent may have handed them out after the record was written.
-func (a *agent) leftByOther() *Problem {
+func (a *agent) leftByOther(held holdings) *Problem {
 	other := owner.Other(a.mode)
-	if theirs := a.kubelet.holding(other); len(theirs) > 0 {
+	if theirs := held.through(other); len(theirs) > 0 {
 		return awaitingPods(other, theirs)
 	}
 	return nil

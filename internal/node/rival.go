@@ -10,6 +10,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
@@ -26,8 +27,8 @@ type rival struct {
 	// folder for registering, which keeps a tenant's pod from passing for it.
 	containers []string
 	registry   string
-	// hasOurName is set if the kubelet cannot tell it from our agent.
-	hasOurName bool
+	// mode is that of our agent which the kubelet cannot tell it from.
+	mode v1alpha1.Mode
 }
 
 var rivals = []rival{
@@ -37,13 +38,14 @@ var rivals = []rival{
 		dir: "device-plugins", sockets: "nvidia*.sock",
 		containers: []string{"nvidia-device-plugin", "nvidia-device-plugin-ctr", "nvidia-gpu-device-plugin"},
 		registry:   "device-plugins",
+		mode:       v1alpha1.ModeDevicePlugin,
 	},
 	{
 		name: "DRA driver",
 		dir:  filepath.Join("plugins", schema.DriverName), sockets: "dra*.sock",
 		containers: []string{"gpus"},
 		registry:   "plugins_registry",
-		hasOurName: true,
+		mode:       v1alpha1.ModeDRA,
 	},
 }
 
@@ -71,13 +73,14 @@ func (r *rival) runsIn(pod *corev1.Pod) bool {
 // rivalWatch tells whether one of NVIDIA's agents serves the node.
 type rivalWatch struct {
 	kubeletRoot string
+	mode        v1alpha1.Mode
 	last        *Problem
 	lastSeen    time.Time
 	// namesakeSeen is when one with our name last was among them.
 	namesakeSeen time.Time
 }
 
-// displaces reports whether NVIDIA's DRA driver, whose name is ours, is there.
+// displaces reports whether the one that has our agent's names is there.
 func (w *rivalWatch) displaces(now time.Time) bool { return now.Sub(w.namesakeSeen) <= rivalGrace }
 
 func (w *rivalWatch) check(ctx context.Context, pods []corev1.Pod, now time.Time) *Problem {
@@ -85,7 +88,7 @@ func (w *rivalWatch) check(ctx context.Context, pods []corev1.Pod, now time.Time
 		if sign := r.find(ctx, w.kubeletRoot, pods); sign != "" {
 			w.lastSeen = now
 			w.last = &Problem{Reason: "NVIDIAAgentServing", Message: "standing back while NVIDIA's " + r.name + " serves this node, " + sign}
-			if r.hasOurName {
+			if r.mode == w.mode {
 				w.namesakeSeen = now
 			}
 		}

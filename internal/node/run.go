@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"path/filepath"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -13,8 +12,11 @@ import (
 	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/tools/record"
 	"k8s.io/klog/v2"
+	podresourcesapi "k8s.io/kubelet/pkg/apis/podresources/v1"
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/internal/node/health"
+	"github.com/gpupack/gpupack/internal/node/holders"
 	"github.com/gpupack/gpupack/internal/node/monitor"
 	"github.com/gpupack/gpupack/internal/node/owner"
 	"github.com/gpupack/gpupack/internal/node/publish"
@@ -34,6 +36,11 @@ func run(ctx context.Context, program *Program, opts *options) error {
 		return fmt.Errorf("open the owner record: %w", err)
 	}
 	defer claimant.Close()
+	podResources, err := DialPodResources(opts.kubeletRoot)
+	if err != nil {
+		return err
+	}
+	defer podResources.Close()
 
 	// The default budget of 25 Events an object is less than one bad hour needs.
 	broadcaster := record.NewBroadcaster(record.WithCorrelatorOptions(record.CorrelatorOptions{BurstSize: 500, QPS: 0.1, MaxEvents: 100}))
@@ -46,13 +53,16 @@ func run(ctx context.Context, program *Program, opts *options) error {
 		claimant:     claimant,
 		inventory:    &inventory{opts: opts, tracker: health.NewTracker(opts.stateDir())},
 		instructions: newInstructionStore(opts.stateDir()),
-		kubelet:      &podWatch{socket: filepath.Join(opts.kubeletRoot, "pod-resources", "kubelet.sock")},
-		rivals:       &rivalWatch{kubeletRoot: opts.kubeletRoot},
+		rivals:       &rivalWatch{kubeletRoot: opts.kubeletRoot, mode: program.Mode},
 		// Like the kubelet's, the reference has the name for a UID, which kubectl describe knows.
 		notices: newNotices(recorder, &corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: opts.nodeName, UID: types.UID(opts.nodeName)}),
 		monitor: monitor.New(program.Mode),
 		wakeups: make(chan struct{}, 1),
 	}
+	a.holders = holders.NewTracker(holders.Options{
+		Mode: program.Mode, StateDir: opts.stateDir(), KubeletRoot: opts.kubeletRoot, ProcRoot: opts.procRoot,
+		APIPods: a.apiPods, PodResources: podresourcesapi.NewPodResourcesListerClient(podResources), Clock: clock.RealClock{},
+	})
 	if err := a.connect(ctx, program); err != nil {
 		return err
 	}
@@ -67,6 +77,7 @@ func run(ctx context.Context, program *Program, opts *options) error {
 	group.Go(func() error {
 		a.notices.warn(ctx, "InstructionsLost", a.instructions.load())
 		if a.cluster != nil {
+			a.notices.warn(ctx, "ProcessesHidden", a.holders.CheckProcesses())
 			a.cluster.Await(ctx, firstContact)
 		}
 		return a.loop(ctx)
@@ -102,6 +113,7 @@ func (a *agent) connect(ctx context.Context, program *Program) error {
 		Wake:        a.wake,
 		BootID:      a.inventory.bootID,
 		Measure:     a.monitor.Measure,
+		Holders:     a.holders,
 	})
 	return err
 }

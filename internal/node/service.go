@@ -8,11 +8,11 @@ import (
 	"context"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/node/health"
+	"github.com/gpupack/gpupack/internal/node/holders"
 	"github.com/gpupack/gpupack/pkg/gpu"
 	"github.com/gpupack/gpupack/pkg/nvml"
 )
@@ -46,8 +46,8 @@ const (
 // State is a read-only snapshot of the node.
 type State struct {
 	Role Role
-	// Displaced is set, on standby, while NVIDIA's DRA driver serves the node.
-	// Ours has the same name, and must then hold no socket.
+	// Displaced is set, on standby, while NVIDIA's counterpart of this agent serves
+	// the node. Ours registers under the same names, and must then hold no socket.
 	Displaced bool
 	// Config is the same pointer until the config changes. It is nil only on
 	// standby.
@@ -64,35 +64,8 @@ type State struct {
 	// every GPU has one.
 	Faults health.Faults
 
-	// Pods lists the kubelet's active pods, as of its last answer.
-	Pods []Pod
-}
-
-// Pod is an active pod and the GPUs that the kubelet gave it.
-type Pod struct {
-	Namespace, Name string
-	// UID is empty until the API server has told of the pod.
-	UID types.UID
-	// Devices holds what it has from a GPU device plugin, ours or NVIDIA's.
-	Devices []PluginDevice
-	// Claims holds what it has from the GPU DRA driver.
-	Claims []ClaimedDevice
-
-	// initializing is set if an init container may hold a plugin's GPU, which
-	// the kubelet does not tell.
-	initializing bool
-}
-
-// PluginDevice is a device ID of an extended resource.
-type PluginDevice struct {
-	Resource corev1.ResourceName
-	ID       string
-}
-
-// ClaimedDevice is a device of a ResourceSlice, held through a claim in the
-// pod's namespace.
-type ClaimedDevice struct {
-	Claim, Device string
+	// Pods lists the pods that hold GPUs, through either protocol.
+	Pods []holders.Pod
 }
 
 // Report is a service's answer to a State.

@@ -7,6 +7,7 @@ import (
 
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/dynamic-resource-allocation/resourceclaim"
 	"k8s.io/utils/ptr"
 
@@ -99,6 +100,27 @@ func (l *Ledger) checkHealth(claim *Claim, allocated *resourceapi.ResourceClaim)
 		if !slices.ContainsFunc(r.Tolerations, tolerates) {
 			return fmt.Errorf("device %s is withdrawn: %s", grant.Device, fault.Message)
 		}
+	}
+	return nil
+}
+
+// ErrInUse refuses to release a claim whose containers may still be running.
+var ErrInUse = errors.New("a pod that had the claim is still running, as after a forced deletion")
+
+// checkUnused comes before every release. The kubelet's word is not enough: once
+// a minute it unprepares the claims of force-deleted pods, even while they run.
+func (l *Ledger) checkUnused(ref Ref) error {
+	var reservedFor []types.UID
+	if claim := l.claims[ref.UID]; claim != nil {
+		if !l.holds(claim) {
+			return nil
+		}
+		for _, pod := range claim.Pods {
+			reservedFor = append(reservedFor, pod.UID)
+		}
+	}
+	if l.opts.InUse(types.NamespacedName{Namespace: ref.Namespace, Name: ref.Name}, reservedFor) {
+		return ErrInUse
 	}
 	return nil
 }

@@ -61,6 +61,8 @@ type Options struct {
 	BootID string
 	// GetClaim reads a claim from the API server.
 	GetClaim func(ctx context.Context, namespace, name string) (*resourceapi.ResourceClaim, error)
+	// InUse reports whether the node still has a process of one of a claim's pods.
+	InUse func(claim types.NamespacedName, reservedFor []types.UID) bool
 	// Events gets Events about claims, and about Node.
 	Events record.EventRecorder
 	Node   *corev1.ObjectReference

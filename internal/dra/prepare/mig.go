@@ -21,8 +21,8 @@ func (l *Ledger) refreshAll(ctx context.Context) error {
 		return err
 	}
 	l.machine = withGPUs(l.machine, func(g *gpu.GPU) {
-		if current, ok := now.Find(g.UUID); ok && !current.Lost {
-			g.MIG, g.Lost = current.MIG, false
+		if current, ok := now.Find(g.UUID); ok && !current.Lost && !current.Stale {
+			g.MIG, g.Lost, g.Stale = current.MIG, false, false
 		} else {
 			g.Lost = true
 		}
@@ -38,7 +38,7 @@ func (l *Ledger) refresh(ctx context.Context, uuid string) error {
 	}
 	l.machine = withGPUs(l.machine, func(g *gpu.GPU) {
 		if g.UUID == uuid {
-			g.MIG, g.Lost = mig, false
+			g.MIG, g.Lost, g.Stale = mig, false, false
 		}
 	})
 	return nil
@@ -60,7 +60,7 @@ func (l *Ledger) reachable(uuid string) (*gpu.GPU, bool) {
 		return nil, false
 	}
 	g, ok := l.machine.Find(uuid)
-	return &g, ok && !g.Lost
+	return &g, ok && !g.Lost && !g.Stale
 }
 
 // configure brings a GPU into the state that a grant needs.

@@ -57,6 +57,9 @@ func (l *Ledger) prepare(ctx context.Context, allocated *resourceapi.ResourceCla
 		}
 		// A forced deletion let the claim be allocated anew. The kubelet knows
 		// it only once, so no Unprepare will come for the old devices.
+		if err := l.checkUnused(earlier.Ref); err != nil {
+			return nil, err
+		}
 		if err := l.release(ctx, earlier.UID); err != nil {
 			return nil, err
 		}
@@ -124,7 +127,7 @@ func (l *Ledger) devicesOf(claim *Claim) []kubeletplugin.Device {
 }
 
 // Unprepare undoes Prepare, and succeeds for an unknown claim. It needs neither
-// the API server nor the hardware, so a pod can always end.
+// the API server nor the hardware, and refuses only with [ErrInUse].
 func (l *Ledger) Unprepare(ctx context.Context, ref Ref) error {
 	logger := klog.FromContext(ctx).WithValues("claim", klog.KRef(ref.Namespace, ref.Name))
 	ctx = klog.NewContext(ctx, logger)
@@ -133,9 +136,13 @@ func (l *Ledger) Unprepare(ctx context.Context, ref Ref) error {
 	if l.closed {
 		return errClosed
 	}
-	if wasLost := l.forgetLost(ref); !wasLost && l.claims[ref.UID] == nil {
+	if l.claims[ref.UID] == nil && !slices.ContainsFunc(l.lost, ref.matches) {
 		return nil
 	}
+	if err := l.checkUnused(ref); err != nil {
+		return err
+	}
+	l.forgetLost(ref)
 	if err := l.release(ctx, ref.UID); err != nil {
 		return err
 	}

@@ -47,12 +47,10 @@ func (l *Ledger) findLost(inUse []Ref) error {
 	return err
 }
 
-// forgetLost reports whether the claim was lost.
-func (l *Ledger) forgetLost(ref Ref) bool {
-	before := len(l.lost)
-	l.lost = slices.DeleteFunc(l.lost, func(lost Ref) bool { return lost == ref || lost == ref.names() })
-	return len(l.lost) < before
-}
+// matches reports whether a lost claim, which may have no UID, is this one.
+func (r Ref) matches(lost Ref) bool { return lost == r || lost == r.names() }
+
+func (l *Ledger) forgetLost(ref Ref) { l.lost = slices.DeleteFunc(l.lost, ref.matches) }
 
 // getAllocated reports whether the claim still exists and is allocated on this node.
 func (l *Ledger) getAllocated(ctx context.Context, ref Ref) (claim *resourceapi.ResourceClaim, exists bool, err error) {
@@ -96,6 +94,10 @@ func (l *Ledger) restore(ctx context.Context, ref Ref, allocated *resourceapi.Re
 	case !slices.Contains(l.lost, ref): // It was unprepared meanwhile.
 		return nil
 	case !exists:
+		// Nothing says any more which devices it has, so it blocks them all.
+		if err := l.checkUnused(ref); err != nil {
+			return err
+		}
 		l.forgetLost(ref)
 		return l.specs.remove(ref.UID)
 	case l.machine == nil:

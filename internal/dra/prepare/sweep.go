@@ -11,8 +11,7 @@ import (
 )
 
 // orphanGrace is how long a claim keeps its devices after both the API server
-// and the kubelet have forgotten it. A force-deleted pod's containers outlive
-// both records, and the kubelet unprepares the claim once they are gone.
+// and the kubelet have forgotten it, in case the kubelet still unprepares it.
 const orphanGrace = 10 * time.Minute
 
 // Sweep releases the orphans: claims that are no longer allocated here, and that
@@ -61,8 +60,8 @@ func (l *Ledger) hasNamesake(claim *Claim) bool {
 func (l *Ledger) releaseOrphan(ctx context.Context, claim *Claim) error {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
-	if l.closed || l.claims[claim.UID] != claim {
-		return nil
+	if l.closed || l.claims[claim.UID] != claim || l.checkUnused(claim.Ref) != nil {
+		return nil //nolint:nilerr // The next sweep looks again.
 	}
 	klog.FromContext(ctx).V(2).Info("Releasing orphan", "claim", claim.String())
 	l.opts.Events.Eventf(l.opts.Node, corev1.EventTypeNormal, "OrphanReleased", "Released the devices of claim %s, which is gone", claim)

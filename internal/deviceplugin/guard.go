@@ -1,0 +1,124 @@
+package deviceplugin
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/klog/v2"
+	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+	"k8s.io/utils/clock"
+
+	"github.com/gpupack/gpupack/internal/node/holders"
+	"github.com/gpupack/gpupack/pkg/gpu"
+)
+
+const (
+	// guardPatience ends before the kubelet's own wait, so that the pod's Event
+	// gives our reason. The kubelet then tries again.
+	guardPatience = (pluginapi.KubeletPreStartContainerRPCTimeoutInSecs - 5) * time.Second
+	guardInterval = 200 * time.Millisecond
+	// startLimit is how long the kubelet gives the runtime, by default, to create
+	// a container and then to start it.
+	startLimit = 4 * time.Minute
+)
+
+// These go to a tenant, so they do not name the other pod.
+var (
+	errHeldByDeletedPod = errors.New("a GPU is still in use by a pod that the kubelet has forgotten, as after a forced deletion; " +
+		"this container starts when that pod has ended")
+	errGivenTwice = errors.New("the kubelet gave a GPU to another pod too; this container starts when the other has ended")
+)
+
+// guard keeps a container from starting on a GPU that another pod's still has.
+// The kubelet asks before each start, but gives only the device IDs.
+type guard struct {
+	holders *holders.Tracker
+	clock   clock.PassiveClock
+
+	mutex sync.Mutex
+	// starting has, by UUID, when a container was last let through, or the zero
+	// time once it has been seen to run. An earlier process may have let one
+	// through for any other device, until this one was created.
+	starting map[string]time.Time
+	created  time.Time
+}
+
+func newGuard(tracker *holders.Tracker, clock clock.PassiveClock) *guard {
+	return &guard{holders: tracker, clock: clock, starting: map[string]time.Time{}, created: clock.Now()}
+}
+
+// await returns nil as soon as a container may start with the devices.
+func (g *guard) await(ctx context.Context, machine *gpu.Machine, resource corev1.ResourceName, ids []string) error {
+	var (
+		rivals  []holders.Pod
+		refusal error
+	)
+	// The refusal says more than the timeout would.
+	_ = wait.PollUntilContextTimeout(ctx, guardInterval, guardPatience, true, func(ctx context.Context) (bool, error) {
+		rivals, refusal = g.admit(ctx, machine, resource, ids)
+		return refusal == nil, nil
+	})
+	if refusal != nil {
+		klog.FromContext(ctx).Error(refusal, "Holding a container back", "devices", ids, "holders", fmt.Sprint(rivals))
+	}
+	return refusal
+}
+
+// admit lets one container through, or returns the pods that share its devices.
+func (g *guard) admit(ctx context.Context, machine *gpu.Machine, resource corev1.ResourceName, ids []string) ([]holders.Pod, error) {
+	g.mutex.Lock()
+	defer g.mutex.Unlock()
+	pods, err := g.holders.Current(ctx)
+	if err != nil {
+		return nil, err
+	}
+	excluded := func(held holders.Device) bool {
+		return slices.ContainsFunc(ids, func(id string) bool { return excludes(machine, held.ID, id) })
+	}
+	asked := func(held holders.Device) bool { return held.Resource == resource && slices.Contains(ids, held.ID) }
+	rivals := slices.DeleteFunc(slices.Clone(pods), func(pod holders.Pod) bool { return !slices.ContainsFunc(pod.Devices, excluded) })
+
+	switch {
+	case slices.ContainsFunc(rivals, func(pod holders.Pod) bool { return !pod.Allocated }):
+		return rivals, errHeldByDeletedPod
+	case len(rivals) == 0, len(rivals) == 1 && slices.ContainsFunc(rivals[0].Devices, asked):
+		// The devices are shared, or their one holder is the pod that asks.
+	case g.holders.AnyRuns(rivals, excluded):
+		g.setStarting(ids, time.Time{})
+		return rivals, errGivenTwice
+	case g.mayBeStarting(rivals, excluded):
+		// Any of the pods may be asking, so they take turns.
+		return rivals, errGivenTwice
+	}
+	g.setStarting(ids, g.clock.Now())
+	return nil, nil
+}
+
+func (g *guard) setStarting(ids []string, at time.Time) {
+	for _, id := range ids {
+		uuid, _ := splitID(id)
+		g.starting[uuid] = at
+	}
+}
+
+func (g *guard) mayBeStarting(pods []holders.Pod, match func(holders.Device) bool) bool {
+	for _, pod := range pods {
+		for _, device := range pod.Devices {
+			uuid, _ := splitID(device.ID)
+			since, ok := g.starting[uuid]
+			if !ok {
+				since = g.created
+			}
+			if match(device) && g.clock.Since(since) < startLimit {
+				return true
+			}
+		}
+	}
+	return false
+}

@@ -1,0 +1,88 @@
+package deviceplugin
+
+import (
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+
+	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/node/holders"
+	"github.com/gpupack/gpupack/pkg/allocator"
+)
+
+// prefer leaves out devices that are gone or withdrawn since the kubelet last
+// heard, and those that it wrongly takes for free, unless it insists on them.
+func (c *catalog) prefer(name corev1.ResourceName, request *pluginapi.ContainerPreferredAllocationRequest, pods []holders.Pod) []string {
+	r := c.resources[name]
+	if r == nil {
+		return request.GetMustIncludeDeviceIDs()
+	}
+	preference := allocator.Preference{Size: int(request.GetAllocationSize())}
+	if c.config.Flags.Plugin.SharedPolicy == v1alpha1.SharedPacked {
+		preference.Sharing = allocator.Packed
+	}
+	var ids []string
+	for _, id := range request.GetMustIncludeDeviceIDs() {
+		if d, ok := r.byID[id]; ok {
+			preference.MustInclude = append(preference.MustInclude, d.at)
+		} else {
+			ids = append(ids, id)
+			preference.Size--
+		}
+	}
+	free, vacating := c.available(r, request.GetAvailableDeviceIDs(), pods)
+	for _, at := range c.choose(preference, free, vacating) {
+		ids = append(ids, r.ids[at])
+	}
+	return ids
+}
+
+// available sorts out what the kubelet calls available. A vacating device is one
+// whose pod has been deleted, but has not ended.
+func (c *catalog) available(r *resource, ids []string, pods []holders.Pod) (free, vacating []allocator.Device) {
+	holderOf := map[string]*holders.Pod{}
+	for _, h := range heldDevices(pods) {
+		if _, replica := splitID(h.id); !replica && (holderOf[h.id] == nil || h.pod.Active) {
+			holderOf[h.id] = h.pod
+		}
+	}
+	for _, id := range ids {
+		d, ok := r.byID[id]
+		if !ok {
+			continue
+		}
+		switch _, out := c.out[d.offer.UUID()]; {
+		case out:
+		case holderOf[id] == nil:
+			free = append(free, d.at)
+		case !holderOf[id].Active:
+			vacating = append(vacating, d.at)
+		}
+	}
+	return free, vacating
+}
+
+// choose spares a pod the wait for a vacating device, unless that would cost it
+// its NVLinks, which the scheduler may have promised.
+func (c *catalog) choose(preference allocator.Preference, free, vacating []allocator.Device) []allocator.Device {
+	preference.Available = free
+	now := c.wiring.Prefer(preference)
+	if len(vacating) == 0 {
+		return now
+	}
+	preference.Available = slices.Concat(free, vacating)
+	later := c.wiring.Prefer(preference)
+	if len(now) < len(later) || c.nvlinked(later) && !c.nvlinked(now) {
+		return later
+	}
+	return now
+}
+
+func (c *catalog) nvlinked(devices []allocator.Device) bool {
+	var gpus allocator.Set
+	for _, d := range devices {
+		gpus |= allocator.SetOf(d.GPU)
+	}
+	return c.wiring.NVLinked(gpus)
+}
