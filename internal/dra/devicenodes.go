@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpupack/gpupack/internal/node"
 	"github.com/gpupack/gpupack/internal/node/health"
+	"github.com/gpupack/gpupack/pkg/gpu"
 	"github.com/gpupack/gpupack/pkg/nvml"
 )
 
@@ -28,4 +29,15 @@ func withoutUnreachable(state *node.State) (*node.State, map[string]*node.Proble
 		}
 	}
 	return &changed, missing
+}
+
+// noneReachable returns a problem only if every GPU lacks its node. While one can
+// be served the node is ready, or a rollout would stop at it.
+func noneReachable(state *node.State, missing map[string]*node.Problem) *node.Problem {
+	if len(missing) == 0 || slices.ContainsFunc(state.Machine.GPUs, func(g gpu.GPU) bool {
+		return !g.Lost && !state.Config.Hides(g) && missing[g.UUID] == nil
+	}) {
+		return nil
+	}
+	return missing[slices.Min(slices.Collect(maps.Keys(missing)))]
 }

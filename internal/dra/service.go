@@ -8,10 +8,8 @@ package dra
 import (
 	"context"
 	"errors"
-	"maps"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -93,8 +91,8 @@ func (s *service) Sync(ctx context.Context, state *node.State) node.Report {
 		}
 	case snapshot.SpecsErr != nil:
 		report.Problem = &node.Problem{Reason: "CDISpecFailed", Message: snapshot.SpecsErr.Error()}
-	case len(missing) > 0:
-		report.Problem = missing[slices.Min(slices.Collect(maps.Keys(missing)))]
+	case noneReachable(state, missing) != nil:
+		report.Problem = noneReachable(state, missing)
 	case !s.session.registered.Load():
 		report.Problem = &node.Problem{Reason: "NotRegistered", Message: "the kubelet has not registered the DRA driver"}
 	default:

@@ -53,8 +53,9 @@ type agent struct {
 	config    *config.Config
 	configErr error
 
-	triedDriver   bool
-	hookInstalled bool
+	delivery deliveryCheck
+
+	triedDriver bool
 	// idleSince is when a draining agent last saw something held.
 	idleSince time.Time
 }
@@ -185,7 +186,7 @@ func (a *agent) activate(ctx context.Context, state *State, record owner.Record)
 	}
 	problem, err := a.readHardware(ctx)
 	if problem == nil && err == nil {
-		problem = a.installHook()
+		problem = a.delivery.run(ctx, a.opts, a.mode, a.config, a.inventory)
 	}
 	if problem != nil {
 		a.inventory.withdrawAll(problem)

@@ -25,12 +25,6 @@ func (h *hookInstaller) install(opts *options) *Problem {
 	return nil
 }
 
-func (a *agent) installHook() *Problem {
-	h := hookInstaller{installed: a.hookInstalled}
-	defer func() { a.hookInstalled = h.installed }()
-	return h.install(a.opts)
-}
-
 // copyProgram is atomic: a container that starts meanwhile runs the old program
 // or the new, whole.
 func copyProgram(from, to string) error {

@@ -33,9 +33,11 @@ func (a *agent) tell(ctx context.Context, state *State, report *Report, problem 
 	a.monitor.Set(ready, &status)
 	a.notices.readiness(ctx, problem, ready.Message, true)
 	a.notices.faults(ctx, &status)
+	a.notices.warn(ctx, "GPUsNotIsolated", a.delivery.exposure())
 	if a.cluster != nil {
 		a.cluster.Publish(&publish.Publication{
-			Status: status, Ready: ready, Labels: a.labels(state), Timestamp: a.config != nil && !a.config.Flags.GFD.NoTimestamp,
+			Status: status, Ready: ready, Isolated: a.delivery.isolation,
+			Labels: a.labels(state), Timestamp: a.config != nil && !a.config.Flags.GFD.NoTimestamp,
 		})
 	}
 }

@@ -2,11 +2,14 @@ package prepare
 
 import (
 	"context"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -112,6 +115,10 @@ func (l *Ledger) writeSpec(ctx context.Context, claim *Claim) error {
 	if err := l.specs.write(claim.UID, spec); err != nil {
 		return fmt.Errorf("write the CDI spec: %w", err)
 	}
+	if l.specSources == nil {
+		l.specSources = map[types.UID]specSource{}
+	}
+	l.specSources[claim.UID] = specSource{common: l.digestOf(common), devices: spec.Devices}
 	step(ctx, "Wrote CDI spec")
 	return nil
 }
@@ -145,14 +152,51 @@ func fraction(share, total int64) string {
 	return strconv.FormatFloat(float64(share/catalog.ShareStep*scale/steps)/scale, 'f', digits, 64)
 }
 
-// renewSpecs writes again the specs that are missing or name another driver's
-// files. The runtime reads them whenever a container restarts.
+// renewSpecs writes again the specs that are missing or no longer match the
+// driver's files. The runtime reads them whenever a container restarts.
 func (l *Ledger) renewSpecs(ctx context.Context) {
+	var common specs.ContainerEdits
+	if common, l.specsErr = l.conditions.Hardware.CommonEdits(ctx); l.specsErr != nil {
+		return
+	}
+	maps.DeleteFunc(l.specSources, func(uid types.UID, _ specSource) bool { return l.claims[uid] == nil })
+	digest := l.digestOf(common)
 	for uid, claim := range l.claims {
-		if l.holds(claim) && l.specs.annotation(uid, annotationDriver) != l.machine.Driver.Version {
-			if err := l.writeSpec(ctx, claim); err != nil {
-				klog.FromContext(ctx).Error(err, "Cannot renew a CDI spec", "claim", claim.String())
-			}
+		if !l.holds(claim) || l.specIsCurrent(uid, digest) || !l.answers(claim) {
+			continue
+		}
+		if err := l.writeSpec(ctx, claim); err != nil {
+			klog.FromContext(ctx).V(2).Info("Cannot renew a CDI spec yet", "claim", claim.String(), "err", err)
 		}
 	}
+}
+
+// specSource is enough of a written spec to tell whether it still holds.
+type specSource struct {
+	common  [sha256.Size]byte
+	devices []specs.Device
+}
+
+// digestOf stands for the part that all specs share, which lists a hundred files.
+func (l *Ledger) digestOf(common specs.ContainerEdits) [sha256.Size]byte {
+	content, _ := json.Marshal(common) // Plain data cannot fail.
+	return sha256.Sum256(append(content, l.machine.Driver.Version...))
+}
+
+func (l *Ledger) specIsCurrent(uid types.UID, common [sha256.Size]byte) bool {
+	source, written := l.specSources[uid]
+	if _, err := os.Stat(l.specs.path(uid)); err != nil || !written || source.common != common {
+		return false
+	}
+	return !slices.ContainsFunc(source.devices, func(d specs.Device) bool {
+		return l.conditions.Hardware.CheckEdits(d.ContainerEdits) != nil
+	})
+}
+
+// answers reports whether a claim's GPUs can be asked without a long wait.
+func (l *Ledger) answers(claim *Claim) bool {
+	return !slices.ContainsFunc(claim.Grants, func(grant Grant) bool {
+		parent, ok := l.reachable(grant.GPU)
+		return !ok || parent.Stale
+	})
 }

@@ -50,6 +50,7 @@ type Hardware interface {
 	DestroyMIG(ctx context.Context, uuid string, profileID int, at gpu.Placement) error
 	CommonEdits(ctx context.Context) (specs.ContainerEdits, error)
 	DeviceEdits(ctx context.Context, device nvml.Device) (specs.ContainerEdits, error)
+	CheckEdits(edits specs.ContainerEdits) error
 }
 
 // Options says where a Ledger lives.
@@ -93,9 +94,9 @@ type Ledger struct {
 	conditions Conditions
 	// machine is that of the conditions, with the driver's later MIG changes.
 	machine *gpu.Machine
-	// specsDriver is the driver that the specs were last checked against, and
-	// specsErr why none can be written for the present one.
-	specsDriver gpu.Driver
+	// specSources is what each claim's spec was made of, and specsErr why none
+	// can be written at present.
+	specSources map[types.UID]specSource
 	specsErr    error
 	markers     *markers
 	// claims holds values that are replaced, never changed.
@@ -170,12 +171,7 @@ func (l *Ledger) Observe(ctx context.Context, conditions Conditions) {
 			klog.FromContext(ctx).V(2).Info("Cannot undo MIG changes yet", "err", err)
 		}
 	}
-	if l.machine.Driver != l.specsDriver {
-		if _, l.specsErr = conditions.Hardware.CommonEdits(ctx); l.specsErr == nil {
-			l.specsDriver = l.machine.Driver
-			l.renewSpecs(ctx)
-		}
-	}
+	l.renewSpecs(ctx)
 }
 
 func (l *Ledger) usable() error {
