@@ -29,6 +29,8 @@ type catalog struct {
 	// out holds the devices that are not handed out, by UUID. The value is nil
 	// for one with a fault.
 	out map[string]*node.Problem
+	// undeliverable is why a container that started now would not get its devices.
+	undeliverable *node.Problem
 }
 
 // resource is the devices of one extended resource.
@@ -90,19 +92,24 @@ func (c *catalog) add(offer *config.Offer) {
 	if _, out := c.out[offer.UUID()]; out {
 		health = pluginapi.Unhealthy
 	}
-	var topology *pluginapi.TopologyInfo
-	if offer.GPU.NUMANode != gpu.NoNUMANode {
-		topology = &pluginapi.TopologyInfo{Nodes: []*pluginapi.NUMANode{{ID: int64(offer.GPU.NUMANode)}}}
-	}
 	at := allocator.Device{GPU: offer.GPU.Index, Instance: allocator.WholeGPU}
 	if offer.MIG != nil {
 		at.Instance = offer.MIG.Index
 	}
 	for at.Replica = range max(offer.Replicas, 1) {
-		id := deviceID(offer, at.Replica)
-		r.listed = append(r.listed, &pluginapi.Device{ID: id, Health: health, Topology: topology})
-		r.byID[id], r.ids[at] = device{offer: offer, at: at}, id
+		listed := listedDevice(offer, at.Replica, health)
+		r.listed = append(r.listed, listed)
+		r.byID[listed.GetID()], r.ids[at] = device{offer: offer, at: at}, listed.GetID()
 	}
+}
+
+// listedDevice is one replica of an offer, as the kubelet is told of it.
+func listedDevice(offer *config.Offer, replica int, health string) *pluginapi.Device {
+	listed := &pluginapi.Device{ID: deviceID(offer, replica), Health: health}
+	if offer.GPU.NUMANode != gpu.NoNUMANode {
+		listed.Topology = &pluginapi.TopologyInfo{Nodes: []*pluginapi.NUMANode{{ID: int64(offer.GPU.NUMANode)}}}
+	}
+	return listed
 }
 
 func deviceID(offer *config.Offer, replica int) string {

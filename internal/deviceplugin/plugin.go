@@ -88,10 +88,17 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 		// are kept up while draining for the same reason.
 		p.delivery = prepareDelivery(ctx, p.delivery, state, p.env.CDIRoot)
 	}
+	var tooMany *node.Problem
 	offering := state.Role == node.Serving && state.Machine != nil
 	if offering {
-		current = newCatalog(p.catalog.Load(), state, p.delivery)
+		// The agent could not check its first config, and a new MIG layout can outgrow any.
+		if err := p.CheckConfig(state.Config, state.Machine); err != nil {
+			tooMany = &node.Problem{Reason: "TooManyDevices", Message: err.Error()}
+		} else {
+			current = newCatalog(p.catalog.Load(), state, p.delivery)
+		}
 	}
+	current.undeliverable = state.Undeliverable
 	p.catalog.Store(current)
 	unregistered := p.serve(ctx, current, p.wanted(current, state))
 
@@ -102,7 +109,7 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 		}
 		return report
 	}
-	report.Problem = cmp.Or(p.delivery.problem(), unregistered)
+	report.Problem = cmp.Or(tooMany, p.delivery.problem(), unregistered)
 	if len(current.resources) == 0 {
 		report.Note = "there is no device to offer"
 	}

@@ -43,7 +43,11 @@ func (s *server) GetDevicePluginOptions(context.Context, *pluginapi.Empty) (*plu
 // PreStartContainer is where the guard stands. An error here is retried, whereas
 // one from Allocate fails the pod, and a wait there stalls the whole kubelet.
 func (s *server) PreStartContainer(ctx context.Context, request *pluginapi.PreStartContainerRequest) (*pluginapi.PreStartContainerResponse, error) {
-	if err := s.guard.await(ctx, s.catalog.Load().machine, s.resource, request.GetDevicesIds()); err != nil {
+	current := s.catalog.Load()
+	if problem := current.undeliverable; problem != nil {
+		return nil, status.Errorf(codes.FailedPrecondition, "the container would not get its GPUs (%s); the node's GPUNode says why", problem.Reason)
+	}
+	if err := s.guard.await(ctx, current.machine, s.resource, request.GetDevicesIds()); err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
 	}
 	return &pluginapi.PreStartContainerResponse{}, nil

@@ -18,9 +18,11 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
+	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/dra/prepare"
 	"github.com/gpupack/gpupack/internal/node"
 	"github.com/gpupack/gpupack/pkg/allocator"
+	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
 // migManagerLabels mark a node whose MIG layout NVIDIA's MIG manager keeps.
@@ -180,3 +182,6 @@ func (s *service) Stop() {
 		s.session = nil
 	}
 }
+
+// CheckConfig implements [node.Service]. The DRA driver can serve under any config.
+func (*service) CheckConfig(*config.Config, *gpu.Machine) error { return nil }

@@ -160,6 +160,9 @@ func (a *agent) apiPods(ctx context.Context) (pods []corev1.Pod, known bool) {
 func (a *agent) loadConfig(ctx context.Context) {
 	var loaded *config.Config
 	loaded, a.configErr = a.opts.configs.Load(a.instructions.current.Config)
+	if machine := a.inventory.verdict.Machine; a.configErr == nil && loaded != a.config && machine != nil {
+		a.configErr = a.service.CheckConfig(loaded, machine)
+	}
 	a.notices.warn(ctx, "InvalidConfig", a.configErr)
 	if a.configErr == nil && loaded != a.config {
 		klog.FromContext(ctx).Info("Config loaded", "label", a.instructions.current.Config)
@@ -187,6 +190,7 @@ func (a *agent) activate(ctx context.Context, state *State, record owner.Record)
 	problem, err := a.readHardware(ctx)
 	if problem == nil && err == nil {
 		problem = a.delivery.run(ctx, a.opts, a.mode, a.config, a.inventory)
+		state.Undeliverable = problem
 	}
 	if problem != nil {
 		a.inventory.withdrawAll(problem)

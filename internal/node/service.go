@@ -25,6 +25,9 @@ type Service interface {
 	// When it returns, the service has stopped using the Hardware of earlier
 	// states. The context lasts as long as the agent.
 	Sync(ctx context.Context, state *State) Report
+	// CheckConfig says why the service could not serve the machine under a
+	// config. The agent then keeps the config that it has.
+	CheckConfig(cfg *config.Config, machine *gpu.Machine) error
 	// Stop closes the service's sockets. Running pods keep their GPUs.
 	Stop()
 }
@@ -63,6 +66,9 @@ type State struct {
 	// Faults says which devices must not be handed out. While Hardware is nil,
 	// every GPU has one.
 	Faults health.Faults
+	// Undeliverable is why the runtime would not give a container its GPUs, even
+	// those that it was allocated earlier.
+	Undeliverable *Problem
 
 	// Pods lists the pods that hold GPUs, through either protocol.
 	Pods []holders.Pod

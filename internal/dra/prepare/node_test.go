@@ -53,6 +53,8 @@ type testNode struct {
 	// api has the claims by name. Reading it fails with apiErr.
 	api    map[string]*resourceapi.ResourceClaim
 	apiErr error
+	// running has the names of the claims whose pods have processes.
+	running map[string]bool
 }
 
 func newNode(t *testing.T, machine string) *testNode {
@@ -71,6 +73,7 @@ func nodeIn(t *testing.T, dir string) *testNode {
 		events:     record.NewFakeRecorder(1000),
 		clock:      clocktesting.NewFakePassiveClock(time.Now()),
 		api:        map[string]*resourceapi.ResourceClaim{},
+		running:    map[string]bool{},
 	}
 	t.Cleanup(n.stop)
 	return n
@@ -108,6 +111,7 @@ func (n *testNode) start(inUse ...Ref) {
 	n.must(err)
 	n.Ledger, err = Open(n.t.Context(), Options{
 		Dir: n.path("state"), CDIRoot: n.path("cdi"), Pool: nodeName, BootID: bootID,
+		InUse:    func(claim types.NamespacedName, _ []types.UID) bool { return n.running[claim.Name] },
 		GetClaim: n.getClaim, Events: n.events, Node: &corev1.ObjectReference{Kind: "Node", Name: nodeName}, Clock: n.clock,
 	}, inUse)
 	n.must(err)
