@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -41,11 +42,14 @@ func (s *session) UnprepareResourceClaims(ctx context.Context, claims []kubeletp
 	for _, claim := range claims {
 		ref := prepare.Ref{Namespace: claim.Namespace, Name: claim.Name, UID: claim.UID}
 		// A runtime's helper may outlive its pod by a moment, and a refusal would
-		// cost the pod the kubelet's back-off. The result says more than the timeout.
-		_ = wait.PollUntilContextTimeout(ctx, exitInterval, exitPatience, true, func(context.Context) (bool, error) {
+		// cost the pod the kubelet's back-off.
+		timeout := wait.PollUntilContextTimeout(ctx, exitInterval, exitPatience, true, func(context.Context) (bool, error) {
 			results[claim.UID] = s.ledger.Unprepare(ctx, ref)
 			return !errors.Is(results[claim.UID], prepare.ErrInUse), nil
 		})
+		if timeout != nil {
+			s.env.Events.Eventf(s.env.Node, corev1.EventTypeWarning, "UnprepareDelayed", "Claim %s keeps its devices: %v", ref, prepare.ErrInUse)
+		}
 	}
 	return results, nil
 }

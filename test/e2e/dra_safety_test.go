@@ -13,7 +13,6 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	resourceapi "k8s.io/api/resource/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/internal/schema"
@@ -54,15 +53,17 @@ func TestDRAPrepareIsTheLastGuard(t *testing.T) {
 	}
 	e.wantUndisturbed(owner, sharer, good)
 
-	// A forced deletion frees the claim while its container still runs.
-	e.Must(e.node.Signal(t.Context(), owner, "STOP"))
-	e.Must(e.Kube.CoreV1().Pods(e.Namespace).Delete(t.Context(), "owner", metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))}))
+	// A forced deletion frees the claim while its container still runs, and within a
+	// minute the kubelet unprepares it.
+	defer watchForDoubleUse(e)()
+	release := e.forceDeleteStuck(owner)
+	e.WaitEvent(e.node.Name, "UnprepareDelayed")
+	e.force("third-user", "gpu-0", "")
+	e.wantRefusal("third-user", "exclusive")
+	e.wantUndisturbed(owner)
+	e.remove("third-user")
+	release()
 	e.wantGPUs(e.waitRetried("second-user"), 0)
-	containers, err := e.node.Containers(t.Context())
-	e.Must(err)
-	if slices.ContainsFunc(containers, func(c lab.Container) bool { return c.ID == owner.ID }) {
-		t.Error("the GPU went to a second container while the first still ran")
-	}
 
 	e.remove(append(slices.Collect(maps.Keys(refusals)), "sharer", "good")...)
 	e.waitNothingLeft()

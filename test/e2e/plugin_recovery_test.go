@@ -87,22 +87,18 @@ func TestPluginAndTheAPIServer(t *testing.T) {
 // times and no agent writes to the API server.
 func (e pluginEnv) waitQuiet() {
 	e.T.Helper()
-	// Each of the two agents asks the kubelet for its pods once in a pass.
 	const looks = 6
 	var (
 		writes map[string]float64
-		since  float64
+		since  int
 	)
+	passes := e.countPasses()
 	e.Eventually("the agents to stop writing", func(ctx context.Context) error {
 		now, err := e.agentWrites(ctx)
 		if err != nil {
 			return err
 		}
-		lists, err := e.samples(ctx, "/api/v1/nodes/"+e.node.Name+"/proxy/metrics", "kubelet_pod_resources_endpoint_requests_list")
-		if err != nil {
-			return err
-		}
-		looked := lists[`{server_api_version="v1"}`]
+		looked := passes()
 		if !maps.Equal(now, writes) {
 			writes, since = now, looked
 		}

@@ -178,7 +178,8 @@ func (s *soak) damageState(random *rand.Rand) {
 	}
 	signalAgents("STOP")
 	defer signalAgents("KILL")
-	files, err := n.files(ctx, stateDir+"/owner.json", stateDir+"/health.json", stateDir+"/instructions.json", checkpoints, markers, "/run/cdi/*.json")
+	files, err := n.files(ctx, stateDir+"/owner.json", stateDir+"/health.json", stateDir+"/instructions.json",
+		stateDir+"/holders-*.json", checkpoints, markers, "/run/cdi/*.json")
 	s.Must(err)
 	for _, file := range files {
 		if random.IntN(2) == 0 {

@@ -7,8 +7,6 @@ import (
 	"testing"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
@@ -43,16 +41,12 @@ func (b *bed) resumePlugin() {
 	b.WaitAllocatable(b.node.Node, schema.ResourceGPU, wholeGPUs)
 }
 
-func TestKubeletReusesGPUsAndFailsPodsAfterReboot(t *testing.T) {
+func TestKubeletFailsPodsAfterReboot(t *testing.T) {
 	t.Parallel()
 	b := newBed(t, lab.Need{Plugin: 1})
-	b.run(jobOf("old", "limit-4", stubborn, func(pod *corev1.Pod) { pod.Spec.TerminationGracePeriodSeconds = new(int64(60)) }))
-	b.load.endIf(true, func(*job, *corev1.Pod) bool { return true })
-	b.run(jobOf("new", "limit-4"))
-	b.wantCounts(check.Counts{Ran: 2, Reused: 1})
-
+	b.run(jobOf("before", "limit-4"))
 	b.reboot(b.node, 0)
-	b.wantCounts(check.Counts{Ran: 2, Reused: 1, FailedAfterReboot: 1})
+	b.wantCounts(check.Counts{Ran: 1, FailedAfterReboot: 1})
 }
 
 func TestKubeletRestartEndsPodWithInitGPUs(t *testing.T) {

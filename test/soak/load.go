@@ -74,7 +74,7 @@ func (l *load) endIf(forced bool, match func(*job, *corev1.Pod) bool) (n int) {
 func (l *load) end(j *job, forced bool) {
 	j.ending, j.forced = true, forced
 	for _, name := range j.pods {
-		l.checker.Deleting(name, forced)
+		l.checker.Deleting(name)
 	}
 }
 

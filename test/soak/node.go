@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/test/lab"
@@ -44,6 +45,8 @@ type node struct {
 	gpus []v1alpha1.GPUStatus
 	// watching is held from taking a look until it has been judged.
 	watching sync.Mutex
+	// lists counts the calls of PodResources List that were answered.
+	lists atomic.Int64
 }
 
 func newNode(ctx context.Context, n *lab.Node, namespace string, checker *check.Checker) (*node, error) {

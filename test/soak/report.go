@@ -28,7 +28,7 @@ func (r *report) format(s *soak) string {
 	fmt.Fprintf(table, "Failed at admission after a reboot\t%d\n", counts.FailedAfterReboot)
 	fmt.Fprintf(table, "Failed at admission after a kubelet's restart\t%d\n", counts.FailedAfterRestart)
 	fmt.Fprintf(table, "Failed at admission before they ran\t%d\n", counts.FailedUnstarted)
-	fmt.Fprintf(table, "Force-deleted, and their GPUs reused while they ran\t%d\n", counts.Reused)
+	fmt.Fprintf(table, "Calls of PodResources List by another program\t%d\n", s.lists())
 
 	fmt.Fprint(table, "\nFault\tTimes\n")
 	for _, name := range slices.Sorted(maps.Keys(s.injected)) {

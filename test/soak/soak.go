@@ -82,6 +82,7 @@ func start(e *lab.Env, violated func(error)) *soak {
 	e.T.Cleanup(func() { cancel(); workers.Wait() })
 	for _, n := range s.nodes {
 		workers.Go(func() { wait.UntilWithContext(ctx, n.watch, lookInterval) })
+		workers.Go(func() { wait.UntilWithContext(ctx, n.listPodResources, lookInterval) })
 	}
 	workers.Go(func() { wait.UntilWithContext(ctx, s.load.reconcile, loadInterval) })
 	return s
@@ -100,6 +101,9 @@ func run(e *lab.Env, p plan) {
 		for _, n := range s.nodes {
 			if err := n.panics(); err != nil {
 				e.T.Errorf("%v", err)
+			}
+			if n.lists.Load() == 0 {
+				e.T.Errorf("PodResources was never listed on %s", n.Name)
 			}
 		}
 	}()

@@ -182,3 +182,42 @@ func TestOrphansAreSwept(t *testing.T) {
 	n.wantEvent("OrphanReleased")
 	n.wantLayout("0:mig", "0:2g.20gb@4", "0:3g.40gb@0")
 }
+
+func TestNoClaimIsReleasedWhileItsPodRuns(t *testing.T) {
+	for name, release := range map[string]func(*testNode) error{
+		"unprepared": func(n *testNode) error { return n.Unprepare(n.t.Context(), refOf(claimFor("held"))) },
+		"allocated anew": func(n *testNode) error {
+			_, err := n.Prepare(n.t.Context(), claimFor("held", "gpu-1"))
+			return err
+		},
+		"swept": func(n *testNode) error {
+			n.must(n.Sweep(n.t.Context(), nil))
+			n.clock.SetTime(n.clock.Now().Add(orphanGrace))
+			if n.must(n.Sweep(n.t.Context(), nil)); len(n.Snapshot().Claims) > 0 {
+				return ErrInUse
+			}
+			return nil
+		},
+		"lost": func(n *testNode) error {
+			n.overwrite("state/claims/*", "")
+			n.start()
+			return n.Rebuild(n.t.Context())
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t, twoH100s)
+			n.prepare(claimFor("held", mig3g))
+			delete(n.api, "held")
+			n.running["held"] = true
+			if err := release(n); !errors.Is(err, ErrInUse) {
+				t.Fatalf("while its pod runs: got %v, want %v", err, ErrInUse)
+			}
+			n.wantRefusal(claimFor("next", mig3g), "")
+			n.wantLayout("0:mig", "0:3g.40gb@0")
+
+			n.running["held"] = false
+			n.must(release(n))
+			n.prepare(claimFor("next", mig3g))
+		})
+	}
+}

@@ -20,7 +20,7 @@ type given struct {
 	// instance is the ID of its MIG instance, if it is above zero.
 	instance int
 	told     int64
-	forced   bool
+	deleted  bool
 }
 
 func limit(gpus ...int) given { return given{Ask: Ask{Limit: true, GPUs: len(gpus)}, gpus: gpus} }
@@ -39,7 +39,7 @@ func (g given) with(change func(*given)) given {
 	return g
 }
 
-func forced(g *given)  { g.forced = true }
+func deleted(g *given) { g.deleted = true }
 func common(g *given)  { g.SharedClaim = "common" }
 func byLimit(g *given) { g.Limit = true }
 
@@ -70,8 +70,8 @@ func newChecker(pods ...given) (*Checker, *[]Invariant) {
 	})
 	for i, g := range pods {
 		c.Creating(fmt.Sprint(i), g.Ask)
-		if g.forced {
-			c.Deleting(fmt.Sprint(i), true)
+		if g.deleted {
+			c.Deleting(fmt.Sprint(i))
 		}
 	}
 	return c, &found
@@ -79,29 +79,26 @@ func newChecker(pods ...given) (*Checker, *[]Invariant) {
 
 func TestOneLook(t *testing.T) {
 	for name, test := range map[string]struct {
-		pods   []given
-		want   []Invariant
-		reused int
+		pods []given
+		want []Invariant
 	}{
-		"all apart":                    {pods: []given{limit(0), claim(1), slice(7), slice(8)}},
-		"shares that fill a GPU":       {pods: []given{share(0, 50), share(0, 30)}},
-		"one claim in two pods":        {pods: []given{claim(0).with(common), claim(0).with(common)}},
-		"one share in two pods":        {pods: []given{share(0, 50).with(common), share(0, 50).with(common)}},
-		"two limits":                   {pods: []given{limit(0, 1), limit(1)}, want: []Invariant{Exclusive}},
-		"a limit and a claim":          {pods: []given{limit(0), claim(0)}, want: []Invariant{Exclusive}},
-		"a claim and a share":          {pods: []given{claim(0), share(0, 1)}, want: []Invariant{Exclusive}},
-		"one slice twice":              {pods: []given{slice(7), slice(7)}, want: []Invariant{Exclusive}},
-		"a slice and a share":          {pods: []given{slice(7), share(2, 1)}, want: []Invariant{AsAsked, Exclusive}},
-		"shares past capacity":         {pods: []given{share(0, 30), share(0, 30), share(0, 30)}, want: []Invariant{WithinCapacity}},
-		"no GPU":                       {pods: []given{limit(0).with(func(g *given) { g.gpus = nil })}, want: []Invariant{AsAsked}},
-		"another amount":               {pods: []given{share(0, 30).with(func(g *given) { g.told = gi })}, want: []Invariant{AsAsked}},
-		"another profile":              {pods: []given{slice(7).with(func(g *given) { g.Profile = "3g.40gb" })}, want: []Invariant{AsAsked}},
-		"an instance that is gone":     {pods: []given{slice(9)}, want: []Invariant{AsAsked}},
-		"the kubelet reuses GPUs":      {pods: []given{limit(0, 1).with(forced), limit(0), limit(1)}, reused: 1},
-		"the kubelet reuses a slice":   {pods: []given{slice(7).with(byLimit), slice(7).with(byLimit).with(forced)}, reused: 1},
-		"a forced claim":               {pods: []given{claim(0).with(forced), claim(0)}, want: []Invariant{Exclusive}},
-		"a forced limit on a DRA node": {pods: []given{claim(0).with(byLimit).with(forced), claim(0).with(byLimit)}, want: []Invariant{Exclusive}},
-		"a forced limit and a claim":   {pods: []given{limit(0).with(forced), claim(0)}, want: []Invariant{Exclusive}},
+		"all apart":                {pods: []given{limit(0), claim(1), slice(7), slice(8)}},
+		"shares that fill a GPU":   {pods: []given{share(0, 50), share(0, 30)}},
+		"one claim in two pods":    {pods: []given{claim(0).with(common), claim(0).with(common)}},
+		"one share in two pods":    {pods: []given{share(0, 50).with(common), share(0, 50).with(common)}},
+		"two limits":               {pods: []given{limit(0, 1), limit(1)}, want: []Invariant{Exclusive}},
+		"a limit and a claim":      {pods: []given{limit(0), claim(0)}, want: []Invariant{Exclusive}},
+		"a claim and a share":      {pods: []given{claim(0), share(0, 1)}, want: []Invariant{Exclusive}},
+		"one slice twice":          {pods: []given{slice(7), slice(7)}, want: []Invariant{Exclusive}},
+		"a slice and a share":      {pods: []given{slice(7), share(2, 1)}, want: []Invariant{AsAsked, Exclusive}},
+		"shares past capacity":     {pods: []given{share(0, 30), share(0, 30), share(0, 30)}, want: []Invariant{WithinCapacity}},
+		"no GPU":                   {pods: []given{limit(0).with(func(g *given) { g.gpus = nil })}, want: []Invariant{AsAsked}},
+		"another amount":           {pods: []given{share(0, 30).with(func(g *given) { g.told = gi })}, want: []Invariant{AsAsked}},
+		"another profile":          {pods: []given{slice(7).with(func(g *given) { g.Profile = "3g.40gb" })}, want: []Invariant{AsAsked}},
+		"an instance that is gone": {pods: []given{slice(9)}, want: []Invariant{AsAsked}},
+		"a deleted limit":          {pods: []given{limit(0, 1).with(deleted), limit(0)}, want: []Invariant{Exclusive}},
+		"a deleted slice":          {pods: []given{slice(7).with(byLimit), slice(7).with(byLimit).with(deleted)}, want: []Invariant{Exclusive}},
+		"a deleted claim":          {pods: []given{claim(0).with(deleted), claim(0)}, want: []Invariant{Exclusive}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c, found := newChecker(test.pods...)
@@ -110,7 +107,7 @@ func TestOneLook(t *testing.T) {
 			if diff := cmp.Diff(test.want, *found); diff != "" {
 				t.Errorf("violations (-want +got):\n%s", diff)
 			}
-			if got, want := c.Counts(), (Counts{Ran: len(test.pods), Reused: test.reused}); got != want {
+			if got, want := c.Counts(), (Counts{Ran: len(test.pods)}); got != want {
 				t.Errorf("the counts are %+v, want %+v", got, want)
 			}
 		})
@@ -140,7 +137,7 @@ func TestWhatFollowsALook(t *testing.T) {
 		"an instance is remade":  {then: changed(func(l *Look) { l.GPUs[2].Instances[7] = Instance{"1g.10gb", "MIG-c"} }), want: []Invariant{Undisturbed}},
 		"a held GPU is sliced":   {then: changed(func(l *Look) { l.GPUs[0].MIGEnabled = true }), want: []Invariant{Undisturbed}},
 		"a running pod fails":    {then: func(c *Checker) { c.Failed("0", "") }, want: []Invariant{Undisturbed}},
-		"a pod is deleted":       {then: func(c *Checker) { c.Deleting("1", false); c.Observe(lookAt(pods[0])) }},
+		"a pod is deleted":       {then: func(c *Checker) { c.Deleting("1"); c.Observe(lookAt(pods[0])) }},
 		"a node reboots":         {then: func(c *Checker) { c.PoweredOff("n"); c.Observe(lookAt()) }},
 		"a limit is not let in":  {then: func(c *Checker) { c.PoweredOff("n"); c.Failed("0", "") }, counts: Counts{FailedAfterReboot: 1}},
 		"a claim is not let in":  {then: func(c *Checker) { c.PoweredOff("n"); c.Failed("1", "") }, want: []Invariant{Undisturbed}},

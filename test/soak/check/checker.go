@@ -51,9 +51,6 @@ type Counts struct {
 	FailedAfterRestart int
 	// FailedUnstarted counts the pods that it never admitted.
 	FailedUnstarted int
-	// Reused counts the force-deleted pods whose device-plugin GPU it gave to
-	// another pod while they still ran.
-	Reused int
 }
 
 // Checker is told what the soak does, and shown what the nodes have. It is safe
@@ -92,8 +89,8 @@ func (k kill) dooms(h holder) bool {
 type pod struct {
 	Ask
 
-	number                      int
-	ran, ending, forced, reused bool
+	number      int
+	ran, ending bool
 	// doomed is set if a restarted kubelet may refuse it, and refused once it has.
 	doomed, refused bool
 }
@@ -114,10 +111,10 @@ func (c *Checker) Creating(name string, ask Ask) {
 }
 
 // Deleting is called before a pod is deleted.
-func (c *Checker) Deleting(name string, forced bool) {
+func (c *Checker) Deleting(name string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.pods[name].ending, c.pods[name].forced = true, forced
+	c.pods[name].ending = true
 }
 
 // Failed is called for a pod that the kubelet has failed.
@@ -238,7 +235,7 @@ func (c *Checker) Observe(look *Look) {
 			c.checkDelivery(h)
 		}
 		now[h.ID] = first
-		if !h.pod.forced && (h.instance != first.instance || h.inMIGMode != first.inMIGMode) {
+		if h.instance != first.instance || h.inMIGMode != first.inMIGMode {
 			c.violated(Undisturbed, "the MIG state changed under %s: it had %+v and has %+v", h, first.instance, h.instance)
 		}
 	}
@@ -295,13 +292,6 @@ func (c *Checker) checkPair(gpu int, a, b holder) {
 	case a.tenant() == b.tenant():
 	case a.pod.ShareBytes != 0 && b.pod.ShareBytes != 0:
 	case a.isSlice() && b.isSlice() && a.instanceID != b.instanceID:
-	case a.fromPlugin() && b.fromPlugin() && (a.pod.forced || b.pod.forced):
-		for _, p := range []*pod{a.pod, b.pod} {
-			if p.forced && !p.reused {
-				p.reused = true
-				c.counts.Reused++
-			}
-		}
 	default:
 		c.violated(Exclusive, "%s and %s both have GPU %d", a, b, gpu)
 	}
