@@ -29,4 +29,11 @@ func TestGPUWithoutItsDeviceNodeIsWithdrawn(t *testing.T) {
 	if len(missing) != 1 || missing["unreachable"] == nil || len(got.Faults) != 1 || got.Faults.OfGPU("unreachable") == nil {
 		t.Errorf("got the problems %v and the faults %v, want one of each for the unreachable GPU", missing, got.Faults)
 	}
+	if problem := noneReachable(state, missing); problem != nil {
+		t.Errorf("beside a GPU that is well, the node has the problem %v", problem)
+	}
+	state.Config.Hide = []config.DeviceRef{"0"}
+	if problem := noneReachable(withoutUnreachable(state)); problem == nil {
+		t.Error("the node is ready with no GPU to give")
+	}
 }

@@ -48,7 +48,7 @@ func (c *deliveryCheck) run(ctx context.Context, opts *options, mode v1alpha1.Mo
 	if mode == v1alpha1.ModeDRA {
 		plugin.ListStrategies = config.ListStrategies{config.ListCDICRI}
 	}
-	if problem := checkStrategies(runtime, plugin.ListStrategies, plugin.PassDeviceSpecs, opts.cdiRoot); problem != nil {
+	if problem := runtime.CheckStrategies(plugin.ListStrategies, plugin.PassDeviceSpecs, opts.cdiRoot); problem != nil {
 		return (*Problem)(problem)
 	}
 	client := inv.client.Load()
@@ -66,34 +66,6 @@ func (c *deliveryCheck) run(ctx context.Context, opts *options, mode v1alpha1.Mo
 	}
 	c.findDeviceHooks(ctx, client, inv.gpus())
 	return (*Problem)(c.prover.Check(ctx, runtime, slices.Concat(common.Hooks, c.deviceHooks)))
-}
-
-// checkStrategies objects unless one of the strategies gets GPUs into a container.
-func checkStrategies(
-	runtime *containerruntime.Runtime, strategies config.ListStrategies, passDeviceSpecs bool, cdiRoot string,
-) *containerruntime.Problem {
-	var cdiOff *containerruntime.Problem
-	if strategies.Has(config.ListCDICRI, config.ListCDIAnnotations) {
-		if cdiOff = runtime.CheckCDIEnabled(); cdiOff == nil {
-			return runtime.CheckSpecDir(cdiRoot)
-		}
-	}
-	request := containerruntime.Request{
-		Variable:    strategies.Has(config.ListEnvVar),
-		Mounts:      strategies.Has(config.ListVolumeMounts),
-		Annotations: strategies.Has(config.ListCDIAnnotations),
-	}
-	switch {
-	case request == containerruntime.Request{}:
-		return cdiOff
-	case passDeviceSpecs && (request.Variable || request.Mounts):
-		return nil // Any runtime gives the device nodes, and an image may bring the driver.
-	}
-	ignored := runtime.CheckNVIDIARuntime(request)
-	if ignored != nil && cdiOff != nil {
-		return cdiOff // That is the easier one to fix.
-	}
-	return ignored
 }
 
 // findDeviceHooks asks for one GPU's hooks, as all have the same commands.

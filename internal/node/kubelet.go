@@ -4,7 +4,6 @@ import (
 	"context"
 	"net"
 	"path/filepath"
-	"slices"
 	"time"
 
 	"google.golang.org/grpc"
@@ -30,11 +29,4 @@ func Dial(socket string) (*grpc.ClientConn, error) {
 // DialPodResources returns a connection to the kubelet's PodResources service.
 func DialPodResources(kubeletRoot string) (*grpc.ClientConn, error) {
 	return Dial(filepath.Join(kubeletRoot, "pod-resources", "kubelet.sock"))
-}
-
-func appendNew[T comparable](list []T, item T) []T {
-	if slices.Contains(list, item) {
-		return list
-	}
-	return append(list, item)
 }

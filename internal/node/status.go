@@ -129,6 +129,13 @@ func (a *agent) summarizeGPUs(gpus []v1alpha1.GPUStatus, role Role) v1alpha1.Sum
 	return summary
 }
 
+func appendNew[T comparable](list []T, item T) []T {
+	if slices.Contains(list, item) {
+		return list
+	}
+	return append(list, item)
+}
+
 func countServed(gpus []v1alpha1.GPUStatus) int {
 	served := 0
 	for i := range gpus {

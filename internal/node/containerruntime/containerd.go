@@ -83,14 +83,11 @@ func askContainerd(ctx context.Context, socket string) (*containerdConfig, error
 	return config, nil
 }
 
-// CheckCDIEnabled objects if the runtime drops CDI devices, which containerd does
-// without a word.
-func (r *Runtime) CheckCDIEnabled() *Problem {
-	c := r.containerd
+// checkCDIEnabled objects if containerd drops CDI devices, which it does without
+// a word.
+func (c *containerdConfig) checkCDIEnabled() *Problem {
 	var state, fix string
 	switch {
-	case c == nil:
-		return nil
 	case c.EnableCDI != nil && !*c.EnableCDI:
 		table := "io.containerd.cri.v1.runtime"
 		if c.isVersion1() {
@@ -110,11 +107,11 @@ func (c *containerdConfig) isVersion1() bool {
 	return strings.HasPrefix(strings.TrimPrefix(c.version, "v"), "1.")
 }
 
-// CheckSpecDir objects if the runtime does not read the CDI specs in a folder,
+// checkSpecDir objects if the runtime does not read the CDI specs in a folder,
 // which is given as this process sees it.
-func (r *Runtime) CheckSpecDir(dir string) *Problem {
+func (r *Runtime) checkSpecDir(dir string) *Problem {
 	ours, err := os.Stat(dir)
-	if err != nil || r.containerd == nil || r.containerd.CDISpecDirs == nil {
+	if err != nil || r.containerd.CDISpecDirs == nil {
 		return nil //nolint:nilerr // The first spec makes the folder.
 	}
 	dirs := *r.containerd.CDISpecDirs

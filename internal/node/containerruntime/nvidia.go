@@ -59,35 +59,6 @@ func (n *nvidiaRuntime) howToRefuseVariable() string {
 	return fmt.Sprintf("set %s=false in the GPU Operator's toolkit.env, from which it writes %s", acceptVariableEnv, n.file)
 }
 
-// Request is the ways in which the device plugin asks NVIDIA's runtime for GPUs.
-type Request struct {
-	Variable, Mounts, Annotations bool
-}
-
-// CheckNVIDIARuntime objects if no handler of the runtime would answer a request.
-func (r *Runtime) CheckNVIDIARuntime(request Request) *Problem {
-	if r.containerd == nil {
-		return nil
-	}
-	why := "containerd has no handler that runs NVIDIA's container runtime"
-	handlers := r.containerd.Containerd.Runtimes
-	for _, name := range slices.Sorted(maps.Keys(handlers)) {
-		h := handlers[name]
-		if h.isPlain() {
-			continue
-		}
-		n := r.nvidiaRuntimeIn(filepath.Dir(h.Options.BinaryName))
-		// Without the file, the runtime may have been built to read another.
-		if !h.isNVIDIAs() || !n.found || n.err != nil ||
-			request.Annotations || request.Variable && n.AcceptsVariable || request.Mounts && n.AcceptsMounts {
-			return nil
-		}
-		why = n.file + " has NVIDIA's container runtime ignore it"
-	}
-	return &Problem{"DeviceListIgnored", fmt.Sprintf("pods would start without their GPUs under this deviceListStrategy: %s. "+
-		"Use cdi-cri, or configure that runtime", why)}
-}
-
 // Isolation says whether an unprivileged pod can take GPUs that it was not given.
 // No agent is told of such a pod, so only the runtime's config can stop it.
 func (r *Runtime) Isolation() metav1.Condition {

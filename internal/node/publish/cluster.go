@@ -161,8 +161,5 @@ func trimPod(object any) (any, error) {
 	for _, container := range pod.Spec.Containers {
 		trimmed.Spec.Containers = append(trimmed.Spec.Containers, corev1.Container{Name: container.Name})
 	}
-	for _, container := range pod.Spec.InitContainers {
-		trimmed.Spec.InitContainers = append(trimmed.Spec.InitContainers, corev1.Container{Resources: container.Resources})
-	}
 	return trimmed, nil
 }
