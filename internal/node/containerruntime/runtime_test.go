@@ -154,9 +154,9 @@ func TestContainerdIsAskedOnceInEachLife(t *testing.T) {
 func TestNoObjectionWithoutEvidence(t *testing.T) {
 	t.Parallel()
 	for name, parent := range map[string]string{
-		"CRI-O":              "/usr/bin/conmon -b /run/containers",
-		"Docker":             strings.Replace(shimCommand, "k8s.io", "moby", 1),
-		"a shell":            "bash -address /run/c.sock -namespace k8s.io",
+		"CRI-O":     "/usr/bin/conmon -b /run/containers",
+		"Docker":    strings.Replace(shimCommand, "k8s.io", "moby", 1),
+		"a shell":   "bash -address /run/c.sock -namespace k8s.io",
 		"no answer": strings.Replace(shimCommand, "c.sock", "other.sock", 1),
 	} {
 		t.Run(name, func(t *testing.T) {
