@@ -39,6 +39,10 @@ config:
     device-specs: |
       flags:
         plugin: {deviceListStrategy: envvar, passDeviceSpecs: true}
+    most-replicas: |
+      sharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 31003}]}}
+    too-many-replicas: |
+      sharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 31004}]}}
     broken: |
       flags: {deviceListStrategy: envvar}
 draDriver:
