@@ -101,10 +101,26 @@ func (o *operator) wantUndisturbed(before []lab.Container) {
 	}
 }
 
-// restart kills a container, and returns the one that the kubelet starts for it.
-func (o *operator) restart(old lab.Container) (restarted lab.Container) {
+func (o *operator) kill(c lab.Container) {
 	o.t.Helper()
-	o.Must(o.Node(old.Node).Signal(o.t.Context(), old, "KILL"))
+	o.Must(o.Node(c.Node).Signal(o.t.Context(), c, "KILL"))
+}
+
+// waitRestartHeldUp waits until the kubelet has failed to restart a container for want of a device plugin.
+func (o *operator) waitRestartHeldUp(c lab.Container) {
+	o.t.Helper()
+	o.Eventually(c.Pod+" to wait for a device plugin", func(ctx context.Context) error {
+		status, err := o.Kubectl(ctx, "get", "pod", c.Pod, "--namespace="+c.Namespace, "--output=jsonpath={.status.containerStatuses[0].state}")
+		if err == nil && !strings.Contains(status, "PreStartContainer") && !strings.Contains(status, "endpoint not found") {
+			return fmt.Errorf("its state is %s", status)
+		}
+		return err
+	})
+}
+
+// waitRestarted returns the container that the kubelet starts for one that was killed.
+func (o *operator) waitRestarted(old lab.Container) (restarted lab.Container) {
+	o.t.Helper()
 	o.Eventually("the restart of "+old.Pod, func(context.Context) error {
 		for _, restarted = range o.containers(o.Namespace) {
 			if restarted.PodUID == old.PodUID && restarted.ID != old.ID {

@@ -2,7 +2,6 @@ package release
 
 import (
 	"context"
-	"os"
 	"regexp"
 	"strings"
 	"testing"
@@ -15,10 +14,7 @@ import (
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/manual"
 	"github.com/gpupack/gpupack/test/scenario"
-	"github.com/gpupack/gpupack/test/standin"
 )
-
-const driverRoot = "/run/nvidia/driver"
 
 // shellCommand is what the lab's workload image has no shell for.
 var shellCommand = regexp.MustCompile(`(?m)^ *command: .*\n`)
@@ -73,19 +69,19 @@ func TestReadmeAndNotesOnLab(t *testing.T) {
 func TestWithoutReleaseOnLab(t *testing.T) {
 	o := newOperator(t)
 	node := o.Plugin[0]
-	o.installDriver(node)
+	scenario.InstallDriver(o.Env, node)
 	blocks := documented(t, "Without a Helm release")
 
 	// A lab node's own /usr is read-only, so its driver cannot be there.
 	plain := o.dir + "/dist/gpupack.yaml"
-	moved := replace(t, read(t, plain), `"--driver-root=/"`, `"--driver-root=`+driverRoot+`"`)
-	write(t, plain, replace(t, moved, `{path: "/",`, `{path: "`+driverRoot+`",`))
+	moved := replace(t, read(t, plain), `"--driver-root=/"`, `"--driver-root=`+scenario.DriverRoot+`"`)
+	write(t, plain, replace(t, moved, `{path: "/",`, `{path: "`+scenario.DriverRoot+`",`))
 	o.run(blocks[1])
 	o.WaitAllocatable(node, schema.ResourceGPU, 2)
 	first := o.Run("plain", lab.GPUs(1), lab.Packed, lab.OnNode(node))
 	scenario.WantDriver(o.Env, first)
 
-	o.setValues("{nvidiaDriverRoot: " + driverRoot + ", nodeSelector: {kubernetes.io/hostname: " + node.Name + "}}")
+	o.setValues("{nvidiaDriverRoot: " + scenario.DriverRoot + ", nodeSelector: {kubernetes.io/hostname: " + node.Name + "}}")
 	o.run(blocks[0] + "kubectl rollout status daemonset --namespace gpupack-system --timeout 2m")
 	o.wantUndisturbed([]lab.Container{first})
 }
@@ -107,13 +103,13 @@ func TestUnusualNodesOnLab(t *testing.T) {
 	for _, node := range moved {
 		o.Must(node.MoveKubeletRoot(t.Context(), kubeletRoot))
 		o.Must(node.SetLabel(t.Context(), "unusual", "yes"))
-		o.installDriver(node)
+		scenario.InstallDriver(o.Env, node)
 	}
 	o.Create(&nodev1.RuntimeClass{ObjectMeta: metav1.ObjectMeta{Name: "nvidia"}, Handler: "runc"})
 	o.setValues(`
 nodeSelector: {unusual: "yes"}
 kubeletRoot: ` + kubeletRoot + `
-nvidiaDriverRoot: ` + driverRoot + `
+nvidiaDriverRoot: ` + scenario.DriverRoot + `
 runtimeClassName: nvidia
 scheduler: {enabled: false}
 `)
@@ -133,14 +129,10 @@ scheduler: {enabled: false}
 
 	o.run("helm uninstall gpupack --namespace gpupack-system")
 	o.waitAgentsGone()
+	o.wantUndisturbed([]lab.Container{limit})
+	o.kill(limit)
+	o.waitRestartHeldUp(limit)
+	o.follow("Install the chart")
 	// The hook makes the files that this looks for.
-	scenario.WantDriver(o.Env, o.restart(limit))
-}
-
-func (o *operator) installDriver(node *lab.Node) {
-	o.t.Helper()
-	path, err := node.Path(o.t.Context(), driverRoot)
-	o.Must(err)
-	o.t.Cleanup(func() { must(o.t, os.RemoveAll(path)) })
-	o.Must(standin.Root(path).Build(o.t.Context()))
+	scenario.WantDriver(o.Env, o.waitRestarted(limit))
 }

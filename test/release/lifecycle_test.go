@@ -87,6 +87,8 @@ func TestLifecycleOnLab(t *testing.T) {
 	o.wantField(true)
 	o.waitImage("localhost/gpupack:" + version)
 	o.wantUndisturbed(before)
+	o.kill(first)
+	o.waitRestarted(first)
 	// The new programs hand out GPUs too: the waiting pod gets these.
 	o.DeletePods("first")
 	o.waitLoad(5, "")
@@ -98,7 +100,6 @@ func TestLifecycleOnLab(t *testing.T) {
 	o.waitLoad(4, corev1.DefaultSchedulerName)
 	o.waitAgentsGone()
 	o.wantUndisturbed(staying)
-	o.restart(staying[0])
 	o.wantNothingLeft()
 }
 
