@@ -334,7 +334,7 @@ func FuzzConfig(f *testing.F) {
 }
 
 func TestKeywordsInAnyCase(t *testing.T) {
-	const text = "Version: V1\nflags: {migStrategy: Mixed, deviceDiscoveryStrategy: NVML, plugin: " +
+	const text = "Version: V1\nflags: {migStrategy: ' Mixed ', deviceDiscoveryStrategy: NVML, plugin: " +
 		"{deviceListStrategy: [CDI-CRI], deviceIDStrategy: Index, sharedDevicesAllocationPolicy: Packed}}"
 	if diff := cmp.Diff(mustLoad(t, strings.ToLower(text)), mustLoad(t, text)); diff != "" {
 		t.Errorf("config (-lower +mixed):\n%s", diff)

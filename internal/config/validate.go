@@ -24,7 +24,8 @@ const (
 	maxResourceName = 63
 )
 
-// lowerKeywords lets the values that come from a fixed list be in any case.
+// lowerKeywords lets the values that come from a fixed list be in any case,
+// and have spaces around them.
 func (c *Config) lowerKeywords() {
 	f, p := &c.Flags, &c.Flags.Plugin
 	words := []*string{&c.Version, &f.DiscoveryStrategy, (*string)(&f.MIGStrategy), (*string)(&p.IDStrategy), (*string)(&p.SharedPolicy)}
@@ -33,7 +34,7 @@ func (c *Config) lowerKeywords() {
 		words = append(words, (*string)(&p.ListStrategies[i]))
 	}
 	for _, word := range words {
-		*word = strings.ToLower(*word)
+		*word = strings.ToLower(strings.TrimSpace(*word))
 	}
 }
 

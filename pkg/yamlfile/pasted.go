@@ -15,8 +15,8 @@ import (
 var (
 	comment     = regexp.MustCompile(`(^|[ \t])#.*`)
 	blockHeader = regexp.MustCompile(`(^|\s)[|>][-+0-9]*\s*$`)
-	// prose matches the typography that a name may have on purpose.
-	prose = regexp.MustCompile(`\pL’\pL|[\pL\pN] \p{Pd} `)
+	// prose matches the typography that a name may have on purpose, and the joiners of emoji.
+	prose = regexp.MustCompile(`\pL’\pL|[\pL\pN] \p{Pd} |[\p{So}\p{Sk}][\x{200d}\x{fe0f}]+`)
 )
 
 // checkCharacters refuses what web pages, chats and word processors put in
@@ -37,6 +37,9 @@ func checkCharacters(text string) error {
 		}
 		if strings.HasPrefix(content, "```") || strings.HasPrefix(content, "~~~") {
 			return fmt.Errorf("line %d: has a Markdown fence; remove the line", number)
+		}
+		if strings.HasPrefix(strings.TrimSpace(content), "// ") {
+			return fmt.Errorf("line %d: a comment begins with #, not //", number)
 		}
 		content = prose.ReplaceAllString(comment.ReplaceAllString(content, ""), " ")
 		if i := strings.IndexFunc(content, isPasted); i >= 0 {

@@ -87,8 +87,8 @@ func TestFormsOfOneFile(t *testing.T) {
 }
 
 func TestTextKeepsItsTypography(t *testing.T) {
-	got, err := decode("name: Zoë’s rack – left\nnotes: |\n  “a”\u00a0b\n\n  ```\ntags: [\"\\u00a0\", 4090]\n")
-	want := rack{Name: "Zoë’s rack – left", Notes: "“a”\u00a0b\n\n```\n", Tags: []string{"\u00a0", "4090"}}
+	got, err := decode("name: Zoë’s rack – 👩\u200d🔬\nnotes: |\n  “a”\u00a0b\n\n  ```\ntags: [\"\\u00a0\", 4090]\n")
+	want := rack{Name: "Zoë’s rack – 👩\u200d🔬", Notes: "“a”\u00a0b\n\n```\n", Tags: []string{"\u00a0", "4090"}}
 	if diff := cmp.Diff(want, got); err != nil || diff != "" {
 		t.Errorf("%v (-want +got):\n%s", err, diff)
 	}
@@ -114,6 +114,7 @@ func TestErrors(t *testing.T) {
 		"name: a\n# \x1b[0m":                       "line 2: has a pasted control character (U+001B)",
 		"name: a\non:\xa0true":                     "line 2: has a byte that is not UTF-8",
 		"\n```yaml\nname: a\n```":                  "line 2: has a Markdown fence",
+		"{\n  // ours\n  \"name\": \"a\"}":         "line 2: a comment begins with #",
 		"name: a\n~~~":                             "line 2: has a Markdown fence",
 		"\tname: a":                                "line 1: has a tab in the indentation",
 		"servers:\n\t- slot: 1":                    "line 2: has a tab in the indentation",

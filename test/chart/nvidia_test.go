@@ -110,7 +110,7 @@ devicePlugin: {config: {name: mine}}
 gfd: {nodeSelector: {a: b}}
 config: {hide: [0]}
 colour: red
-`
+` + "cdi:\n  nvidiaHookPath: null\n\u00a0\u00a0featureFlags: a\n"
 	theirs := nvidiaChart(t)
 	withStrays, err := helm(t, values, "template", "nvidia", theirs, "--namespace="+namespace, "--values=-")
 	if without, _ := helm(t, "", "template", "nvidia", theirs, "--namespace="+namespace); err != nil || withStrays != without {
@@ -128,5 +128,6 @@ colour: red
 		"- devicePlugin.config"+ignored+"It belongs at config.",
 		"- gfd.nodeSelector"+ignored+"It belongs at nodeSelector.",
 		"- config.hide"+ignored+"It belongs in a config file under config.map, as hide.",
+		`- \u00a0\u00a0featureFlags`+ignored+"It has a pasted character",
 		"- colour"+ignored+"Remove it")
 }

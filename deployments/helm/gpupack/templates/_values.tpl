@@ -91,7 +91,7 @@ list. The schema lets these through, since it could not say where they belong.
 {{- $name := append $path $key | join "." }}
 {{- $advice := get $notes $name | default (include "gpupack.values.home" (dict "index" $index "key" $key "value" $value)) }}
 {{- $faults = append $faults (printf "%s: There is no such value. NVIDIA's chart ignored this key too, so it has had no effect. %s"
-  (toJson $name | trimAll `"` | trunc 100) $advice) }}
+  (printf "%+q" $name | trimAll `"` | trunc 100) $advice) }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -113,6 +113,8 @@ list. The schema lets these through, since it could not say where they belong.
 {{- $advice := list }}
 {{- if eq .key (get .index.homes $homeKey) | and (contains "." .key) }}
 {{- $advice = list "Its dots must be levels of indentation." }}{{ $places = list }}
+{{- else if regexMatch "[^ -~]" .key }}
+{{- $advice = list "It has a pasted character, such as a no-break space. Type the line again." }}
 {{- end }}
 {{- with $places }}{{ $advice = append $advice (printf "It belongs %s." (join ", or " .)) }}{{ end }}
 {{- with $inside }}{{ $advice = append $advice (printf "At the top level of the values you can set %s." (join ", " .)) }}{{ end }}
