@@ -152,7 +152,13 @@ func labelledShare(node *corev1.Node, name corev1.ResourceName) int {
 		share = migShare(profile, unknownSlices)
 	}
 	replicas, _ := strconv.Atoi(node.Labels[labelReplicas]) // Zero when absent.
-	return share / max(replicas, 1)
+	return replicaShare(share, replicas)
+}
+
+// replicaShare divides a device's share among its replicas. Each counts for at
+// least the smallest share, or a node with very many would always look full.
+func replicaShare(device, replicas int) int {
+	return max(device/max(replicas, 1), min(device, 1))
 }
 
 // subtract takes what the pods hold from the offers.

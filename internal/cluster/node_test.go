@@ -107,6 +107,8 @@ func TestWhichGPUsAreFree(t *testing.T) {
 func TestCountedResources(t *testing.T) {
 	const mig = "nvidia.com/mig-3g.40gb"
 	replicas := func(status *v1alpha1.GPUNodeStatus) { status.GPUs[0].Replicas = 4 }
+	many := func(status *v1alpha1.GPUNodeStatus) { status.GPUs[0].Replicas = 2048 }
+	manyOfMIG := func(status *v1alpha1.GPUNodeStatus) { status.GPUs[0].MIGDevices[0].Replicas = 500 }
 	for name, test := range map[string]struct {
 		resource corev1.ResourceName
 		labels   map[string]string
@@ -119,6 +121,9 @@ func TestCountedResources(t *testing.T) {
 		"NVIDIA's MIG":      {resource: mig, share: 428},
 		"NVIDIA's replicas": {resource: "nvidia.com/gpu.shared", labels: map[string]string{"nvidia.com/gpu.replicas": "4"}, share: 250},
 		"NVIDIA's single":   {resource: schema.ResourceGPU, labels: map[string]string{"nvidia.com/gpu.product": "A100-MIG-1g.5gb"}, share: 142},
+		"many replicas":     {resource: schema.ResourceGPU, report: report(t, "model: T4\ncount: 1", v1alpha1.ModeDevicePlugin, many), share: 1},
+		"many of a slice":   {resource: mig, report: report(t, "model: H100-80GB\ncount: 1\ngpus: [{index: 0, mig: [3g.40gb]}]", v1alpha1.ModeDevicePlugin, manyOfMIG), share: 1},
+		"many of NVIDIA's":  {resource: schema.ResourceGPU, labels: map[string]string{"nvidia.com/gpu.replicas": "2048"}, share: 1},
 		"NVIDIA's NICs":     {resource: "nvidia.com/hostdev"},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -68,13 +68,13 @@ func NewReport(gpuNode *v1alpha1.GPUNode) (*Report, error) {
 func (r *Report) addOffers(g *v1alpha1.GPUStatus) {
 	for _, device := range g.MIGDevices {
 		if device.Resource != "" {
-			r.slotShares[corev1.ResourceName(device.Resource)] = migShare(device.Profile, int(g.MemorySlices)) / int(max(device.Replicas, 1))
+			r.slotShares[corev1.ResourceName(device.Resource)] = replicaShare(migShare(device.Profile, int(g.MemorySlices)), int(device.Replicas))
 		}
 	}
 	switch name := corev1.ResourceName(g.Resource); {
 	case name == "":
 	case g.Replicas > 1:
-		r.slotShares[name] = allocator.Whole / int(g.Replicas)
+		r.slotShares[name] = replicaShare(allocator.Whole, int(g.Replicas))
 	default:
 		r.whole[name] |= allocator.SetOf(int(g.Index))
 		for _, h := range g.Holders {
