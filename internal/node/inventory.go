@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"reflect"
@@ -26,6 +27,8 @@ type inventory struct {
 	retired *nvml.Client
 	// marked is the client that has been given the stored reset marks.
 	marked *nvml.Client
+	// links remembers the NVLinks for the next client.
+	links *linkStore
 	// outdated is set if the client's memory of the GPUs is from before a time
 	// in which another agent had them.
 	outdated bool
@@ -37,6 +40,8 @@ type inventory struct {
 	verdict health.Verdict
 	// unavailable is every GPU's fault while NVML cannot be used.
 	unavailable *health.Fault
+	// lastUnavailable is that of the pass before, so that a lasting problem keeps its age.
+	lastUnavailable *health.Fault
 }
 
 // configure makes the client that the config calls for. It does not open NVML.
@@ -49,7 +54,10 @@ func (inv *inventory) configure(ctx context.Context, cfg *config.Config) error {
 	if err != nil {
 		return err
 	}
-	inv.host, inv.outdated, inv.retired = host, false, inv.client.Swap(nvml.New(backend))
+	client := nvml.New(backend)
+	inv.links = newLinkStore(inv.opts.stateDir())
+	client.RestoreLinks(inv.links.load())
+	inv.host, inv.outdated, inv.retired = host, false, inv.client.Swap(client)
 	return nil
 }
 
@@ -91,17 +99,18 @@ func (inv *inventory) refresh(ctx context.Context, cfg *config.Config, operator 
 			client.RestoreResetMark(uuid, mark)
 		}
 	}
-	warn(errors.Join(bootErr, err))
+	warn(errors.Join(bootErr, err, inv.links.save(client.Links())))
 	if reflect.DeepEqual(verdict.Machine, inv.verdict.Machine) {
 		verdict.Machine = inv.verdict.Machine
 	}
-	inv.verdict, inv.events, inv.unavailable = verdict, nil, nil
+	inv.verdict, inv.events = verdict, nil
+	inv.lastUnavailable, inv.unavailable = inv.unavailable, nil
 	return nil
 }
 
 // withdrawAll gives every known GPU a fault, until the next refresh.
 func (inv *inventory) withdrawAll(problem *Problem) {
-	if inv.unavailable == nil {
+	if inv.unavailable = cmp.Or(inv.unavailable, inv.lastUnavailable); inv.unavailable == nil {
 		inv.unavailable = &health.Fault{Reason: health.ReasonDriverUnavailable, Since: time.Now().UTC().Truncate(time.Second)}
 	}
 	inv.unavailable.Message = problem.Message
@@ -148,7 +157,7 @@ func (inv *inventory) letGo() error {
 // forget drops what another owner may change meanwhile.
 func (inv *inventory) forget() {
 	inv.outdated = inv.outdated || inv.verdict.Machine != nil
-	inv.verdict, inv.events, inv.unavailable = health.Verdict{}, nil, nil
+	inv.verdict, inv.events, inv.unavailable, inv.lastUnavailable = health.Verdict{}, nil, nil, nil
 }
 
 func driverProblem(err error) *Problem {
@@ -158,6 +167,8 @@ func driverProblem(err error) *Problem {
 		problem.Reason = "NoDriver"
 	case errors.Is(err, nvml.ErrDriverMismatch):
 		problem.Reason = "DriverMismatch"
+	case errors.Is(err, nvml.ErrUnsupported):
+		problem.Reason = "Unsupported"
 	}
 	return problem
 }

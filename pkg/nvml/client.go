@@ -15,8 +15,6 @@ import (
 )
 
 const (
-	// defaultReadLimit is how long a GPU may take to answer before it is lost.
-	defaultReadLimit = 4 * time.Second
 	// changeLimit covers attaching to a GPU, changing MIG and finding a driver's
 	// files, which take seconds on hardware.
 	changeLimit = 30 * time.Second
@@ -26,39 +24,59 @@ const (
 	eventBuffer = 256
 )
 
+// timing is how patient a client is with a slow driver.
+type timing struct {
+	// poll is how long Discover waits before it makes do with an earlier reading.
+	poll time.Duration
+	// firstPoll and firstLinks are the same where there is no earlier reading.
+	firstPoll, firstLinks time.Duration
+	// stall is how long a read may go unanswered before other calls to its GPU
+	// fail at once.
+	stall time.Duration
+	// silence is how long before the GPU is lost. Working GPUs on a busy node
+	// have been seen to take 20 seconds.
+	silence time.Duration
+	sample  time.Duration
+}
+
+var defaultTiming = timing{
+	poll: 2 * time.Second, firstPoll: 10 * time.Second, firstLinks: 20 * time.Second,
+	stall: 4 * time.Second, silence: 30 * time.Second, sample: sampleInterval,
+}
+
 // Client reads and changes the GPUs of one machine. It is safe for concurrent
 // use.
 //
 // Discover opens NVML and leaves it open. While it is closed, any other method
 // that needs it opens it for that call alone.
 type Client struct {
-	backend   Backend
-	readLimit time.Duration
-	events    chan gpu.Event
-	resets    *resetDetector
+	backend Backend
+	timing  timing
+	events  chan gpu.Event
+	resets  *resetDetector
+	wiring  *wiring
 
 	// Lanes outlive sessions, because a hung call does.
 	systemLane *lane
 	editsLane  *lane
 	gpuLanes   [gpu.MaxGPUs]*lane
 
-	// turn is held to discover or close. It guards pcie, and writes to known.
+	// turn is held to discover or close. It guards writes to known.
 	turn    chan struct{}
 	session atomic.Pointer[session]
 	known   atomic.Pointer[[]reading]
-	pcie    map[pair]gpu.PCIeLevel
 }
 
 // New returns a client. It does not touch the driver.
 func New(backend Backend) *Client {
 	c := &Client{
 		backend:    backend,
-		readLimit:  defaultReadLimit,
+		timing:     defaultTiming,
 		events:     make(chan gpu.Event, eventBuffer),
 		systemLane: newLane(),
 		editsLane:  newLane(),
 		turn:       make(chan struct{}, 1),
-		pcie:       map[pair]gpu.PCIeLevel{},
+		wiring:     &wiring{links: Links{}, pcie: map[pair]gpu.PCIeLevel{}},
 	}
 	c.resets = newResetDetector(c.events)
 	c.known.Store(new([]reading))
@@ -116,6 +134,11 @@ func (c *Client) open(ctx context.Context) (*session, error) {
 		if err != nil {
 			return nil, err
 		}
+		s.systemPoller.lane = c.systemLane
+		for i := range s.gpuPollers {
+			s.gpuPollers[i].lane = c.gpuLanes[i]
+		}
+		s.links = c.startLinkReader(context.WithoutCancel(ctx), s)
 		s.watcher = c.watch(context.WithoutCancel(ctx), s)
 		c.session.Store(s)
 		return s, nil
@@ -146,7 +169,8 @@ func (c *Client) close(ctx context.Context) error {
 		return nil
 	}
 	s.closed.Store(true)
-	s.watcher.stop(c.readLimit)
+	s.links.stop(c.timing.stall)
+	s.watcher.stop(c.timing.stall)
 	lanes := append([]*lane{c.editsLane}, c.gpuLanes[:len(s.gpus)]...)
 	for _, l := range lanes {
 		_ = c.drain(ctx, l) // A hung call must not keep the other GPUs open.
@@ -164,7 +188,7 @@ func (c *Client) close(ctx context.Context) error {
 // drain waits for the call that is running in a lane, until it counts as hung.
 func (c *Client) drain(ctx context.Context, l *lane) error {
 	for {
-		err := l.enter(ctx, c.readLimit)
+		err := l.enter(ctx, c.timing.stall)
 		if err == nil {
 			l.leave()
 		}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 
@@ -15,63 +16,110 @@ import (
 // Discover returns the machine as it is now, and opens NVML if it is closed.
 // It is cheap enough to poll, and its results are equal while nothing changes.
 //
-// A GPU that fails, or does not answer within four seconds, is marked Lost and
-// keeps what was last known of it. An error concerns the driver as a whole.
+// A GPU that is slow is marked Stale, and keeps what was last known of it. It is
+// waited for once, for two seconds. One that fails, or is silent for 30 seconds,
+// is marked Lost. An error concerns the driver as a whole.
+//
+// The topology is read in the background, so it may follow a change some polls
+// later. A GPU in MIG mode keeps the links that it had before.
 func (c *Client) Discover(ctx context.Context) (*gpu.Machine, error) {
 	if err := c.lock(ctx); err != nil {
 		return nil, err
 	}
 	defer c.unlock()
-	return c.discover(ctx)
-}
-
-func (c *Client) discover(ctx context.Context) (*gpu.Machine, error) {
-	machine, err := c.readMachine(ctx)
-	if driverGone(err) {
-		if err := c.close(ctx); err != nil {
-			return nil, err
+	starting := len(*c.known.Load()) == 0
+	readings, err := c.discover(ctx)
+	if err != nil {
+		return nil, err
+	}
+	s := c.session.Load()
+	if firstRead := s.links.update(readings); firstRead != nil {
+		// GPUs offered without their links would be paired badly. Only a client
+		// that has nothing to serve yet can afford to wait long for those.
+		awaitClose(ctx, firstRead, c.timing.poll)
+		if starting && !c.wiring.covers(readings) {
+			awaitClose(ctx, firstRead, c.timing.firstLinks-c.timing.poll)
 		}
-		machine, err = c.readMachine(ctx)
 	}
-	return machine, explain(err)
-}
-
-func (c *Client) readMachine(ctx context.Context) (*gpu.Machine, error) {
-	s, err := c.open(ctx)
-	if err != nil {
-		return nil, err
-	}
-	sys, err := call(ctx, c.systemLane, c.readLimit, func() (system, error) { return readSystem(s.lib) })
-	if err != nil {
-		return nil, err
-	}
-	if sys != s.system {
-		return nil, fmt.Errorf("the driver or the number of GPUs changed: %w", gonvml.ERROR_UNINITIALIZED)
-	}
-	readings, err := c.readGPUs(ctx, s)
-	if err != nil {
-		return nil, err
-	}
-	c.known.Store(&readings)
-	c.measurePCIe(ctx, s, readings)
-
-	machine := &gpu.Machine{Driver: sys.driver, Topology: c.topology(readings)}
+	machine := &gpu.Machine{Driver: s.system.driver, Topology: c.wiring.topology(readings)}
 	for _, r := range readings {
 		machine.GPUs = append(machine.GPUs, r.gpu)
 	}
 	return machine, ctx.Err()
 }
 
-// readGPUs reads all GPUs at once, so that several hung ones cost one wait.
+// awaitClose waits for a channel to be closed, for at most the limit.
+func awaitClose(ctx context.Context, done <-chan struct{}, limit time.Duration) {
+	select {
+	case <-done:
+	case <-ctx.Done():
+	case <-time.After(limit):
+	}
+}
+
+func (c *Client) discover(ctx context.Context) ([]reading, error) {
+	readings, err := c.readMachine(ctx)
+	if driverGone(err) {
+		if err := c.close(ctx); err != nil {
+			return nil, err
+		}
+		readings, err = c.readMachine(ctx)
+	}
+	return readings, explain(err)
+}
+
+func (c *Client) readMachine(ctx context.Context) ([]reading, error) {
+	s, err := c.open(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.checkSystem(ctx, s); err != nil {
+		return nil, err
+	}
+	readings, err := c.readGPUs(ctx, s)
+	if err != nil {
+		return nil, err
+	}
+	c.known.Store(&readings)
+	return readings, nil
+}
+
+// checkSystem fails if the driver is no longer the one that the session began with.
+func (c *Client) checkSystem(ctx context.Context, s *session) error {
+	sys, _, err := s.systemPoller.poll(ctx, c.timing.poll, c.timing.stall, func() (system, error) {
+		if err := s.stillOpen(); err != nil {
+			return system{}, err
+		}
+		return readSystem(s.lib, c.systemLane.answered)
+	})
+	switch {
+	case errors.Is(err, errNoAnswerYet) && s.systemPoller.silence() < c.timing.silence:
+		return nil
+	case errors.Is(err, errNoAnswerYet):
+		return errHung
+	case err == nil && sys != s.system:
+		return fmt.Errorf("the driver or the number of GPUs changed: %w", gonvml.ERROR_UNINITIALIZED)
+	}
+	return err
+}
+
+// readGPUs reads all GPUs at once, so that several slow ones cost one wait.
 func (c *Client) readGPUs(ctx context.Context, s *session) ([]reading, error) {
+	known := *c.known.Load()
 	readings := make([]reading, len(s.gpus))
 	errs := make([]error, len(s.gpus))
 	var reads sync.WaitGroup
 	for i := range readings {
+		wait := c.timing.poll
+		if len(known) != len(readings) {
+			wait = c.timing.firstPoll
+		}
 		reads.Go(func() {
-			readings[i], errs[i] = call(ctx, c.gpuLanes[i], c.readLimit, func() (reading, error) {
+			var late bool
+			readings[i], late, errs[i] = s.gpuPollers[i].poll(ctx, wait, c.timing.stall, func() (reading, error) {
 				return c.readGPU(s, i)
 			})
+			readings[i].gpu.Stale = late
 		})
 	}
 	reads.Wait()
@@ -82,10 +130,15 @@ func (c *Client) readGPUs(ctx context.Context, s *session) ([]reading, error) {
 		if driverGone(err) {
 			return nil, err
 		}
-		if err != nil {
-			readings[i] = c.lastKnown(i, readings)
-			// A GPU in the middle of a slow MIG change is not lost.
-			readings[i].gpu.Lost = readings[i].gpu.Lost || !errors.Is(err, errBusy)
+		if err == nil {
+			continue
+		}
+		readings[i] = c.lastKnown(i, readings)
+		switch g := &readings[i].gpu; {
+		case !errors.Is(err, errNoAnswerYet):
+			g.Lost, g.Stale = true, false
+		case !g.Lost: // One that is lost stays as it is until it answers.
+			g.Lost, g.Stale = s.gpuPollers[i].silence() >= c.timing.silence, true
 		}
 	}
 	return readings, nil
@@ -97,11 +150,12 @@ func (c *Client) lastKnown(index int, current []reading) reading {
 	known := *c.known.Load()
 	if len(known) == len(current) {
 		last := known[index]
-		if !slices.ContainsFunc(current, func(r reading) bool { return r.gpu.UUID == last.gpu.UUID }) {
+		renumbered := func(r reading) bool { return r.gpu.UUID == last.gpu.UUID && r.gpu.UUID != "" }
+		if !slices.ContainsFunc(current, renumbered) {
 			return last
 		}
 	}
-	return reading{gpu: gpu.GPU{Index: index, Lost: true, NUMANode: gpu.NoNUMANode}}
+	return reading{gpu: gpu.GPU{Index: index, Lost: true, Stale: true, NUMANode: gpu.NoNUMANode}}
 }
 
 func (c *Client) readGPU(s *session, index int) (reading, error) {
@@ -110,7 +164,7 @@ func (c *Client) readGPU(s *session, index int) (reading, error) {
 		return reading{}, err
 	}
 	s.watcher.register(p)
-	r := reading{gpu: p.facts(), handle: p.handle, links: p.nvlinks()}
+	r := reading{gpu: p.facts(), handle: p.handle}
 	r.gpu.MIG = p.mig()
 	counters := p.counters()
 	r.gpu.Vitals = p.vitals(counters)

@@ -58,11 +58,6 @@ func TestDiscoverFollowsFaults(t *testing.T) {
 		"recovery":  {h100s("recovery: drain-and-reset"), func(m *gpu.Machine) { m.GPUs[1].Vitals.Recovery = gpu.RecoveryDrainAndReset }},
 		"no memory": {h100s("unsupported: [memory, ecc, events]"), func(m *gpu.Machine) { m.GPUs[1].MemoryBytes = 0 }},
 		"no MIG":    {h100s("unsupported: [mig]"), func(m *gpu.Machine) { m.GPUs[1].MIG = gpu.MIG{} }},
-		"dead links": {h100s("deadLinks: [0, 5]"), func(m *gpu.Machine) {
-			for _, other := range []int{0, 2, 3} {
-				m.Topology.Connect(1, other, gpu.Link{PCIe: gpu.PCIeNUMANode, NVLinks: 16, NVSwitch: true})
-			}
-		}},
 		"no NVLink": {h100s("unsupported: [nvlink]"), func(m *gpu.Machine) {
 			for _, other := range []int{0, 2, 3} {
 				m.Topology.Connect(1, other, gpu.Link{PCIe: gpu.PCIeNUMANode})
@@ -165,7 +160,8 @@ func TestHungGPU(t *testing.T) {
 	n := newNode(t, h100s(""))
 	want := n.discover()
 	must(t, n.Close())
-	n.SetReadLimit(300 * time.Millisecond)
+	n.SetPollWait(300 * time.Millisecond)
+	n.SetSilenceLimit(300 * time.Millisecond)
 	lost := func(gpu1 bool) func() bool {
 		return func() bool {
 			machine, err := n.Discover(t.Context())
@@ -178,11 +174,11 @@ func TestHungGPU(t *testing.T) {
 		eventually(t, "only the hung GPU is lost", lost(true))
 	}
 	equal(t, "what is kept of it", want.GPUs[1].UUID, n.discover().GPUs[1].UUID)
-	eventually(t, "only the hung call and the event watcher run", func() bool { return goroutines() == 2 })
+	eventually(t, "only the hung call and the readers of events and links run", func() bool { return goroutines() == 3 })
 	if err := n.SetMIGMode(t.Context(), want.GPUs[1].UUID, true); err == nil {
 		t.Error("SetMIGMode succeeded on the hung GPU")
 	}
-	must(t, n.SetMIGMode(t.Context(), want.GPUs[0].UUID, true))
+	eventually(t, "another GPU takes a change", func() bool { return n.SetMIGMode(t.Context(), want.GPUs[0].UUID, true) == nil })
 
 	n.edit(h100s(""))
 	eventually(t, "the GPU is back", lost(false))

@@ -3,6 +3,7 @@ package nvml
 import (
 	"context"
 	"math"
+	"slices"
 	"sync"
 	"time"
 
@@ -117,8 +118,8 @@ func (c *Client) deliver(ctx context.Context, s *session, w *watcher, data gonvm
 	if known {
 		// A reset from before this event must be reported before it, or it
 		// would pass for its cure. A GPU that cannot say is left to the poll.
-		_ = c.onGPU(ctx, s, source.index, c.readLimit, func(handle gonvml.Device) error {
-			p := probe{session: s, handle: handle}
+		_ = c.onGPU(ctx, s, source.index, c.timing.poll, func(handle gonvml.Device) error {
+			p := probe{session: s, index: source.index, handle: handle}
 			c.resets.observe(source.uuid, p.counters())
 			return nil
 		})
@@ -126,6 +127,9 @@ func (c *Client) deliver(ctx context.Context, s *session, w *watcher, data gonvm
 	event := gpu.Event{Kind: gpu.EventChanged, UUID: source.uuid, GPUInstanceID: gpu.WholeGPU}
 	if data.EventType == gonvml.EventTypeXidCriticalError {
 		event.Kind, event.XID = gpu.EventXID, int(data.EventData)
+		if known && slices.Contains(linkXIDs, event.XID) {
+			s.links.readAgain(source.uuid)
+		}
 		if data.GpuInstanceId != math.MaxUint32 {
 			event.GPUInstanceID = int(data.GpuInstanceId)
 		}

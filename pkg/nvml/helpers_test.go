@@ -68,7 +68,8 @@ func (n *node) process() *node { return n.processOn(n.backend()) }
 
 func (n *node) processOn(backend nvml.Backend) *node {
 	other := &node{Client: nvml.New(backend), t: n.t, dir: n.dir}
-	other.SetReadLimit(patience)
+	other.SetPollWait(patience)
+	other.SetSilenceLimit(patience)
 	n.t.Cleanup(func() { must(n.t, other.Close()) })
 	return other
 }
@@ -83,6 +84,16 @@ func (n *node) discover() *gpu.Machine {
 	n.t.Helper()
 	machine, err := n.Discover(n.t.Context())
 	must(n.t, err)
+	return machine
+}
+
+// await polls until the machine meets a condition.
+func (n *node) await(what string, holds func(*gpu.Machine) bool) (machine *gpu.Machine) {
+	n.t.Helper()
+	eventually(n.t, what, func() bool {
+		machine = n.discover()
+		return holds(machine)
+	})
 	return machine
 }
 

@@ -17,42 +17,61 @@ var (
 // returned. A hung GPU thus costs one thread, however often it is asked.
 type lane struct {
 	turn chan struct{}
-	// deadline is that of the running call, and nil when there is none.
-	deadline atomic.Pointer[time.Time]
+	// running is nil when there is no call.
+	running atomic.Pointer[progress]
+}
+
+// progress is when a running call began or last had an answer from the driver,
+// and for how long it may go without one.
+type progress struct {
+	heard time.Time
+	limit time.Duration
 }
 
 func newLane() *lane {
 	return &lane{turn: make(chan struct{}, 1)}
 }
 
-func (l *lane) hung() bool {
-	deadline := l.deadline.Load()
-	return deadline != nil && time.Now().After(*deadline)
+// silence returns for how long the running call has had no answer.
+func (l *lane) silence() time.Duration {
+	if p := l.running.Load(); p != nil {
+		return time.Since(p.heard)
+	}
+	return 0
 }
 
-// enter waits for the running call, if that is still within its time.
+// answered is how the running call says that it is slow, and not hung.
+func (l *lane) answered() {
+	l.running.Store(&progress{heard: time.Now(), limit: l.running.Load().limit})
+}
+
+// enter waits for the running call, until that counts as hung.
 func (l *lane) enter(ctx context.Context, limit time.Duration) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
-	if l.hung() {
-		return errHung
-	}
-	select {
-	case l.turn <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(limit):
-		if l.hung() {
-			return errHung
+	for deadline := time.Now().Add(limit); ctx.Err() == nil; {
+		wait := time.Until(deadline)
+		if p := l.running.Load(); p != nil {
+			left := p.limit - time.Since(p.heard)
+			if left <= 0 {
+				return errHung
+			}
+			wait = min(wait, left)
 		}
-		return errBusy
+		if wait <= 0 {
+			return errBusy
+		}
+		select {
+		case l.turn <- struct{}{}:
+			l.running.Store(&progress{heard: time.Now(), limit: limit})
+			return nil
+		case <-ctx.Done():
+		case <-time.After(wait):
+		}
 	}
+	return ctx.Err()
 }
 
 func (l *lane) leave() {
-	l.deadline.Store(nil)
+	l.running.Store(nil)
 	<-l.turn
 }
 
@@ -68,7 +87,6 @@ func call[T any](ctx context.Context, l *lane, limit time.Duration, fn func() (T
 		err   error
 	}
 	done := make(chan result, 1)
-	l.deadline.Store(new(time.Now().Add(limit)))
 	go func() {
 		value, err := fn()
 		l.leave()

@@ -3,123 +3,135 @@ package nvml
 import (
 	"context"
 	"errors"
-	"fmt"
+	"slices"
 
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
-
-	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// linkEnd is where an NVLink leads: a switch, or the device at a PCI address.
-type linkEnd struct {
-	isSwitch bool
-	address  string
+var errPastLastLink = errors.New("the GPU has no such link")
+
+// A linkQuery is one reading of a GPU's NVLinks.
+type linkQuery struct {
+	*linkReader
+	of reading
+	// known is the earlier reading, which stands in for what cannot be read.
+	known []LinkEnd
+	// free is set for a first reading, which the budget does not hold back.
+	free bool
+
+	// count is one more than the last link that the GPU answered for.
+	count int
+	// failed is set if a call may succeed when it is tried again.
+	failed bool
 }
 
-// nvlinks counts a GPU's working NVLinks by where they lead.
-type nvlinks map[linkEnd]int
-
-// pair names two GPUs by UUID, in either order.
-type pair [2]string
-
-func pairOf(a, b reading) pair {
-	return pair{min(a.gpu.UUID, b.gpu.UUID), max(a.gpu.UUID, b.gpu.UUID)}
+func endAt(ends []LinkEnd, link int) LinkEnd {
+	if link < len(ends) {
+		return ends[link]
+	}
+	return linkDown
 }
 
-// pciAddress is in the form of sysfs. A GPU is always function 0 of its device.
-func pciAddress(info gonvml.PciInfo) string {
-	return fmt.Sprintf("%04x:%02x:%02x.0", info.Domain, info.Bus, info.Device)
+func countUp(ends []LinkEnd) int {
+	return len(slices.DeleteFunc(slices.Clone(ends), func(end LinkEnd) bool { return end == linkDown }))
 }
 
-func (p *probe) nvlinks() nvlinks {
-	if !p.has.nvlink {
-		return nil
-	}
-	failures := p.failures
-	links := nvlinks{}
-	for link := range gonvml.NVLINK_MAX_LINKS {
-		state, code := p.handle.GetNvLinkState(link)
-		if code == gonvml.ERROR_INVALID_ARGUMENT {
-			break // Past this GPU's last link.
+func (q *linkQuery) all(ctx context.Context) ([]LinkEnd, error) {
+	ends := []LinkEnd{}
+	for link := 0; q.has.nvlink && link < gonvml.NVLINK_MAX_LINKS; link++ {
+		end, err := q.end(ctx, link)
+		if errors.Is(err, errPastLastLink) {
+			break
 		}
-		if !p.ok(code) || state != gonvml.FEATURE_ENABLED {
-			continue
+		if err != nil {
+			return nil, err
 		}
-		if end, ok := p.linkEnd(link); ok {
-			links[end]++
+		if ends = append(ends, end); end != linkDown {
+			q.count = link + 1
 		}
 	}
-	if p.failures == failures || p.cache.links == nil {
-		p.cache.links = links
-	}
-	return p.cache.links
+	return ends[:q.count], nil
 }
 
-func (p *probe) linkEnd(link int) (linkEnd, bool) {
-	if end, ok := p.cache.remotes[link]; ok {
-		return end, true
+// end returns where a link leads now.
+func (q *linkQuery) end(ctx context.Context, link int) (LinkEnd, error) {
+	known := endAt(q.known, link)
+	if err := q.awaitTurn(ctx); err != nil {
+		return linkDown, err
 	}
-	var end linkEnd
-	if p.has.nvlinkRemoteType {
-		kind, code := p.handle.GetNvLinkRemoteDeviceType(link)
-		if !p.ok(code) && !unavailable(code) {
-			return end, false
-		}
-		end.isSwitch = code == gonvml.SUCCESS && kind == gonvml.NVLINK_DEVICE_TYPE_SWITCH
+	state, code := q.of.handle.GetNvLinkState(link)
+	switch {
+	case code == gonvml.SUCCESS:
+		q.count = link + 1
+	case !unavailable(code):
+		q.failed = true
+		return known, nil
 	}
-	if !end.isSwitch {
-		info, code := p.handle.GetNvLinkRemotePciInfo(link)
-		if !p.ok(code) {
-			return end, false
-		}
-		end.address = pciAddress(info)
+	switch up := code == gonvml.SUCCESS && state == gonvml.FEATURE_ENABLED; {
+	case up && known != linkDown && q.verified[q.of.gpu.UUID]:
+		return known, nil
+	case up:
+		return q.remoteEnd(ctx, link)
+	case known != linkDown && q.hiddenByMIG(known):
+		return known, nil
+	case code == gonvml.ERROR_INVALID_ARGUMENT:
+		return linkDown, errPastLastLink
 	}
-	p.cache.remotes[link] = end
-	return end, true
+	return linkDown, nil
 }
 
-var pcieLevels = map[gonvml.GpuTopologyLevel]gpu.PCIeLevel{
-	gonvml.TOPOLOGY_INTERNAL:   gpu.PCIeSameBoard,
-	gonvml.TOPOLOGY_SINGLE:     gpu.PCIeSingleBridge,
-	gonvml.TOPOLOGY_MULTIPLE:   gpu.PCIeSeveralBridges,
-	gonvml.TOPOLOGY_HOSTBRIDGE: gpu.PCIeHostBridge,
-	gonvml.TOPOLOGY_NODE:       gpu.PCIeNUMANode,
-	gonvml.TOPOLOGY_SYSTEM:     gpu.PCIeSystem,
-}
-
-// measurePCIe finds the level of each pair of working GPUs, once a session.
-func (c *Client) measurePCIe(ctx context.Context, s *session, readings []reading) {
-	for i, a := range readings {
-		for _, b := range readings[i+1:] {
-			key := pairOf(a, b)
-			if a.gpu.Lost || b.gpu.Lost || s.measured[key] {
-				continue
-			}
-			level, err := call(ctx, c.gpuLanes[i], c.readLimit, func() (gpu.PCIeLevel, error) {
-				level, code := a.handle.GetTopologyCommonAncestor(b.handle)
-				if unavailable(code) {
-					return gpu.PCIeUnknown, nil
-				}
-				return pcieLevels[level], check("read the PCIe level", code)
-			})
-			if err == nil {
-				c.pcie[key], s.measured[key] = level, true
-			} else if errors.Is(err, errHung) || errors.Is(err, errBusy) {
-				return // One wait is enough. The next poll finds out which GPU it was.
-			}
+func (q *linkQuery) remoteEnd(ctx context.Context, link int) (LinkEnd, error) {
+	if q.has.nvlinkRemoteType {
+		if err := q.awaitTurn(ctx); err != nil {
+			return linkDown, err
+		}
+		kind, code := q.of.handle.GetNvLinkRemoteDeviceType(link)
+		if code == gonvml.SUCCESS && kind == gonvml.NVLINK_DEVICE_TYPE_SWITCH {
+			return linkToSwitch, nil
+		}
+		if code != gonvml.SUCCESS && !unavailable(code) {
+			q.failed = true
+			return endAt(q.known, link), nil
 		}
 	}
+	if err := q.awaitTurn(ctx); err != nil {
+		return linkDown, err
+	}
+	info, code := q.of.handle.GetNvLinkRemotePciInfo(link)
+	if code != gonvml.SUCCESS {
+		q.failed = q.failed || !unavailable(code)
+		return endAt(q.known, link), nil
+	}
+	return LinkEnd(pciAddress(info)), nil
 }
 
-func (c *Client) topology(readings []reading) gpu.Topology {
-	topology := gpu.NewTopology(len(readings))
-	for i, a := range readings {
-		for j, b := range readings[:i] {
-			// A link works only if both of its ends say so.
-			direct := min(a.links[linkEnd{address: b.gpu.PCI.Address}], b.links[linkEnd{address: a.gpu.PCI.Address}])
-			switched := min(a.links[linkEnd{isSwitch: true}], b.links[linkEnd{isSwitch: true}])
-			topology.Connect(i, j, gpu.Link{PCIe: c.pcie[pairOf(a, b)], NVLinks: direct + switched, NVSwitch: switched > 0})
+// awaitTurn comes before each link call. It refuses while any GPU is slow: the
+// call would wait for that one, and on hardware hold up the others meanwhile.
+func (q *linkQuery) awaitTurn(ctx context.Context) error {
+	anySlow := func() bool { return slices.ContainsFunc(q.readings(), func(g reading) bool { return g.gpu.Stale }) }
+	if !q.free && !anySlow() {
+		if err := q.budget.Wait(ctx); err != nil {
+			return err
 		}
 	}
-	return topology
+	if anySlow() {
+		return errBusy
+	}
+	return ctx.Err()
+}
+
+// hiddenByMIG reports whether either end of a link is in MIG mode, which turns
+// the link off and leaves the wiring as it is. The mode may be newer than the
+// last poll.
+func (q *linkQuery) hiddenByMIG(end LinkEnd) bool {
+	return slices.ContainsFunc(q.readings(), func(g reading) bool {
+		if g.gpu.UUID != q.of.gpu.UUID && LinkEnd(g.gpu.PCI.Address) != end {
+			return false
+		}
+		if g.gpu.MIG.Enabled || !g.gpu.MIG.Capable || !g.answers() {
+			return g.gpu.MIG.Enabled
+		}
+		mode, _, code := g.handle.GetMigMode()
+		return code == gonvml.SUCCESS && mode == gonvml.DEVICE_MIG_ENABLE
+	})
 }

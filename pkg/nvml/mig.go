@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/NVIDIA/go-nvlib/pkg/nvlib/device"
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 
 	"github.com/gpupack/gpupack/pkg/gpu"
@@ -79,14 +80,9 @@ func (p *probe) profiles() []migProfile {
 	total := cmp.Or(uint64(p.facts().MemoryBytes), largest)
 	profiles := []migProfile{}
 	for kind, info := range infos {
-		named, err := p.nvlib.NewMigProfile(kind, gonvml.COMPUTE_INSTANCE_PROFILE_1_SLICE,
-			gonvml.COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED, info.MemorySizeMB, total)
-		if err != nil {
-			continue // A kind that has no name yet.
+		if name, err := p.profileName(kind, info.MemorySizeMB, total); err == nil {
+			profiles = append(profiles, p.profile(name, info))
 		}
-		name := named.GetInfo()
-		name.C = name.G
-		profiles = append(profiles, p.profile(name.String(), info))
 	}
 	slices.SortFunc(profiles, func(a, b migProfile) int {
 		return cmp.Or(cmp.Compare(a.ComputeSlices, b.ComputeSlices),
@@ -96,6 +92,21 @@ func (p *probe) profiles() []migProfile {
 		p.cache.profiles = profiles
 	}
 	return profiles
+}
+
+func (p *probe) profileName(kind int, mebibytes, gpuBytes uint64) (string, error) {
+	if kind == gonvml.GPU_INSTANCE_PROFILE_3_SLICE_GFX { // go-nvlib has no name for it.
+		name, err := p.profileName(gonvml.GPU_INSTANCE_PROFILE_3_SLICE, mebibytes, gpuBytes)
+		return name + "+" + device.AttributeGraphics, err
+	}
+	named, err := p.nvlib.NewMigProfile(kind, gonvml.COMPUTE_INSTANCE_PROFILE_1_SLICE,
+		gonvml.COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED, mebibytes, gpuBytes)
+	if err != nil {
+		return "", err
+	}
+	name := named.GetInfo()
+	name.C = name.G
+	return name.String(), nil
 }
 
 func (p *probe) profile(name string, info gonvml.GpuInstanceProfileInfo) migProfile {

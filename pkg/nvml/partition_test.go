@@ -108,7 +108,7 @@ func TestCreateAndDestroyMIG(t *testing.T) {
 		}
 	}
 	equal(t, "instances", []gpu.MIGInstance{large, small}, n.discover().GPUs[1].MIG.Instances)
-	equal(t, "as another process sees them", n.discover(), n.process().discover())
+	equal(t, "as another process sees them", n.discover().GPUs, n.process().discover().GPUs)
 
 	if err := n.SetMIGMode(t.Context(), uuid, false); !errors.Is(err, nvml.ErrInUse) {
 		t.Errorf("leaving MIG mode with instances: %v", err)

@@ -10,8 +10,12 @@ import (
 type reading struct {
 	gpu    gpu.GPU
 	handle gonvml.Device
-	links  nvlinks
 }
+
+// answers reports whether the GPU can be called without a long wait.
+func (r reading) answers() bool { return !r.gpu.Lost && !r.gpu.Stale }
+
+func (r reading) reportsLinks() bool { return r.answers() && !r.gpu.MIG.Enabled }
 
 // gpuCache holds what need not be asked twice, and the last answers to what
 // must, which stand in when a call fails.
@@ -23,14 +27,12 @@ type gpuCache struct {
 	// facts and profiles are read again when the MIG mode changes.
 	facts    *gpu.GPU
 	profiles []migProfile
-	remotes  map[int]linkEnd
 
-	links     nvlinks
 	instances []gpu.MIGInstance
 	vitals    gpu.Vitals
 	clique    string
 	// These tell an empty reading from none.
-	instancesRead, eccRead, rowRemapRead bool
+	instancesRead, eccRead, rowRemapRead, sramRead bool
 }
 
 // A probe is one turn in a GPU's lane. Most of what it asks is optional, so it
@@ -58,9 +60,10 @@ func (s *session) probe(index int) (*probe, error) {
 	if err := check("read the GPU's UUID", code); err != nil {
 		return nil, err
 	}
+	s.gpuPollers[index].lane.answered()
 	p := &probe{session: s, index: index, uuid: uuid, handle: handle, cache: &s.gpus[index]}
 	if p.cache.uuid != uuid {
-		*p.cache = gpuCache{uuid: uuid, remotes: map[int]linkEnd{}}
+		*p.cache = gpuCache{uuid: uuid}
 	}
 	p.readMIGMode()
 	return p, p.fatal
@@ -68,6 +71,7 @@ func (s *session) probe(index int) (*probe, error) {
 
 // ok reports whether a call succeeded, and notes why if it did not.
 func (p *probe) ok(code gonvml.Return) bool {
+	p.gpuPollers[p.index].lane.answered()
 	switch {
 	case code == gonvml.SUCCESS:
 		return true
@@ -113,6 +117,10 @@ func (p *probe) facts() gpu.GPU {
 	}
 	if info, code := p.handle.GetPciInfo(); p.ok(code) {
 		g.PCI, g.NUMANode = p.backend.Locate(pciAddress(info))
+	}
+	if p.has.virtualization {
+		mode, code := p.handle.GetVirtualizationMode()
+		g.Virtual = p.ok(code) && mode == gonvml.GPU_VIRTUALIZATION_MODE_VGPU
 	}
 	p.readNames(&g)
 	if p.failures == failures {

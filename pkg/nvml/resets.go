@@ -6,12 +6,19 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
+// continues reports whether the driver has kept the GPU started since an earlier
+// reading. If not, the counts may have begun again with nothing mended.
+func (c counters) continues(before counters) bool {
+	return c.session == before.session || c.persistent && before.persistent
+}
+
 // resetSince reports whether only a reset explains the step from before to c.
 func (c counters) resetSince(before counters) bool {
 	fell := func(from, to *uint64) bool { return from != nil && to != nil && *to < *from }
-	wantedReset := before.recovery == gpu.RecoveryReset || before.recovery == gpu.RecoveryDrainAndReset
-	return fell(before.energy, c.energy) || fell(before.uncorrectableECC, c.uncorrectableECC) ||
-		wantedReset && c.recovery == gpu.RecoveryNone
+	// The driver keeps its call for a reset in a register of the GPU, so that
+	// holds even without persistence mode.
+	return before.recovery.NeedsReset() && c.recovery == gpu.RecoveryNone ||
+		c.continues(before) && (fell(before.energy, c.energy) || fell(before.uncorrectableECC, c.uncorrectableECC))
 }
 
 // resetDetector raises EventReset. It outlives sessions, because a GPU is
@@ -38,6 +45,10 @@ func (d *resetDetector) observe(uuid string, now counters) {
 		}
 		return
 	}
+	if !now.continues(last) {
+		last = counters{recovery: last.recovery}
+	}
+	last.session, last.persistent = now.session, now.persistent
 	if now.uncorrectableECC != nil {
 		last.uncorrectableECC = now.uncorrectableECC
 	}
@@ -51,13 +62,13 @@ func (d *resetDetector) observe(uuid string, now counters) {
 }
 
 // ResetMark returns a number to store beside a GPU's fault, or zero if the GPU
-// gives none. With [Client.RestoreResetMark] it reveals a reset that happened
-// while no process was watching.
+// gives none, as without persistence mode. With [Client.RestoreResetMark] it
+// reveals a reset that happened while no process was watching.
 func (c *Client) ResetMark(uuid string) uint64 {
 	c.resets.mu.Lock()
 	defer c.resets.mu.Unlock()
-	if energy := c.resets.last[uuid].energy; energy != nil {
-		return *energy
+	if last := c.resets.last[uuid]; last.energy != nil && last.persistent {
+		return *last.energy
 	}
 	return 0
 }
@@ -69,7 +80,7 @@ func (c *Client) RestoreResetMark(uuid string, mark uint64) {
 	defer c.resets.mu.Unlock()
 	last := c.resets.last[uuid]
 	if last.energy == nil || *last.energy < mark {
-		last.energy = &mark
+		last.energy, last.session, last.persistent = &mark, nil, true
 	}
 	c.resets.last[uuid] = last
 }

@@ -21,12 +21,14 @@ type session struct {
 	has     capabilities
 	system  system
 	watcher *watcher
+	links   *linkReader
 	closed  atomic.Bool
 
 	// Each entry of gpus belongs to that GPU's lane.
 	gpus []gpuCache
-	// measured belongs to the holder of the client's turn.
-	measured map[pair]bool
+	// The pollers belong to the holder of the client's turn.
+	systemPoller poller[system]
+	gpuPollers   []poller[reading]
 	// commonEdits belongs to the edits lane.
 	commonEdits *specs.ContainerEdits
 }
@@ -42,6 +44,7 @@ type system struct {
 type capabilities struct {
 	architecture, fields, energy, remappedRows, fabric bool
 	nvlink, nvlinkRemoteType, mig                      bool
+	persistence, sram, virtualization                  bool
 }
 
 func findCapabilities(lib gonvml.Interface) capabilities {
@@ -61,6 +64,9 @@ func findCapabilities(lib gonvml.Interface) capabilities {
 		fabric:           has("nvmlDeviceGetGpuFabricInfo"),
 		nvlink:           has("nvmlDeviceGetNvLinkState"),
 		nvlinkRemoteType: has("nvmlDeviceGetNvLinkRemoteDeviceType"),
+		persistence:      has("nvmlDeviceGetPersistenceMode"),
+		sram:             has("nvmlDeviceGetSramEccErrorStatus"),
+		virtualization:   has("nvmlDeviceGetVirtualizationMode"),
 		// The other MIG calls came with the first of these, in driver 450.
 		mig: has("nvmlDeviceGetMigMode", "nvmlDeviceCreateGpuInstanceWithPlacement"),
 	}
@@ -71,22 +77,23 @@ func newSession(backend Backend) (*session, error) {
 	if err != nil {
 		return nil, err
 	}
-	sys, err := readSystem(lib)
+	sys, err := readSystem(lib, func() {})
 	if err != nil {
 		return nil, errors.Join(err, check("shut down", lib.Shutdown()))
 	}
 	return &session{
-		backend:  backend,
-		lib:      lib,
-		nvlib:    device.New(lib),
-		has:      findCapabilities(lib),
-		system:   sys,
-		gpus:     make([]gpuCache, sys.count),
-		measured: map[pair]bool{},
+		backend:    backend,
+		lib:        lib,
+		nvlib:      device.New(lib),
+		has:        findCapabilities(lib),
+		system:     sys,
+		gpus:       make([]gpuCache, sys.count),
+		gpuPollers: make([]poller[reading], sys.count),
 	}, nil
 }
 
-func readSystem(lib gonvml.Interface) (system, error) {
+// readSystem calls answered between its calls to the driver.
+func readSystem(lib gonvml.Interface, answered func()) (system, error) {
 	count, code := lib.DeviceGetCount()
 	if err := check("count the GPUs", code); err != nil {
 		return system{}, err
@@ -94,10 +101,12 @@ func readSystem(lib gonvml.Interface) (system, error) {
 	if count > gpu.MaxGPUs {
 		return system{}, fmt.Errorf("the machine has %d GPUs, and the limit is %d", count, gpu.MaxGPUs)
 	}
+	answered()
 	version, code := lib.SystemGetDriverVersion()
 	if err := check("read the driver's version", code); err != nil {
 		return system{}, err
 	}
+	answered()
 	sys := system{count: count, driver: gpu.Driver{Version: version}}
 	if cuda, code := lib.SystemGetCudaDriverVersion(); code == gonvml.SUCCESS {
 		sys.driver.CUDA = gpu.Version{Major: cuda / 1000, Minor: cuda % 1000 / 10}

@@ -18,10 +18,18 @@ type counters struct {
 	// energy is what the GPU has used since the driver last started it.
 	energy   *uint64
 	recovery gpu.RecoveryAction
+
+	// An open session keeps the GPU started, and so does persistence mode.
+	session    *session
+	persistent bool
 }
 
 func (p *probe) counters() counters {
-	c := counters{recovery: p.recovery()}
+	c := counters{recovery: p.recovery(), session: p.session, persistent: true}
+	if p.has.persistence {
+		mode, code := p.handle.GetPersistenceMode()
+		c.persistent = p.ok(code) && mode == gonvml.FEATURE_ENABLED
+	}
 	errorCount, code := p.handle.GetTotalEccErrors(gonvml.MEMORY_ERROR_TYPE_UNCORRECTED, gonvml.VOLATILE_ECC)
 	if p.ok(code) {
 		c.uncorrectableECC = &errorCount
@@ -40,15 +48,14 @@ func isAnswer(code gonvml.Return) bool {
 }
 
 var recoveryActions = map[gonvml.DeviceGpuRecoveryAction]gpu.RecoveryAction{
-	gonvml.GPU_RECOVERY_ACTION_NONE:            gpu.RecoveryNone,
-	gonvml.GPU_RECOVERY_ACTION_GPU_RESET:       gpu.RecoveryReset,
-	gonvml.GPU_RECOVERY_ACTION_BUS_RESET:       gpu.RecoveryReset,
-	gonvml.GPU_RECOVERY_ACTION_NODE_REBOOT:     gpu.RecoveryReboot,
-	gonvml.GPU_RECOVERY_ACTION_SYSTEM_REBOOT:   gpu.RecoveryReboot,
-	gonvml.GPU_RECOVERY_ACTION_DRAIN_AND_RESET: gpu.RecoveryDrainAndReset,
-	gonvml.GPU_RECOVERY_ACTION_DRAIN_P2P:       gpu.RecoveryDrainP2P,
-	// Like a drain, this concerns traffic between GPUs and needs no reset.
-	gonvml.GPU_RECOVERY_ACTION_RECOVER_IMEX_DOMAIN: gpu.RecoveryDrainP2P,
+	gonvml.GPU_RECOVERY_ACTION_NONE:                gpu.RecoveryNone,
+	gonvml.GPU_RECOVERY_ACTION_GPU_RESET:           gpu.RecoveryReset,
+	gonvml.GPU_RECOVERY_ACTION_BUS_RESET:           gpu.RecoveryReset,
+	gonvml.GPU_RECOVERY_ACTION_NODE_REBOOT:         gpu.RecoveryReboot,
+	gonvml.GPU_RECOVERY_ACTION_SYSTEM_REBOOT:       gpu.RecoveryReboot,
+	gonvml.GPU_RECOVERY_ACTION_DRAIN_AND_RESET:     gpu.RecoveryDrainAndReset,
+	gonvml.GPU_RECOVERY_ACTION_DRAIN_P2P:           gpu.RecoveryDrainP2P,
+	gonvml.GPU_RECOVERY_ACTION_RECOVER_IMEX_DOMAIN: gpu.RecoveryIMEXDomain,
 }
 
 func (p *probe) recovery() gpu.RecoveryAction {
@@ -73,22 +80,46 @@ func (p *probe) vitals(c counters) gpu.Vitals {
 	if c.recovery != gpu.RecoveryUnknown {
 		v.Recovery = c.recovery
 	}
-	if p.has.remappedRows {
-		_, _, _, failed, code := p.handle.GetRemappedRows()
-		if p.ok(code) {
-			v.RowRemapFailed = failed
-		}
-		p.cache.rowRemapRead = p.cache.rowRemapRead || isAnswer(code)
-	}
+	p.readRowRemapping()
+	p.readSRAM()
 	p.readFabric()
 	vitals := *v
-	vitals.ECCUnread, vitals.RowRemapUnread = !p.cache.eccRead, p.has.remappedRows && !p.cache.rowRemapRead
+	vitals.NoPersistence = !c.persistent
+	vitals.ECCUnread = !p.cache.eccRead
+	vitals.RowRemapUnread = p.has.remappedRows && !p.cache.rowRemapRead
+	vitals.SRAMUnread = p.has.sram && !p.cache.sramRead
 	if p.resetRequired && vitals.Recovery != gpu.RecoveryReboot {
 		vitals.Recovery = gpu.RecoveryReset
 	}
 	return vitals
 }
 
+func (p *probe) readRowRemapping() {
+	if !p.has.remappedRows {
+		return
+	}
+	switch _, _, _, failed, code := p.handle.GetRemappedRows(); {
+	case p.ok(code):
+		p.cache.vitals.RowRemapFailed, p.cache.rowRemapRead = failed, true
+	case unavailable(code):
+		// MIG instances hide this reading from a GPU that has it.
+		p.cache.rowRemapRead = !p.cache.mode.enabled
+	}
+}
+
+func (p *probe) readSRAM() {
+	if !p.has.sram {
+		return
+	}
+	status, code := p.handle.GetSramEccErrorStatus()
+	if p.ok(code) {
+		p.cache.vitals.SRAMThresholdExceeded = status.BThresholdExceeded != 0
+	}
+	p.cache.sramRead = p.cache.sramRead || isAnswer(code)
+}
+
+// readFabric follows the driver's rule for letting CUDA use a GPU: the fabric
+// manager has answered, even with an error, or the GPU is in MIG mode.
 func (p *probe) readFabric() {
 	if !p.has.fabric {
 		return
@@ -98,9 +129,11 @@ func (p *probe) readFabric() {
 	if !p.ok(code) {
 		return
 	}
-	joined := info.State == gonvml.GPU_FABRIC_STATE_COMPLETED && gonvml.Return(info.Status) == gonvml.SUCCESS
-	p.cache.vitals.FabricPending = !joined && info.State != gonvml.GPU_FABRIC_STATE_NOT_SUPPORTED
+	completed := info.State == gonvml.GPU_FABRIC_STATE_COMPLETED
+	waiting := !completed && info.State != gonvml.GPU_FABRIC_STATE_NOT_SUPPORTED
+	p.cache.vitals.FabricPending = waiting && !p.cache.mode.enabled
 	p.cache.clique = ""
+	joined := completed && gonvml.Return(info.Status) == gonvml.SUCCESS
 	if cluster := uuid.UUID(info.ClusterUuid); joined && cluster != uuid.Nil {
 		p.cache.clique = fmt.Sprintf("%s.%d", cluster, info.CliqueId)
 	}

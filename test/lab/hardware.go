@@ -23,8 +23,11 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
-// healthRecord is where a node's agents remember its GPUs and their faults.
-const healthRecord = "/var/lib/kubelet/gpupack/health.json"
+// These are where a node's agents remember its GPUs, their faults and their links.
+const (
+	healthRecord = "/var/lib/kubelet/gpupack/health.json"
+	linkRecord   = "/var/lib/kubelet/gpupack/links.json"
+)
 
 // ReplaceMachine gives an idle node other hardware, as if it had never had any
 // else: the agents restart, and remember no fault and no missing GPU. It waits
@@ -62,6 +65,7 @@ func (n *Node) swapHardware(ctx context.Context, text string) error {
 	return errors.Join(
 		n.SetMachine(withNewBootID(text)),
 		os.RemoveAll(n.DiskPath(healthRecord)),
+		os.RemoveAll(n.DiskPath(linkRecord)),
 		client.IgnoreNotFound(n.lab.Client.Delete(ctx, &v1alpha1.GPUNode{ObjectMeta: metav1.ObjectMeta{Name: n.Name}})),
 		n.lab.Client.DeleteAllOf(ctx, &resourcev1.ResourceSlice{}, n.ownSlices()),
 	)

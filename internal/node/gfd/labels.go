@@ -72,12 +72,9 @@ func (l labels) addDriver(driver gpu.Driver) {
 	}
 }
 
-// virtualBrands are those of the GPUs that a vGPU guest sees.
-var virtualBrands = []string{"Grid", "NvidiaVApps", "NvidiaVPC", "NvidiaVCS", "NvidiaVWS", "NvidiaCloudGaming"}
-
 func (l labels) addNode(gpus []gpu.GPU) {
 	l.flag("mig.capable", slices.ContainsFunc(gpus, func(g gpu.GPU) bool { return g.MIG.Capable }))
-	l.flag("vgpu.present", slices.ContainsFunc(gpus, func(g gpu.GPU) bool { return slices.Contains(virtualBrands, g.Brand) }))
+	l.flag("vgpu.present", slices.ContainsFunc(gpus, func(g gpu.GPU) bool { return g.Virtual }))
 	modes := map[gpu.PCIClass]string{gpu.PCIClassCompute: "compute", gpu.PCIClassGraphics: "graphics"}
 	l.text("gpu.mode", cmp.Or(agreed(gpus, func(g gpu.GPU) string { return modes[g.PCI.Class] }), "unknown"))
 	if clique := agreed(gpus, func(g gpu.GPU) string { return g.Clique }); clique != "" {
@@ -94,7 +91,7 @@ func (l labels) addModel(gpus []gpu.GPU, offers []config.Offer) {
 	if model.MemoryBytes > 0 {
 		l.number("gpu.memory", int(model.MemoryBytes/mebibyte))
 	}
-	l.text("gpu.family", family(model.ComputeCapability))
+	l.text("gpu.family", family(&model))
 	l.number("gpu.compute.major", model.ComputeCapability.Major)
 	l.number("gpu.compute.minor", model.ComputeCapability.Minor)
 }
@@ -186,8 +183,12 @@ func agreed(gpus []gpu.GPU, valueOf func(gpu.GPU) string) string {
 	return common
 }
 
-func family(capability gpu.Version) string {
+// family goes by the compute capability only where NVML names no architecture.
+func family(g *gpu.GPU) string {
+	capability := g.ComputeCapability
 	switch {
+	case g.Architecture != "" && g.Architecture != "Unknown":
+		return strings.ToLower(g.Architecture)
 	case capability.Major == 7 && capability.Minor >= 5:
 		return "turing"
 	case capability.Major == 8 && capability.Minor >= 9:

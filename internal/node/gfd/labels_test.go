@@ -64,15 +64,22 @@ func TestLabelsFollowTheConfig(t *testing.T) {
 		}
 	}
 	t4 := gpu.GPU{UUID: "GPU-t", Product: "Tesla T4", ComputeCapability: gpu.Version{Major: 7, Minor: 5}, Clique: "c.1"}
+	thor := gpu.GPU{UUID: "GPU-b", Product: "Thor", Architecture: "Blackwell", ComputeCapability: gpu.Version{Major: 11}}
+	guest := gpu.GPU{UUID: "GPU-v", Product: "L40S-24C", Architecture: "Ada Lovelace", Brand: "Nvidia", Virtual: true}
+	passedThrough := gpu.GPU{UUID: "GPU-p", Product: "A10", Brand: "NvidiaVWS"}
 	for name, tc := range map[string]struct {
 		change func(*config.Config)
 		gpus   []gpu.GPU
 		want   map[string]string
 	}{
-		"shared":  {sliced(false), []gpu.GPU{t4}, map[string]string{"gpu.product": "Tesla-T4-SHARED", "gpu.count": "1", "gpu.replicas": "4", "gpu.sharing-strategy": "time-slicing"}},
-		"renamed": {sliced(true), []gpu.GPU{t4}, map[string]string{"gpu.product": "Tesla-T4", "gpu.replicas": "4", "gpu.clique": "c.1", "gpu.machine": "unknown"}},
-		"models":  {strategy(config.MIGNone), []gpu.GPU{a100(), t4, t4}, map[string]string{"gpu.product": "Tesla-T4", "gpu.count": "2", "gpu.family": "turing"}},
-		"hidden":  {func(c *config.Config) { c.Hide = []config.DeviceRef{"0"} }, []gpu.GPU{a100(), a100()}, map[string]string{"gpu.count": "1"}},
+		"shared":              {sliced(false), []gpu.GPU{t4}, map[string]string{"gpu.product": "Tesla-T4-SHARED", "gpu.count": "1", "gpu.replicas": "4", "gpu.sharing-strategy": "time-slicing"}},
+		"renamed":             {sliced(true), []gpu.GPU{t4}, map[string]string{"gpu.product": "Tesla-T4", "gpu.replicas": "4", "gpu.clique": "c.1", "gpu.machine": "unknown"}},
+		"models":              {strategy(config.MIGNone), []gpu.GPU{a100(), t4, t4}, map[string]string{"gpu.product": "Tesla-T4", "gpu.count": "2", "gpu.family": "turing"}},
+		"named family":        {strategy(config.MIGNone), []gpu.GPU{thor}, map[string]string{"gpu.family": "blackwell"}},
+		"family of two words": {strategy(config.MIGNone), []gpu.GPU{guest}, map[string]string{"gpu.family": "ada-lovelace"}},
+		"vGPU":                {strategy(config.MIGNone), []gpu.GPU{guest}, map[string]string{"vgpu.present": "true"}},
+		"passthrough":         {strategy(config.MIGNone), []gpu.GPU{passedThrough}, map[string]string{"vgpu.present": "false"}},
+		"hidden":              {func(c *config.Config) { c.Hide = []config.DeviceRef{"0"} }, []gpu.GPU{a100(), a100()}, map[string]string{"gpu.count": "1"}},
 		"single": {strategy(config.MIGSingle), []gpu.GPU{a100("1g.5gb", "1g.5gb"), a100("1g.5gb")}, map[string]string{
 			"mig.strategy": "single", "gpu.product": "NVIDIA-A100-SXM4-40GB-MIG-1g.5gb", "gpu.count": "3", "gpu.replicas": "1", "gpu.memory": "4864", "gpu.slices.gi": "1",
 		}},

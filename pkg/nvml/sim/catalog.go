@@ -90,7 +90,7 @@ func catalog() []model {
 		card("H100-80GB", "NVIDIA H100 80GB HBM3", "Hopper", "9.0", 81559, 18,
 			hopperProfiles([6]whole{10, 20, 20, 40, 40, 80}, [6]whole{9984, 20096, 20096, 40448, 40448, 81152}, hopperMultiprocessors)),
 		card("H200", "NVIDIA H200", "Hopper", "9.0", 143771, 18,
-			hopperProfiles([6]whole{18, 35, 35, 71, 71, 141}, [6]whole{16384, 33024, 33024, 71168, 71168, 143360}, hopperMultiprocessors)),
+			hopperProfiles([6]whole{18, 35, 35, 71, 71, 141}, [6]whole{16384, 33280, 33280, 71424, 71424, 143360}, hopperMultiprocessors)),
 		card("B200", "NVIDIA B200", "Blackwell", "10.0", 183359, 18,
 			hopperProfiles([6]whole{23, 45, 45, 90, 90, 180}, [6]whole{22528, 45312, 45312, 91136, 91136, 182784}, [6]whole{18, 30, 36, 70, 72, 148})),
 		gb10,

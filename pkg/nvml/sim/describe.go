@@ -19,6 +19,7 @@ var recoveryNames = map[gpu.RecoveryAction]string{
 	gpu.RecoveryReboot:        "reboot",
 	gpu.RecoveryDrainP2P:      "drain-p2p",
 	gpu.RecoveryDrainAndReset: "drain-and-reset",
+	gpu.RecoveryIMEXDomain:    "recover-imex-domain",
 }
 
 // Describe returns a machine file that simulates the given machine. It defines
@@ -29,13 +30,20 @@ func Describe(m *gpu.Machine) ([]byte, error) {
 		DriverVersion: m.Driver.Version,
 		CUDAVersion:   formatVersion(m.Driver.CUDA),
 	}
+	old := hasOldDriver(m)
+	if old {
+		file.Driver = driverOld
+	}
 	for _, g := range m.GPUs {
 		spec := describeGPU(g)
 		if g.UUID != "" {
 			spec.Model = file.nameModel(modelOf(g))
 		}
-		if hidesProfiles(g) {
-			file.Driver = cmp.Or(file.Driver, driverOld)
+		if hidesProfiles(g) && !old {
+			spec.Unsupported = append(spec.Unsupported, noProfiles)
+		}
+		if g.Vitals.NoPersistence {
+			file.PersistenceMode = new(false)
 		}
 		if file.Model = cmp.Or(file.Model, spec.Model); spec.Model == file.Model {
 			spec.Model = ""
@@ -64,11 +72,12 @@ func Describe(m *gpu.Machine) ([]byte, error) {
 }
 
 func describeGPU(g gpu.GPU) gpuSpec {
-	spec := gpuSpec{Index: new(whole(g.Index)), UUID: g.UUID, Condition: condition{
-		Lost:             g.Lost,
-		UncorrectableECC: whole(g.Vitals.UncorrectableECC),
-		RowRemapFailed:   g.Vitals.RowRemapFailed,
-		Recovery:         recoveryNames[g.Vitals.Recovery],
+	spec := gpuSpec{Index: new(whole(g.Index)), UUID: g.UUID, VGPU: g.Virtual, Condition: condition{
+		Lost:                  g.Lost,
+		UncorrectableECC:      whole(g.Vitals.UncorrectableECC),
+		RowRemapFailed:        g.Vitals.RowRemapFailed,
+		SRAMThresholdExceeded: g.Vitals.SRAMThresholdExceeded,
+		Recovery:              recoveryNames[g.Vitals.Recovery],
 	}}
 	if g.UUID == "" {
 		return spec
@@ -80,7 +89,7 @@ func describeGPU(g gpu.GPU) gpuSpec {
 	if g.Vitals.Recovery == gpu.RecoveryUnknown {
 		spec.Unsupported = []string{noRecovery}
 	}
-	if g.MIG.Enabled && len(g.MIG.Profiles) > 0 {
+	if g.MIG.Enabled {
 		list := []string{}
 		for _, instance := range g.MIG.Instances {
 			entry := instance.Profile
@@ -110,7 +119,19 @@ func (f *machineFile) placeUnknownGPUs(m *gpu.Machine) {
 	}
 }
 
-// hidesProfiles is true of an old driver's GPU that is not in MIG mode.
+// hasOldDriver reports whether the simulator's old driver would give the machine
+// back. Missing profiles alone do not show that.
+func hasOldDriver(m *gpu.Machine) bool {
+	beyondOld := func(g gpu.GPU) bool {
+		return g.Vitals.Recovery != gpu.RecoveryUnknown || g.AddressingMode != "" || g.Clique != "" ||
+			g.Vitals.FabricPending || g.MIG.Enabled && hidesProfiles(g)
+	}
+	const firstNewCUDA = 12
+	return m.Driver.CUDA.Major < firstNewCUDA &&
+		slices.ContainsFunc(m.GPUs, hidesProfiles) && !slices.ContainsFunc(m.GPUs, beyondOld)
+}
+
+// hidesProfiles is true of a GPU that has a MIG mode and lists no profile.
 func hidesProfiles(g gpu.GPU) bool { return g.MIG.Capable && len(g.MIG.Profiles) == 0 }
 
 func modelOf(g gpu.GPU) model {

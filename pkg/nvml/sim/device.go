@@ -12,11 +12,7 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-const (
-	mebibyte = 1 << 20
-	// pollInterval is how often a call that waits looks at the machine file.
-	pollInterval = 50 * time.Millisecond
-)
+const mebibyte = 1 << 20
 
 // device is the handle of a GPU.
 type device struct {
@@ -39,24 +35,19 @@ func (d device) view(st *state) view {
 	return view{card: c, condition: m.conditions[d.slot], machine: m, state: st.GPUs[c.uuid]}
 }
 
-// reach waits for as long as the GPU hangs. It is called with the lock held.
+// reach takes the time of a call, and waits for as long as the GPU hangs. It is
+// called with the simulator's lock held.
 func (d device) reach() gonvml.Return {
 	s := d.lib.sim
-	for {
-		if code := d.lib.status(); code != gonvml.SUCCESS {
-			return code
-		}
-		switch cond := s.machine.conditions[d.slot]; {
-		case cond.Lost:
-			return gonvml.ERROR_GPU_IS_LOST
-		case !cond.Hung:
-			return gonvml.SUCCESS
-		}
-		s.mu.Unlock()
-		time.Sleep(pollInterval)
-		s.mu.Lock()
-		d.lib.refresh()
+	d.lib.delay(func(m *machine) time.Duration { return m.callLatency(d.slot) })
+	s.awaitLinkLock()
+	if code := d.lib.waitWhile(func(m *machine) bool { return m.hangs(d.slot) }); code != gonvml.SUCCESS {
+		return code
 	}
+	if s.machine.conditions[d.slot].Lost {
+		return gonvml.ERROR_GPU_IS_LOST
+	}
+	return gonvml.SUCCESS
 }
 
 // ask answers a call that reads a GPU.
@@ -133,6 +124,28 @@ func (d device) GetAddressingMode() (gonvml.DeviceAddressingMode, gonvml.Return)
 	})
 }
 
+func (d device) GetVirtualizationMode() (gonvml.GpuVirtualizationMode, gonvml.Return) {
+	return ask(d, func(v view) (gonvml.GpuVirtualizationMode, gonvml.Return) {
+		if v.virtual {
+			return gonvml.GPU_VIRTUALIZATION_MODE_VGPU, gonvml.SUCCESS
+		}
+		return gonvml.GPU_VIRTUALIZATION_MODE_NONE, gonvml.SUCCESS
+	})
+}
+
+func (d device) GetPersistenceMode() (gonvml.EnableState, gonvml.Return) {
+	return ask(d, func(v view) (gonvml.EnableState, gonvml.Return) {
+		return enableState(v.machine.persistenceMode), gonvml.SUCCESS
+	})
+}
+
+func enableState(enabled bool) gonvml.EnableState {
+	if enabled {
+		return gonvml.FEATURE_ENABLED
+	}
+	return gonvml.FEATURE_DISABLED
+}
+
 func (d device) GetCudaComputeCapability() (major, minor int, code gonvml.Return) {
 	version, code := ask(d, func(v view) (gpu.Version, gonvml.Return) {
 		return supported(parseVersion(v.model.ComputeCapability))
@@ -177,82 +190,55 @@ func (d device) GetTopologyCommonAncestor(other gonvml.Device) (gonvml.GpuTopolo
 	})
 }
 
-// askLink answers a call about one NVLink, given the slot at its far end.
-func askLink[T any](d device, link int, answer func(v view, peer int) (T, gonvml.Return)) (T, gonvml.Return) {
-	return ask(d, func(v view) (none T, _ gonvml.Return) {
-		if len(v.links) == 0 || v.lacks(noNVLink) {
-			return none, gonvml.ERROR_NOT_SUPPORTED
-		}
-		if link < 0 || link >= len(v.links) {
-			return none, gonvml.ERROR_INVALID_ARGUMENT
-		}
-		return answer(v, v.links[link])
-	})
-}
-
-func (d device) GetNvLinkState(link int) (gonvml.EnableState, gonvml.Return) {
-	return askLink(d, link, func(v view, peer int) (gonvml.EnableState, gonvml.Return) {
-		dead := slices.Contains(v.DeadLinks, whole(link))
-		if peer != toSwitch {
-			// The links between two GPUs are in the same order at both ends.
-			far := slices.Index(v.machine.cards[peer].links, d.slot) + link - slices.Index(v.links, peer)
-			dead = dead || v.machine.cards[peer].removed || slices.Contains(v.machine.conditions[peer].DeadLinks, whole(far))
-		}
-		if dead {
-			return gonvml.FEATURE_DISABLED, gonvml.SUCCESS
-		}
-		return gonvml.FEATURE_ENABLED, gonvml.SUCCESS
-	})
-}
-
-func (d device) GetNvLinkRemoteDeviceType(link int) (gonvml.IntNvLinkDeviceType, gonvml.Return) {
-	return askLink(d, link, func(_ view, peer int) (gonvml.IntNvLinkDeviceType, gonvml.Return) {
-		if peer == toSwitch {
-			return gonvml.NVLINK_DEVICE_TYPE_SWITCH, gonvml.SUCCESS
-		}
-		return gonvml.NVLINK_DEVICE_TYPE_GPU, gonvml.SUCCESS
-	})
-}
-
-func (d device) GetNvLinkRemotePciInfo(link int) (gonvml.PciInfo, gonvml.Return) {
-	return askLink(d, link, func(v view, peer int) (gonvml.PciInfo, gonvml.Return) {
-		if peer == toSwitch {
-			return gonvml.PciInfo{}, gonvml.ERROR_NOT_SUPPORTED
-		}
-		return v.machine.cards[peer].pciInfo()
-	})
-}
-
 func (d device) GetGpuFabricInfo() (gonvml.GpuFabricInfo, gonvml.Return) {
 	return ask(d, func(v view) (gonvml.GpuFabricInfo, gonvml.Return) {
 		m := v.machine
-		if m.fabricPending {
-			return gonvml.GpuFabricInfo{State: gonvml.GPU_FABRIC_STATE_IN_PROGRESS}, gonvml.SUCCESS
+		info := gonvml.GpuFabricInfo{State: gonvml.GPU_FABRIC_STATE_COMPLETED}
+		switch reports := v.model.reportsFabric(); {
+		case reports && m.fabric == driverFabricPending:
+			info.State = gonvml.GPU_FABRIC_STATE_IN_PROGRESS
+		case reports && m.fabric == driverFabricFailed:
+			info.Status = uint32(gonvml.ERROR_INSUFFICIENT_RESOURCES)
+		case m.cluster != uuid.Nil:
+			info.ClusterUuid, info.CliqueId = m.cluster, m.clique
+		case !reports || !slices.Contains(v.links, toSwitch):
+			info.State = gonvml.GPU_FABRIC_STATE_NOT_SUPPORTED
 		}
-		if m.cluster == uuid.Nil && !slices.Contains(v.links, toSwitch) {
-			return gonvml.GpuFabricInfo{State: gonvml.GPU_FABRIC_STATE_NOT_SUPPORTED}, gonvml.SUCCESS
-		}
-		return gonvml.GpuFabricInfo{State: gonvml.GPU_FABRIC_STATE_COMPLETED, ClusterUuid: m.cluster, CliqueId: m.clique}, gonvml.SUCCESS
+		return info, gonvml.SUCCESS
 	})
 }
 
 func (d device) GetTotalEccErrors(kind gonvml.MemoryErrorType, counter gonvml.EccCounterType) (uint64, gonvml.Return) {
 	return ask(d, func(v view) (uint64, gonvml.Return) {
-		return supported(uint64(v.UncorrectableECC),
+		return supported(uint64(int(v.UncorrectableECC)-v.state.ForgottenECC),
 			!v.lacks(noECC) && kind == gonvml.MEMORY_ERROR_TYPE_UNCORRECTED && counter == gonvml.VOLATILE_ECC)
 	})
 }
 
 // GetTotalEnergyConsumption keeps the one property of the real counter that
-// package nvml relies on: it falls at a reset, and at no other time.
+// package nvml relies on: it falls when the driver starts the GPU, and at no
+// other time.
 func (d device) GetTotalEnergyConsumption() (uint64, gonvml.Return) {
 	const beforeFirstReset = 1 << 40
-	return ask(d, func(v view) (uint64, gonvml.Return) { return uint64(beforeFirstReset - v.state.Resets), gonvml.SUCCESS })
+	return ask(d, func(v view) (uint64, gonvml.Return) {
+		return uint64(beforeFirstReset - v.state.Resets - v.state.Restarts), gonvml.SUCCESS
+	})
 }
 
 func (d device) GetRemappedRows() (corrected, uncorrected int, pending, failed bool, code gonvml.Return) {
-	failed, code = ask(d, func(v view) (bool, gonvml.Return) { return supported(v.RowRemapFailed, !v.lacks(noECC)) })
+	failed, code = ask(d, func(v view) (bool, gonvml.Return) {
+		return supported(v.RowRemapFailed, !v.lacks(noECC) && len(v.state.Instances) == 0)
+	})
 	return 0, 0, false, failed, code
+}
+
+func (d device) GetSramEccErrorStatus() (gonvml.EccSramErrorStatus, gonvml.Return) {
+	return ask(d, func(v view) (status gonvml.EccSramErrorStatus, _ gonvml.Return) {
+		if v.SRAMThresholdExceeded {
+			status.BThresholdExceeded = 1
+		}
+		return supported(status, !v.lacks(noECC))
+	})
 }
 
 func (d device) GetFieldValues(fields []gonvml.FieldValue) gonvml.Return {

@@ -3,6 +3,7 @@ package sim
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 )
@@ -14,12 +15,16 @@ type library struct {
 	sim        *simulator
 	generation int
 	old        bool
+	// detach ends the library's use of the GPUs.
+	detach func()
 	// closed is guarded by the simulator's lock.
 	closed bool
 }
 
 // newerSymbols are those that the old driver lacks.
-var newerSymbols = []string{"nvmlDeviceGetGpuFabricInfo", "nvmlDeviceGetAddressingMode"}
+var newerSymbols = []string{
+	"nvmlDeviceGetGpuFabricInfo", "nvmlDeviceGetAddressingMode", "nvmlDeviceGetSramEccErrorStatus",
+}
 
 // status says whether the library still has a driver under it.
 func (l *library) status() gonvml.Return {
@@ -34,6 +39,15 @@ func (l *library) look() (*machine, gonvml.Return) {
 	l.sim.mu.Lock()
 	defer l.sim.mu.Unlock()
 	l.refresh()
+	return l.sim.machine, l.status()
+}
+
+// askSystem answers a call about the machine as a whole.
+func (l *library) askSystem() (*machine, gonvml.Return) {
+	l.sim.mu.Lock()
+	defer l.sim.mu.Unlock()
+	l.refresh()
+	l.delay(func(m *machine) time.Duration { return m.latency.system })
 	return l.sim.machine, l.status()
 }
 
@@ -58,6 +72,7 @@ func (l *library) Shutdown() gonvml.Return {
 	l.sim.mu.Lock()
 	defer l.sim.mu.Unlock()
 	l.closed = true
+	l.detach()
 	return gonvml.SUCCESS
 }
 
@@ -71,17 +86,17 @@ func (l *library) LookupSymbol(name string) error {
 }
 
 func (l *library) SystemGetDriverVersion() (string, gonvml.Return) {
-	m, code := l.look()
+	m, code := l.askSystem()
 	return m.driverVersion, code
 }
 
 func (l *library) SystemGetCudaDriverVersion() (int, gonvml.Return) {
-	m, code := l.look()
+	m, code := l.askSystem()
 	return m.cuda.Major*1000 + m.cuda.Minor*10, code
 }
 
 func (l *library) DeviceGetCount() (int, gonvml.Return) {
-	m, code := l.look()
+	m, code := l.askSystem()
 	return len(m.slots()), code
 }
 

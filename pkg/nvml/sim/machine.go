@@ -14,6 +14,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/gpupack/gpupack/pkg/gpu"
+	"github.com/gpupack/gpupack/pkg/yamlfile"
 )
 
 // The values of the driver key.
@@ -22,6 +23,7 @@ const (
 	driverAbsent        = "absent"
 	driverMismatch      = "mismatch"
 	driverFabricPending = "fabric-pending"
+	driverFabricFailed  = "fabric-failed"
 	driverOld           = "old"
 )
 
@@ -33,23 +35,29 @@ const (
 	noECC      = "ecc"
 	noMIG      = "mig"
 	noRecovery = "recovery"
+	// noProfiles is a GPU that tells its MIG mode, and nothing more about MIG.
+	noProfiles = "mig-profiles"
 )
 
 var recoveryActions = map[string]gonvml.DeviceGpuRecoveryAction{
-	"none":            gonvml.GPU_RECOVERY_ACTION_NONE,
-	"reset":           gonvml.GPU_RECOVERY_ACTION_GPU_RESET,
-	"reboot":          gonvml.GPU_RECOVERY_ACTION_NODE_REBOOT,
-	"drain-p2p":       gonvml.GPU_RECOVERY_ACTION_DRAIN_P2P,
-	"drain-and-reset": gonvml.GPU_RECOVERY_ACTION_DRAIN_AND_RESET,
+	"none":                gonvml.GPU_RECOVERY_ACTION_NONE,
+	"reset":               gonvml.GPU_RECOVERY_ACTION_GPU_RESET,
+	"reboot":              gonvml.GPU_RECOVERY_ACTION_NODE_REBOOT,
+	"drain-p2p":           gonvml.GPU_RECOVERY_ACTION_DRAIN_P2P,
+	"drain-and-reset":     gonvml.GPU_RECOVERY_ACTION_DRAIN_AND_RESET,
+	"recover-imex-domain": gonvml.GPU_RECOVERY_ACTION_RECOVER_IMEX_DOMAIN,
 }
 
 // machine is a machine file that has been checked, with its defaults filled in.
 // Its slices are by slot: the index in the file, which removed GPUs keep.
 type machine struct {
 	hardware
-	machineType   string
-	fabricPending bool
-	conditions    []condition
+	machineType string
+	// fabric is driverFabricPending, driverFabricFailed or empty.
+	fabric          string
+	persistenceMode bool
+	latency         latency
+	conditions      []condition
 	// layouts is nil for a GPU that has no mig key.
 	layouts []*layout
 }
@@ -74,6 +82,7 @@ type card struct {
 	numaNode    int
 	unsupported []string
 	removed     bool
+	virtual     bool
 	// pcie is the level towards each slot.
 	pcie []gpu.PCIeLevel
 	// links is the slot that each NVLink leads to, or toSwitch.
@@ -82,17 +91,19 @@ type card struct {
 
 func (c *card) lacks(call string) bool { return slices.Contains(c.unsupported, call) }
 
-func (c *card) migCapable() bool { return len(c.model.MIGProfiles) > 0 && !c.lacks(noMIG) }
+func (c *card) migCapable() bool {
+	return (len(c.model.MIGProfiles) > 0 || c.lacks(noProfiles)) && !c.lacks(noMIG)
+}
 
 // maxErrors keeps the message for a very wrong file readable.
 const maxErrors = 10
 
 // faults collects what is wrong with a file, by field.
-type faults []string
+type faults []error
 
 func (f *faults) require(ok bool, field, format string, args ...any) bool {
 	if !ok && len(*f) < maxErrors {
-		*f = append(*f, field+": "+fmt.Sprintf(format, args...))
+		*f = append(*f, errors.New(field+": "+fmt.Sprintf(format, args...)))
 	}
 	return ok
 }
@@ -108,10 +119,7 @@ func (f *faults) choose(field string, value *string, choices []string) {
 }
 
 func (f *faults) err() error {
-	if len(*f) == 0 {
-		return nil
-	}
-	return errors.New(strings.Join(*f, "; "))
+	return yamlfile.Join(*f)
 }
 
 // stableID is the same for the same parts, in every process.
@@ -152,11 +160,13 @@ var driverVersion = regexp.MustCompile(`^\d{1,5}(\.\d{1,5}){1,2}$`)
 
 func (b *builder) driver() {
 	f, m := b.file, &b.machine
-	b.choose("driver", &f.Driver, []string{driverLoaded, driverAbsent, driverMismatch, driverFabricPending, driverOld})
+	b.choose("driver", &f.Driver,
+		[]string{driverLoaded, driverAbsent, driverMismatch, driverFabricPending, driverFabricFailed, driverOld})
 	m.driver = cmp.Or(f.Driver, driverLoaded)
-	if m.driver == driverFabricPending {
-		m.driver, m.fabricPending = driverLoaded, true
+	if m.driver == driverFabricPending || m.driver == driverFabricFailed {
+		m.driver, m.fabric = driverLoaded, m.driver
 	}
+	m.persistenceMode, m.latency = f.PersistenceMode == nil || *f.PersistenceMode, f.Latency.withDefaults()
 	version, cuda := "580.126.20", "13.0"
 	if m.driver == driverOld {
 		version, cuda = "470.256.02", "11.4"
@@ -237,9 +247,13 @@ func (b *builder) cards() {
 			return
 		}
 		for i := range spec.Unsupported {
-			b.choose(path+".unsupported", &spec.Unsupported[i], []string{noMemory, noNVLink, noEvents, noECC, noMIG, noRecovery})
+			b.choose(path+".unsupported", &spec.Unsupported[i],
+				[]string{noMemory, noNVLink, noEvents, noECC, noMIG, noProfiles, noRecovery})
 		}
-		b.machine.cards[slot] = card{model: b.models[name], unsupported: append([]string(nil), spec.Unsupported...), removed: spec.Removed}
+		b.machine.cards[slot] = card{
+			model: b.models[name], unsupported: append([]string(nil), spec.Unsupported...),
+			removed: spec.Removed, virtual: spec.VGPU,
+		}
 	}
 }
 

@@ -56,7 +56,7 @@ func (d device) SetMigMode(mode int) (activation, code gonvml.Return) {
 func (d device) GetGpuInstanceProfileInfo(kind int) (gonvml.GpuInstanceProfileInfo, gonvml.Return) {
 	return ask(d, func(v view) (gonvml.GpuInstanceProfileInfo, gonvml.Return) {
 		p, ok := v.model.kinds()[kind]
-		if !ok || !v.migCapable() || d.lib.old && !v.state.Enabled {
+		if !ok || !v.migCapable() || v.lacks(noProfiles) || d.lib.old && !v.state.Enabled {
 			return gonvml.GpuInstanceProfileInfo{}, gonvml.ERROR_NOT_SUPPORTED
 		}
 		return gonvml.GpuInstanceProfileInfo{
@@ -125,7 +125,7 @@ func (d device) GetGpuInstanceById(id int) (gonvml.GpuInstance, gonvml.Return) {
 
 func (d device) GetMaxMigDeviceCount() (int, gonvml.Return) {
 	return ask(d, func(v view) (int, gonvml.Return) {
-		if !v.migCapable() {
+		if !v.migCapable() || v.lacks(noProfiles) {
 			return 0, gonvml.SUCCESS
 		}
 		return v.model.largest().computeSlices(), gonvml.SUCCESS

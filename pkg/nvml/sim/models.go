@@ -85,6 +85,7 @@ var (
 		"2g-me":     {gonvml.GPU_INSTANCE_PROFILE_2_SLICE_NO_ME},
 		"2g+me.all": {gonvml.GPU_INSTANCE_PROFILE_2_SLICE_ALL_ME},
 		"3g":        {gonvml.GPU_INSTANCE_PROFILE_3_SLICE},
+		"3g+gfx":    {gonvml.GPU_INSTANCE_PROFILE_3_SLICE_GFX},
 		"4g":        {gonvml.GPU_INSTANCE_PROFILE_4_SLICE},
 		"4g+gfx":    {gonvml.GPU_INSTANCE_PROFILE_4_SLICE_GFX},
 		"6g":        {gonvml.GPU_INSTANCE_PROFILE_6_SLICE},
@@ -132,6 +133,10 @@ func (m *model) largest() profile {
 }
 
 func (m *model) modeChangeNeedsReset() bool { return m.Architecture == "Ampere" }
+
+// reportsFabric is false for the generations whose driver does not ask the
+// fabric manager about each GPU.
+func (m *model) reportsFabric() bool { return m.Architecture != "Volta" && m.Architecture != "Ampere" }
 
 func parseVersion(text string) (gpu.Version, bool) {
 	majorText, minorText, _ := strings.Cut(text, ".")

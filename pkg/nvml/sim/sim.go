@@ -11,10 +11,12 @@ import (
 	"fmt"
 	"reflect"
 	"sync"
+	"time"
 
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 
 	"github.com/gpupack/gpupack/pkg/nvml"
+	"github.com/gpupack/gpupack/pkg/yamlfile"
 )
 
 // Options configures a simulator.
@@ -37,9 +39,16 @@ type simulator struct {
 	options    Options
 	hostBootID string
 
-	mu      sync.Mutex
-	content []byte
-	machine *machine
+	// linkLock is the driver's lock on all GPUs, which a link call holds. It is
+	// taken before mu. linkLockHeld is how long that has been, in all.
+	linkLock     sync.RWMutex
+	linkLockHeld time.Duration
+
+	mu sync.Mutex
+	// content is the file as last read, and contentErr what is wrong with it.
+	content    []byte
+	contentErr error
+	machine    *machine
 	// generation counts the reloads of the driver.
 	generation int
 
@@ -69,21 +78,22 @@ func New(options Options) (nvml.Backend, error) {
 
 // readFile compares content, since a quick edit can keep a file's size and time.
 func (s *simulator) readFile() error {
-	content, err := readMachineFile(s.options.File)
+	content, err := yamlfile.Read(s.options.File, maxFileBytes)
 	if err != nil {
 		return fmt.Errorf("machine file %s: %w", s.options.File, err)
 	}
 	if s.machine != nil && bytes.Equal(content, s.content) {
-		return nil
+		return s.contentErr
 	}
 	m, err := parseMachine(content, s.options.NodeName)
 	if err != nil {
-		return fmt.Errorf("machine file %s: %w", s.options.File, err)
+		s.content, s.contentErr = content, fmt.Errorf("machine file %s: %w", s.options.File, err)
+		return s.contentErr
 	}
 	if s.machine != nil && !reflect.DeepEqual(m.hardware, s.machine.hardware) {
 		s.generation++
 	}
-	s.content, s.machine = content, m
+	s.content, s.contentErr, s.machine = content, nil, m
 	return nil
 }
 
@@ -153,7 +163,7 @@ func (s *simulator) Open() (gonvml.Interface, error) {
 	case driverMismatch:
 		return nil, gonvml.ERROR_LIB_RM_VERSION_MISMATCH
 	}
-	return &library{sim: s, generation: s.generation, old: s.machine.driver == driverOld}, nil
+	return &library{sim: s, generation: s.generation, old: s.machine.driver == driverOld, detach: s.attach()}, nil
 }
 
 // current returns the machine as the file now describes it.

@@ -41,6 +41,11 @@ type gpuState struct {
 	Faulted bool  `json:"faulted,omitempty"`
 	Raised  []xid `json:"raised,omitempty"`
 	Resets  int   `json:"resets,omitempty"`
+
+	// Restarts counts the times that the driver started the GPU for lack of
+	// persistence mode, and ForgottenECC is the file's count at the last of them.
+	Restarts     int `json:"restarts,omitempty"`
+	ForgottenECC int `json:"forgottenECC,omitempty"`
 }
 
 // follow brings the state in line with the machine file.
@@ -81,6 +86,7 @@ func (g *gpuState) follow(c *card, cond condition, l *layout) {
 	}
 	g.Faulted = len(cond.XIDs) > 0
 	g.Raised = common(g.Raised, cond.XIDs)
+	g.ForgottenECC = min(g.ForgottenECC, int(cond.UncorrectableECC))
 }
 
 func (g *gpuState) reset(l *layout) {

@@ -1,0 +1,119 @@
+package nvml
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+
+	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"github.com/gpupack/gpupack/pkg/gpu"
+)
+
+// LinkEnd is where an NVLink leads: "switch", a PCI address, or "" if it is down.
+type LinkEnd string
+
+const (
+	linkDown     LinkEnd = ""
+	linkToSwitch LinkEnd = "switch"
+)
+
+// Links lists the NVLinks of GPUs by UUID, in the order of their numbers.
+type Links map[string][]LinkEnd
+
+// Links returns the NVLinks as they were last read. A GPU in MIG mode does not
+// report them, so a later process needs them from [Client.RestoreLinks].
+func (c *Client) Links() Links {
+	c.wiring.mu.Lock()
+	defer c.wiring.mu.Unlock()
+	return maps.Clone(c.wiring.links)
+}
+
+// RestoreLinks takes the links that an earlier process read. They stand until
+// they have been read again. It must be called before Discover.
+func (c *Client) RestoreLinks(links Links) { c.wiring.set(links, nil) }
+
+// pair names two GPUs by UUID, in either order.
+type pair [2]string
+
+func pairOf(a, b reading) pair {
+	return pair{min(a.gpu.UUID, b.gpu.UUID), max(a.gpu.UUID, b.gpu.UUID)}
+}
+
+// pciAddress is in the form of sysfs. A GPU is always function 0 of its device.
+func pciAddress(info gonvml.PciInfo) string {
+	return fmt.Sprintf("%04x:%02x:%02x.0", info.Domain, info.Bus, info.Device)
+}
+
+// wiring is what has been read of the connections between GPUs. It outlives
+// sessions, so that the topology holds while it is read again.
+type wiring struct {
+	mu sync.Mutex
+	// The lists in links are replaced, and never changed.
+	links Links
+	pcie  map[pair]gpu.PCIeLevel
+}
+
+// set reports whether anything changed.
+func (w *wiring) set(links Links, pcie map[pair]gpu.PCIeLevel) (changed bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for uuid, ends := range links {
+		changed = changed || !slices.Equal(w.links[uuid], ends)
+		w.links[uuid] = ends
+	}
+	for key, level := range pcie {
+		changed = changed || w.pcie[key] != level
+		w.pcie[key] = level
+	}
+	return changed
+}
+
+func (w *wiring) linksOf(uuid string) (ends []LinkEnd, known bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	ends, known = w.links[uuid]
+	return ends, known
+}
+
+// covers reports whether all that can be read of the GPUs has been, at some time.
+func (w *wiring) covers(readings []reading) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	answering := slices.DeleteFunc(slices.Clone(readings), func(r reading) bool { return !r.answers() })
+	for i, a := range answering {
+		if _, known := w.links[a.gpu.UUID]; !known && a.reportsLinks() {
+			return false
+		}
+		for _, b := range answering[:i] {
+			if _, known := w.pcie[pairOf(a, b)]; !known {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+func (w *wiring) topology(readings []reading) gpu.Topology {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	count := func(from reading, to LinkEnd) (n int) {
+		for _, end := range w.links[from.gpu.UUID] {
+			if end == to && end != linkDown {
+				n++
+			}
+		}
+		return n
+	}
+	topology := gpu.NewTopology(len(readings))
+	for i, a := range readings {
+		for j, b := range readings[:i] {
+			// A link works only if both of its ends say so.
+			direct := min(count(a, LinkEnd(b.gpu.PCI.Address)), count(b, LinkEnd(a.gpu.PCI.Address)))
+			switched := min(count(a, linkToSwitch), count(b, linkToSwitch))
+			topology.Connect(i, j, gpu.Link{PCIe: w.pcie[pairOf(a, b)], NVLinks: direct + switched, NVSwitch: switched > 0})
+		}
+	}
+	return topology
+}
