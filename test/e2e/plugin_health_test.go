@@ -77,6 +77,28 @@ func TestPluginAcrossAReboot(t *testing.T) {
 	e.waitFaults("", "")
 }
 
+func TestPluginWithoutPersistenceMode(t *testing.T) {
+	t.Parallel()
+	const machine = threeT4s + "persistenceMode: false\n"
+	const sick = "{index: 0, xids: [119]}, {index: 1, uncorrectableECC: 1}"
+	e := newPluginEnv(t, machine)
+	e.setMachine(machine + "gpus: [" + sick + "]\n")
+	uuid := e.waitFaults("XID", "UncorrectableECC", "").Status.GPUs[0].UUID
+
+	// Each of these restarts the counters. GPU 2 shows that a pass has followed.
+	e.Must(e.node.RestartAgent(t.Context(), lab.DevicePlugin))
+	e.setMachine(machine + "gpus: [" + sick + ", {index: 2, recovery: drain-p2p}]\n")
+	e.waitFaults("XID", "UncorrectableECC", "RecoveryAction")
+	e.setSpec(`{"releaseDriver":true}`)
+	e.waitState("DriverReleased", "spec.releaseDriver")
+	e.setMachine(machine + "gpus: [" + sick + "]\n")
+	e.setSpec(`{"releaseDriver":false}`)
+	e.waitFaults("XID", "UncorrectableECC", "")
+
+	e.setSpec(`{"gpus":[{"uuid":"` + uuid + `","clear":"reset by hand"}]}`)
+	e.waitFaults("", "UncorrectableECC", "")
+}
+
 // TestPluginRunbook runs the commands of "A failed GPU" in docs/troubleshooting.md.
 func TestPluginRunbook(t *testing.T) {
 	t.Parallel()
@@ -134,6 +156,7 @@ topology: |
   GPU3 SYS NV2 SYS X
 `
 	e := newPluginEnv(t, pairs)
+	// No XID tells of these, so only the sampling of links finds them.
 	e.setMachine(pairs + "gpus: [{index: 0, deadLinks: [0, 1]}]\n")
 	e.WaitGPUNode(e.node, "no NVLink from 0 to 2", func(n *v1alpha1.GPUNode) bool { return n.Status.GPUs[0].Links[1].NVLinks == 0 })
 	e.wantGPUs(e.Run("pair", lab.GPUs(2)), 1, 3)

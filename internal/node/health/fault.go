@@ -14,15 +14,16 @@ type Reason string
 
 // The reasons.
 const (
-	ReasonXID              Reason = "XID"
-	ReasonLost             Reason = "Lost"
-	ReasonMissing          Reason = "Missing"
-	ReasonUncorrectableECC Reason = "UncorrectableECC"
-	ReasonRowRemapFailed   Reason = "RowRemapFailed"
-	ReasonRecoveryAction   Reason = "RecoveryAction"
-	ReasonFabricNotReady   Reason = "FabricNotReady"
-	ReasonRecurring        Reason = "Recurring"
-	ReasonCordoned         Reason = "Cordoned"
+	ReasonXID                   Reason = "XID"
+	ReasonLost                  Reason = "Lost"
+	ReasonMissing               Reason = "Missing"
+	ReasonUncorrectableECC      Reason = "UncorrectableECC"
+	ReasonRowRemapFailed        Reason = "RowRemapFailed"
+	ReasonSRAMThresholdExceeded Reason = "SRAMThresholdExceeded"
+	ReasonRecoveryAction        Reason = "RecoveryAction"
+	ReasonFabricNotReady        Reason = "FabricNotReady"
+	ReasonRecurring             Reason = "Recurring"
+	ReasonCordoned              Reason = "Cordoned"
 	// ReasonDriverUnavailable is every GPU's while the agent cannot use NVML.
 	ReasonDriverUnavailable Reason = "DriverUnavailable"
 )

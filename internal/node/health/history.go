@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
@@ -29,8 +28,15 @@ type history struct {
 	ResetMark  uint64 `json:"resetMark,omitempty"`
 	ResetAsked bool   `json:"resetAsked,omitempty"`
 	ECC        uint64 `json:"ecc,omitempty"`
+	// NoPersistence is set if the counts were taken without persistence mode, and
+	// ECCRestarted if the driver has since forgotten errors that are still a fault.
+	NoPersistence bool `json:"noPersistence,omitempty"`
+	ECCRestarted  bool `json:"eccRestarted,omitempty"`
+	// Contained is when the GPU last reported a contained memory error.
+	Contained time.Time `json:"contained,omitzero"`
 
-	// Cleared is the operator's last token, and ClearedECC the count then.
+	// Cleared is the operator's last token, and ClearedECC the count of errors
+	// that are no fault: those before the token, and contained ones.
 	Cleared    string `json:"cleared,omitempty"`
 	ClearedECC uint64 `json:"clearedECC,omitempty"`
 }
@@ -42,6 +48,8 @@ type storedFault struct {
 	Since      time.Time `json:"since"`
 	FirstSlice int       `json:"firstSlice,omitempty"`
 	Slices     int       `json:"slices,omitempty"`
+	// Transient is set for silence, and for what the driver mends by itself.
+	Transient bool `json:"transient,omitempty"`
 }
 
 func (s storedFault) fault() Fault {
@@ -50,12 +58,12 @@ func (s storedFault) fault() Fault {
 
 // isSickness tells a failing GPU from one that is merely not available.
 func (s storedFault) isSickness() bool {
-	return s.Reason != ReasonCordoned && s.Reason != ReasonFabricNotReady && s.Reason != ReasonMissing
+	return !s.Transient && s.Reason != ReasonCordoned && s.Reason != ReasonFabricNotReady && s.Reason != ReasonMissing
 }
 
 // precedence puts the reason that best tells an operator what to do first.
 var precedence = []Reason{
-	ReasonRecurring, ReasonMissing, ReasonRowRemapFailed, ReasonXID, ReasonLost,
+	ReasonRecurring, ReasonMissing, ReasonRowRemapFailed, ReasonSRAMThresholdExceeded, ReasonXID, ReasonLost,
 	ReasonUncorrectableECC, ReasonRecoveryAction, ReasonFabricNotReady, ReasonCordoned,
 }
 
@@ -78,62 +86,50 @@ func (h *history) drop(reason Reason) {
 	h.Faults = slices.DeleteFunc(h.Faults, func(f storedFault) bool { return f.Reason == reason })
 }
 
+// find returns the first fault with the reason, or nil.
+func (h *history) find(reason Reason) *storedFault {
+	if i := slices.IndexFunc(h.Faults, func(f storedFault) bool { return f.Reason == reason }); i >= 0 {
+		return &h.Faults[i]
+	}
+	return nil
+}
+
 // set makes a polled fault present or absent. One that stays keeps its age.
 func (h *history) set(present bool, reason Reason, now time.Time, message string) {
-	i := slices.IndexFunc(h.Faults, func(f storedFault) bool { return f.Reason == reason })
-	switch {
+	switch fault := h.find(reason); {
 	case !present:
 		h.drop(reason)
-	case i >= 0:
-		h.Faults[i].Message = message
+	case fault != nil:
+		fault.Message = message
 	default:
 		h.Faults = append(h.Faults, storedFault{Reason: reason, Message: message, Since: now})
+	}
+}
+
+func (h *history) setTransient(reason Reason, transient bool) {
+	if fault := h.find(reason); fault != nil {
+		fault.Transient = transient
 	}
 }
 
 // wasReset forgets what a reset or a reboot mends.
 func (h *history) wasReset() {
 	h.drop(ReasonXID)
-	h.ResetMark, h.ResetAsked, h.ECC, h.ClearedECC = 0, false, 0, 0
+	h.ResetMark, h.ResetAsked, h.ECC, h.ClearedECC, h.ECCRestarted = 0, false, 0, 0, false
+	h.Contained = time.Time{}
 }
 
 func (h *history) clear(token string) {
 	h.Faults = slices.DeleteFunc(h.Faults, func(f storedFault) bool { return f.Reason != ReasonCordoned })
-	h.Onsets, h.Cleared, h.ClearedECC = nil, token, h.ECC
+	h.Onsets, h.Cleared, h.ClearedECC, h.ECCRestarted = nil, token, h.ECC, false
 }
 
-func (h *history) poll(g *gpu.GPU, overrides *config.Health, now time.Time) {
-	h.drop(ReasonMissing)
-	h.set(g.Lost, ReasonLost, now, "the driver cannot reach the GPU; it returns when it answers again")
-	if g.Lost {
-		return // Its vitals are stale.
+// cure says what ends a fault that needs a reset.
+func (h *history) cure() string {
+	if h.NoPersistence {
+		return "after a reboot, or when cleared in the GPUNode's spec after a reset (persistence mode is off)"
 	}
-	v := g.Vitals
-	if v.ECCUnread {
-		v.UncorrectableECC = h.ECC
-	}
-	if v.RowRemapUnread {
-		v.RowRemapFailed = slices.ContainsFunc(h.Faults, func(f storedFault) bool { return f.Reason == ReasonRowRemapFailed })
-	}
-	if h.ResetAsked && v.Recovery == gpu.RecoveryNone || v.UncorrectableECC < h.ECC {
-		h.wasReset()
-	}
-	h.ECC = v.UncorrectableECC
-	h.ResetAsked = h.ResetAsked || v.Recovery == gpu.RecoveryReset || v.Recovery == gpu.RecoveryReboot || v.Recovery == gpu.RecoveryDrainAndReset
-
-	checked := !overrides.Ignore.HasVitals()
-	action, asked := recoveryActions[v.Recovery]
-	h.set(checked && asked, ReasonRecoveryAction, now, "the driver asks for "+action+"; the GPU returns when it no longer does")
-	h.set(checked && h.ECC > h.ClearedECC, ReasonUncorrectableECC, now, "uncorrectable memory errors; the GPU returns after a reset or a reboot")
-	h.set(checked && v.RowRemapFailed, ReasonRowRemapFailed, now, "bad memory could not be remapped; the GPU needs replacing")
-	h.set(checked && v.FabricPending, ReasonFabricNotReady, now, "the GPU has not joined its NVSwitch fabric; check the fabric manager")
-}
-
-var recoveryActions = map[gpu.RecoveryAction]string{
-	gpu.RecoveryReset:         "a GPU reset",
-	gpu.RecoveryReboot:        "a reboot",
-	gpu.RecoveryDrainP2P:      "peer-to-peer traffic to stop",
-	gpu.RecoveryDrainAndReset: "a drain and a GPU reset",
+	return "after a reset or a reboot"
 }
 
 func (h *history) addXID(g *gpu.GPU, event gpu.Event, now time.Time) {
@@ -144,7 +140,7 @@ func (h *history) addXID(g *gpu.GPU, event gpu.Event, now time.Time) {
 			fault.FirstSlice, fault.Slices = instance.Placement.Start, instance.Placement.Size
 		}
 	}
-	fault.Message = describeXID(event.XID) + "; it returns after a reset or a reboot"
+	fault.Message = describeXID(event.XID) + "; it returns " + h.cure()
 	if !slices.ContainsFunc(h.Faults, func(f storedFault) bool {
 		return f.Reason == ReasonXID && f.XID == fault.XID && f.FirstSlice == fault.FirstSlice && f.Slices == fault.Slices
 	}) {

@@ -1,6 +1,8 @@
 package health
 
 import (
+	"slices"
+
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
@@ -19,15 +21,21 @@ func (t *Tracker) recall(o *Observation) {
 				h.recall(device.Fault, gpu.Placement{Start: int(device.Start), Size: int(device.Size)})
 			}
 		}
+		if now, _ := o.Machine.Find(g.UUID); now.Vitals.NoPersistence && g.Fault != nil {
+			h.ECCRestarted = Reason(g.Fault.Reason) == ReasonUncorrectableECC
+		}
 		if h.isSick() {
 			h.ResetMark = o.ResetMark(g.UUID)
 		}
 	}
 }
 
+// unreadableAgain lists the faults that a poll may not find a second time.
+var unreadableAgain = []Reason{ReasonXID, ReasonRecurring, ReasonRowRemapFailed, ReasonSRAMThresholdExceeded}
+
 // recall reports whether the fault is of a kind that only the record keeps.
 func (h *history) recall(fault *v1alpha1.Fault, at gpu.Placement) bool {
-	if fault == nil || Reason(fault.Reason) != ReasonXID && Reason(fault.Reason) != ReasonRecurring {
+	if fault == nil || !slices.Contains(unreadableAgain, Reason(fault.Reason)) {
 		return false
 	}
 	h.Faults = append(h.Faults, storedFault{

@@ -188,19 +188,33 @@ func (t *Tracker) obey(instructions []v1alpha1.GPUSpec, machine *gpu.Machine, no
 
 func examine(h *history, g *gpu.GPU, o *Observation, now time.Time) {
 	wasSick := h.isSick()
-	h.poll(g, o.Overrides, now)
+	h.drop(ReasonMissing)
+	h.judgeReach(g, now)
+	if !g.Lost {
+		h.followCounters(&g.Vitals)
+	}
+	isFault := func(xid int) bool { return isFault(xid, g.Vitals.Recovery, o.Overrides) }
 	for _, event := range o.Events {
 		switch {
 		case event.UUID != g.UUID:
 		case event.Kind == gpu.EventReset:
 			h.wasReset()
-		case event.Kind == gpu.EventXID && isFault(event.XID, o.Overrides):
+		case event.Kind != gpu.EventXID:
+		case isFault(event.XID):
 			h.addXID(g, event, now)
 			h.ResetMark = o.ResetMark(g.UUID)
+		case event.XID == containedMemoryError:
+			h.Contained = now
 		}
 	}
-	// A new override mends a GPU too.
-	h.Faults = slices.DeleteFunc(h.Faults, func(f storedFault) bool { return f.Reason == ReasonXID && !isFault(f.XID, o.Overrides) })
+	// A new override mends a GPU too, as does the driver's word on an XID that is left to it.
+	h.Faults = slices.DeleteFunc(h.Faults, func(f storedFault) bool { return f.Reason == ReasonXID && !isFault(f.XID) })
+	if !g.Lost {
+		h.judgeVitals(&g.Vitals, !o.Overrides.Ignore.HasVitals(), now)
+	}
+	if h.ResetMark == 0 && (h.find(ReasonXID) != nil || h.ECCRestarted) {
+		h.ResetMark = o.ResetMark(g.UUID) // Persistence mode may have been turned on since the fault.
+	}
 	if !wasSick && h.isSick() && !driverHangs(o.Machine) {
 		h.fellSick(o.Overrides.RecurrenceLimit, now)
 	}

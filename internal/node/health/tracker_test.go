@@ -67,7 +67,7 @@ func dropGPU(o *Observation) { o.Machine.GPUs = o.Machine.GPUs[:1] }
 
 func TestJudge(t *testing.T) {
 	cleared := operator(v1alpha1.GPUSpec{UUID: "GPU-a", Clear: "1"})
-	for name, steps := range map[string][]step{
+	runSteps(t, map[string][]step{
 		"application faults cost nothing": {{xid(13), ""}, {xid(31), ""}, {xid(43), ""}, {xid(45), ""}, {xid(68), ""}, {xid(109), ""}},
 		"an unknown XID is a fault":       {{xid(999), "a:XID"}},
 		"an XID needs a reset":            {{xid(79), "a:XID"}, {lost(true), "a:XID a:Lost"}, {lost(false), "a:XID"}, {reset, ""}},
@@ -123,7 +123,12 @@ func TestJudge(t *testing.T) {
 			{vitals(gpu.Vitals{UncorrectableECC: 1}), ""},
 			{xid(13), "a:XID"},
 		},
-	} {
+	})
+}
+
+func runSteps(t *testing.T, cases map[string][]step) {
+	t.Helper()
+	for name, steps := range cases {
 		t.Run(name, func(t *testing.T) {
 			dir, o := t.TempDir(), newObservation()
 			for i, step := range steps {

@@ -1,0 +1,87 @@
+package health
+
+import (
+	"time"
+
+	"github.com/gpupack/gpupack/pkg/gpu"
+)
+
+// containmentWindow is how far apart a contained error's XID and its rise in the
+// ECC count may be seen.
+const containmentWindow = time.Minute
+
+// recoveryActions are those that withdraw a GPU. Recovering an IMEX domain is
+// not among them, since the GPU works meanwhile for all but memory shared
+// between nodes.
+var recoveryActions = map[gpu.RecoveryAction]string{
+	gpu.RecoveryReset:         "a GPU reset",
+	gpu.RecoveryReboot:        "a reboot",
+	gpu.RecoveryDrainP2P:      "peer-to-peer traffic to stop",
+	gpu.RecoveryDrainAndReset: "a drain and a GPU reset",
+}
+
+func (h *history) judgeReach(g *gpu.GPU, now time.Time) {
+	message := "the driver cannot reach the GPU; it returns when it answers again"
+	if g.Stale {
+		message = "the GPU has stopped answering; it returns when it answers again"
+	}
+	h.set(g.Lost, ReasonLost, now, message)
+	h.setTransient(ReasonLost, g.Stale)
+}
+
+// followCounters looks for a reset that happened while nobody watched. The
+// client reports one that it sees itself as an event.
+func (h *history) followCounters(v *gpu.Vitals) {
+	fell := !v.ECCUnread && v.UncorrectableECC < h.ECC
+	switch {
+	case h.ResetAsked && v.Recovery == gpu.RecoveryNone, fell && !h.NoPersistence && !v.NoPersistence:
+		h.wasReset()
+	case fell:
+		h.ECCRestarted, h.ClearedECC = h.ECCRestarted || h.ECC > h.ClearedECC, 0
+	}
+	if !v.ECCUnread {
+		h.ECC, h.NoPersistence = v.UncorrectableECC, v.NoPersistence
+	}
+	if v.NoPersistence {
+		h.ResetMark = 0
+	}
+	h.ResetAsked = h.ResetAsked || v.Recovery.NeedsReset()
+}
+
+// judgeVitals keeps the faults whose reading cannot be had.
+func (h *history) judgeVitals(v *gpu.Vitals, checked bool, now time.Time) {
+	action, asked := recoveryActions[v.Recovery]
+	h.set(checked && asked, ReasonRecoveryAction, now,
+		"the driver asks for "+action+"; the GPU returns when it no longer does")
+	h.setTransient(ReasonRecoveryAction, v.Recovery == gpu.RecoveryDrainP2P)
+
+	count := v.UncorrectableECC
+	if v.ECCUnread {
+		count = h.ECC
+	}
+	if h.justContained(now) {
+		h.ClearedECC = count
+	}
+	h.set(checked && (count > h.ClearedECC || h.ECCRestarted), ReasonUncorrectableECC, now,
+		"uncorrectable memory errors; the GPU returns "+h.cure())
+
+	lasting := func(reason Reason, found, unread bool, cause string) {
+		if unread {
+			found = h.find(reason) != nil
+		}
+		h.set(checked && found, reason, now, cause+"; the GPU needs replacing")
+	}
+	lasting(ReasonRowRemapFailed, v.RowRemapFailed, v.RowRemapUnread, "bad memory could not be remapped")
+	lasting(ReasonSRAMThresholdExceeded, v.SRAMThresholdExceeded, v.SRAMUnread, "too many uncorrectable SRAM errors")
+
+	h.set(checked && v.FabricPending, ReasonFabricNotReady, now,
+		"the GPU has not joined its NVSwitch fabric; check the fabric manager")
+}
+
+// justContained reports whether a contained error explains the ECC count. It does
+// not explain errors that were a fault before it.
+func (h *history) justContained(now time.Time) bool {
+	fault := h.find(ReasonUncorrectableECC)
+	return now.Sub(h.Contained) <= containmentWindow &&
+		(fault == nil || h.Contained.Sub(fault.Since) <= containmentWindow)
+}
