@@ -137,6 +137,7 @@ lab-build: tools ## Build all that the lab runs, which needs no root
 	@$(LAB)/image -tag localhost/workload:lab -o $(LAB)/workload.tar -entrypoint /usr/bin/workload $(LAB)/workload
 
 include hack/dist.mk
+include hack/vm.mk
 
 .PHONY: FORCE
 $(LAB)/%.test: FORCE
