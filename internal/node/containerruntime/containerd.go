@@ -112,7 +112,7 @@ func (c *containerdConfig) isVersion1() bool {
 func (r *Runtime) checkSpecDir(dir string) *Problem {
 	ours, err := os.Stat(dir)
 	if err != nil || r.containerd.CDISpecDirs == nil {
-		return nil //nolint:nilerr // The first spec makes the folder.
+		return nil // The first spec makes the folder.
 	}
 	dirs := *r.containerd.CDISpecDirs
 	if slices.ContainsFunc(dirs, func(name string) bool {

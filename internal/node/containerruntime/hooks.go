@@ -93,9 +93,11 @@ func (r *Runtime) askForHelp(ctx context.Context, hook *specs.Hook, command []st
 	cmd.SysProcAttr = &syscall.SysProcAttr{Chroot: r.root}
 	output, err := cmd.CombinedOutput()
 
+	// SELinux may keep the hook from its libraries only because we started it.
+	denied := bytes.Contains(bytes.ToLower(output), []byte(unix.EACCES.Error()))
 	var exit *exec.ExitError
 	switch {
-	case errors.As(err, &exit) && exit.Exited():
+	case errors.As(err, &exit) && exit.Exited() && !denied:
 		line, _, _ := bytes.Cut(bytes.TrimSpace(output), []byte("\n"))
 		return fmt.Errorf("%s exits with status %d: %.300q", strings.Join(command, " "), exit.ExitCode(), line)
 	case errors.Is(err, unix.ENOENT):

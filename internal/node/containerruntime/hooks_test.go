@@ -43,6 +43,7 @@ func TestHooksThatCannotRun(t *testing.T) {
 	}
 	// Before toolkit 1.18, a command that it did not know was an error.
 	write("old", "#!/bin/sh\n[ \"$1 $2\" = 'update-ldcache --help' ] || { echo \"No help topic for '$1'\"; exit 3; }", 0o755)
+	write("confined", "#!/bin/sh\necho 'libc.so.6: cannot open shared object file: Permission denied' >&2; exit 127", 0o755)
 	write("text", "#!/bin/sh\n", 0o644)
 	write("foreign", "\x7fELF", 0o755)
 	write("no-loader", "#!/lib/absent.so\n", 0o755)
@@ -59,6 +60,7 @@ func TestHooksThatCannotRun(t *testing.T) {
 		{"old", "update-ldcache", ""},
 		{"old", "update-application-profile", "CDIHookFailed: No help topic for 'update-application-profile'"},
 		{"new", "update-ldcache", "CDIHookFailed: `GLIBC_99' not found"},
+		{"confined", "update-ldcache", ""},
 		{"text", "update-ldcache", "CDIHookFailed: not an executable file"},
 		{"foreign", "update-ldcache", "CDIHookFailed: no program for this kind of machine"},
 		{"no-loader", "update-ldcache", "CDIHookFailed: lacks its dynamic loader"},
