@@ -3,13 +3,16 @@
 // Like an old driver it lacks the newer calls, so a caller that does not look
 // them up first is killed by the dynamic loader. The MIG calls exist only when
 // WITH_MIG is defined, and GPU 1 then holds one instance.
-#define _GNU_SOURCE
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
-#include <dlfcn.h>
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
+
+// This is for dladdr alone. _GNU_SOURCE would also bind fscanf and its like to
+// glibc 2.38, and the library must load in an image older than this machine.
+#define __USE_GNU
+#include <dlfcn.h>
 
 #include "nvml.h"
 
