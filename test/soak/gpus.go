@@ -25,7 +25,7 @@ const mostSick = 2
 const xid = "xids: [79]"
 
 // ailments are entries of the machine file.
-var ailments = []string{xid, xid, "lost: true", "uncorrectableECC: 1", "rowRemapFailed: true", "recovery: reset"}
+var ailments = []string{xid, xid, "lost: true", "uncorrectableECC: 1", "sramThresholdExceeded: true", "recovery: reset"}
 
 type sickGPU struct {
 	node    *node

@@ -61,7 +61,7 @@ func (l *Ledger) releaseOrphan(ctx context.Context, claim *Claim) error {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
 	if l.closed || l.claims[claim.UID] != claim || l.checkUnused(claim.Ref) != nil {
-		return nil //nolint:nilerr // The next sweep looks again.
+		return nil
 	}
 	klog.FromContext(ctx).V(2).Info("Releasing orphan", "claim", claim.String())
 	l.opts.Events.Eventf(l.opts.Node, corev1.EventTypeNormal, "OrphanReleased", "Released the devices of claim %s, which is gone", claim)
