@@ -155,7 +155,7 @@ func (r *linkReader) sample(ctx context.Context) {
 		return
 	}
 	g := gpus[r.samples%len(gpus)]
-	ends, _ := r.wiring.linksOf(g.gpu.UUID)
+	ends := r.wiring.linksOf(g.gpu.UUID)
 	link := r.samples / len(gpus) % max(len(ends), 1)
 	r.samples++
 	query := linkQuery{linkReader: r, of: g, known: ends}
@@ -183,7 +183,7 @@ func (r *linkReader) round(ctx context.Context) {
 	links, gained := Links{}, false
 	for _, g := range due {
 		uuid := g.gpu.UUID
-		known, _ := r.wiring.linksOf(uuid)
+		known := r.wiring.linksOf(uuid)
 		query := linkQuery{linkReader: r, of: g, known: known, free: !r.tried[uuid]}
 		ends, err := query.all(ctx)
 		r.tried[uuid] = r.tried[uuid] || err == nil
@@ -208,7 +208,7 @@ func (r *linkReader) round(ctx context.Context) {
 // readOtherEnds follows up links that came up, as their far ends have too.
 func (r *linkReader) readOtherEnds(gpus []reading, justRead Links) {
 	for _, g := range gpus {
-		ends, _ := r.wiring.linksOf(g.gpu.UUID)
+		ends := r.wiring.linksOf(g.gpu.UUID)
 		if _, read := justRead[g.gpu.UUID]; !read && slices.Contains(ends, linkDown) {
 			r.readAgain(g.gpu.UUID)
 		}

@@ -94,10 +94,11 @@ func neverSampling(t *testing.T, machine string) *node {
 	return n
 }
 
-func (n *node) awaitNVLinks(a, b, want int) {
+// awaitNVLinks waits for the number of NVLinks between GPUs 0 and 1.
+func (n *node) awaitNVLinks(want int) {
 	n.t.Helper()
-	n.await(fmt.Sprintf("GPUs %d and %d have %d NVLinks", a, b, want), func(m *gpu.Machine) bool {
-		return m.Topology[a][b].NVLinks == want
+	n.await(fmt.Sprintf("there are %d NVLinks", want), func(m *gpu.Machine) bool {
+		return m.Topology[0][1].NVLinks == want
 	})
 }
 
@@ -119,9 +120,9 @@ func TestPollsMakeNoLinkCalls(t *testing.T) {
 func TestLinkXIDHasLinksReadAgain(t *testing.T) {
 	t.Parallel()
 	n := neverSampling(t, h100s(""))
-	n.awaitNVLinks(0, 1, 18)
+	n.awaitNVLinks(18)
 	n.edit(h100s("deadLinks: [7, 9], xids: [145]"))
-	n.awaitNVLinks(0, 1, 16)
+	n.awaitNVLinks(16)
 }
 
 func TestStormOfLinkXIDsIsHeldToTheBudget(t *testing.T) {
@@ -159,7 +160,7 @@ func TestSamplingFindsLinksThatChangeSilently(t *testing.T) {
 			n.SetSampleInterval(20 * time.Millisecond)
 			equal(t, "at first", tc.from, n.discover().Topology[0][1].NVLinks)
 			n.edit(tc.after)
-			n.awaitNVLinks(0, 1, tc.to)
+			n.awaitNVLinks(tc.to)
 		})
 	}
 }
@@ -184,7 +185,7 @@ func TestSlicingKeepsTheTopology(t *testing.T) {
 			stranger.SetSampleInterval(time.Hour)
 			equal(t, "links never read", 0, stranger.discover().Topology[0][1].NVLinks)
 			must(t, stranger.SetMIGMode(t.Context(), whole.GPUs[1].UUID, false))
-			stranger.awaitNVLinks(0, 1, whole.Topology[0][1].NVLinks)
+			stranger.awaitNVLinks(whole.Topology[0][1].NVLinks)
 		})
 	}
 }
@@ -214,5 +215,5 @@ func TestLinksAreReadOnceAHungGPUAnswers(t *testing.T) {
 	n.SetPollWait(shortWait)
 	n.await("the others are served", func(m *gpu.Machine) bool { return fresh(m, 0, 2, 3) })
 	n.edit(h100s(""))
-	n.awaitNVLinks(0, 1, 18)
+	n.awaitNVLinks(18)
 }

@@ -70,11 +70,10 @@ func (w *wiring) set(links Links, pcie map[pair]gpu.PCIeLevel) (changed bool) {
 	return changed
 }
 
-func (w *wiring) linksOf(uuid string) (ends []LinkEnd, known bool) {
+func (w *wiring) linksOf(uuid string) []LinkEnd {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	ends, known = w.links[uuid]
-	return ends, known
+	return w.links[uuid]
 }
 
 // covers reports whether all that can be read of the GPUs has been, at some time.

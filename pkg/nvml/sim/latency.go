@@ -99,6 +99,7 @@ func (s *simulator) sleep(length time.Duration) {
 	if length >= shortestSleep {
 		time.Sleep(length)
 	}
-	for time.Now().Before(end) { //nolint:revive // A timer would make microseconds a millisecond.
+	for time.Now().Before(end) {
+		// A timer would make microseconds a millisecond.
 	}
 }

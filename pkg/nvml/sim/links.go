@@ -76,7 +76,6 @@ func askLink[T any](d device, link int, answer func(v view, peer int) (T, gonvml
 // lock held.
 func (l *library) holdAllGPUs() gonvml.Return {
 	s := l.sim
-	l.refresh()
 	anyHangs := func(m *machine) bool { return slices.ContainsFunc(m.slots(), m.hangs) }
 	if code := l.waitWhile(anyHangs); code != gonvml.SUCCESS {
 		return code
