@@ -60,8 +60,7 @@ func simulate(t *testing.T, content []byte) *gpu.Machine {
 	if err != nil {
 		t.Fatalf("%v\n%s", err, content)
 	}
-	_, machine := discover(t, backend)
-	return machine
+	return discoverAll(t, newClient(t, backend))
 }
 
 func TestTopologyMatchesNvidiaSMI(t *testing.T) {
@@ -76,9 +75,7 @@ func TestTopologyMatchesNvidiaSMI(t *testing.T) {
 func TestPollsAgree(t *testing.T) {
 	client, first := hardware(t)
 	for range 5 {
-		again, err := client.Discover(t.Context())
-		must(t, err)
-		if diff := cmp.Diff(first, again); diff != "" {
+		if diff := cmp.Diff(first, discoverAll(t, client)); diff != "" {
 			t.Fatalf("(-first +later):\n%s", diff)
 		}
 	}

@@ -13,8 +13,11 @@ import (
 // TestNVMLCallTimes records the calls that an agent makes. No time fails it.
 func TestNVMLCallTimes(t *testing.T) {
 	const polls = 5
+	// With NVML open already, its start would look quicker than an agent finds it.
+	must(t, sharedClient().Close())
 	timed := nvmltest.NewTimed(host())
-	client, _ := discover(t, timed)
+	client := newClient(t, timed)
+	discoverAll(t, client)
 	logTimings(t, "at the start", timed.Take())
 	for range polls {
 		_, err := client.Discover(t.Context())
