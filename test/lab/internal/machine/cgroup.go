@@ -47,10 +47,9 @@ func (h hierarchy) has(controller string) bool {
 	return h.unified() || slices.Contains(strings.Split(h.controllers, ","), controller)
 }
 
-// hierarchies takes a process's folder in /proc. It leaves out the version 2 tree
-// of a host that also has version 1.
-func hierarchies(proc string) ([]hierarchy, error) {
-	membership, err := os.ReadFile(filepath.Join(proc, "cgroup"))
+// hierarchies leaves out the version 2 tree of a host that also has version 1.
+func hierarchies() ([]hierarchy, error) {
+	membership, err := os.ReadFile("/proc/self/cgroup")
 	if err != nil {
 		return nil, err
 	}
@@ -92,7 +91,7 @@ type cgroups struct {
 }
 
 func cgroupsOf(dir string) (cgroups, error) {
-	found, err := hierarchies("/proc/self")
+	found, err := hierarchies()
 	if err != nil {
 		return cgroups{}, err
 	}
@@ -239,7 +238,7 @@ func delegateControllers(path string) error {
 	controllers := strings.Fields(string(available))
 	for _, needed := range kubeletControllers {
 		if !slices.Contains(controllers, needed) {
-			return fmt.Errorf("the cgroup %s lacks the %s controller: add it to its parent's cgroup.subtree_control", path, needed)
+			return fmt.Errorf("%s lacks the %s controller: add it to its parent's cgroup.subtree_control", path, needed)
 		}
 	}
 	for _, controller := range controllers {
@@ -263,19 +262,11 @@ func RemoveCgroups(dir string) error {
 	} else if err != nil {
 		return err
 	}
-	var paths []string
 	for line := range strings.Lines(string(record)) {
 		path := filepath.Clean(strings.TrimSpace(line))
 		if !strings.HasPrefix(path, cgroupRoot+"/") || !strings.HasPrefix(filepath.Base(path), cgroupPrefix) {
 			return fmt.Errorf("%s: %q is not a cgroup of the lab", recordPath, path)
 		}
-		// A frozen process keeps its cgroups busy in every hierarchy.
-		if err := thawAll(path); err != nil {
-			return err
-		}
-		paths = append(paths, path)
-	}
-	for _, path := range paths {
 		if isScope(path) {
 			err = stopScope(filepath.Base(path))
 		} else {

@@ -114,7 +114,7 @@ func runControl(dir string) (err error) {
 	if err != nil {
 		return err
 	}
-	c := &control{supervisor: newSupervisor(groups.thaw), dir: dir, cgroups: groups}
+	c := &control{supervisor: newSupervisor(), dir: dir, cgroups: groups}
 	defer func() { err = errors.Join(err, c.supervisor.killServices(), groups.release(dir)) }()
 	if err := c.serve(); err != nil {
 		return err

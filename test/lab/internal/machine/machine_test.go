@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -41,16 +40,24 @@ func TestNodeHasTheControllersThatAKubeletNeeds(t *testing.T) {
 	}
 }
 
-func TestLabWithAFrozenNodeLeavesNoCgroup(t *testing.T) {
+func TestRebootedNodeHasNoOldCgroups(t *testing.T) {
+	m := startMachines(t)
+	const script = "cd /sys/fs/cgroup; [ -e cgroup.controllers ] || cd memory; mkdir kubepods"
+	for _, boot := range []string{"first", "second"} {
+		m.boot(t)
+		result, err := m.node.Exec(t.Context(), []string{"sh", "-ec", script})
+		must(t, err)
+		if result.Status != 0 {
+			t.Errorf("in the %s boot: %s", boot, result.Stderr)
+		}
+		must(t, m.control.Stop(t.Context(), m.node.Name))
+	}
+}
+
+func TestLabLeavesNoCgroup(t *testing.T) {
 	for name, signal := range map[string]unix.Signal{"stopped": unix.SIGTERM, "killed": unix.SIGKILL} {
 		t.Run(name, func(t *testing.T) {
 			m := startMachines(t)
-			pid, err := m.node.PID(t.Context())
-			must(t, err)
-			freezer, err := FreezerOf(filepath.Join("/proc", strconv.Itoa(pid)))
-			must(t, err)
-			eventually(t, freezer.Freeze)
-
 			m.end(t, signal)
 			groups, err := cgroupsOf(m.control.Dir)
 			must(t, err)
@@ -98,9 +105,17 @@ func startMachines(t *testing.T) *machines {
 
 	eventually(t, func() (err error) { m.labd, err = m.control.PID(ctx); return err })
 	t.Cleanup(func() { m.end(t, unix.SIGTERM) })
-	must(t, m.control.Boot(ctx, Node{Name: m.node.Name, Number: 1, Root: t.TempDir(), Log: filepath.Join(dir, "log")}))
-	eventually(t, func() error { _, err := m.node.PID(ctx); return err })
+	m.boot(t)
 	return m
+}
+
+func (m *machines) boot(t *testing.T) {
+	t.Helper()
+	dir := m.control.Dir
+	node := Node{Name: m.node.Name, Number: 1, Root: filepath.Join(dir, "disk"), Log: filepath.Join(dir, "log")}
+	must(t, os.MkdirAll(node.Root, 0o755))
+	must(t, m.control.Boot(t.Context(), node))
+	eventually(t, func() error { _, err := m.node.PID(t.Context()); return err })
 }
 
 // end signals the control machine and clears up after it, as the lab does.

@@ -49,7 +49,7 @@ func runNode(dir string, node Node) error {
 		return err
 	}
 	server := rpc.NewServer()
-	if err := server.RegisterName("Machine", newSupervisor(nil)); err != nil {
+	if err := server.RegisterName("Machine", newSupervisor()); err != nil {
 		return err
 	}
 	server.Accept(socket)
@@ -140,7 +140,7 @@ func (r rootFS) mountKernel() error {
 
 func (r rootFS) mountCgroups() error {
 	// The control machine's /proc is still in place, and lists this process too.
-	found, err := hierarchies("/proc/self")
+	found, err := hierarchies()
 	if err != nil {
 		return err
 	}

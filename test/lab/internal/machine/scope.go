@@ -18,6 +18,8 @@ import (
 // made behind its back would lack some that the kubelet needs, or keep systemd from turning them off again.
 const scopeSuffix = ".scope"
 
+const errNoSuchUnit = "org.freedesktop.systemd1.NoSuchUnit"
+
 func isScope(cgroup string) bool { return strings.HasSuffix(cgroup, scopeSuffix) }
 
 // bootedWithSystemd is sd_booted(3).
@@ -52,7 +54,7 @@ func stopScope(name string) error {
 	err := runJob(func(ctx context.Context, conn *systemd.Conn, result chan<- string) (int, error) {
 		return conn.StopUnitContext(ctx, name, "replace", result)
 	})
-	if refusal, ok := errors.AsType[dbus.Error](err); err == nil || ok && refusal.Name == "org.freedesktop.systemd1.NoSuchUnit" {
+	if refusal, _ := errors.AsType[dbus.Error](err); err == nil || refusal.Name == errNoSuchUnit {
 		return nil
 	}
 	return fmt.Errorf("ask systemd to stop %s: %w", name, err)

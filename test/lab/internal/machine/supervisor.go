@@ -18,8 +18,6 @@ type supervisor struct {
 	mu       sync.Mutex
 	children map[int]*child
 	services map[string]*child
-	// thaw, if set, lets the frozen processes of a service that was signalled end.
-	thaw func(service string) error
 }
 
 type child struct {
@@ -29,8 +27,8 @@ type child struct {
 	status syscall.WaitStatus
 }
 
-func newSupervisor(thaw func(service string) error) *supervisor {
-	s := &supervisor{children: map[int]*child{}, services: map[string]*child{}, thaw: thaw}
+func newSupervisor() *supervisor {
+	s := &supervisor{children: map[int]*child{}, services: map[string]*child{}}
 	exits := make(chan os.Signal, 1)
 	signal.Notify(exits, syscall.SIGCHLD)
 	go func() {
@@ -113,11 +111,6 @@ func (s *supervisor) end(name string, sig syscall.Signal) error {
 	s.mu.Unlock()
 	if err != nil {
 		return fmt.Errorf("signal %s: %w", name, err)
-	}
-	if s.thaw != nil {
-		if err := s.thaw(name); err != nil {
-			return fmt.Errorf("thaw %s: %w", name, err)
-		}
 	}
 	<-c.done
 	return nil
