@@ -30,10 +30,9 @@ var linkXIDs = []int{74, 136, 144, 145, 146, 147, 148, 149, 150, 155}
 // It reads all of a GPU's links at first, and when there is a sign of change. In
 // between it samples single links, for the changes that give no sign.
 type linkReader struct {
-	has     capabilities
-	wiring  *wiring
-	changed func()
-	budget  *rate.Limiter
+	has    capabilities
+	wiring *wiring
+	budget *rate.Limiter
 
 	wakeups chan struct{}
 	cancel  context.CancelFunc
@@ -57,7 +56,6 @@ func (c *Client) startLinkReader(ctx context.Context, s *session) *linkReader {
 	ctx, cancel := context.WithCancel(ctx)
 	r := &linkReader{
 		has: s.has, wiring: c.wiring,
-		changed: func() { c.send(ctx, gpu.Event{Kind: gpu.EventChanged, GPUInstanceID: gpu.WholeGPU}) },
 		budget:  rate.NewLimiter(rate.Every(linkCallInterval), s.system.count*gonvml.NVLINK_MAX_LINKS),
 		wakeups: make(chan struct{}, 1), cancel: cancel, done: make(chan struct{}),
 		due: map[string]bool{}, nextRound: make(chan struct{}),
@@ -179,7 +177,7 @@ func (r *linkReader) round(ctx context.Context) {
 	r.mu.Unlock()
 	defer close(over)
 
-	r.publish(nil, r.measurePCIe(ctx, gpus))
+	r.wiring.set(nil, r.measurePCIe(ctx, gpus))
 	links, gained := Links{}, false
 	for _, g := range due {
 		uuid := g.gpu.UUID
@@ -199,7 +197,7 @@ func (r *linkReader) round(ctx context.Context) {
 		}
 	}
 	// All at once, so that no topology shows a half-read machine.
-	r.publish(links, nil)
+	r.wiring.set(links, nil)
 	if gained {
 		r.readOtherEnds(gpus, links)
 	}
@@ -212,12 +210,6 @@ func (r *linkReader) readOtherEnds(gpus []reading, justRead Links) {
 		if _, read := justRead[g.gpu.UUID]; !read && slices.Contains(ends, linkDown) {
 			r.readAgain(g.gpu.UUID)
 		}
-	}
-}
-
-func (r *linkReader) publish(links Links, pcie map[pair]gpu.PCIeLevel) {
-	if r.wiring.set(links, pcie) {
-		r.changed()
 	}
 }
 

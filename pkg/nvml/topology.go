@@ -55,19 +55,11 @@ type wiring struct {
 	pcie  map[pair]gpu.PCIeLevel
 }
 
-// set reports whether anything changed.
-func (w *wiring) set(links Links, pcie map[pair]gpu.PCIeLevel) (changed bool) {
+func (w *wiring) set(links Links, pcie map[pair]gpu.PCIeLevel) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for uuid, ends := range links {
-		changed = changed || !slices.Equal(w.links[uuid], ends)
-		w.links[uuid] = ends
-	}
-	for key, level := range pcie {
-		changed = changed || w.pcie[key] != level
-		w.pcie[key] = level
-	}
-	return changed
+	maps.Copy(w.links, links)
+	maps.Copy(w.pcie, pcie)
 }
 
 func (w *wiring) linksOf(uuid string) []LinkEnd {
