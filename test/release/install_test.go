@@ -62,6 +62,10 @@ func TestReadmeAndNotesOnLab(t *testing.T) {
 		t.Errorf("want a pod that shows one GPU:\n%s", out)
 	}
 	o.WaitGPUNode(o.Plugin[0], "the DRA driver", func(n *v1alpha1.GPUNode) bool { return n.Status.Mode == v1alpha1.ModeDRA })
+
+	// Once the DRA driver has gone, the next test's plugin would wait minutes for the node.
+	o.Must(o.Plugin[0].SetLabel(t.Context(), schema.LabelMode, ""))
+	o.WaitGPUNode(o.Plugin[0], "the device plugin", func(n *v1alpha1.GPUNode) bool { return n.Status.Mode == v1alpha1.ModeDevicePlugin })
 }
 
 // TestWithoutReleaseOnLab runs the production pod spec from the plain manifest,
@@ -74,8 +78,8 @@ func TestWithoutReleaseOnLab(t *testing.T) {
 
 	// A lab node's own /usr is read-only, so its driver cannot be there.
 	plain := o.dir + "/dist/gpupack.yaml"
-	moved := replace(t, read(t, plain), `"--driver-root=/"`, `"--driver-root=`+scenario.DriverRoot+`"`)
-	write(t, plain, replace(t, moved, `{path: "/",`, `{path: "`+scenario.DriverRoot+`",`))
+	const hostRoot = `- "--host-root=/driver-root"`
+	write(t, plain, replace(t, read(t, plain), hostRoot, hostRoot+"\n        - --driver-root="+scenario.DriverRoot))
 	o.run(blocks[1])
 	o.WaitAllocatable(node, schema.ResourceGPU, 2)
 	first := o.Run("plain", lab.GPUs(1), lab.Packed, lab.OnNode(node))
