@@ -71,7 +71,7 @@ func TestUnderEmulation(t *testing.T) {
 	})
 }
 
-func (e emulator) serveSimulated(t *testing.T) { //nolint:thelper // It is a subtest.
+func (e emulator) serveSimulated(t *testing.T) {
 	root := registrar.Root(t)
 	kubelet := registrar.Start(t, root)
 	write(t, root+"/machine.yaml", "model: B200\ncount: 4\n")

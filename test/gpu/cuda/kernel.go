@@ -1,3 +1,4 @@
+//nolint:gocritic // dupSubExpr objects to the 0 == 0 that cgo generates for a pointer to a pointer.
 package cuda
 
 /*
