@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/scenario"
 )
 
 func TestPluginFollowsTheConfigLabel(t *testing.T) {
@@ -49,6 +50,31 @@ func TestPluginFollowsTheConfigLabel(t *testing.T) {
 		t.Errorf("GPU 3 is published as %+v, want it hidden", hidden)
 	}
 	e.wantUndisturbed(agent)
+}
+
+func TestPluginListsAsManyDevicesAsTheKubeletTakes(t *testing.T) {
+	t.Parallel()
+	const (
+		twoGPUs = "model: T4\ncount: 2\ngpus: [{index: 0, numaNode: 1}, {index: 1, numaNode: 1}]\n"
+		most    = 2 * 31_003
+	)
+	e := newPluginEnv(t, twoGPUs)
+	e.useConfig("most-replicas")
+	e.waitOffers(schema.ResourceGPU, most)
+	e.useConfig("too-many-replicas")
+	e.waitState("Serving", "keeping the last good config: sharing.timeSlicing: the replicas make 62008 devices")
+	// The kubelet sends every ID back for a preference, which is for different GPUs.
+	e.wantGPUs(e.Run("two", lab.GPUs(2)), 0, 1)
+	e.DeletePods("two")
+}
+
+func TestConfigFileNamesTheDriverRoot(t *testing.T) {
+	t.Parallel()
+	e := newEnv(t, lab.Need{Plugin: 1})
+	scenario.InstallOnStandIn(e, e.Plugin[0], "--set=nvidiaDriverRoot=null,draDriver.enabled=false",
+		"--set-literal=config.map.default=flags: {nvidiaDriverRoot: "+scenario.DriverRoot+"}")
+	e.WaitAllocatable(e.Plugin[0], schema.ResourceGPU, 2)
+	scenario.WantDriver(e, e.Run("gpu", lab.GPUs(1)))
 }
 
 func TestPluginDeviceListStrategies(t *testing.T) {
