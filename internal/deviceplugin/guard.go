@@ -22,7 +22,7 @@ const (
 	// guardPatience ends before the kubelet's own wait, so that the pod's Event
 	// gives our reason. The kubelet then tries again.
 	guardPatience = (pluginapi.KubeletPreStartContainerRPCTimeoutInSecs - 5) * time.Second
-	guardInterval = 200 * time.Millisecond
+	guardInterval = 500 * time.Millisecond
 	// startLimit is how long the kubelet gives the runtime, by default, to create
 	// a container and then to start it.
 	startLimit = 4 * time.Minute
@@ -42,9 +42,8 @@ type guard struct {
 	clock   clock.PassiveClock
 
 	mutex sync.Mutex
-	// starting has, by UUID, when a container was last let through, or the zero
-	// time once it has been seen to run. An earlier process may have let one
-	// through for any other device, until this one was created.
+	// starting has, by UUID, when a container was last let through. For any other
+	// device, an earlier process may have let one through until this one was created.
 	starting map[string]time.Time
 	created  time.Time
 }
@@ -74,7 +73,7 @@ func (g *guard) await(ctx context.Context, machine *gpu.Machine, resource corev1
 func (g *guard) admit(ctx context.Context, machine *gpu.Machine, resource corev1.ResourceName, ids []string) ([]holders.Pod, error) {
 	g.mutex.Lock()
 	defer g.mutex.Unlock()
-	pods, err := g.holders.Current(ctx)
+	pods, err := g.holders.Verified(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -87,26 +86,22 @@ func (g *guard) admit(ctx context.Context, machine *gpu.Machine, resource corev1
 	switch {
 	case slices.ContainsFunc(rivals, func(pod holders.Pod) bool { return !pod.Allocated }):
 		return rivals, errHeldByDeletedPod
-	case len(rivals) == 0, len(rivals) == 1 && slices.ContainsFunc(rivals[0].Devices, asked):
-		// The devices are shared, or their one holder is the pod that asks.
-	case g.holders.AnyRuns(rivals, excluded):
-		g.setStarting(ids, time.Time{})
-		return rivals, errGivenTwice
-	case g.mayBeStarting(rivals, excluded):
+	case len(rivals) == 0:
+		// The devices are shared.
+	case len(rivals) == 1 && slices.ContainsFunc(rivals[0].Devices, asked) && !g.holders.GivenTwice(excluded):
+		// Their one holder is the pod that asks.
+	case g.mayBeStarting(rivals, excluded), g.holders.AnyRuns(rivals, excluded):
 		// Any of the pods may be asking, so they take turns.
 		return rivals, errGivenTwice
 	}
-	g.setStarting(ids, g.clock.Now())
+	for _, id := range ids {
+		uuid, _ := splitID(id)
+		g.starting[uuid] = g.clock.Now()
+	}
 	return nil, nil
 }
 
-func (g *guard) setStarting(ids []string, at time.Time) {
-	for _, id := range ids {
-		uuid, _ := splitID(id)
-		g.starting[uuid] = at
-	}
-}
-
+// mayBeStarting reports whether a container that was let through may be yet to run.
 func (g *guard) mayBeStarting(pods []holders.Pod, match func(holders.Device) bool) bool {
 	for _, pod := range pods {
 		for _, device := range pod.Devices {

@@ -115,7 +115,16 @@ func TestGuardLetsOneOfTwoPodsHaveAGPU(t *testing.T) {
 	n.want(nil, "when that has come to nothing", "GPU-1")
 	n.want(errGivenTwice, "the first again", "GPU-0", "GPU-1")
 	endPod()
+	n.pass(startLimit)
 	n.want(nil, "after the first has ended", "GPU-1")
+}
+
+// CRI-O keeps no process for a sandbox, so nothing shows a pod that is yet to start.
+func TestGuardCountsAPodWithNoProcess(t *testing.T) {
+	n := newGuardedNode(t)
+	n.Run(podB, "main")
+	n.Allocate(fakenode.Entry(podB, "main", gpuResource, "GPU-0"), fakenode.Entry(podA, "main", gpuResource, "GPU-0"))
+	n.want(errGivenTwice, "beside a running container", "GPU-0")
 }
 
 func TestPrefersGPUsThatAreReallyFree(t *testing.T) {

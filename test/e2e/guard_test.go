@@ -22,6 +22,7 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/fakenode"
 	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/objects"
 )
 
 // forceDeleteStuck force-deletes a pod whose container then runs on until release
@@ -59,6 +60,30 @@ func (e nodeEnv) restartContainer(c lab.Container) lab.Container {
 	})
 	e.wantGPUs(again, c.GPUs...)
 	return again
+}
+
+// The guard needs this for a GPU that was given twice, which no test can force on a
+// kubelet that takes the plugin's advice.
+func TestHoldersAreFoundByContainer(t *testing.T) {
+	t.Parallel()
+	e := newPluginEnv(t, "model: T4\ncount: 2\n")
+	e.Run("job", lab.GPUs(1), objects.Init(2))
+	proc, err := e.node.Path(t.Context(), "/proc")
+	e.Must(err)
+	tracker := holders.NewTracker(holders.Options{
+		StateDir: t.TempDir(), KubeletRoot: e.node.DiskPath("/var/lib/kubelet"), ProcRoot: proc,
+		APIPods: func(context.Context) ([]corev1.Pod, bool) { return nil, false },
+	})
+	pods, err := tracker.Current(t.Context())
+	if e.Must(err); len(pods) != 1 || len(pods[0].Devices) != 3 {
+		t.Fatalf("the holders are %#v, want one pod with two GPUs for its init container and one for the other", pods)
+	}
+	if !tracker.AnyRuns(pods, func(d holders.Device) bool { return d.Container == lab.MainContainer }) {
+		t.Error("the running container was not found")
+	}
+	if tracker.AnyRuns(pods, func(d holders.Device) bool { return d.Container != lab.MainContainer }) {
+		t.Error("the ended init container was found")
+	}
 }
 
 func TestPluginWaitsForAForceDeletedPodSkew(t *testing.T) {

@@ -119,7 +119,11 @@ func (l *Ledger) checkUnused(ref Ref) error {
 			reservedFor = append(reservedFor, pod.UID)
 		}
 	}
-	if l.opts.InUse(types.NamespacedName{Namespace: ref.Namespace, Name: ref.Name}, reservedFor) {
+	name := types.NamespacedName{Namespace: ref.Namespace, Name: ref.Name}
+	if l.hasNamesake(ref) {
+		name = types.NamespacedName{} // The pods that name it may have the other.
+	}
+	if l.opts.InUse(name, reservedFor) {
 		return ErrInUse
 	}
 	return nil

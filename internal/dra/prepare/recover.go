@@ -73,16 +73,21 @@ func (l *Ledger) Rebuild(ctx context.Context) error {
 	l.mutex.Lock()
 	lost := slices.Clone(l.lost)
 	l.mutex.Unlock()
+	var pending error
 	for _, ref := range lost {
 		allocated, exists, err := l.getAllocated(ctx, ref)
 		if err == nil {
 			err = l.restore(ctx, ref, allocated, exists)
 		}
 		if err != nil {
-			return fmt.Errorf("rebuild a lost checkpoint: %w", err)
+			pending = fmt.Errorf("rebuild a lost checkpoint: %w", err)
+		}
+		// A claim that seems in use may only have the name of one that is still to come.
+		if err != nil && !errors.Is(err, ErrInUse) {
+			break
 		}
 	}
-	return nil
+	return pending
 }
 
 func (l *Ledger) restore(ctx context.Context, ref Ref, allocated *resourceapi.ResourceClaim, exists bool) error {

@@ -221,3 +221,24 @@ func TestNoClaimIsReleasedWhileItsPodRuns(t *testing.T) {
 		})
 	}
 }
+
+func TestANamesakeDoesNotKeepAnOrphan(t *testing.T) {
+	for _, lost := range []bool{false, true} {
+		n := newNode(t, twoH100s)
+		orphan, namesake := claimFor("job", "gpu-0"), claimFor("job", "gpu-1")
+		namesake.UID = "uid-later"
+		n.prepare(orphan)
+		n.prepare(namesake)
+		n.running["job"] = true
+		if lost {
+			n.overwrite("state/claims/*", "")
+			n.start()
+			_ = n.Rebuild(t.Context()) // The first try only finds the namesake.
+		}
+		for range 2 {
+			n.must(n.Sweep(t.Context(), []Ref{{Namespace: "team", Name: "job"}}))
+			n.clock.SetTime(n.clock.Now().Add(orphanGrace))
+		}
+		n.prepare(claimFor("next", "gpu-0"))
+	}
+}

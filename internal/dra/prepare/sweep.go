@@ -20,8 +20,7 @@ func (l *Ledger) Sweep(ctx context.Context, inUse []Ref) error {
 	used := sets.New(inUse...)
 	goneSince := map[types.UID]time.Time{}
 	for _, claim := range l.Snapshot().Claims {
-		// The kubelet's list has no UIDs, and a claim's name can be used again.
-		if used.Has(claim.names()) && !l.hasNamesake(claim) {
+		if l.isNamedAmong(claim, used) {
 			continue
 		}
 		_, exists, err := l.getAllocated(ctx, claim.Ref)
@@ -46,11 +45,16 @@ func (l *Ledger) Sweep(ctx context.Context, inUse []Ref) error {
 	return nil
 }
 
-func (l *Ledger) hasNamesake(claim *Claim) bool {
+func (l *Ledger) isNamedAmong(claim *Claim, used sets.Set[Ref]) bool {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
+	// The kubelet's list has no UIDs, and a claim's name can be used again.
+	return used.Has(claim.names()) && !l.hasNamesake(claim.Ref)
+}
+
+func (l *Ledger) hasNamesake(ref Ref) bool {
 	for _, other := range l.claims {
-		if other.UID != claim.UID && other.names() == claim.names() {
+		if other.UID != ref.UID && other.names() == ref.names() {
 			return true
 		}
 	}

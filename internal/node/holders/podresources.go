@@ -48,8 +48,8 @@ func (t *Tracker) refreshClaims(ctx context.Context) (unanswered error) {
 	return unanswered
 }
 
-// inDoubt lists the pods to ask about. A holder keeps its claims while it runs,
-// and a pod gets none without a change of its status.
+// inDoubt lists the pods to ask about. A pod gets no claim without a change of its
+// status, and loses none while it runs.
 func (t *Tracker) inDoubt(active map[types.UID]*corev1.Pod) []*corev1.Pod {
 	t.mutex.Lock()
 	defer t.mutex.Unlock()
@@ -59,8 +59,7 @@ func (t *Tracker) inDoubt(active map[types.UID]*corev1.Pod) []*corev1.Pod {
 		if len(object.Spec.ResourceClaims) == 0 && object.Status.ExtendedResourceClaimStatus == nil {
 			continue
 		}
-		holds := len(t.pods[uid].Claims) > 0
-		if holds && !running.podRuns(uid) || !holds && t.asked[uid] != object.ResourceVersion {
+		if t.asked[uid] != object.ResourceVersion || len(t.pods[uid].Claims) > 0 && !running.podRuns(uid) {
 			objects = append(objects, object)
 		}
 	}
@@ -72,10 +71,10 @@ func (t *Tracker) inDoubt(active map[types.UID]*corev1.Pod) []*corev1.Pod {
 func (t *Tracker) setClaims(uid types.UID, claims []string, found bool) bool {
 	t.mutex.Lock()
 	defer t.mutex.Unlock()
-	if !found && t.processes().podRuns(uid) {
+	pod := t.pods[uid]
+	if mayBeShort := !found || len(claims) < len(pod.Claims); mayBeShort && t.processes().podRuns(uid) {
 		return false
 	}
-	pod := t.pods[uid]
 	if pod.UID, pod.Claims = uid, claims; len(pod.Claims)+len(pod.Devices) > 0 {
 		t.pods[uid] = pod
 	} else {

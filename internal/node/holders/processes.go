@@ -22,7 +22,7 @@ var (
 )
 
 // procFS is where the host's /proc is mounted. Only files that every user may
-// read are used. One that cannot be read belongs to a process that has ended.
+// read are used.
 type procFS string
 
 func (root procFS) read(pid int, name string) (string, error) {
@@ -35,7 +35,7 @@ func (root procFS) check() error {
 	if _, err := root.read(1, "cgroup"); err != nil {
 		return err
 	}
-	if uid, _ := root.containerOf([]int{1}); uid != "" {
+	if uid, _, _ := root.containerOf([]int{1}); uid != "" {
 		return fmt.Errorf("%s shows only the processes of one container", root)
 	}
 	return nil
@@ -49,19 +49,20 @@ func podOf(cgroups string) types.UID {
 	return types.UID(strings.ReplaceAll(match[1], "_", "-"))
 }
 
-// containerOf names the container that the processes of one cgroup belong to.
-func (root procFS) containerOf(pids []int) (pod types.UID, name string) {
+// containerOf names the container that the processes of one cgroup belong to. A
+// process that is exiting no longer tells, though it may still have its GPU open.
+func (root procFS) containerOf(pids []int) (pod types.UID, name string, told bool) {
 	for _, pid := range pids {
 		mounts, err := root.read(pid, "mountinfo")
 		if err != nil {
 			continue
 		}
 		if match := terminationLog.FindStringSubmatch(mounts); match != nil {
-			return types.UID(match[1]), match[2]
+			return types.UID(match[1]), match[2], true
 		}
-		break
+		return "", "", true
 	}
-	return "", ""
+	return "", "", false
 }
 
 // cgroup is the processes of one container or sandbox, lowest ID first.
@@ -71,9 +72,9 @@ type cgroup struct {
 	pids  []int
 }
 
-// scan returns each pod's cgroups that have a process. The sandbox's is among
-// them. It lives from before the first container is created
-// until the last has ended, so a pod with none can start no container either.
+// scan returns each pod's cgroups that have a process. Under containerd the
+// sandbox's is among them, from before the first container is created until the
+// last has ended, so a pod with none can start no container either.
 func (root procFS) scan() map[types.UID][]cgroup {
 	entries, _ := os.ReadDir(string(root)) // check reports a missing folder.
 	byCgroup := map[string][]int{}
@@ -82,7 +83,8 @@ func (root procFS) scan() map[types.UID][]cgroup {
 		if err != nil {
 			continue
 		}
-		if cgroups, err := root.read(pid, "cgroup"); err == nil {
+		// A zombie that nobody reaps still names the cgroup that has been removed.
+		if cgroups, err := root.read(pid, "cgroup"); err == nil && !strings.HasSuffix(cgroups, " (deleted)\n") {
 			byCgroup[cgroups] = append(byCgroup[cgroups], pid)
 		}
 	}
@@ -98,7 +100,7 @@ func (root procFS) scan() map[types.UID][]cgroup {
 	}
 	// A kubelet with cgroupsPerQOS off makes no cgroup for a pod.
 	for paths, pids := range byCgroup {
-		if uid, _ := root.containerOf(pids); uid != "" {
+		if uid, _, _ := root.containerOf(pids); uid != "" {
 			pods[uid] = append(pods[uid], cgroup{paths, pids})
 		}
 	}
@@ -134,9 +136,10 @@ func (p *processes) podRuns(pod types.UID) bool {
 	return len(p.of(pod)) > 0
 }
 
+// containerRuns errs towards yes.
 func (p *processes) containerRuns(pod types.UID, container string) bool {
 	return slices.ContainsFunc(p.of(pod), func(c cgroup) bool {
-		_, name := p.root.containerOf(c.pids)
-		return name == container
+		_, name, told := p.root.containerOf(c.pids)
+		return name == container || !told
 	})
 }

@@ -48,6 +48,22 @@ func TestFindsAPodsProcesses(t *testing.T) {
 	}
 }
 
+func TestProcessesThatAreEnding(t *testing.T) {
+	node, exiting, zombie := fakenode.New(t, t.TempDir()), fakenode.UID(1), fakenode.UID(2)
+	node.Spawn("0::/kubepods/pod"+string(exiting)+"/id\n", "")
+	if err := os.Remove(filepath.Join(node.ProcRoot, "2", "mountinfo")); err != nil {
+		t.Fatal(err)
+	}
+	node.Spawn("0::/kubepods/pod"+string(zombie)+"/id (deleted)\n", "")
+	p := &processes{root: procFS(node.ProcRoot), witnesses: map[types.UID]cgroup{}}
+	if !p.containerRuns(exiting, "main") {
+		t.Error("a container that hangs while exiting does not count")
+	}
+	if p.podRuns(zombie) {
+		t.Error("a zombie counts")
+	}
+}
+
 func TestSaysWhenProcessesAreHidden(t *testing.T) {
 	node := fakenode.New(t, t.TempDir())
 	if err := procFS(node.ProcRoot).check(); err != nil {

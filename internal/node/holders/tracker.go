@@ -128,9 +128,30 @@ func (t *Tracker) Refresh(ctx context.Context) Snapshot {
 func (t *Tracker) Current(ctx context.Context) ([]Pod, error) {
 	t.mutex.Lock()
 	defer t.mutex.Unlock()
-	// A pod that the API server has yet to tell of may have started since it was passed over.
+	return t.update(ctx)
+}
+
+// Verified is Current, but looks again for the pods that seemed to have ended. One
+// that the API server has yet to tell of may just not have started then.
+func (t *Tracker) Verified(ctx context.Context) ([]Pod, error) {
+	t.mutex.Lock()
+	defer t.mutex.Unlock()
 	t.ended.Clear()
 	return t.update(ctx)
+}
+
+// GivenTwice reports whether the kubelet's checkpoint, as last read, has devices
+// that match for more than one pod, whether or not those are holders.
+func (t *Tracker) GivenTwice(match func(Device) bool) bool {
+	t.mutex.Lock()
+	defer t.mutex.Unlock()
+	pods := 0
+	for _, devices := range t.checkpoint.devices {
+		if slices.ContainsFunc(devices, match) {
+			pods++
+		}
+	}
+	return pods > 1
 }
 
 func (t *Tracker) update(ctx context.Context) ([]Pod, error) {

@@ -128,7 +128,7 @@ func TestAPodThatTheAPIServerTellsOfLate(t *testing.T) {
 	n.Allocate(fakenode.Entry(first, "main", gpuResource, "GPU-0"))
 	n.want()
 	n.Run(first, "")
-	if pods, err := n.tracker.Current(t.Context()); len(pods) != 1 || err != nil {
+	if pods, err := n.tracker.Verified(t.Context()); len(pods) != 1 || err != nil {
 		t.Fatalf("once it has a sandbox the holders are %v: %v", pods, err)
 	}
 	mirror := object(second, "static")
@@ -170,6 +170,9 @@ func TestClaims(t *testing.T) {
 	if n.want("train"); n.gets != asked {
 		t.Error("the kubelet was asked again, though nothing had changed")
 	}
+
+	n.api[0].ResourceVersion, n.drivers["train"] = "2", "none"
+	n.want("train")
 
 	// The API server is away when the agent restarts, and so has no pods to tell of.
 	n.api, n.apiAway = nil, true
