@@ -2,6 +2,7 @@ package yamlfile
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -23,11 +24,23 @@ const (
 // marks that can begin a list item or a key's value.
 func checkEntryCount(text string) error {
 	entries := 0
-	for _, mark := range []string{",", ":", "?", "[", "{", "- ", "-\t", "-\n"} {
+	for _, mark := range []string{",", ":", "?", "[", "{", "- ", "-\t", "-\n", "-\u2028", "-\u2029"} {
 		entries += strings.Count(text, mark)
 	}
 	if entries > maxEntries {
 		return fmt.Errorf("the file has more than %d keys and list items", maxEntries)
+	}
+	return nil
+}
+
+// tagDirective begins a line. The parser ends lines at Unicode's separators too.
+var tagDirective = regexp.MustCompile(`(?m)(?:^|[\x{2028}\x{2029}])%TAG[ \t]`)
+
+// checkNoTagDirective refuses what no file needs, and what the parser would copy
+// into each node that uses it, before any limit on nodes could stop that.
+func checkNoTagDirective(text string) error {
+	if at := tagDirective.FindStringIndex(text); at != nil {
+		return fmt.Errorf("line %d: has a %%TAG directive; remove the line", strings.Count(text[:at[0]], "\n")+1)
 	}
 	return nil
 }

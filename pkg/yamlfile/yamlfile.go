@@ -7,6 +7,7 @@
 package yamlfile
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -62,12 +63,12 @@ func parse(text string) (*yaml.Node, error) {
 	if err := checkCharacters(text); err != nil {
 		return nil, err
 	}
-	if err := checkEntryCount(text); err != nil {
-		return nil, err
-	}
 	// Byte order marks are now only in comments and block scalars. Even there,
 	// one can make the parser skip the first character of later lines.
 	text = strings.ReplaceAll(text, "\ufeff", "")
+	if err := cmp.Or(checkEntryCount(text), checkNoTagDirective(text)); err != nil {
+		return nil, err
+	}
 	var root *yaml.Node
 	for documents := yaml.NewDecoder(strings.NewReader(text)); ; {
 		var document yaml.Node
