@@ -16,9 +16,9 @@ type Vitals struct {
 	// NoPersistence is set without persistence mode. The driver then restarts the
 	// GPU's counters whenever its last user leaves, as a reset would.
 	NoPersistence bool
-	// ECCUnread, RowRemapUnread and SRAMUnread are set while that reading cannot
-	// be had. Its zero value then says nothing about a fault found earlier.
-	ECCUnread, RowRemapUnread, SRAMUnread bool
+	// Each of these is set while that reading cannot be had. Its zero value then
+	// says nothing about a fault found earlier.
+	ECCUnread, RowRemapUnread, SRAMUnread, RecoveryUnread bool
 }
 
 // RecoveryAction is what the driver says a GPU needs.

@@ -255,6 +255,7 @@ func TestFailedCallsChangeNothing(t *testing.T) {
 	equal(t, "while calls fail", want, n.discover())
 	fresh := n.processOn(failing{n.backend(), &code}).discover()
 	equal(t, "a new process: readings unread", true, fresh.GPUs[0].Vitals.ECCUnread)
+	equal(t, "a new process: recovery action unread", true, fresh.GPUs[0].Vitals.RecoveryUnread)
 	equal(t, "a new process: a GPU whose instances cannot be read is lost", true, fresh.GPUs[1].Lost)
 	code.Store(int32(gonvml.ERROR_RESET_REQUIRED))
 	equal(t, "recovery of a GPU that asks for a reset", gpu.RecoveryReset, n.discover().GPUs[0].Vitals.Recovery)

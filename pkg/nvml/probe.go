@@ -32,7 +32,7 @@ type gpuCache struct {
 	vitals    gpu.Vitals
 	clique    string
 	// These tell an empty reading from none.
-	instancesRead, eccRead, rowRemapRead, sramRead bool
+	instancesRead, eccRead, rowRemapRead, sramRead, recoveryRead bool
 }
 
 // A probe is one turn in a GPU's lane. Most of what it asks is optional, so it

@@ -14,10 +14,11 @@ import (
 // are nil or unknown.
 type counters struct {
 	uncorrectableECC *uint64
-	eccAnswered      bool
 	// energy is what the GPU has used since the driver last started it.
 	energy   *uint64
 	recovery gpu.RecoveryAction
+	// These tell a GPU that has no such reading from a call that failed.
+	eccAnswered, recoveryAnswered bool
 
 	// An open session keeps the GPU started, and so does persistence mode.
 	session    *session
@@ -25,7 +26,10 @@ type counters struct {
 }
 
 func (p *probe) counters() counters {
-	c := counters{recovery: p.recovery(), session: p.session, persistent: true}
+	c := counters{session: p.session, persistent: true}
+	failures := p.failures
+	c.recovery = p.recovery()
+	c.recoveryAnswered = p.failures == failures
 	if p.has.persistence {
 		mode, code := p.handle.GetPersistenceMode()
 		c.persistent = p.ok(code) && mode == gonvml.FEATURE_ENABLED
@@ -74,6 +78,7 @@ func (p *probe) recovery() gpu.RecoveryAction {
 func (p *probe) vitals(c counters) gpu.Vitals {
 	v := &p.cache.vitals
 	p.cache.eccRead = p.cache.eccRead || c.eccAnswered
+	p.cache.recoveryRead = p.cache.recoveryRead || c.recoveryAnswered
 	if c.uncorrectableECC != nil {
 		v.UncorrectableECC = *c.uncorrectableECC
 	}
@@ -91,6 +96,7 @@ func (p *probe) vitals(c counters) gpu.Vitals {
 	if p.resetRequired && vitals.Recovery != gpu.RecoveryReboot {
 		vitals.Recovery = gpu.RecoveryReset
 	}
+	vitals.RecoveryUnread = !p.cache.recoveryRead && vitals.Recovery == gpu.RecoveryUnknown
 	return vitals
 }
 

@@ -50,10 +50,12 @@ func (h *history) followCounters(v *gpu.Vitals) {
 
 // judgeVitals keeps the faults whose reading cannot be had.
 func (h *history) judgeVitals(v *gpu.Vitals, checked bool, now time.Time) {
-	action, asked := recoveryActions[v.Recovery]
-	h.set(checked && asked, ReasonRecoveryAction, now,
-		"the driver asks for "+action+"; the GPU returns when it no longer does")
-	h.setTransient(ReasonRecoveryAction, v.Recovery == gpu.RecoveryDrainP2P)
+	if !v.RecoveryUnread || !checked {
+		action, asked := recoveryActions[v.Recovery]
+		h.set(checked && asked, ReasonRecoveryAction, now,
+			"the driver asks for "+action+"; the GPU returns when it no longer does")
+		h.setTransient(ReasonRecoveryAction, v.Recovery == gpu.RecoveryDrainP2P)
+	}
 
 	count := v.UncorrectableECC
 	if v.ECCUnread {

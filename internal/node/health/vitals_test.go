@@ -78,6 +78,11 @@ func TestSickGPUsStayOut(t *testing.T) {
 		"only a reboot answers a call for one": {
 			{together(asks(gpu.RecoveryReboot), xid(79)), "a:XID a:RecoveryAction"}, {asks(gpu.RecoveryNone), "a:XID"},
 		},
+		"a call for a reset that cannot be read again": {
+			{asks(gpu.RecoveryReset), "a:RecoveryAction"},
+			{vitals(gpu.Vitals{RecoveryUnread: true}), "a:RecoveryAction"},
+			{asks(gpu.RecoveryNone), ""},
+		},
 		"worn SRAM": {
 			{vitals(gpu.Vitals{SRAMThresholdExceeded: true}), "a:SRAMThresholdExceeded"},
 			{together(reboot, vitals(gpu.Vitals{SRAMUnread: true})), "a:SRAMThresholdExceeded"},
