@@ -84,6 +84,13 @@ func TestRefusesToStart(t *testing.T) {
 	}
 }
 
+func TestANodeWithoutGPUsHasNoDriverToFail(t *testing.T) {
+	t.Parallel()
+	b := newBench(t, "model: T4\ncount: 0\ndriver: absent\n")
+	b.start("--fail-on-init-error", "--node-name=cpu-1")
+	b.awaitHTTP("/readyz", http.StatusOK, "the node has no NVIDIA GPU")
+}
+
 func TestWaitsForTheDriver(t *testing.T) {
 	t.Parallel()
 	b := newBench(t, fourT4s+"driver: absent\n")

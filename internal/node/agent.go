@@ -210,14 +210,18 @@ func (a *agent) readHardware(ctx context.Context) (*Problem, error) {
 		return &Problem{Reason: "DriverReleased", Message: "NVML is closed, as the GPUNode's spec.releaseDriver asks"}, nil
 	}
 	err := a.inventory.refresh(ctx, a.config, spec.GPUs, func(err error) { a.notices.warn(ctx, "HealthRecordFailed", err) })
+	noGPUs := errors.Is(err, nvml.ErrNoDriver) && a.inventory.verdict.Machine == nil && !a.inventory.client.Load().HasGPUs()
 	switch {
 	case err == nil:
 		return nil, nil
 	case errors.Is(err, nvml.ErrRestartRequired):
 		return nil, err
+	case noGPUs && a.opts.nodeName != "":
+		// One config serves all of a cluster's nodes, and most have no driver to fail.
+		return nil, errNoGPUs
 	case first && a.config.Flags.FailOnInitError:
 		return nil, fmt.Errorf("%w (--fail-on-init-error=false waits for a driver instead)", err)
-	case errors.Is(err, nvml.ErrNoDriver) && a.inventory.verdict.Machine == nil && !a.inventory.client.Load().HasGPUs():
+	case noGPUs:
 		return nil, errNoGPUs
 	}
 	return driverProblem(err), nil
