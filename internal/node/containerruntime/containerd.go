@@ -15,7 +15,10 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-const askTimeout = 5 * time.Second
+const (
+	askTimeout = 5 * time.Second
+	runcShim   = "io.containerd.runc.v2"
+)
 
 // containerdConfig is part of what `crictl info` prints. That is the config in
 // force, with its defaults and imports applied, whatever the files now say.
@@ -51,7 +54,7 @@ func (h *handler) isNVIDIAs() bool {
 // program, or a base spec with hooks, may wrap NVIDIA's.
 func (h *handler) isPlain() bool {
 	program := filepath.Base(h.Options.BinaryName)
-	return h.Type == "io.containerd.runc.v2" && h.BaseRuntimeSpec == "" &&
+	return h.Type == runcShim && h.BaseRuntimeSpec == "" &&
 		(h.Options.BinaryName == "" || program == "runc" || program == "crun")
 }
 

@@ -71,6 +71,9 @@ func (r *Runtime) Isolation() metav1.Condition {
 	for _, name := range slices.Concat([]string{defaultName}, slices.Sorted(maps.Keys(handlers))) {
 		h := handlers[name]
 		if !h.isNVIDIAs() {
+			if h.Type == runcShim && !h.isPlain() {
+				verdict = notInspected(fmt.Errorf("containerd's handler %q has a program or base spec of its own, which may add GPUs", name))
+			}
 			continue
 		}
 		who := fmt.Sprintf("a pod whose RuntimeClass has the handler %q", name)

@@ -198,7 +198,7 @@ func TestNVIDIARuntime(t *testing.T) {
 		},
 		"a wrapper that may hide it": {
 			configOf("", "wrapped", runc, `"wrapped": {"runtimeType": "io.containerd.runc.v2", "options": {"BinaryName": "shimpei"}}`), nil,
-			"True NoNVIDIARuntime: ", "", "",
+			"Unknown RuntimeNotInspected: wrapped", "", "",
 		},
 		"the default handler, with no config": {
 			configOf("", "nvidia", runc, packaged), nil,
