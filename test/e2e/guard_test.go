@@ -15,6 +15,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/node"
@@ -257,7 +258,13 @@ func TestAgentsLeaveAnotherPluginsAllocationAloneSkew(t *testing.T) {
 	e.Create(lab.NewPod("first", lab.Limit(slowResource, 1)))
 	first := allocated()
 	e.Must(e.node.Signal(t.Context(), ending, "KILL"))
-	e.WaitPod("ending", "over", func(pod *corev1.Pod) bool { return pod.Status.Phase == corev1.PodFailed })
+	e.Eventually("the kubelet to be done with the pod", func(ctx context.Context) error {
+		var pod corev1.Pod
+		if err := e.Client.Get(ctx, e.Key("ending"), &pod); err != nil || pod.Status.Phase == corev1.PodFailed {
+			return client.IgnoreNotFound(err)
+		}
+		return errors.New(lab.Describe(&pod))
+	})
 	e.waitPasses(4)
 	close(plugin.proceed)
 	e.WaitRunning("first")
