@@ -180,4 +180,4 @@ func (s *simulator) BootID() (string, error) {
 
 func (s *simulator) MachineType() string { return s.current().machineType }
 
-func (s *simulator) HasGPUs() bool { return true }
+func (s *simulator) HasGPUs() bool { return len(s.current().cards) > 0 }
