@@ -34,7 +34,7 @@ func newGuardedNode(t *testing.T) *guardedNode {
 	t.Helper()
 	n := &guardedNode{Node: fakenode.New(t, t.TempDir()), t: t, clock: clocktesting.NewFakePassiveClock(time.Now())}
 	n.restart()
-	n.pass(startLimit)
+	n.passStartLimit()
 	n.Run(podB, "")
 	return n
 }
@@ -46,7 +46,7 @@ func (n *guardedNode) restart() {
 	}), n.clock)
 }
 
-func (n *guardedNode) pass(d time.Duration) { n.clock.SetTime(n.clock.Now().Add(d)) }
+func (n *guardedNode) passStartLimit() { n.clock.SetTime(n.clock.Now().Add(startLimit)) }
 
 func (n *guardedNode) want(want error, when string, ids ...string) {
 	n.t.Helper()
@@ -106,16 +106,16 @@ func TestGuardLetsOneOfTwoPodsHaveAGPU(t *testing.T) {
 	n.want(errGivenTwice, "after a restart of the plugin", "GPU-1")
 
 	endContainer := n.Run(podA, "main")
-	n.pass(startLimit)
+	n.passStartLimit()
 	n.want(errGivenTwice, "while it runs", "GPU-1")
 	endContainer()
 	n.want(nil, "its restart", "GPU-0", "GPU-1")
 	n.want(errGivenTwice, "during the restart", "GPU-1")
-	n.pass(startLimit)
+	n.passStartLimit()
 	n.want(nil, "when that has come to nothing", "GPU-1")
 	n.want(errGivenTwice, "the first again", "GPU-0", "GPU-1")
 	endPod()
-	n.pass(startLimit)
+	n.passStartLimit()
 	n.want(nil, "after the first has ended", "GPU-1")
 }
 
