@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"reflect"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -36,8 +37,10 @@ type inventory struct {
 	// published is the GPUNode's list as last seen.
 	published []v1alpha1.GPUStatus
 
-	events  []gpu.Event
-	verdict health.Verdict
+	// observed is the last reading of the hardware, and events what has come since.
+	observed *health.Observation
+	events   []gpu.Event
+	verdict  health.Verdict
 	// unavailable is every GPU's fault while NVML cannot be used.
 	unavailable *health.Fault
 	// lastUnavailable is that of the pass before, so that a lasting problem keeps its age.
@@ -84,15 +87,14 @@ func (inv *inventory) refresh(ctx context.Context, cfg *config.Config, operator 
 	if err != nil {
 		return err
 	}
-	for range len(client.Events()) {
-		inv.events = append(inv.events, <-client.Events())
-	}
+	inv.collectEvents(client)
 	// Without a boot ID faults merely outlive a reboot.
 	bootID, bootErr := client.BootID()
-	verdict, err := inv.tracker.Judge(&health.Observation{
-		Machine: machine, BootID: bootID, Events: inv.events, Operator: operator, Overrides: &cfg.Health,
-		Published: inv.published, ResetMark: client.ResetMark, Now: time.Now(),
-	})
+	inv.observed = &health.Observation{
+		Machine: machine, BootID: bootID, Operator: operator, Overrides: &cfg.Health,
+		Published: inv.published, ResetMark: client.ResetMark,
+	}
+	verdict, err := inv.judge()
 	if inv.marked != client {
 		inv.marked = client
 		for uuid, mark := range inv.tracker.ResetMarks() {
@@ -103,9 +105,22 @@ func (inv *inventory) refresh(ctx context.Context, cfg *config.Config, operator 
 	if reflect.DeepEqual(verdict.Machine, inv.verdict.Machine) {
 		verdict.Machine = inv.verdict.Machine
 	}
-	inv.verdict, inv.events = verdict, nil
+	inv.verdict = verdict
 	inv.lastUnavailable, inv.unavailable = inv.unavailable, nil
 	return nil
+}
+
+func (inv *inventory) collectEvents(client *nvml.Client) {
+	for range len(client.Events()) {
+		inv.events = append(inv.events, <-client.Events())
+	}
+}
+
+// judge uses up the events.
+func (inv *inventory) judge() (health.Verdict, error) {
+	observation := *inv.observed
+	observation.Events, observation.Now, inv.events = inv.events, time.Now(), nil
+	return inv.tracker.Judge(&observation)
 }
 
 // withdrawAll gives every known GPU a fault, until the next refresh.
@@ -143,21 +158,31 @@ func (inv *inventory) closeRetired() error {
 	if inv.retired = nil; retired == nil {
 		return nil
 	}
+	defer inv.collectEvents(retired)
 	return retired.Close()
 }
 
-// letGo closes NVML. The next refresh opens it again.
+// letGo closes NVML. The next refresh opens it again, but may be another
+// process's, so an XID that came since the last one is recorded now.
 func (inv *inventory) letGo() error {
-	if client := inv.client.Load(); client != nil {
-		return client.Close()
+	client := inv.client.Load()
+	if client == nil {
+		return nil
 	}
-	return nil
+	closeErr := client.Close()
+	inv.collectEvents(client)
+	if inv.observed == nil || !slices.ContainsFunc(inv.events, func(e gpu.Event) bool { return e.Kind == gpu.EventXID }) {
+		return closeErr
+	}
+	_, err := inv.judge()
+	return errors.Join(closeErr, err)
 }
 
 // forget drops what another owner may change meanwhile.
 func (inv *inventory) forget() {
 	inv.outdated = inv.outdated || inv.verdict.Machine != nil
-	inv.verdict, inv.events, inv.unavailable, inv.lastUnavailable = health.Verdict{}, nil, nil, nil
+	inv.verdict, inv.observed, inv.events = health.Verdict{}, nil, nil
+	inv.unavailable, inv.lastUnavailable = nil, nil
 }
 
 func driverProblem(err error) *Problem {
