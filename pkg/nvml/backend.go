@@ -48,6 +48,9 @@ type Backend interface {
 	MachineType() string
 	// HasGPUs is false only if the machine is known to have no NVIDIA GPU.
 	HasGPUs() bool
+	// NeedsFabricManager reports whether the driver drives NVSwitches of this
+	// machine, and so keeps CUDA from starting until their manager has.
+	NeedsFabricManager() bool
 	// Locate returns what is known of a PCI address, and its NUMA node.
 	Locate(address string) (pci gpu.PCI, numaNode int)
 

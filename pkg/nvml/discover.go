@@ -45,6 +45,9 @@ func (c *Client) Discover(ctx context.Context) (*gpu.Machine, error) {
 	for _, r := range readings {
 		machine.GPUs = append(machine.GPUs, r.gpu)
 	}
+	if s.needsFabricManager {
+		c.wiring.inferFabricPending(machine.GPUs)
+	}
 	return machine, ctx.Err()
 }
 

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -14,7 +15,11 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-const nvidiaVendorID = "0x10de"
+const (
+	nvidiaVendorID      = "0x10de"
+	pciClassDisplay     = "0x03"
+	pciClassOtherBridge = "0x0680"
+)
 
 // HostOptions says where the driver is. The zero value suits a process that
 // runs on the host, with the driver installed in the usual places.
@@ -80,19 +85,34 @@ func (h *host) MachineType() string {
 }
 
 func (h *host) HasGPUs() bool {
-	dir := filepath.Join(h.sys, "bus/pci/devices")
-	devices, err := os.ReadDir(dir)
-	if err != nil || len(devices) == 0 {
-		return true
-	}
-	for _, device := range devices {
-		path := filepath.Join(dir, device.Name())
-		if readAttribute(path, "vendor") == nvidiaVendorID && strings.HasPrefix(readAttribute(path, "class"), "0x03") {
-			return true
-		}
-	}
+	found, known := h.hasPCIDevice(pciClassDisplay)
 	// A GPU that is not on the bus, as under WSL, still has a driver.
-	return h.findLibrary() != libraryName
+	return found || !known || h.findLibrary() != libraryName
+}
+
+// NeedsFabricManager finds an NVSwitch as the driver does. A virtual machine whose
+// host manages the fabric has none on its bus.
+func (h *host) NeedsFabricManager() bool {
+	found, _ := h.hasPCIDevice(pciClassOtherBridge)
+	return found && h.moduleParameter("NvLinkDisable", 0) == 0
+}
+
+// hasPCIDevice looks for a device of NVIDIA's by the start of its class.
+func (h *host) hasPCIDevice(class string) (found, known bool) {
+	dir := filepath.Join(h.sys, "bus/pci/devices")
+	devices, _ := os.ReadDir(dir)
+	return slices.ContainsFunc(devices, func(device os.DirEntry) bool {
+		path := filepath.Join(dir, device.Name())
+		return readAttribute(path, "vendor") == nvidiaVendorID && strings.HasPrefix(readAttribute(path, "class"), class)
+	}), len(devices) > 0
+}
+
+// moduleParameter returns a number that the kernel module was loaded with.
+func (h *host) moduleParameter(name string, otherwise uint32) uint32 {
+	if value, err := lookUpNumber(filepath.Join(h.proc, "driver/nvidia/params"), name+":"); err == nil {
+		return value
+	}
+	return otherwise
 }
 
 func (h *host) Locate(address string) (pci gpu.PCI, numaNode int) {

@@ -154,19 +154,14 @@ func (h *host) createGPUNode(path string, minor int) error {
 	if err != nil {
 		return ErrNoDriver
 	}
-	parameter := func(name string, otherwise uint32) uint32 {
-		if value, err := lookUpNumber(filepath.Join(h.proc, "driver/nvidia/params"), name+":"); err == nil {
-			return value
-		}
-		return otherwise
-	}
-	if parameter("ModifyDeviceFiles", 1) == 0 {
+	if h.moduleParameter("ModifyDeviceFiles", 1) == 0 {
 		return errors.New("the kernel module was loaded with NVreg_ModifyDeviceFiles=0")
 	}
-	if err := h.makeNode(path, uint32(major), uint32(minor), fs.FileMode(parameter("DeviceFileMode", 0o666))); err != nil {
+	if err := h.makeNode(path, uint32(major), uint32(minor), fs.FileMode(h.moduleParameter("DeviceFileMode", 0o666))); err != nil {
 		return err
 	}
-	return os.Chown(filepath.Join(h.devRoot(), path), int(parameter("DeviceFileUID", 0)), int(parameter("DeviceFileGID", 0)))
+	owner, group := h.moduleParameter("DeviceFileUID", 0), h.moduleParameter("DeviceFileGID", 0)
+	return os.Chown(filepath.Join(h.devRoot(), path), int(owner), int(group))
 }
 
 func (h *host) ensureCapabilityNode(capability string) (string, error) {

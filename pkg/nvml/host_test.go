@@ -60,3 +60,24 @@ func TestHasGPUs(t *testing.T) {
 		t.Error("false for an NVIDIA GPU")
 	}
 }
+
+func TestNeedsFabricManager(t *testing.T) {
+	t.Parallel()
+	h := &host{sys: t.TempDir(), proc: t.TempDir()}
+	addPCIDevice(t, h.sys, "pci0000:00/0000:00:02.0", "0x8086", "0x068000", "0")
+	addPCIDevice(t, h.sys, "pci0000:00/0000:00:03.0", nvidiaVendorID, "0x030200", "0")
+	if h.NeedsFabricManager() {
+		t.Error("true for another vendor's bridge and an NVIDIA GPU")
+	}
+	addPCIDevice(t, h.sys, "pci0000:00/0000:00:04.0", nvidiaVendorID, "0x068000", "0")
+	if !h.NeedsFabricManager() {
+		t.Error("false for an NVSwitch")
+	}
+	params := filepath.Join(h.proc, "driver/nvidia/params")
+	if err := errors.Join(os.MkdirAll(filepath.Dir(params), 0o755), os.WriteFile(params, []byte("NvLinkDisable: 1\n"), 0o600)); err != nil {
+		t.Fatal(err)
+	}
+	if h.NeedsFabricManager() {
+		t.Error("true with NVLink turned off")
+	}
+}

@@ -144,15 +144,13 @@ func TestStormOfLinkXIDsIsHeldToTheBudget(t *testing.T) {
 
 func TestSamplingFindsLinksThatChangeSilently(t *testing.T) {
 	t.Parallel()
-	// The A100 tells nothing of its fabric manager, which brings its links up.
-	const a100s = "model: A100-80GB\ncount: 4\n"
 	for name, tc := range map[string]struct {
 		before, after string
 		from, to      int
 	}{
 		"links die":               {h100s(""), h100s("deadLinks: [2, 17]"), 18, 16},
 		"a direct link returns":   {bridgedH100s + "gpus: [{index: 1, deadLinks: [1]}]", bridgedH100s, 11, 12},
-		"a fabric manager starts": {a100s + "driver: fabric-pending", a100s, 0, 12},
+		"a fabric manager starts": {switchedA100s + "driver: fabric-pending", switchedA100s, 0, 12},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

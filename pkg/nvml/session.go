@@ -24,6 +24,8 @@ type session struct {
 	links   *linkReader
 	closed  atomic.Bool
 
+	needsFabricManager bool
+
 	// Each entry of gpus belongs to that GPU's lane.
 	gpus []gpuCache
 	// The pollers belong to the holder of the client's turn.
@@ -89,6 +91,8 @@ func newSession(backend Backend) (*session, error) {
 		system:     sys,
 		gpus:       make([]gpuCache, sys.count),
 		gpuPollers: make([]poller[reading], sys.count),
+
+		needsFabricManager: backend.NeedsFabricManager(),
 	}, nil
 }
 

@@ -2,10 +2,8 @@ package nvml
 
 import (
 	"encoding/binary"
-	"fmt"
 
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
-	"github.com/google/uuid"
 
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
@@ -122,25 +120,4 @@ func (p *probe) readSRAM() {
 		p.cache.vitals.SRAMThresholdExceeded = status.BThresholdExceeded != 0
 	}
 	p.cache.sramRead = p.cache.sramRead || isAnswer(code)
-}
-
-// readFabric follows the driver's rule for letting CUDA use a GPU: the fabric
-// manager has answered, even with an error, or the GPU is in MIG mode.
-func (p *probe) readFabric() {
-	if !p.has.fabric {
-		return
-	}
-	// This call's successor returns a type that cannot be simulated.
-	info, code := p.handle.GetGpuFabricInfo()
-	if !p.ok(code) {
-		return
-	}
-	completed := info.State == gonvml.GPU_FABRIC_STATE_COMPLETED
-	waiting := !completed && info.State != gonvml.GPU_FABRIC_STATE_NOT_SUPPORTED
-	p.cache.vitals.FabricPending = waiting && !p.cache.mode.enabled
-	p.cache.clique = ""
-	joined := completed && gonvml.Return(info.Status) == gonvml.SUCCESS
-	if cluster := uuid.UUID(info.ClusterUuid); joined && cluster != uuid.Nil {
-		p.cache.clique = fmt.Sprintf("%s.%d", cluster, info.CliqueId)
-	}
 }

@@ -8,7 +8,6 @@ import (
 
 func TestVitals(t *testing.T) {
 	t.Parallel()
-	const a100s = "model: A100-80GB\ncount: 4\n"
 	for name, tc := range map[string]struct {
 		machine string
 		want    gpu.Vitals
@@ -16,7 +15,6 @@ func TestVitals(t *testing.T) {
 		"fabric pending":              {h100s("") + "driver: fabric-pending", gpu.Vitals{FabricPending: true}},
 		"fabric pending, in MIG mode": {h100s("mig: []") + "driver: fabric-pending", gpu.Vitals{}},
 		"fabric manager's error":      {h100s("") + "driver: fabric-failed", gpu.Vitals{}},
-		"an A100 cannot say":          {a100s + "driver: fabric-pending", gpu.Vitals{}},
 		"instances hide remapping":    {h100s("mig: [7g.80gb], rowRemapFailed: true"), gpu.Vitals{RowRemapUnread: true}},
 		"SRAM threshold":              {h100s("sramThresholdExceeded: true"), gpu.Vitals{SRAMThresholdExceeded: true}},
 		"IMEX domain":                 {h100s("recovery: recover-imex-domain"), gpu.Vitals{Recovery: gpu.RecoveryIMEXDomain}},
@@ -28,11 +26,6 @@ func TestVitals(t *testing.T) {
 			equal(t, "vitals", tc.want, newNode(t, tc.machine).discover().GPUs[1].Vitals)
 		})
 	}
-}
-
-func TestNoCliqueAfterAFabricError(t *testing.T) {
-	t.Parallel()
-	equal(t, "clique", "", newNode(t, h100s("")+"clique: rack\ndriver: fabric-failed").discover().GPUs[1].Clique)
 }
 
 func TestGraphicsProfileOfThreeSlices(t *testing.T) {

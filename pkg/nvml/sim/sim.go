@@ -10,6 +10,7 @@ import (
 	"cmp"
 	"fmt"
 	"reflect"
+	"slices"
 	"sync"
 	"time"
 
@@ -181,3 +182,7 @@ func (s *simulator) BootID() (string, error) {
 func (s *simulator) MachineType() string { return s.current().machineType }
 
 func (s *simulator) HasGPUs() bool { return len(s.current().cards) > 0 }
+
+func (s *simulator) NeedsFabricManager() bool {
+	return slices.ContainsFunc(s.current().cards, func(c card) bool { return slices.Contains(c.links, toSwitch) })
+}

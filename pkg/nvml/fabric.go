@@ -1,0 +1,56 @@
+package nvml
+
+import (
+	"fmt"
+
+	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
+	"github.com/google/uuid"
+
+	"github.com/gpupack/gpupack/pkg/gpu"
+)
+
+// hopper is the major compute capability of the first GPUs with a fabric state.
+const hopper = 9
+
+// readFabric follows the driver's rule for letting CUDA use a GPU: the fabric
+// manager has answered, even with an error, or the GPU is in MIG mode.
+func (p *probe) readFabric() {
+	if !p.has.fabric {
+		return
+	}
+	// This call's successor returns a type that cannot be simulated.
+	info, code := p.handle.GetGpuFabricInfo()
+	if !p.ok(code) {
+		return
+	}
+	completed := info.State == gonvml.GPU_FABRIC_STATE_COMPLETED
+	waiting := !completed && info.State != gonvml.GPU_FABRIC_STATE_NOT_SUPPORTED
+	p.cache.vitals.FabricPending = waiting && !p.cache.mode.enabled
+	p.cache.clique = ""
+	joined := completed && gonvml.Return(info.Status) == gonvml.SUCCESS
+	if cluster := uuid.UUID(info.ClusterUuid); joined && cluster != uuid.Nil {
+		p.cache.clique = fmt.Sprintf("%s.%d", cluster, info.CliqueId)
+	}
+}
+
+// inferFabricPending does the same for the GPUs before Hopper, on a machine that
+// needs a fabric manager. They report no state, but it is the manager that brings
+// their links up. One link that is up shows that it has run, as it may leave a GPU
+// with a broken link to work alone.
+func (w *wiring) inferFabricPending(gpus []gpu.GPU) {
+	var waiting []*gpu.GPU
+	for i := range gpus {
+		g := &gpus[i]
+		links := w.linksOf(g.UUID)
+		switch {
+		case g.ComputeCapability.Major >= hopper || g.MIG.Enabled || g.Lost || len(links) == 0:
+		case countUp(links) > 0:
+			return
+		default:
+			waiting = append(waiting, g)
+		}
+	}
+	for _, g := range waiting {
+		g.Vitals.FabricPending = true
+	}
+}
