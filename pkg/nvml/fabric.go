@@ -2,6 +2,7 @@ package nvml
 
 import (
 	"fmt"
+	"slices"
 
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 	"github.com/google/uuid"
@@ -36,8 +37,13 @@ func (p *probe) readFabric() {
 // inferFabricPending does the same for the GPUs before Hopper, on a machine that
 // needs a fabric manager. They report no state, but it is the manager that brings
 // their links up. One link that is up shows that it has run, as it may leave a GPU
-// with a broken link to work alone.
+// with a broken link to work alone. The links of a GPU that is lost or in MIG mode
+// show nothing: they may be from before a reboot.
 func (w *wiring) inferFabricPending(gpus []gpu.GPU) {
+	hung := func(g gpu.GPU) bool { return g.Lost && g.Stale }
+	if len(gpus) < minLinkedGPUs || slices.ContainsFunc(gpus, hung) {
+		return // No link is read, so the wait would never end.
+	}
 	var waiting []*gpu.GPU
 	for i := range gpus {
 		g := &gpus[i]

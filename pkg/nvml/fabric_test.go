@@ -4,6 +4,8 @@ import (
 	"testing"
 	"time"
 
+	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
+
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
@@ -47,6 +49,43 @@ func TestALateFabricManagerIsNoticedBeforeHopper(t *testing.T) {
 	equal(t, "GPUs that wait", []int{0, 1, 2, 3}, awaitingFabric(n.discover()))
 	n.edit(switchedA100s)
 	n.await("none waits", func(m *gpu.Machine) bool { return len(awaitingFabric(m)) == 0 })
+}
+
+func TestLinksToAnUnknownEndAreUp(t *testing.T) {
+	t.Parallel()
+	for _, code := range []gonvml.Return{gonvml.ERROR_NOT_SUPPORTED, gonvml.ERROR_UNKNOWN} {
+		n := newNode(t, switchedA100s)
+		backend := &interceptor{Backend: n.backend()}
+		backend.remoteTypeCode.Store(int32(code))
+		n = n.processOn(backend)
+		n.SetSampleInterval(20 * time.Millisecond)
+		machine := n.discover()
+		equal(t, "GPUs that wait", nil, awaitingFabric(machine))
+		equal(t, "NVLinks", 0, machine.Topology[0][1].NVLinks)
+		backend.remoteTypeCode.Store(int32(gonvml.SUCCESS))
+		n.await("an end is known", func(m *gpu.Machine) bool { return m.Topology[0][1].NVSwitch })
+	}
+}
+
+func TestNoGPUWaitsForLinksThatCannotBeRead(t *testing.T) {
+	t.Parallel()
+	for name, machine := range map[string]string{
+		"a hung GPU": switchedA100s + "gpus: [{index: 1, hung: true}]",
+		"one GPU":    switchedA100s + "gpus: [{index: 1, removed: true}, {index: 2, removed: true}, {index: 3, removed: true}]",
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			n := newNode(t, switchedA100s+"driver: fabric-pending")
+			equal(t, "GPUs that wait", []int{0, 1, 2, 3}, awaitingFabric(n.discover()))
+			must(t, n.Close())
+			n.edit(machine)
+			heir := n.process()
+			heir.RestoreLinks(n.Links())
+			heir.SetPollWait(shortWait)
+			heir.SetSilenceLimit(shortWait)
+			heir.await("a GPU is served", func(m *gpu.Machine) bool { return fresh(m, 0) && len(awaitingFabric(m)) == 0 })
+		})
+	}
 }
 
 func TestNoCliqueAfterAFabricError(t *testing.T) {

@@ -21,6 +21,9 @@ const (
 	linkCallInterval = 4 * time.Second
 )
 
+// minLinkedGPUs is the fewest GPUs that have a topology, and so their links read.
+const minLinkedGPUs = 2
+
 // linkXIDs are the errors that may come with a change in a GPU's links.
 var linkXIDs = []int{74, 136, 144, 145, 146, 147, 148, 149, 150, 155}
 
@@ -77,8 +80,8 @@ func (r *linkReader) stop(limit time.Duration) {
 // update takes a poll's readings. If a GPU is new to the session, it returns a
 // channel that is closed once that has been read, as far as it can be.
 func (r *linkReader) update(readings []reading) (firstRead <-chan struct{}) {
-	if len(readings) < 2 {
-		return nil // One GPU has no topology.
+	if len(readings) < minLinkedGPUs {
+		return nil
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -146,15 +149,17 @@ func (r *linkReader) run(ctx context.Context, interval time.Duration) {
 }
 
 // sample checks one link. It goes across the GPUs first, so that one which has
-// lost or gained many is soon found.
+// lost or gained many is soon found. Each begins at another link, so that the same
+// goes for a switch, which has the same link numbers on all.
 func (r *linkReader) sample(ctx context.Context) {
 	gpus := slices.DeleteFunc(slices.Clone(r.readings()), func(g reading) bool { return !g.reportsLinks() })
 	if len(gpus) == 0 || !r.has.nvlink {
 		return
 	}
-	g := gpus[r.samples%len(gpus)]
+	lap, place := r.samples/len(gpus), r.samples%len(gpus)
+	g := gpus[place]
 	ends := r.wiring.linksOf(g.gpu.UUID)
-	link := r.samples / len(gpus) % max(len(ends), 1)
+	link := (lap + place) % max(len(ends), 1)
 	r.samples++
 	query := linkQuery{linkReader: r, of: g, known: ends}
 	if end, err := query.end(ctx, link); err == nil && end != endAt(ends, link) {

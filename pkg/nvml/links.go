@@ -1,6 +1,7 @@
 package nvml
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -68,7 +69,7 @@ func (q *linkQuery) end(ctx context.Context, link int) (LinkEnd, error) {
 		return known, nil
 	}
 	switch up := code == gonvml.SUCCESS && state == gonvml.FEATURE_ENABLED; {
-	case up && known != linkDown && q.verified[q.of.gpu.UUID]:
+	case up && known != linkDown && known != linkToUnknown && q.verified[q.of.gpu.UUID]:
 		return known, nil
 	case up:
 		return q.remoteEnd(ctx, link)
@@ -80,7 +81,9 @@ func (q *linkQuery) end(ctx context.Context, link int) (LinkEnd, error) {
 	return linkDown, nil
 }
 
+// remoteEnd is for a link that is up.
 func (q *linkQuery) remoteEnd(ctx context.Context, link int) (LinkEnd, error) {
+	unanswered := cmp.Or(endAt(q.known, link), linkToUnknown)
 	if q.has.nvlinkRemoteType {
 		if err := q.awaitTurn(ctx); err != nil {
 			return linkDown, err
@@ -91,7 +94,7 @@ func (q *linkQuery) remoteEnd(ctx context.Context, link int) (LinkEnd, error) {
 		}
 		if code != gonvml.SUCCESS && !unavailable(code) {
 			q.failed = true
-			return endAt(q.known, link), nil
+			return unanswered, nil
 		}
 	}
 	if err := q.awaitTurn(ctx); err != nil {
@@ -100,7 +103,7 @@ func (q *linkQuery) remoteEnd(ctx context.Context, link int) (LinkEnd, error) {
 	info, code := q.of.handle.GetNvLinkRemotePciInfo(link)
 	if code != gonvml.SUCCESS {
 		q.failed = q.failed || !unavailable(code)
-		return endAt(q.known, link), nil
+		return unanswered, nil
 	}
 	return LinkEnd(pciAddress(info)), nil
 }

@@ -24,10 +24,10 @@ topology: |
   GPU3 SYS SYS NV12 X
 `
 
-// interceptor counts the calls for a link's state, and can make GetUUID fail.
+// interceptor counts the calls for a link's state, and can make two other calls fail.
 type interceptor struct {
 	nvml.Backend
-	linkCalls, uuidCode atomic.Int32
+	linkCalls, uuidCode, remoteTypeCode atomic.Int32
 }
 
 type interceptedLibrary struct {
@@ -73,6 +73,13 @@ func (d interceptedDevice) RegisterEvents(types uint64, set gonvml.EventSet) gon
 func (d interceptedDevice) GetNvLinkState(link int) (gonvml.EnableState, gonvml.Return) {
 	d.by.linkCalls.Add(1)
 	return d.Device.GetNvLinkState(link)
+}
+
+func (d interceptedDevice) GetNvLinkRemoteDeviceType(link int) (gonvml.IntNvLinkDeviceType, gonvml.Return) {
+	if code := gonvml.Return(d.by.remoteTypeCode.Load()); code != gonvml.SUCCESS {
+		return gonvml.NVLINK_DEVICE_TYPE_UNKNOWN, code
+	}
+	return d.Device.GetNvLinkRemoteDeviceType(link)
 }
 
 func (d interceptedDevice) GetUUID() (string, gonvml.Return) {

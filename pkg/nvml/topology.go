@@ -11,12 +11,14 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// LinkEnd is where an NVLink leads: "switch", a PCI address, or "" if it is down.
+// LinkEnd is where an NVLink leads: "switch", a PCI address, "unknown" if the
+// driver does not say, or "" if it is down.
 type LinkEnd string
 
 const (
-	linkDown     LinkEnd = ""
-	linkToSwitch LinkEnd = "switch"
+	linkDown      LinkEnd = ""
+	linkToSwitch  LinkEnd = "switch"
+	linkToUnknown LinkEnd = "unknown"
 )
 
 // Links lists the NVLinks of GPUs by UUID, in the order of their numbers.
