@@ -169,13 +169,19 @@ func (inv *inventory) letGo() error {
 	if client == nil {
 		return nil
 	}
-	closeErr := client.Close()
+	// A driver that has just failed may take longer to close than the process is given.
+	err := inv.recordXIDs(client)
+	return errors.Join(err, inv.closeRetired(), client.Close(), inv.recordXIDs(client))
+}
+
+// recordXIDs judges the last reading again if an XID has come since.
+func (inv *inventory) recordXIDs(client *nvml.Client) error {
 	inv.collectEvents(client)
 	if inv.observed == nil || !slices.ContainsFunc(inv.events, func(e gpu.Event) bool { return e.Kind == gpu.EventXID }) {
-		return closeErr
+		return nil
 	}
 	_, err := inv.judge()
-	return errors.Join(closeErr, err)
+	return err
 }
 
 // forget drops what another owner may change meanwhile.

@@ -2,26 +2,65 @@ package node
 
 import (
 	"context"
+	"errors"
 	"os"
 	"path/filepath"
 	"testing"
 	"time"
 
+	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 	"github.com/google/renameio/v2"
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/node/health"
+	"github.com/gpupack/gpupack/pkg/nvml"
 )
+
+// watchedDriver calls a function when NVML is shut down.
+type watchedDriver struct {
+	nvml.Backend
+	onShutdown func()
+}
+
+type watchedLibrary struct {
+	gonvml.Interface
+	driver *watchedDriver
+}
+
+func (d *watchedDriver) Open() (gonvml.Interface, error) {
+	lib, err := d.Backend.Open()
+	return watchedLibrary{lib, d}, err
+}
+
+func (l watchedLibrary) Shutdown() gonvml.Return {
+	l.driver.onShutdown()
+	return l.Interface.Shutdown()
+}
 
 // The driver tells of an XID once, so it must not be lost with the client that heard it.
 func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
-	for name, replace := range map[string]func(*inventory) (*inventory, error){
-		"the agent stops": func(inv *inventory) (*inventory, error) {
-			return &inventory{opts: inv.opts, tracker: health.NewTracker(inv.opts.stateDir())}, inv.letGo()
+	cfg := config.NewSource(pflag.NewFlagSet("", pflag.ContinueOnError)).Defaults
+	start := func(opts *options) *inventory {
+		return &inventory{opts: opts, tracker: health.NewTracker(opts.stateDir()), links: newLinkStore(opts.stateDir())}
+	}
+	for name, replace := range map[string]func(*inventory, *watchedDriver) (*inventory, error){
+		"the agent stops": func(inv *inventory, _ *watchedDriver) (*inventory, error) {
+			return start(inv.opts), inv.letGo()
 		},
-		"the client is replaced": func(inv *inventory) (*inventory, error) {
+		"the agent is killed while NVML closes": func(inv *inventory, driver *watchedDriver) (*inventory, error) {
+			left := &options{kubeletRoot: t.TempDir(), simulate: inv.opts.simulate}
+			var copyErr error
+			driver.onShutdown = func() { copyErr = os.CopyFS(left.kubeletRoot, os.DirFS(inv.opts.kubeletRoot)) }
+			err := inv.letGo()
+			return start(left), errors.Join(err, copyErr)
+		},
+		"the agent stops as its client is replaced": func(inv *inventory, _ *watchedDriver) (*inventory, error) {
+			inv.outdated = true
+			return start(inv.opts), errors.Join(inv.configure(t.Context(), cfg), inv.letGo())
+		},
+		"the client is replaced": func(inv *inventory, _ *watchedDriver) (*inventory, error) {
 			inv.outdated = true
 			return inv, nil
 		},
@@ -34,7 +73,6 @@ func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
 				}
 			}
 			opts := &options{kubeletRoot: t.TempDir(), simulate: filepath.Join(t.TempDir(), "machine.yaml")}
-			cfg := config.NewSource(pflag.NewFlagSet("", pflag.ContinueOnError)).Defaults
 			pass := func(inv *inventory) {
 				must(inv.configure(t.Context(), cfg))
 				must(inv.refresh(t.Context(), cfg, nil, must))
@@ -43,14 +81,18 @@ func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
 			const machine = "model: T4\ncount: 1\n"
 			must(os.MkdirAll(opts.stateDir(), 0o750))
 			must(os.WriteFile(opts.simulate, []byte(machine), 0o600))
-			inv := &inventory{opts: opts, tracker: health.NewTracker(opts.stateDir())}
+			backend, err := newBackend(t.Context(), opts, opts.stateDir(), nvml.HostOptions{})
+			must(err)
+			driver := &watchedDriver{Backend: backend, onShutdown: func() {}}
+			inv := start(opts)
+			inv.client.Store(nvml.New(driver))
 			pass(inv)
 
 			must(renameio.WriteFile(opts.simulate, []byte(machine+"gpus: [{index: 0, xids: [79]}]\n"), 0o600))
 			must(wait.PollUntilContextTimeout(t.Context(), 10*time.Millisecond, time.Minute, true, func(context.Context) (bool, error) {
 				return len(inv.driverEvents()) > 0, nil
 			}))
-			inv, err := replace(inv)
+			inv, err = replace(inv, driver)
 			must(err)
 			pass(inv)
 			pass(inv)
