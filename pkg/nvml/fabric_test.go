@@ -58,12 +58,13 @@ func TestLinksToAnUnknownEndAreUp(t *testing.T) {
 		backend := &interceptor{Backend: n.backend()}
 		backend.remoteTypeCode.Store(int32(code))
 		n = n.processOn(backend)
-		n.SetSampleInterval(20 * time.Millisecond)
+		n.SetSampleInterval(time.Hour)
 		machine := n.discover()
 		equal(t, "GPUs that wait", nil, awaitingFabric(machine))
 		equal(t, "NVLinks", 0, machine.Topology[0][1].NVLinks)
 		backend.remoteTypeCode.Store(int32(gonvml.SUCCESS))
-		n.await("an end is known", func(m *gpu.Machine) bool { return m.Topology[0][1].NVSwitch })
+		n.edit(switchedA100s + "gpus: [{index: 0, xids: [145]}, {index: 1, xids: [145]}]")
+		n.awaitNVLinks(12)
 	}
 }
 
