@@ -62,7 +62,7 @@ func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
 		},
 		"the client is replaced": func(inv *inventory, _ *watchedDriver) (*inventory, error) {
 			inv.outdated = true
-			return inv, nil
+			return inv, inv.configure(t.Context(), cfg)
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
