@@ -8,7 +8,6 @@ import (
 	"testing"
 	"time"
 
-	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 	"github.com/google/renameio/v2"
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -16,28 +15,8 @@ import (
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/pkg/nvml"
+	"github.com/gpupack/gpupack/pkg/nvml/nvmltest"
 )
-
-// watchedDriver calls a function when NVML is shut down.
-type watchedDriver struct {
-	nvml.Backend
-	onShutdown func()
-}
-
-type watchedLibrary struct {
-	gonvml.Interface
-	driver *watchedDriver
-}
-
-func (d *watchedDriver) Open() (gonvml.Interface, error) {
-	lib, err := d.Backend.Open()
-	return watchedLibrary{lib, d}, err
-}
-
-func (l watchedLibrary) Shutdown() gonvml.Return {
-	l.driver.onShutdown()
-	return l.Interface.Shutdown()
-}
 
 // The driver tells of an XID once, so it must not be lost with the client that heard it.
 func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
@@ -45,22 +24,22 @@ func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
 	start := func(opts *options) *inventory {
 		return &inventory{opts: opts, tracker: health.NewTracker(opts.stateDir()), links: newLinkStore(opts.stateDir())}
 	}
-	for name, replace := range map[string]func(*inventory, *watchedDriver) (*inventory, error){
-		"the agent stops": func(inv *inventory, _ *watchedDriver) (*inventory, error) {
+	for name, replace := range map[string]func(*inventory, *nvmltest.ShutdownWatcher) (*inventory, error){
+		"the agent stops": func(inv *inventory, _ *nvmltest.ShutdownWatcher) (*inventory, error) {
 			return start(inv.opts), inv.letGo()
 		},
-		"the agent is killed while NVML closes": func(inv *inventory, driver *watchedDriver) (*inventory, error) {
+		"the agent is killed while NVML closes": func(inv *inventory, driver *nvmltest.ShutdownWatcher) (*inventory, error) {
 			left := &options{kubeletRoot: t.TempDir(), simulate: inv.opts.simulate}
 			var copyErr error
-			driver.onShutdown = func() { copyErr = os.CopyFS(left.kubeletRoot, os.DirFS(inv.opts.kubeletRoot)) }
+			driver.BeforeShutdown = func() { copyErr = os.CopyFS(left.kubeletRoot, os.DirFS(inv.opts.kubeletRoot)) }
 			err := inv.letGo()
 			return start(left), errors.Join(err, copyErr)
 		},
-		"the agent stops as its client is replaced": func(inv *inventory, _ *watchedDriver) (*inventory, error) {
+		"the agent stops as its client is replaced": func(inv *inventory, _ *nvmltest.ShutdownWatcher) (*inventory, error) {
 			inv.outdated = true
 			return start(inv.opts), errors.Join(inv.configure(t.Context(), cfg), inv.letGo())
 		},
-		"the client is replaced": func(inv *inventory, _ *watchedDriver) (*inventory, error) {
+		"the client is replaced": func(inv *inventory, _ *nvmltest.ShutdownWatcher) (*inventory, error) {
 			inv.outdated = true
 			return inv, inv.configure(t.Context(), cfg)
 		},
@@ -83,7 +62,7 @@ func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
 			must(os.WriteFile(opts.simulate, []byte(machine), 0o600))
 			backend, err := newBackend(t.Context(), opts, opts.stateDir(), nvml.HostOptions{})
 			must(err)
-			driver := &watchedDriver{Backend: backend, onShutdown: func() {}}
+			driver := &nvmltest.ShutdownWatcher{Backend: backend}
 			inv := start(opts)
 			inv.client.Store(nvml.New(driver))
 			pass(inv)

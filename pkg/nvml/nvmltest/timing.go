@@ -1,4 +1,4 @@
-// Package nvmltest holds what the tests for real GPUs ask of NVML beyond a client's calls.
+// Package nvmltest holds what tests ask of NVML beyond a client's calls.
 package nvmltest
 
 import (
