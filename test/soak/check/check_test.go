@@ -200,6 +200,7 @@ func TestRoom(t *testing.T) {
 	}{
 		"a limit":        {limit(0).Ask, 1, 1},
 		"a limit of two": {limit(0, 1).Ask, 0, 0},
+		"an init of two": {Ask{Limit: true, GPUs: 1, InitGPUs: 2}, 0, 0},
 		"a claim":        {claim(0).Ask, 0, 1},
 		"a share":        {share(0, 25).Ask, 0, 2 + 3},
 		"a MIG claim":    {slice(0).Ask, 0, 1 + 1},

@@ -43,7 +43,7 @@ func (c *Checker) Room(l *Look, ask Ask, dra bool) int {
 	case ask.ShareBytes != 0:
 		return shares
 	case ask.Profile == "":
-		return idleGPUs / ask.GPUs
+		return idleGPUs / max(ask.GPUs, ask.InitGPUs)
 	case ask.Limit:
 		return idleInstances
 	default:
