@@ -55,6 +55,8 @@ linters:
           - "**/internal/scorer/**"
           - "**/internal/cli/**"
           - "**/internal/cluster/**"
+          - "**/internal/evict/**"
+          - "**/internal/recovery/**"
           - "**/internal/replay/**"
           - "**/internal/schema/**"
           - "!$test"

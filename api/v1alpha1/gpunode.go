@@ -91,6 +91,15 @@ const (
 // Otherwise its reason and message say what the agent is waiting for.
 const ConditionReady = "Ready"
 
+// The reasons for a false ConditionReady that other programs act on.
+const (
+	// ReasonAgentNotRunning is written by the scheduler's leader, for an agent
+	// that ended without saying so.
+	ReasonAgentNotRunning = "AgentNotRunning"
+	// ReasonNVIDIAAgentServing says that NVIDIA's agent hands out the GPUs.
+	ReasonNVIDIAAgentServing = "NVIDIAAgentServing"
+)
+
 // ConditionIsolated is false if the node's container runtime lets an unprivileged
 // pod take GPUs that it was not given. Its message then has the fix. The node goes
 // on serving, since withdrawing its GPUs would not stop such a pod.
@@ -101,6 +110,11 @@ type GPUNodeStatus struct {
 	// Mode is the agent that owns the node's GPUs.
 	// +optional
 	Mode Mode `json:"mode,omitempty"`
+
+	// Agent is the container that wrote this status, which holds only while that
+	// container runs. It is absent if the agent does not know its own pod.
+	// +optional
+	Agent *Agent `json:"agent,omitempty"`
 
 	// +optional
 	DriverVersion string `json:"driverVersion,omitempty"`
@@ -122,6 +136,16 @@ type GPUNodeStatus struct {
 	// +listType=map
 	// +listMapKey=type
 	Conditions []metav1.Condition `json:"conditions,omitempty"`
+}
+
+// Agent names a node agent's pod and container.
+type Agent struct {
+	Namespace string `json:"namespace"`
+	Pod       string `json:"pod"`
+	// ContainerID is as in the pod's status. It is empty until the kubelet has
+	// reported the container.
+	// +optional
+	ContainerID string `json:"containerID,omitempty"`
 }
 
 // SharedPolicy is how replicas are picked among time-sliced devices.
@@ -257,6 +281,10 @@ type Fault struct {
 	// XID is the driver's error number, if the reason is XID.
 	// +optional
 	XID int32 `json:"xid,omitempty"`
+	// Fatal is set if the device is certainly dead to the pods that hold it: it
+	// is lost, had an uncontained error, or needs a reset. Such pods are evicted.
+	// +optional
+	Fatal bool `json:"fatal,omitempty"`
 	// +optional
 	Since metav1.Time `json:"since,omitzero"`
 }

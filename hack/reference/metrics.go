@@ -32,7 +32,7 @@ func writeMetrics(p *page) error {
 		},
 		{
 			"Scheduler", "topo-scorer exports these beside [kube-scheduler's own](https://kubernetes.io/docs/reference/instrumentation/metrics/).",
-			[]string{"internal/scorer"},
+			[]string{"internal/scorer", "internal/evict", "internal/recovery"},
 		},
 	} {
 		rows, err := metricRows(os.DirFS("."), section.folders)

@@ -15,6 +15,7 @@ import (
 	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/internal/node/holders"
+	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
@@ -32,7 +33,7 @@ const (
 var (
 	errHeldByDeletedPod = errors.New("a GPU is still in use by a pod that the kubelet has forgotten, as after a forced deletion; " +
 		"this container starts when that pod has ended")
-	errGivenTwice = errors.New("the kubelet gave a GPU to another pod too; this container starts when the other has ended")
+	errGivenTwice = errors.New(schema.MessageGivenTwice + "; this container starts when the other has ended")
 )
 
 // guard keeps a container from starting on a GPU that another pod's still has.

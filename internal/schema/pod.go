@@ -11,5 +11,12 @@ const (
 	AnnotationWithin = "gpupack.io/within"
 )
 
+// AnnotationDoNotEvict, if true, keeps gpupack from evicting a pod.
+const AnnotationDoNotEvict = "gpupack.io/do-not-evict"
+
+// MessageGivenTwice is in the waiting message of a container that the device
+// plugin holds back for as long as another pod lives.
+const MessageGivenTwice = "the kubelet gave a GPU to another pod too"
+
 // LinksNVLink is the one value of AnnotationLinks.
 const LinksNVLink = "nvlink"

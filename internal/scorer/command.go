@@ -18,6 +18,7 @@ import (
 	"k8s.io/kubernetes/cmd/kube-scheduler/app"
 	"k8s.io/kubernetes/cmd/kube-scheduler/app/options"
 
+	"github.com/gpupack/gpupack/internal/recovery"
 	"github.com/gpupack/gpupack/internal/version"
 )
 
@@ -26,7 +27,8 @@ const commandName = "topo-scorer"
 // NewCommand returns the topo-scorer command, which has kube-scheduler's flags.
 func NewCommand() *cobra.Command {
 	registerDefaults()
-	opts := options.NewOptions()
+	opts, recoveryOpts := options.NewOptions(), recovery.NewOptions()
+	recoveryOpts.AddFlags(opts.Flags.FlagSet("recovery"))
 	cmd := &cobra.Command{
 		Use: commandName,
 		Long: `topo-scorer is kube-scheduler with plugins that pack GPU pods tightly and give
@@ -38,7 +40,7 @@ and takes kube-scheduler's flags and config file.`,
 			if err := followCluster(opts, cmd.Flags()); err != nil {
 				return err
 			}
-			return run(server.SetupSignalContext(), opts)
+			return run(server.SetupSignalContext(), opts, recoveryOpts)
 		},
 	}
 
@@ -53,7 +55,7 @@ and takes kube-scheduler's flags and config file.`,
 	return cmd
 }
 
-func run(ctx context.Context, opts *options.Options) error {
+func run(ctx context.Context, opts *options.Options, recoveryOpts *recovery.Options) error {
 	globals := opts.ComponentGlobalsRegistry
 	if err := globals.Set(); err != nil {
 		return err
@@ -75,7 +77,11 @@ func run(ctx context.Context, opts *options.Options) error {
 		return err
 	}
 	wrapProfiles(scheduler)
-	ours.followLeadership(scheduler)
+	controller, err := recovery.NewController(recoveryOpts, config.KubeConfig, config.InformerFactory, ours.metrics)
+	if err != nil {
+		return err
+	}
+	ours.followLeadership(scheduler, func() { go controller.Run(ctx) })
 	// Without leader election, Run reports even a signal as an error.
 	if err := app.Run(ctx, config, scheduler); ctx.Err() == nil {
 		return err

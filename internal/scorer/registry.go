@@ -3,6 +3,7 @@ package scorer
 import (
 	"context"
 	"errors"
+	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -58,15 +59,15 @@ func (p *plugins) newJobs(ctx context.Context, _ runtime.Object, handle fwk.Hand
 	return &jobsPlugin{handle: handle, jobs: p.jobs}, nil
 }
 
-// followLeadership notes when this replica has become the leader, which is the
-// only one to ask its queue for pods.
-func (p *plugins) followLeadership(sched *scheduler.Scheduler) {
-	if p.view == nil {
-		return
-	}
-	next := sched.NextEntity
+// followLeadership calls elected when this replica has become the leader, which
+// is the only one to ask its queue for pods.
+func (p *plugins) followLeadership(sched *scheduler.Scheduler, elected func()) {
+	next, once := sched.NextEntity, sync.OnceFunc(elected)
 	sched.NextEntity = func(logger klog.Logger) (framework.QueuedEntityInfo, error) {
-		p.view.reports.leading.Store(true)
+		once()
+		if p.view != nil {
+			p.view.reports.leading.Store(true)
+		}
 		return next(logger)
 	}
 }

@@ -172,6 +172,17 @@ scheduler:
     enabled: false
     # The namespaces whose pods are routed. Empty means all.
     namespaces: []  # @type names
+  recovery:
+    # Evicts the pods whose GPU is certainly dead, so that their controllers replace them.
+    failedGPUs: true
+    # Evicts the bound pods that can never start, likewise.
+    unstartablePods: true
+    # Only gives such pods an Event.
+    dryRun: false
+    # The most pods that are evicted in a minute.
+    evictionsPerMinute: 60  # @type count
+    # No pod is evicted for a GPU that failed together with more than this share of the cluster's.
+    massFailurePercent: 20  # @type count
   # The scheduler's feature gates that the cluster has changed from their
   # defaults. GenericWorkload is on wherever the cluster serves PodGroups.
   featureGates: {}  # @type switches

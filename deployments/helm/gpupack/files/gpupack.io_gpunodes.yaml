@@ -113,6 +113,24 @@ spec:
           status:
             description: GPUNodeStatus is what the node's agent last saw.
             properties:
+              agent:
+                description: |-
+                  Agent is the container that wrote this status, which holds only while that
+                  container runs. It is absent if the agent does not know its own pod.
+                properties:
+                  containerID:
+                    description: |-
+                      ContainerID is as in the pod's status. It is empty until the kubelet has
+                      reported the container.
+                    type: string
+                  namespace:
+                    type: string
+                  pod:
+                    type: string
+                required:
+                - namespace
+                - pod
+                type: object
               conditions:
                 items:
                   description: Condition contains details for one aspect of the current
@@ -187,6 +205,11 @@ spec:
                       description: Fault says why the device is not handed out. It
                         is absent when it is.
                       properties:
+                        fatal:
+                          description: |-
+                            Fatal is set if the device is certainly dead to the pods that hold it: it
+                            is lost, had an uncontained error, or needs a reset. Such pods are evicted.
+                          type: boolean
                         message:
                           description: Message says what happened and what brings
                             the device back.
@@ -306,6 +329,11 @@ spec:
                             description: Fault says why the device is not handed out.
                               It is absent when it is.
                             properties:
+                              fatal:
+                                description: |-
+                                  Fatal is set if the device is certainly dead to the pods that hold it: it
+                                  is lost, had an uncontained error, or needs a reset. Such pods are evicted.
+                                type: boolean
                               message:
                                 description: Message says what happened and what brings
                                   the device back.

@@ -61,6 +61,11 @@ spec:
             - --config=/etc/gpupack/config.yaml
             # Metrics clients show a token, so kube-system's client CA is not read.
             - --authentication-skip-lookup
+            - --recover-failed-gpus={{ $scheduler.recovery.failedGPUs }}
+            - --recover-unstartable-pods={{ $scheduler.recovery.unstartablePods }}
+            - --eviction-dry-run={{ $scheduler.recovery.dryRun }}
+            - --evictions-per-minute={{ $scheduler.recovery.evictionsPerMinute }}
+            - --mass-failure-percent={{ $scheduler.recovery.massFailurePercent }}
             {{- range $gate, $on := include "gpupack.scheduler.featureGates" . | fromYaml }}
             - --feature-gates={{ $gate }}={{ $on }}
             {{- end }}

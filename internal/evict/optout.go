@@ -1,0 +1,60 @@
+package evict
+
+import (
+	"strconv"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpupack/gpupack/internal/schema"
+)
+
+// The annotations by which a pod opts out of other programs' evictions.
+const (
+	annotationSafeToEvict      = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+	annotationDoNotDisrupt     = "karpenter.sh/do-not-disrupt"
+	annotationDoNotEvict       = "karpenter.sh/do-not-evict"
+	annotationPreferNoEviction = "descheduler.alpha.kubernetes.io/prefer-no-eviction"
+)
+
+// optOut returns the annotation that protects a pod from eviction, or "".
+func optOut(pod *corev1.Pod, now time.Time) string {
+	// A value that cannot be read protects the pod: its author meant to say something.
+	for _, key := range []string{schema.AnnotationDoNotEvict, annotationDoNotEvict, annotationDoNotDisrupt} {
+		value, set := pod.Annotations[key]
+		if set && !isFalse(value) && (key != annotationDoNotDisrupt || !hasExpired(pod, value, now)) {
+			return key
+		}
+	}
+	if isFalse(pod.Annotations[annotationSafeToEvict]) {
+		return annotationSafeToEvict
+	}
+	// The descheduler ignores the value.
+	if metav1.HasAnnotation(pod.ObjectMeta, annotationPreferNoEviction) {
+		return annotationPreferNoEviction
+	}
+	return ""
+}
+
+func isFalse(value string) bool {
+	parsed, err := strconv.ParseBool(strings.TrimSpace(value))
+	return err == nil && !parsed
+}
+
+// hasExpired reads Karpenter's other form of value: a duration from the pod's start.
+func hasExpired(pod *corev1.Pod, value string, now time.Time) bool {
+	duration, err := time.ParseDuration(value)
+	return err == nil && pod.Status.StartTime != nil && now.Sub(pod.Status.StartTime.Time) >= duration
+}
+
+// hasController reports whether something would replace the pod. A static pod's
+// mirror names the Node, and evicting it would stop nothing.
+func hasController(pod *corev1.Pod) bool {
+	return metav1.GetControllerOfNoCopy(pod) != nil && !isMirror(pod)
+}
+
+func isMirror(pod *corev1.Pod) bool {
+	return metav1.HasAnnotation(pod.ObjectMeta, corev1.MirrorPodAnnotationKey)
+}

@@ -1,0 +1,28 @@
+package recovery
+
+import "github.com/spf13/pflag"
+
+// Options says what is recovered from, and how fast.
+type Options struct {
+	FailedGPUs, UnstartablePods bool
+	DryRun                      bool
+	EvictionsPerMinute          int
+	MassFailurePercent          int
+}
+
+// NewOptions returns the defaults.
+func NewOptions() *Options {
+	return &Options{FailedGPUs: true, UnstartablePods: true, EvictionsPerMinute: 60, MassFailurePercent: 20}
+}
+
+// AddFlags binds the options to flags.
+func (o *Options) AddFlags(fs *pflag.FlagSet) {
+	fs.BoolVar(&o.FailedGPUs, "recover-failed-gpus", o.FailedGPUs,
+		"Evict the pods whose GPU is certainly dead, so that their controllers replace them.")
+	fs.BoolVar(&o.UnstartablePods, "recover-unstartable-pods", o.UnstartablePods,
+		"Evict the bound pods that can never start, so that their controllers replace them.")
+	fs.BoolVar(&o.DryRun, "eviction-dry-run", o.DryRun, "Only give such pods an Event.")
+	fs.IntVar(&o.EvictionsPerMinute, "evictions-per-minute", o.EvictionsPerMinute, "The most pods to evict in a minute.")
+	fs.IntVar(&o.MassFailurePercent, "mass-failure-percent", o.MassFailurePercent,
+		"Evict no pod for a GPU that failed together with more than this share of the cluster's.")
+}
