@@ -71,10 +71,11 @@ func (n *Node) writeDisk(ca *authority) error {
 		return err
 	}
 	spareCPUs := max(0, strings.Count(string(stat), "\ncpu")-nodeCPUs)
+	kubelet := strings.NewReplacer("SPARE_CPUS", strconv.Itoa(spareCPUs), "STATUS_FREQUENCY", n.lab.options.NodeStatusUpdateFrequency.String())
 	for name, text := range map[string]string{
 		"/etc/containerd/config.toml":  containerdConfig,
 		"/etc/cni/net.d/lab.conflist":  strings.Replace(cniConfig, "POD_CIDR", machine.PodCIDR(n.number), 1),
-		"/etc/kubernetes/kubelet.yaml": strings.Replace(kubeletConfig, "SPARE_CPUS", strconv.Itoa(spareCPUs), 1),
+		"/etc/kubernetes/kubelet.yaml": kubelet.Replace(kubeletConfig),
 		"/etc/kubernetes/ca.crt":       string(ca.pem()),
 		"/etc/group":                   "root:x:0:\n",
 		"/etc/hosts":                   "127.0.0.1 localhost\n",

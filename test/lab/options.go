@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"time"
 )
 
 // ErrUnavailable means that this machine, as it is, cannot run a lab.
@@ -30,6 +31,9 @@ type Options struct {
 	ControlPlaneOnly bool
 	// Values is YAML that goes on top of test/lab/values.yaml.
 	Values string
+	// NodeStatusUpdateFrequency is how often the kubelets report their Nodes'
+	// status. The default is a second, where a production kubelet has ten.
+	NodeStatusUpdateFrequency time.Duration
 	// Detach leaves the lab running when the process ends.
 	Detach bool
 	// Logf, if set, is told of progress.
@@ -57,6 +61,7 @@ func (o *Options) complete() error {
 			return err
 		}
 	}
+	o.NodeStatusUpdateFrequency = cmp.Or(o.NodeStatusUpdateFrequency, time.Second)
 	if o.Logf == nil {
 		o.Logf = func(string, ...any) {}
 	}

@@ -33,7 +33,7 @@ evictionHard:
   imagefs.available: "0%"
 
 # Tests wait for these.
-nodeStatusUpdateFrequency: 1s
+nodeStatusUpdateFrequency: STATUS_FREQUENCY
 syncFrequency: 5s
 featureGates:
   KubeletCrashLoopBackOffMax: true
