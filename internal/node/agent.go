@@ -34,6 +34,7 @@ var errNoGPUs = errors.New("the node has no NVIDIA GPU")
 // agent converges on what the node should be. Each pass looks at everything
 // afresh, so no change needs code of its own and none needs a restart.
 type agent struct {
+	program string
 	mode    v1alpha1.Mode
 	opts    *options
 	service Service

@@ -20,6 +20,7 @@ type options struct {
 	procRoot              string
 	simulate, nvmlLibrary string
 	nodeName, kubeconfig  string
+	podNamespace, podName string
 	httpEndpoint          string
 	bundledHook           string
 	containerDevRoot      string
@@ -38,6 +39,8 @@ func (o *options) addFlags(fs *pflag.FlagSet) {
 	fs.StringVar(&o.nvmlLibrary, "nvml-library", "", "NVML library to load. By default it is sought under the driver root.")
 	fs.StringVar(&o.containerDevRoot, "dev-root-ctr-path", "", "Where --dev-root is mounted in this container, if it is not the driver root.")
 	fs.StringVar(&o.nodeName, "node-name", "", "Name of this Node. Without it the agent does not talk to the API server.")
+	fs.StringVar(&o.podNamespace, "pod-namespace", "", "Namespace of this agent's pod.")
+	fs.StringVar(&o.podName, "pod-name", "", "Name of this agent's pod. The GPUNode names it, so that the scheduler can tell when the agent is gone.")
 	fs.StringVar(&o.kubeconfig, "kubeconfig", "", "Kubeconfig file. By default the pod's service account is used.")
 	fs.StringVar(&o.httpEndpoint, "http-endpoint", "", "Address for /healthz, /readyz and /metrics, such as :9400. Off when empty.")
 	fs.BoolVar(&o.profiling, "profiling", false, "Serve /debug/pprof on the HTTP endpoint.")
@@ -47,6 +50,8 @@ func (o *options) addFlags(fs *pflag.FlagSet) {
 	fs.StringSliceVar(&o.cdiDisabledHooks, "cdi-disable-hooks", nil, `CDI hooks to leave out, or "all".`)
 	config.BindEnv(fs, "cdi-root", "CDI_ROOT")
 	config.BindEnv(fs, "node-name", "NODE_NAME")
+	config.BindEnv(fs, "pod-namespace", "POD_NAMESPACE")
+	config.BindEnv(fs, "pod-name", "POD_NAME")
 	config.BindEnv(fs, "cdi-feature-flags", "CDI_FEATURE_FLAGS")
 	config.BindEnv(fs, "cdi-disable-hooks", "CDI_DISABLE_HOOKS")
 	o.configs = config.NewSource(fs)

@@ -87,7 +87,7 @@ func (w *rivalWatch) check(ctx context.Context, pods []corev1.Pod, now time.Time
 	for _, r := range rivals {
 		if sign := r.find(ctx, w.kubeletRoot, pods); sign != "" {
 			w.lastSeen = now
-			w.last = &Problem{Reason: "NVIDIAAgentServing", Message: "standing back while NVIDIA's " + r.name + " serves this node, " + sign}
+			w.last = &Problem{Reason: v1alpha1.ReasonNVIDIAAgentServing, Message: "standing back while NVIDIA's " + r.name + " serves this node, " + sign}
 			if r.mode == w.mode {
 				w.namesakeSeen = now
 			}

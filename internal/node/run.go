@@ -48,6 +48,7 @@ func run(ctx context.Context, program *Program, opts *options) error {
 	recorder := broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "gpupack-" + program.Name, Host: opts.nodeName})
 
 	a := &agent{
+		program:      program.Name,
 		mode:         program.Mode,
 		opts:         opts,
 		claimant:     claimant,

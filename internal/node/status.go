@@ -6,6 +6,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -21,6 +22,7 @@ import (
 // tell makes an owner's pass known: to the probes, in Events and in the API.
 func (a *agent) tell(ctx context.Context, state *State, report *Report, problem *Problem) {
 	status := a.status(state, report)
+	status.Agent = a.identity(ctx)
 	notes := []string{fmt.Sprintf("serving %d of %d GPUs", countServed(status.GPUs), status.Summary.Total)}
 	if report.Note != "" {
 		notes = append(notes, report.Note)
@@ -88,13 +90,23 @@ func describeGPU(status *v1alpha1.GPUStatus, g *gpu.GPU, faults health.Faults, u
 		fault = &health.Fault{Reason: health.ReasonLost, Message: "the driver has never reached the GPU"}
 	}
 	for i, instance := range g.MIG.Instances {
-		describeDevice(&status.MIGDevices[i].DeviceStatus, faults.OfSlices(g.UUID, instance.Placement), uses[instance.UUID])
+		device := &status.MIGDevices[i].DeviceStatus
+		describeDevice(device, faults.OfSlices(g.UUID, instance.Placement), uses[instance.UUID])
+		markFatal(device.Fault, faults.DeadSince(g.UUID, instance.Placement))
 		// A fault of one instance shows there, unless the GPU is offered whole.
 		if fault != nil && fault.Confined() && fault.Placement.Overlaps(instance.Placement) && uses[g.UUID].Resource == "" {
 			fault = nil
 		}
 	}
 	describeDevice(&status.DeviceStatus, fault, uses[g.UUID])
+	markFatal(status.Fault, faults.DeadSince(g.UUID, gpu.Placement{}))
+}
+
+// markFatal makes the fault that is shown speak for a fatal one that it may hide.
+func markFatal(shown *v1alpha1.Fault, deadSince time.Time) {
+	if shown != nil && !deadSince.IsZero() {
+		shown.Fatal, shown.Since = true, metav1.NewTime(deadSince)
+	}
 }
 
 func describeDevice(status *v1alpha1.DeviceStatus, fault *health.Fault, use Use) {

@@ -133,6 +133,15 @@ func (n *Node) offered(ctx context.Context, node *corev1.Node, mode v1alpha1.Mod
 	if status.Mode != mode || !meta.IsStatusConditionTrue(status.Conditions, v1alpha1.ConditionReady) {
 		return fmt.Errorf("GPUNode is in mode %q with conditions %v", status.Mode, status.Conditions)
 	}
+	if agent := status.Agent; agent != nil {
+		var pod corev1.Pod
+		if err := n.lab.Client.Get(ctx, client.ObjectKey{Namespace: agent.Namespace, Name: agent.Pod}, &pod); err != nil {
+			return err
+		}
+		if !schema.AgentRuns(agent, &pod) {
+			return fmt.Errorf("GPUNode was written by %+v, which does not run", *agent)
+		}
+	}
 	if err := allocatableMatches(status, node.Status.Allocatable); err != nil || mode != v1alpha1.ModeDRA {
 		return err
 	}

@@ -42,6 +42,9 @@ type Fault struct {
 	// XID is set if the reason is ReasonXID.
 	XID   int
 	Since time.Time
+	// FatalSince is when the fault became certain death to the pods on the device,
+	// and zero if it has not.
+	FatalSince time.Time
 	// Placement is the memory slices of the MIG instance that the fault is
 	// confined to. It is zero for a fault of the whole GPU.
 	Placement gpu.Placement

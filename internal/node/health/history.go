@@ -50,10 +50,15 @@ type storedFault struct {
 	Slices     int       `json:"slices,omitempty"`
 	// Transient is set for silence, and for what the driver mends by itself.
 	Transient bool `json:"transient,omitempty"`
+	// FatalSince is stored because the driver may not repeat what it said.
+	FatalSince time.Time `json:"fatalSince,omitzero"`
 }
 
 func (s storedFault) fault() Fault {
-	return Fault{Reason: s.Reason, Message: s.Message, XID: s.XID, Since: s.Since, Placement: gpu.Placement{Start: s.FirstSlice, Size: s.Slices}}
+	return Fault{
+		Reason: s.Reason, Message: s.Message, XID: s.XID, Since: s.Since, FatalSince: s.FatalSince,
+		Placement: gpu.Placement{Start: s.FirstSlice, Size: s.Slices},
+	}
 }
 
 // isSickness tells a failing GPU from one that is merely not available.

@@ -84,6 +84,8 @@ func (t *Tracker) Judge(o *Observation) (Verdict, error) {
 			examine(h, &g, o, now)
 		} else {
 			h.set(true, ReasonMissing, now, "the GPU is no longer on the bus; if it was taken out, clear it in the GPUNode's spec")
+			missing := h.find(ReasonMissing)
+			missing.FatalSince = missing.Since
 			verdict.Missing = append(verdict.Missing, h.gpu())
 		}
 		if len(h.Faults) > 0 {
@@ -212,6 +214,7 @@ func examine(h *history, g *gpu.GPU, o *Observation, now time.Time) {
 	if !g.Lost {
 		h.judgeVitals(&g.Vitals, !o.Overrides.Ignore.HasVitals(), now)
 	}
+	h.markFatal(g, now)
 	if h.ResetMark == 0 && (h.find(ReasonXID) != nil || h.ECCRestarted) {
 		h.ResetMark = o.ResetMark(g.UUID) // Persistence mode may have been turned on since the fault.
 	}

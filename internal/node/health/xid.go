@@ -84,7 +84,7 @@ func isFault(xid int, recovery gpu.RecoveryAction, overrides *config.Health) boo
 	case recovery == gpu.RecoveryUnknown:
 		return !slices.Contains(doubtfulXIDs, xid)
 	}
-	return recovery.NeedsReset() || recovery == gpu.RecoveryReboot
+	return demandsRestart(recovery)
 }
 
 func describeXID(xid int) string {

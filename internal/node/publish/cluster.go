@@ -141,7 +141,7 @@ func trimNode(object any) (any, error) {
 }
 
 // trimPod keeps a pod's identity, and what tells whether it is static, is
-// NVIDIA's agent, has been admitted or has claims.
+// NVIDIA's agent, has been admitted or has claims, and its containers' IDs.
 func trimPod(object any) (any, error) {
 	pod, ok := object.(*corev1.Pod)
 	if !ok {
@@ -160,6 +160,10 @@ func trimPod(object any) (any, error) {
 	}
 	for _, container := range pod.Spec.Containers {
 		trimmed.Spec.Containers = append(trimmed.Spec.Containers, corev1.Container{Name: container.Name})
+	}
+	for _, status := range pod.Status.ContainerStatuses {
+		trimmed.Status.ContainerStatuses = append(trimmed.Status.ContainerStatuses,
+			corev1.ContainerStatus{Name: status.Name, ContainerID: status.ContainerID})
 	}
 	return trimmed, nil
 }

@@ -68,6 +68,10 @@ spec:
         env:
         - name: NODE_NAME
           valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+        - name: POD_NAMESPACE
+          valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+        - name: POD_NAME
+          valueFrom: {fieldRef: {fieldPath: metadata.name}}
         # Keeps NVIDIA's container runtime from adding GPUs and libraries to the agent itself.
         - name: NVIDIA_VISIBLE_DEVICES
           value: void
@@ -165,7 +169,7 @@ A list of variables without those that the chart sets, and with only the last of
 each name: server-side apply refuses a name that comes twice.
 */}}
 {{- define "gpupack.agent.env" -}}
-{{- $taken := list "NODE_NAME" "NVIDIA_VISIBLE_DEVICES" }}
+{{- $taken := list "NODE_NAME" "POD_NAMESPACE" "POD_NAME" "NVIDIA_VISIBLE_DEVICES" }}
 {{- $env := list }}
 {{- range reverse . }}
 {{- if not (has .name $taken) }}

@@ -1,0 +1,35 @@
+package node
+
+import (
+	"context"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpupack/gpupack/api/v1alpha1"
+)
+
+// identity names the agent's own container, or is nil if it was not told its pod.
+func (a *agent) identity(ctx context.Context) *v1alpha1.Agent {
+	if a.opts.podNamespace == "" || a.opts.podName == "" {
+		return nil
+	}
+	pods, _ := a.apiPods(ctx)
+	self := &v1alpha1.Agent{Namespace: a.opts.podNamespace, Pod: a.opts.podName}
+	for i := range pods {
+		if pod := &pods[i]; pod.Namespace == self.Namespace && pod.Name == self.Pod {
+			self.ContainerID = containerID(pod, a.program)
+		}
+	}
+	return self
+}
+
+// containerID picks the container that is named after the program from among
+// injected sidecars. A pod's only container may have any name.
+func containerID(pod *corev1.Pod, program string) string {
+	for _, status := range pod.Status.ContainerStatuses {
+		if status.Name == program || len(pod.Status.ContainerStatuses) == 1 {
+			return status.ContainerID
+		}
+	}
+	return ""
+}
