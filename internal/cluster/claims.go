@@ -177,7 +177,7 @@ func alike(a, b step, pins []pin) bool {
 func (p *planner) placeStep(s step, pins []pin) bool {
 	for _, o := range s.options {
 		allowed := func(index int) bool {
-			return !slices.ContainsFunc(pins, func(pin pin) bool {
+			return !p.avoid.Has(p.devices.pool.devices[index].gpu) && !slices.ContainsFunc(pins, func(pin pin) bool {
 				value, _ := pin.valueOf(p.devices.pool.devices[index].api)
 				return pin.covers(s.claim, o) && value != pin.value
 			})

@@ -5,6 +5,7 @@ import (
 
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/dynamic-resource-allocation/resourceclaim"
+	"k8s.io/utils/ptr"
 
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
@@ -85,6 +86,13 @@ func (d *Devices) hasRoom(index int, r *deviceRequest) bool {
 		return len(use.instances) == 0
 	}
 	return !use.whole && !slices.ContainsFunc(use.instances, device.Placement.Overlaps)
+}
+
+// IsWithdrawn reports whether an allocated device has a taint that its claim does not tolerate.
+func (d *Devices) IsWithdrawn(result *resourceapi.DeviceRequestAllocationResult) bool {
+	return d != nil && !ptr.Deref(result.AdminAccess, false) && slices.ContainsFunc(d.pool.devices, func(device device) bool {
+		return device.api.Name == result.Device && !tolerates(result.Tolerations, device.api.Taints)
+	})
 }
 
 func (d *device) isLargeEnough(r *deviceRequest) bool {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 
 	corev1 "k8s.io/api/core/v1"
@@ -31,7 +32,12 @@ type Node struct {
 	// otherResources has those of other vendors, which DRA then does not serve.
 	otherResources []corev1.ResourceName
 	// devices is nil on a node that has no DRA devices of any driver.
-	devices *Devices
+	devices   *Devices
+	withdrawn withdrawals
+	pods      []*corev1.Pod
+	inUse     bool
+	// slotUse is nil unless a report says which devices make up the slots.
+	slotUse func() *slotUse
 	// podsLeft is how many more pods the kubelet would take.
 	podsLeft int
 	// lastRoom is the latest answer of room.
@@ -52,29 +58,37 @@ type offer struct {
 //
 // The pods decide how many of a device plugin's GPUs are free, and the report
 // says which. What it does not mention yet is predicted. Without a report that
-// matches the node, GPUs are only counted.
+// matches the node, GPUs are only counted. What the report has withdrawn is not
+// free, even while Kubernetes still offers it.
 func NewNode(node *corev1.Node, pods []*corev1.Pod, report *Report, devices *Devices) *Node {
-	n := &Node{devices: devices, podsLeft: allocatable(node, corev1.ResourcePods) - len(pods)}
+	n := &Node{
+		devices: devices, withdrawn: newWithdrawals(node, report, devices),
+		pods: pods, podsLeft: allocatable(node, corev1.ResourcePods) - len(pods),
+	}
 	n.free.CPU, n.free.Memory = node.Status.Allocatable.Cpu().MilliValue(), node.Status.Allocatable.Memory().Value()
 	for _, pod := range pods {
 		cpu, memory := cpuAndMemory(pod)
 		n.free.CPU, n.free.Memory = n.free.CPU-cpu, n.free.Memory-memory
 	}
 
+	offered := func(name corev1.ResourceName) int { return report.offered(node, name) }
+	var matching *Report
 	switch {
 	case devices.hasGPUs() && allocatable(node, schema.ResourceGPU) == 0:
 		n.free.GPUs, n.free.Wiring = devices.freeGPUs(), devices.pool.wiring(report)
-		n.offerCounted(node, nil)
+		n.inUse = len(devices.allocations) > 0
 	case report.describes(node):
-		n.offerReported(node, report)
-		n.offerCounted(node, report)
+		matching = report
+		n.offerReported(report)
 	default:
-		report = nil
-		n.offerUnreported(node)
-		n.offerCounted(node, nil)
+		n.offerUnreported(node, offered(schema.ResourceGPU))
 	}
+	n.offerCounted(node, matching, offered)
 	if len(n.offers) > 0 {
-		n.subtract(pods, report)
+		n.subtract(pods, matching)
+	}
+	if matching != nil && len(matching.slotDevices) > 0 {
+		n.slotUse = sync.OnceValue(func() *slotUse { return newSlotUse(matching, pods) })
 	}
 	return n
 }
@@ -94,19 +108,23 @@ func (n *Node) offered(name corev1.ResourceName) *offer {
 	return nil
 }
 
-func (n *Node) offerReported(node *corev1.Node, report *Report) {
+func (n *Node) servesSlots(name corev1.ResourceName) bool {
+	offer := n.offered(name)
+	return offer != nil && offer.gpus == 0
+}
+
+func (n *Node) offerReported(report *Report) {
 	n.free.Wiring = report.wiring
 	n.free.GPUs = make([]allocator.GPU, len(report.gpus))
 	for name, gpus := range report.whole {
-		n.offers = append(n.offers, offer{name, gpus, allocatable(node, name)})
+		n.offers = append(n.offers, offer{name, gpus, report.healthy[name]})
 		for i := range gpus.All() {
 			n.free.GPUs[i] = allocator.GPU{Model: report.gpus[i].model, Free: allocator.Whole, Sick: report.gpus[i].sick}
 		}
 	}
 }
 
-func (n *Node) offerUnreported(node *corev1.Node) {
-	count := allocatable(node, schema.ResourceGPU)
+func (n *Node) offerUnreported(node *corev1.Node, count int) {
 	if count == 0 || count > gpu.MaxGPUs || labelledShare(node, schema.ResourceGPU) < allocator.Whole {
 		return
 	}
@@ -119,9 +137,9 @@ func (n *Node) offerUnreported(node *corev1.Node) {
 }
 
 // offerCounted adds NVIDIA's resources that are not offered as whole GPUs.
-func (n *Node) offerCounted(node *corev1.Node, report *Report) {
+func (n *Node) offerCounted(node *corev1.Node, report *Report, offered func(corev1.ResourceName) int) {
 	for _, name := range slices.Sorted(maps.Keys(node.Status.Allocatable)) {
-		count := allocatable(node, name)
+		count := offered(name)
 		if count == 0 || n.offered(name) != nil {
 			continue
 		}
@@ -171,6 +189,7 @@ func (n *Node) subtract(pods []*corev1.Pod, report *Report) {
 	var holdings []holding
 	for _, pod := range inAdmissionOrder(pods) {
 		for _, l := range podLimits(pod, func(name corev1.ResourceName) bool { return n.offered(name) != nil }) {
+			n.inUse = true
 			h := holding{limit: l, gpus: n.offered(l.name).gpus}
 			if h.gpus == 0 {
 				n.free.Take(&allocator.Request{Slots: []allocator.Slots{{Name: string(l.name), Count: l.total}}}, 0)

@@ -47,6 +47,14 @@ func held(name string, uid types.UID, gpus ...int) func(*v1alpha1.GPUNodeStatus)
 	}
 }
 
+func notReady(reason string) func(*v1alpha1.GPUNodeStatus) {
+	return func(status *v1alpha1.GPUNodeStatus) {
+		status.Conditions = []metav1.Condition{{
+			Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse, Reason: reason, LastTransitionTime: metav1.NewTime(withdrawnAt),
+		}}
+	}
+}
+
 func report(t *testing.T, machine string, mode v1alpha1.Mode, edit func(*v1alpha1.GPUNodeStatus)) *cluster.Report {
 	t.Helper()
 	gpuNode := objects.GPUNode("node", objects.Machine(t, machine), mode)
@@ -85,9 +93,9 @@ func TestWhichGPUsAreFree(t *testing.T) {
 		"more asked than there are":        {pods: pods{pod("a", lab.GPUs(1<<40))}},
 		"sick":                             {status: sick, missing: 1, want: []int{1, 2, 3}},
 		"by counts if the kubelet differs": {pods: pods{pod("a", lab.GPUs(1))}, status: held("a", "a-uid", 1), missing: 1, want: []int{1, 2}},
-		"by counts if the agent waits": {pods: pods{pod("a", lab.GPUs(2))}, want: []int{2, 3}, status: func(s *v1alpha1.GPUNodeStatus) {
-			s.Conditions = []metav1.Condition{{Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse}}
-		}},
+		"sick before the kubelet says so":  {status: sick, want: []int{1, 2, 3}},
+		"none while the agent waits":       {status: notReady("Draining")},
+		"by counts under NVIDIA's plugin":  {pods: pods{pod("a", lab.GPUs(2))}, status: notReady(v1alpha1.ReasonNVIDIAAgentServing), want: []int{2, 3}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			node := cluster.NewNode(objects.Node("node", 4-test.missing), test.pods, report(t, objects.Pairs, v1alpha1.ModeDevicePlugin, test.status), nil)
@@ -115,9 +123,9 @@ func TestCountedResources(t *testing.T) {
 		report   *cluster.Report
 		share    int
 	}{
-		"reported MIG":      {resource: mig, report: report(t, "model: H100-80GB\ncount: 1\ngpus: [{index: 0, mig: [3g.40gb]}]", v1alpha1.ModeDevicePlugin, nil), share: 428},
+		"reported MIG":      {resource: mig, report: report(t, "model: H100-80GB\ncount: 2\ngpus: [{index: 0, mig: [3g.40gb, 3g.40gb]}, {index: 1, mig: [3g.40gb, 3g.40gb]}]", v1alpha1.ModeDevicePlugin, nil), share: 428},
 		"reported replicas": {resource: schema.ResourceGPU, report: report(t, "model: T4\ncount: 1", v1alpha1.ModeDevicePlugin, replicas), share: 250},
-		"MIG of an A30":     {resource: "nvidia.com/mig-2g.12gb", report: report(t, "model: A30\ncount: 1\ngpus: [{index: 0, mig: [2g.12gb]}]", v1alpha1.ModeDevicePlugin, nil), share: 500},
+		"MIG of an A30":     {resource: "nvidia.com/mig-2g.12gb", report: report(t, "model: A30\ncount: 2\ngpus: [{index: 0, mig: [2g.12gb, 2g.12gb]}, {index: 1, mig: [2g.12gb, 2g.12gb]}]", v1alpha1.ModeDevicePlugin, nil), share: 500},
 		"NVIDIA's MIG":      {resource: mig, share: 428},
 		"NVIDIA's replicas": {resource: "nvidia.com/gpu.shared", labels: map[string]string{"nvidia.com/gpu.replicas": "4"}, share: 250},
 		"NVIDIA's single":   {resource: schema.ResourceGPU, labels: map[string]string{"nvidia.com/gpu.product": "A100-MIG-1g.5gb"}, share: 142},

@@ -11,7 +11,7 @@ import (
 // Verdict says whether a pod fits a node.
 type Verdict int
 
-// The verdicts. All but NoDevices are predictions.
+// The verdicts. The first four are predictions.
 const (
 	// Fits means that the node has all that the pod asks for.
 	Fits Verdict = iota
@@ -23,6 +23,10 @@ const (
 	NoPlan
 	// NoDevices means that Kubernetes cannot allocate the pod's claims here.
 	NoDevices
+	// Withdrawn means that too few GPUs are left, though Kubernetes has yet to hear of it.
+	Withdrawn
+	// Unserved means that no agent would give the pod its GPUs.
+	Unserved
 )
 
 const (
@@ -44,6 +48,11 @@ type Plan struct {
 	UsesGPUs bool
 	// UsesDRA is set if the pod asks for GPUs that DRA hands out here.
 	UsesDRA bool
+	// Repeats is set if a container would get several time-sliced replicas of one device.
+	Repeats bool
+	// BesideReplica is set if the pod would share a GPU with another of its
+	// ReplicaSet or StatefulSet. Only [Node.PlanReplica] sets it.
+	BesideReplica bool
 
 	// devices has the DRA devices to allocate, in the order of the requests.
 	devices []int
@@ -79,7 +88,9 @@ type planner struct {
 	whole, parts int
 	// notFirst has the GPUs that the first claim request must leave.
 	notFirst allocator.Set
-	plan     Plan
+	// avoid has the GPUs that no claim request may take.
+	avoid allocator.Set
+	plan  Plan
 }
 
 // Plan says what a pod would get on the node. It may be called concurrently.
@@ -93,13 +104,19 @@ func (p *planner) planOn(ctx context.Context, n *Node) Plan {
 	if d.fault != nil {
 		return Plan{Verdict: NoDevices, UsesDRA: true}
 	}
+	if d.hasLimitOn(n.withdrawn.closed) {
+		return Plan{Verdict: Unserved}
+	}
 	// The GPUs are worked out even where CPU is short, as preemption can free it.
 	p.cpu, p.memory = min(d.cpu, max(n.free.CPU, 0)), min(d.memory, max(n.free.Memory, 0))
 	crowded := p.cpu < d.cpu || p.memory < d.memory
 
 	verdict := p.placeClaims(ctx, n)
-	if verdict == Fits && !p.placeLimits(n) {
-		verdict = NoPlan
+	switch {
+	case p.plan.UsesDRA && n.withdrawn.claims && verdict != NoDevices:
+		verdict = Unserved
+	case verdict == Fits:
+		verdict = p.placeLimits(n)
 	}
 	if verdict != Fits {
 		return Plan{Verdict: verdict, UsesDRA: p.plan.UsesDRA}
@@ -124,36 +141,42 @@ func (p *planner) planOn(ctx context.Context, n *Node) Plan {
 }
 
 // placeLimits places what the node's device plugin serves.
-func (p *planner) placeLimits(n *Node) bool {
+func (p *planner) placeLimits(n *Node) Verdict {
+	short := NoPlan
+	if p.demand.hasLimitOn(n.withdrawn.reduced) {
+		short = Withdrawn
+	}
 	var slots []allocator.Slots
 	for i := range p.demand.limits {
 		l := &p.demand.limits[i]
 		switch offer := n.offered(l.name); {
 		case offer == nil:
 			if l.viaDRA == nil {
-				return false
+				return short
 			}
 		case offer.gpus == 0:
 			slots = append(slots, allocator.Slots{Name: string(l.name), Count: l.total})
 			p.parts += l.total
+			p.plan.Repeats = p.plan.Repeats || l.total > 1 && n.slotUse != nil && n.slotUse().repeats(&l.limit)
 		case l.total > offer.left:
-			return false
+			return short
 		default:
 			allowed := offer.gpus
 			if len(l.containers) > 1 {
 				allowed = l.predict(n.free.Wiring, allowed&n.usable())
 			}
 			if _, ok := p.place(p.Policy, allocator.Request{GPUs: []int{l.total}, Exclude: ^allowed}); !ok {
-				return false
+				return short
 			}
 			p.whole += l.total
 		}
 	}
-	if len(slots) == 0 {
-		return true
+	if len(slots) > 0 {
+		if _, ok := p.place(p.Policy, allocator.Request{Slots: slots}); !ok {
+			return short
+		}
 	}
-	_, ok := p.place(p.Policy, allocator.Request{Slots: slots})
-	return ok
+	return Fits
 }
 
 // place asks the allocator for one request, and adds the answer to the plan.

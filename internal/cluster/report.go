@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
@@ -20,13 +19,18 @@ type Report struct {
 	topology gpu.Topology
 	wiring   *allocator.Wiring
 	gpus     []reportedGPU
-	// serving is set while our device plugin offers the GPUs.
-	serving bool
+	service  service
+	// healthy counts what the device plugin offers of each resource.
+	healthy map[corev1.ResourceName]int
 	// whole has the GPUs that are offered undivided, sick ones too.
 	whole map[corev1.ResourceName]allocator.Set
 	// slotShares has the part of a GPU that one MIG device or replica is.
 	slotShares map[corev1.ResourceName]int
 	holders    map[Holder]allocator.Set
+
+	slotDevices  []slotDevice
+	slotHoldings []slotHolding
+	sharing      allocator.Sharing
 }
 
 type reportedGPU struct {
@@ -35,11 +39,19 @@ type reportedGPU struct {
 	sick        bool
 }
 
-// Holder names a pod that holds whole GPUs from the device plugin.
+// Holder names a pod that holds devices from the device plugin.
 type Holder struct {
 	types.NamespacedName
 	// UID is empty while the agent knows the pod only from the kubelet.
 	UID types.UID
+}
+
+func holderOf(h v1alpha1.Holder) Holder {
+	return Holder{types.NamespacedName{Namespace: h.Namespace, Name: h.Name}, h.UID}
+}
+
+func (h Holder) is(pod *corev1.Pod) bool {
+	return h.Name == pod.Name && h.Namespace == pod.Namespace && (h.UID == "" || h.UID == pod.UID)
 }
 
 // NewReport checks and reads a GPUNode.
@@ -52,10 +64,14 @@ func NewReport(gpuNode *v1alpha1.GPUNode) (*Report, error) {
 	r := &Report{
 		topology:   machine.Topology,
 		wiring:     allocator.NewWiring(machine),
-		serving:    status.Mode != v1alpha1.ModeDRA && !meta.IsStatusConditionFalse(status.Conditions, v1alpha1.ConditionReady),
+		service:    newService(status),
+		healthy:    map[corev1.ResourceName]int{},
 		whole:      map[corev1.ResourceName]allocator.Set{},
 		slotShares: map[corev1.ResourceName]int{},
 		holders:    map[Holder]allocator.Set{},
+	}
+	if status.SharedPolicy == v1alpha1.SharedPacked {
+		r.sharing = allocator.Packed
 	}
 	for i := range status.GPUs {
 		g := &status.GPUs[i]
@@ -66,19 +82,26 @@ func NewReport(gpuNode *v1alpha1.GPUNode) (*Report, error) {
 }
 
 func (r *Report) addOffers(g *v1alpha1.GPUStatus) {
-	for _, device := range g.MIGDevices {
-		if device.Resource != "" {
+	for i := range g.MIGDevices {
+		if device := &g.MIGDevices[i]; device.Resource != "" {
+			r.addSlotDevice(g, i, &device.DeviceStatus)
 			r.slotShares[corev1.ResourceName(device.Resource)] = replicaShare(migShare(device.Profile, int(g.MemorySlices)), int(device.Replicas))
 		}
 	}
 	switch name := corev1.ResourceName(g.Resource); {
 	case name == "":
 	case g.Replicas > 1:
+		r.addSlotDevice(g, allocator.WholeGPU, &g.DeviceStatus)
 		r.slotShares[name] = replicaShare(allocator.Whole, int(g.Replicas))
 	default:
 		r.whole[name] |= allocator.SetOf(int(g.Index))
+		healthy := 1
+		if g.Fault != nil {
+			healthy = 0
+		}
+		r.healthy[name] += healthy
 		for _, h := range g.Holders {
-			r.holders[Holder{types.NamespacedName{Namespace: h.Namespace, Name: h.Name}, h.UID}] |= allocator.SetOf(int(g.Index))
+			r.holders[holderOf(h)] |= allocator.SetOf(int(g.Index))
 		}
 	}
 }
@@ -91,9 +114,26 @@ func (r *Report) NVLinked(gpus allocator.Set) bool { return r.wiring.NVLinked(gp
 
 // Equal reports whether two reports lead to the same plans.
 func (r *Report) Equal(other *Report) bool {
-	return other != nil && r.serving == other.serving && slices.Equal(r.gpus, other.gpus) &&
-		slices.EqualFunc(r.topology, other.topology, slices.Equal) &&
-		maps.Equal(r.whole, other.whole) && maps.Equal(r.slotShares, other.slotShares) && maps.Equal(r.holders, other.holders)
+	return r.OffersAlike(other) && maps.Equal(r.holders, other.holders) && slices.Equal(r.slotHoldings, other.slotHoldings)
+}
+
+// OffersAlike reports whether two reports differ in nothing but their holders.
+func (r *Report) OffersAlike(other *Report) bool {
+	return other != nil && r.service == other.service && r.sharing == other.sharing && slices.Equal(r.gpus, other.gpus) &&
+		slices.EqualFunc(r.topology, other.topology, slices.Equal) && slices.Equal(r.slotDevices, other.slotDevices) &&
+		maps.Equal(r.whole, other.whole) && maps.Equal(r.slotShares, other.slotShares)
+}
+
+// EvenlyLinked reports whether NVLinks join every two of the node's GPUs.
+func (r *Report) EvenlyLinked() bool {
+	for a := range r.gpus {
+		for b := range a {
+			if !r.NVLinked(allocator.SetOf(a) | allocator.SetOf(b)) {
+				return false
+			}
+		}
+	}
+	return true
 }
 
 // HasIdleNVLinked reports whether a linked set of healthy GPUs of that size has
@@ -118,24 +158,18 @@ func (r *Report) heldBy(pod *corev1.Pod) allocator.Set {
 
 // describes reports whether the kubelet has the GPUs that the report says it
 // was offered. It does not when another plugin has taken over, or for a moment
-// after a GPU has failed.
+// after a GPU has returned.
 func (r *Report) describes(node *corev1.Node) bool {
-	if r == nil || !r.serving {
+	if r == nil || !r.serves(node, v1alpha1.ModeDevicePlugin) {
 		return false
 	}
-	for name, gpus := range r.whole {
-		healthy := 0
-		for i := range gpus.All() {
-			if !r.gpus[i].sick {
-				healthy++
-			}
-		}
-		if allocatable(node, name) != healthy {
+	for name := range r.whole {
+		if r.offered(node, name) != r.healthy[name] {
 			return false
 		}
 	}
 	_, divided := r.slotShares[schema.ResourceGPU]
-	return divided || r.whole[schema.ResourceGPU] != 0 || allocatable(node, schema.ResourceGPU) == 0
+	return divided || r.whole[schema.ResourceGPU] != 0 || r.offered(node, schema.ResourceGPU) == 0
 }
 
 // modelName spells a product as the node label nvidia.com/gpu.product does.

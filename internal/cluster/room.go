@@ -37,7 +37,10 @@ func (n *Node) fill(ctx context.Context, d *Demand, limit int) (*Node, int) {
 		}
 		free := p.free.Clone()
 		free.Take(&p.last, p.lastGPUs)
-		n = &Node{free: *free, offers: slices.Clone(n.offers), otherResources: n.otherResources, devices: p.devices, podsLeft: n.podsLeft - 1}
+		n = &Node{
+			free: *free, offers: slices.Clone(n.offers), otherResources: n.otherResources,
+			devices: p.devices, withdrawn: n.withdrawn, podsLeft: n.podsLeft - 1,
+		}
 		for i := range d.limits {
 			if offer := n.offered(d.limits[i].name); offer != nil {
 				offer.left -= d.limits[i].total

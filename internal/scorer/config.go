@@ -73,6 +73,8 @@ func enablePlugins(plugins *configv1.Plugins) {
 	// Freeing a pod's own idle claims comes before preempting other pods.
 	plugins.PostFilter.Enabled = withPlugin(plugins.PostFilter.Enabled, configv1.Plugin{Name: devicesName})
 	plugins.PodGroupPostFilter.Enabled = withPlugin(plugins.PodGroupPostFilter.Enabled, configv1.Plugin{Name: devicesName})
+	// It has to see the nodes before preemption empties them.
+	plugins.PodGroupPostFilter.Enabled = withPlugin(plugins.PodGroupPostFilter.Enabled, configv1.Plugin{Name: packName})
 }
 
 func listed(plugins []configv1.Plugin, name string) bool {

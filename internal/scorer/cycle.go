@@ -1,13 +1,14 @@
 package scorer
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"iter"
 	"math"
 	"slices"
 
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	fwk "k8s.io/kube-scheduler/framework"
 
@@ -35,12 +36,30 @@ type cycle struct {
 	timedOut bool
 	// steered is set once the pod's DRA devices have been chosen.
 	steered bool
+	// rejectedBy names the nodes that have lately not started a pod of the same workload.
+	rejectedBy sets.Set[string]
+	// follows has the pods that must reach the kubelet before this one is bound.
+	follows []*corev1.Pod
+	// preemption is set in the dry run of a gang's preemption, and request is then the pod's.
+	preemption *gangPreemption
+	request    resources
 }
 
 // question is all that a plan depends on, apart from the node.
 type question struct {
 	demand   *cluster.Demand
 	strategy cluster.Strategy
+	// replicaOwner is the ReplicaSet or StatefulSet whose other pods this one keeps apart from.
+	replicaOwner types.UID
+}
+
+// about returns the question as it bears on one node. Most have none of the owner's
+// pods, and their plans then serve the next workload too.
+func (q question) about(e *entry) question {
+	if q.replicaOwner != "" && !slices.Contains(e.replicaOwners, q.replicaOwner) {
+		q.replicaOwner = ""
+	}
+	return q
 }
 
 // Clone shares the cycle. It holds nothing that adding a pod to a node changes.
@@ -63,13 +82,13 @@ func (c *cycle) plan(ctx context.Context, info fwk.NodeInfo) (*cluster.Node, clu
 	if e == nil {
 		return nil, cluster.Plan{Verdict: cluster.NoPlan}
 	}
-	node := e.host.Node
+	node, q := e.host.Node, c.about(e)
 	if !e.holds(info) {
 		node = cluster.NewNode(info.Node(), podsOf(info), e.report, e.devices)
-	} else if e.asked == c.question {
+	} else if e.asked == q {
 		return node, e.plan
 	}
-	return node, node.Plan(ctx, c.demand, c.strategy)
+	return node, c.view.answer(ctx, node, q)
 }
 
 // rankingCost puts the nodes that have no plan last. They stay candidates, since
@@ -79,13 +98,6 @@ func rankingCost(plan *cluster.Plan) allocator.Cost {
 		return math.MaxInt64
 	}
 	return plan.Cost
-}
-
-func compareEntries(a, b *entry) int {
-	if a.plan.Cost != b.plan.Cost {
-		return cmp.Compare(a.plan.Cost, b.plan.Cost)
-	}
-	return cmp.Compare(a.name, b.name)
 }
 
 // bestFirst yields the nodes that the pod is expected to fit. Most pods take the

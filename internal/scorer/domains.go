@@ -137,7 +137,23 @@ func (c *cycle) settleDomains(ctx context.Context, admits func(fwk.NodeInfo) boo
 		c.tryJob(ctx, *c.within.unsettled, admits, func(ctx context.Context, job *cluster.Job, hosts []*cluster.Host) {
 			c.within.values = job.DomainsWithRoom(ctx, hosts, c.within.key)
 		})
+		if c.preemption != nil {
+			c.keepLeastHarmfulDomains(admits)
+		}
 	}
+}
+
+// keepLeastHarmfulDomains weighs the whole job, since its first pod settles the domain.
+func (c *cycle) keepLeastHarmfulDomains(admits func(fwk.NodeInfo) bool) {
+	nodes := map[string][]fwk.NodeInfo{}
+	for _, e := range c.view.entries {
+		if value, set := e.host.Object.Labels[c.within.key]; set && c.within.values.Has(value) && admits(e.info) {
+			nodes[value] = append(nodes[value], e.info)
+		}
+	}
+	c.within.values = sets.New(keepLeast(c.within.values.UnsortedList(), func(value string) harm {
+		return c.preemption.harmAmong(nodes[value], c.request, c.within.unsettled.Size())
+	}, harm.compare)...)
 }
 
 // nearJob returns the nodes on which the pod keeps its job closest together, or
@@ -147,7 +163,8 @@ func (c *cycle) nearJob(ctx context.Context, admits func(fwk.NodeInfo) bool) []*
 		return c.view.entries
 	}
 	var near []*entry
-	c.tryJob(ctx, *c.together, admits, func(ctx context.Context, job *cluster.Job, hosts []*cluster.Host) {
+	starts := func(node fwk.NodeInfo) bool { return !c.rejectedBy.Has(node.Node().Name) && admits(node) }
+	c.tryJob(ctx, *c.together, starts, func(ctx context.Context, job *cluster.Job, hosts []*cluster.Host) {
 		for _, host := range job.Together(ctx, hosts, c.domainLabels) {
 			near = append(near, c.view.byName[host.Object.Name])
 		}

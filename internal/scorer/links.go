@@ -2,10 +2,8 @@ package scorer
 
 import (
 	"context"
-	"slices"
 
 	corev1 "k8s.io/api/core/v1"
-	corelisters "k8s.io/client-go/listers/core/v1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
@@ -27,12 +25,14 @@ var linksAnnotationEvent = fwk.ClusterEventWithHint{
 	QueueingHintFn: annotationChanged(schema.AnnotationLinks),
 }
 
-// EventsToRegister lists what can free a linked set. A linkWatcher adds changes
-// of GPUNodes.
+// EventsToRegister lists what can free GPUs, or a claim that is on a withdrawn one.
+// A linkWatcher and the refusals add changes of GPUNodes.
 func (*packPlugin) EventsToRegister(context.Context) ([]fwk.ClusterEventWithHint, error) {
 	return []fwk.ClusterEventWithHint{
 		{Event: fwk.ClusterEvent{Resource: fwk.AssignedPod, ActionType: fwk.Delete}, QueueingHintFn: freedGPUs},
 		{Event: fwk.ClusterEvent{Resource: fwk.Node, ActionType: fwk.Add | fwk.UpdateNodeAllocatable}},
+		{Event: fwk.ClusterEvent{Resource: fwk.ResourceClaim, ActionType: fwk.Update | fwk.Delete}, QueueingHintFn: freedDevices},
+		{Event: fwk.ClusterEvent{Resource: fwk.ResourceSlice, ActionType: fwk.Add | fwk.Update}},
 		linksAnnotationEvent,
 	}, nil
 }
@@ -45,7 +45,7 @@ func freedGPUs(_ klog.Logger, _ *corev1.Pod, oldObject, newObject any) (fwk.Queu
 	return fwk.QueueSkip, nil
 }
 
-// linkWatcher acts for the pods that need NVLink when a GPUNode changes.
+// linkWatcher wakes the pods that need NVLink when a GPUNode changes.
 type linkWatcher struct {
 	logger klog.Logger
 	handle fwk.Handle
@@ -68,34 +68,29 @@ func needsNVLink(pod *corev1.Pod) bool {
 	return needed
 }
 
-func (w *linkWatcher) reportChanged(node string, old, report *cluster.Report) {
-	w.wake(report)
-	for holder, gpus := range report.Holders() {
-		if report.NVLinked(gpus) || old != nil && old.Holders()[holder] == gpus {
-			continue
-		}
-		pod, err := corelisters.NewPodLister(w.pods).Pods(holder.Namespace).Get(holder.Name)
-		// Until all containers have their GPUs, a missing one may join the rest.
-		if err != nil || pod.UID != holder.UID || !needsNVLink(pod) || gpus.Len() < cluster.LastingGPUs(pod) {
-			continue
-		}
-		w.handle.EventRecorder().WithLogger(w.logger).Eventf(pod, nil, corev1.EventTypeWarning, "NotNVLinked", "Allocating",
-			"The kubelet of %s chose GPUs %v, which are not NVLinked as %s asks; delete the pod to try again",
-			node, slices.Collect(gpus.All()), schema.AnnotationLinks)
-	}
-}
-
-// wake retries the waiting pods for which the node may have a set. A pod with
-// claims needs at least a pair.
-func (w *linkWatcher) wake(report *cluster.Report) {
+// reportChanged retries the waiting pods for which the node now has a linked set.
+// Activating skips their back-off, so a change that cannot help them wakes nobody.
+// Claims that end are events of their own, and are not in the report.
+func (w *linkWatcher) reportChanged(old, report *cluster.Report, mispredicted bool) {
 	objects, err := w.pods.ByIndex(waitingIndex, waitingIndex)
 	if err != nil {
 		w.logger.Error(err, "Cannot list the pods that wait for NVLink")
 		return
 	}
-	waiting := make(map[string]*corev1.Pod, len(objects))
+	surprising := mispredicted || !report.OffersAlike(old)
+	helps := map[int]bool{}
+	waiting := map[string]*corev1.Pod{}
 	for _, object := range objects {
-		if pod, ok := object.(*corev1.Pod); ok && report.HasIdleNVLinked(max(cluster.LastingGPUs(pod), 2)) {
+		pod, ok := object.(*corev1.Pod)
+		if !ok {
+			continue
+		}
+		// A pod with claims needs at least a pair.
+		size := max(cluster.LastingGPUs(pod), 2)
+		if _, known := helps[size]; !known {
+			helps[size] = report.HasIdleNVLinked(size) && (surprising || !old.HasIdleNVLinked(size))
+		}
+		if helps[size] {
 			waiting[string(pod.UID)] = pod
 		}
 	}

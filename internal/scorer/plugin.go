@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
+	policylisters "k8s.io/client-go/listers/policy/v1"
 	fwk "k8s.io/kube-scheduler/framework"
 
 	"github.com/gpupack/gpupack/internal/cluster"
@@ -18,16 +19,19 @@ import (
 // to the next go stale with every GPU that is handed out.
 type packPlugin struct {
 	settings
-	handle fwk.Handle
-	view   *view
+	handle  fwk.Handle
+	view    *view
+	budgets policylisters.PodDisruptionBudgetLister
 }
 
 var (
-	_ fwk.PreFilterPlugin   = (*packPlugin)(nil)
-	_ fwk.FilterPlugin      = (*packPlugin)(nil)
-	_ fwk.ScorePlugin       = (*packPlugin)(nil)
-	_ fwk.ReservePlugin     = (*packPlugin)(nil)
-	_ fwk.EnqueueExtensions = (*packPlugin)(nil)
+	_ fwk.PreFilterPlugin          = (*packPlugin)(nil)
+	_ fwk.FilterPlugin             = (*packPlugin)(nil)
+	_ fwk.ScorePlugin              = (*packPlugin)(nil)
+	_ fwk.ReservePlugin            = (*packPlugin)(nil)
+	_ fwk.PreBindPlugin            = (*packPlugin)(nil)
+	_ fwk.PodGroupPostFilterPlugin = (*packPlugin)(nil)
+	_ fwk.EnqueueExtensions        = (*packPlugin)(nil)
 )
 
 func (*packPlugin) Name() string { return packName }
@@ -46,9 +50,13 @@ func (p *packPlugin) PreFilter(ctx context.Context, state fwk.CycleState, pod *c
 	if err := c.demand.Fault(); err != nil {
 		return nil, fwk.NewStatus(fwk.UnschedulableAndUnresolvable, err.Error())
 	}
+	if p.view.hasClaimOnWithdrawnGPU(pod) {
+		return nil, fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonClaimWithdrawn)
+	}
 	c.domainLabels = p.domainLabels
 	state.Write(cycleKey, c)
-	if !c.demand.NVLink() && pod.Status.ExtendedResourceClaimStatus == nil {
+	overstated := slices.ContainsFunc(p.view.entries, func(e *entry) bool { return e.host.Node.Overstated() })
+	if !overstated && !c.demand.NVLink() && pod.Status.ExtendedResourceClaimStatus == nil {
 		return nil, fwk.NewStatus(fwk.Skip)
 	}
 	return nil, nil
@@ -56,8 +64,8 @@ func (p *packPlugin) PreFilter(ctx context.Context, state fwk.CycleState, pod *c
 
 func (*packPlugin) PreFilterExtensions() fwk.PreFilterExtensions { return nil }
 
-// Filter keeps a pod off a device plugin's node that could not start it, or that
-// would give it less than the NVLink it needs. Preemption can help with the latter.
+// Filter keeps a pod off a node that could not start it, though Kubernetes thinks
+// so, or whose device plugin would give it less than the NVLink it needs.
 func (p *packPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, node fwk.NodeInfo) *fwk.Status {
 	c := readCycle(state)
 	if c == nil {
@@ -66,10 +74,18 @@ func (p *packPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *core
 	if keepsStaleClaim(pod, node) {
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonStaleClaim)
 	}
-	if !c.demand.NVLink() {
+	e := p.view.byName[node.Node().Name]
+	if e == nil || !c.demand.NVLink() && !e.host.Node.Overstated() {
 		return nil
 	}
-	if _, plan := c.plan(ctx, node); !plan.Placed() && !plan.UsesDRA {
+	switch _, plan := c.plan(ctx, node); {
+	case plan.Verdict == cluster.Unserved:
+		p.view.reports.retryOnChange(e.name, e.report, pod)
+		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonUnserved)
+	case plan.Verdict == cluster.Withdrawn:
+		p.view.reports.retryOnChange(e.name, e.report, pod)
+		return fwk.NewStatus(fwk.Unschedulable, reasonWithdrawn)
+	case c.demand.NVLink() && !plan.Placed() && !plan.UsesDRA:
 		return fwk.NewStatus(fwk.Unschedulable, reasonUnlinked)
 	}
 	return nil
@@ -116,6 +132,7 @@ func (p *packPlugin) Reserve(_ context.Context, state fwk.CycleState, pod *corev
 	if c := readCycle(state); c == p.view.latest {
 		if e := p.view.byName[nodeName]; e != nil && e.plan.GPUs != 0 && !e.plan.UsesDRA && e.host.Node.Free().Wiring != nil {
 			p.view.reports.predictions.expect(pod, e.plan.GPUs)
+			c.follows = mustFollow(pod, e)
 		}
 	}
 	return nil

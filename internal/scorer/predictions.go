@@ -12,7 +12,7 @@ import (
 const openPredictions = 1 << 14
 
 // predictions counts how often a kubelet hands out the GPUs that the scheduler
-// expected. It has no effect on placement.
+// expected. A miss leaves other GPUs free than waiting pods were refused for.
 type predictions struct {
 	byPod *lru.Cache
 }
@@ -29,7 +29,7 @@ func (p predictions) expect(pod *corev1.Pod, gpus allocator.Set) {
 	p.byPod.Add(pod.UID, prediction{gpus, min(cluster.LastingGPUs(pod), gpus.Len())})
 }
 
-func (p predictions) check(report *cluster.Report) {
+func (p predictions) check(report *cluster.Report) (missed bool) {
 	for holder, gpus := range report.Holders() {
 		value, _ := p.byPod.Get(holder.UID) // Nil when absent.
 		expected, open := value.(prediction)
@@ -39,8 +39,9 @@ func (p predictions) check(report *cluster.Report) {
 		p.byPod.Remove(holder.UID)
 		result := resultHit
 		if gpus&^expected.gpus != 0 {
-			result = resultMissed
+			result, missed = resultMissed, true
 		}
 		predictionResults.WithLabelValues(result).Inc()
 	}
+	return missed
 }

@@ -60,7 +60,7 @@ func (p *packingProfile) RunPreFilterPlugins(ctx context.Context, state fwk.Cycl
 	// Nominated pods are left out, as a gang's own are waiting for this room.
 	admits := func(node fwk.NodeInfo) bool { return p.RunFilterPlugins(ctx, state, pod, node).IsSuccess() }
 	p.cycle.settleDomains(ctx, admits)
-	if !p.mayNarrow || p.cycle.demand.HasAlternatives() || hasOwnSpread(pod) {
+	if !p.mayNarrow || p.cycle.preemption != nil || p.cycle.demand.HasAlternatives() || hasOwnSpread(pod) {
 		return result, status, plugins
 	}
 	best := p.bestFeasible(ctx, state, pod, p.cycle.nearJob(ctx, admits), result)
@@ -124,7 +124,8 @@ func (p *packingProfile) PercentageOfNodesToScore() *int32 {
 // RunScorePlugins scores in three rounds, each among the winners of the last:
 // preferences, then packing near the pod's job, then the stock scorers, which
 // spread. Weights could not do this, since one plugin scores both the spread
-// rules that a pod asks for and those that it gets by default.
+// rules that a pod asks for and those that it gets by default. For a gang that
+// preempts, the victims come before all that.
 func (p *packingProfile) RunScorePlugins(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, nodes []fwk.NodeInfo) ([]fwk.NodePluginScores, *fwk.Status) {
 	if p.cycle == nil {
 		return p.Framework.RunScorePlugins(ctx, state, pod, nodes)
@@ -142,9 +143,12 @@ func (p *packingProfile) RunScorePlugins(ctx context.Context, state fwk.CycleSta
 	skipped := state.GetSkipScorePlugins()
 	defer state.SetSkipScorePlugins(skipped)
 	winners := nodes
+	if p.cycle.preemption != nil {
+		winners = p.cycle.preemption.leastHarmful(winners, p.cycle.request)
+	}
 	for _, round := range []sets.Set[string]{preferences, packing, all.Difference(preferences).Difference(packing)} {
-		if round.Has(packName) && p.cycle.together != nil {
-			winners = p.nearestJob(ctx, winners)
+		if round.Has(packName) {
+			winners = p.cycle.leastHandicapped(p.nearestJob(ctx, winners))
 		}
 		state.SetSkipScorePlugins(all.Difference(round).Union(skipped))
 		scores, status := p.Framework.RunScorePlugins(ctx, state, pod, winners)
@@ -158,6 +162,9 @@ func (p *packingProfile) RunScorePlugins(ctx context.Context, state fwk.CycleSta
 
 // nearestJob keeps those of some feasible nodes that keep the pod's job together.
 func (p *packingProfile) nearestJob(ctx context.Context, nodes []fwk.NodeInfo) []fwk.NodeInfo {
+	if p.cycle.together == nil {
+		return nodes
+	}
 	near := sets.New[fwk.NodeInfo]()
 	for _, e := range p.cycle.nearJob(ctx, sets.New(nodes...).Has) {
 		near.Insert(e.info)

@@ -12,6 +12,7 @@ import (
 	"k8s.io/kubernetes/pkg/scheduler"
 	"k8s.io/kubernetes/pkg/scheduler/framework"
 	frameworkruntime "k8s.io/kubernetes/pkg/scheduler/framework/runtime"
+	"k8s.io/utils/clock"
 )
 
 // The names of our plugins in a KubeSchedulerConfiguration.
@@ -43,10 +44,15 @@ func (p *plugins) newPack(ctx context.Context, args runtime.Object, handle fwk.H
 		if err != nil {
 			return nil, err
 		}
-		p.view = newView(handle, reports)
+		rejections := newRejections(clock.RealClock{})
+		if _, err := handle.SharedInformerFactory().Core().V1().Pods().Informer().AddEventHandler(rejections.handler()); err != nil {
+			return nil, err
+		}
+		p.view = newView(handle, reports, rejections)
 		registerMetrics(p.metrics, newCensus(klog.FromContext(ctx), handle, reports))
 	}
-	return &packPlugin{settings: settings, handle: handle, view: p.view}, nil
+	budgets := handle.SharedInformerFactory().Policy().V1().PodDisruptionBudgets().Lister()
+	return &packPlugin{settings: settings, handle: handle, view: p.view, budgets: budgets}, nil
 }
 
 func (p *plugins) newJobs(ctx context.Context, _ runtime.Object, handle fwk.Handle) (fwk.Plugin, error) {
@@ -67,6 +73,7 @@ func (p *plugins) followLeadership(sched *scheduler.Scheduler, elected func()) {
 		once()
 		if p.view != nil {
 			p.view.reports.leading.Store(true)
+			p.view.preemption = nil
 		}
 		return next(logger)
 	}

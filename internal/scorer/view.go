@@ -6,9 +6,12 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 	fwk "k8s.io/kube-scheduler/framework"
+	"k8s.io/kubernetes/pkg/scheduler/framework"
 
 	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
@@ -27,6 +30,7 @@ type view struct {
 	dra         *draState
 	parallelize fwk.Parallelizer
 	reports     *reports
+	rejections  *rejections
 	learner     *learner
 
 	// entries is in the order of the scheduler's snapshot.
@@ -34,6 +38,8 @@ type view struct {
 	byName  map[string]*entry
 
 	latest *cycle
+	// preemption is set from a gang's failure until the queue is asked for the next pod.
+	preemption *gangPreemption
 }
 
 // entry is one node, what it was made from, and its plan for the latest pod.
@@ -46,14 +52,18 @@ type entry struct {
 
 	host cluster.Host
 	// jobs has the job of each pod.
-	jobs  []jobKey
-	asked question
-	plan  cluster.Plan
+	jobs []jobKey
+	// replicaOwners has the ReplicaSets and StatefulSets that have GPU pods here.
+	replicaOwners []types.UID
+
+	asked    question
+	plan     cluster.Plan
+	handicap handicap
 }
 
-func newView(handle fwk.Handle, reports *reports) *view {
+func newView(handle fwk.Handle, reports *reports, rejections *rejections) *view {
 	dra := newDRAState(handle)
-	return &view{dra: dra, parallelize: handle.Parallelizer(), reports: reports, learner: newLearner(dra)}
+	return &view{dra: dra, parallelize: handle.Parallelizer(), reports: reports, rejections: rejections, learner: newLearner(dra)}
 }
 
 // startCycle plans a pod on all nodes.
@@ -68,13 +78,25 @@ func (v *view) startCycle(ctx context.Context, pod *corev1.Pod, policy allocator
 	v.updateNodes(ctx, nodes)
 
 	v.learner.observe(ctx, pod)
-	c := &cycle{view: v, question: question{v.demandOf(ctx, pod), cluster.Strategy{Policy: policy}}}
+	c := &cycle{
+		view: v, rejectedBy: v.rejections.nodes(pod),
+		question: question{demand: v.demandOf(ctx, pod), strategy: cluster.Strategy{Policy: policy}},
+	}
+	// A PodGroup's pods work together, whatever controls them.
+	if cluster.GroupName(pod) == "" && cluster.AsksForDevices(pod) {
+		c.replicaOwner = schema.ReplicaOwner(pod)
+	}
+	if v.preemption != nil {
+		v.preemption.startCycle(nodes)
+		c.preemption, c.request = v.preemption, requestOf(&framework.PodInfo{Pod: pod})
+	}
 	if policy == allocator.Lookahead {
 		c.strategy.Forecast = v.learner.forecast(v.entries)
 	}
 	v.planAll(ctx, c.question)
 	c.timedOut = ctx.Err() != nil
 	c.usesGPUs = slices.ContainsFunc(v.entries, func(e *entry) bool { return e.plan.UsesGPUs })
+	c.setHandicaps()
 	v.latest = c
 	observeCall(callPlan, start, ctx.Err())
 	return c, nil
@@ -102,9 +124,12 @@ func (v *view) updateNodes(ctx context.Context, nodes []fwk.NodeInfo) {
 		pods := podsOf(e.info)
 		e.pods, e.report, e.devices = slices.Clone(e.info.GetPods()), report, devices
 		e.host = cluster.Host{Object: e.info.Node(), Node: cluster.NewNode(e.info.Node(), pods, report, devices)}
-		e.jobs, e.asked = e.jobs[:0], question{}
+		e.jobs, e.replicaOwners, e.asked = e.jobs[:0], e.replicaOwners[:0], question{}
 		for _, pod := range pods {
 			e.jobs = append(e.jobs, jobKeyOf(pod))
+			if owner := schema.ReplicaOwner(pod); owner != "" && !slices.Contains(e.replicaOwners, owner) && cluster.AsksForDevices(pod) {
+				e.replicaOwners = append(e.replicaOwners, owner)
+			}
 		}
 		if e.host.Node.HasGPUs() {
 			v.learner.observe(ctx, pods...)
@@ -128,12 +153,12 @@ func (v *view) listNodes(nodes []fwk.NodeInfo) {
 func (v *view) planAll(ctx context.Context, q question) {
 	var stale []*entry
 	for _, e := range v.entries {
-		if e.asked != q {
+		if q := q.about(e); e.asked != q {
 			stale = append(stale, e)
 			e.asked, e.plan = q, cluster.Plan{Verdict: cluster.NoPlan}
 		}
 	}
-	plan := func(i int) { stale[i].plan = stale[i].host.Node.Plan(ctx, q.demand, q.strategy) }
+	plan := func(i int) { stale[i].plan = v.answer(ctx, stale[i].host.Node, stale[i].asked) }
 	if len(stale) >= parallelFrom {
 		v.parallelize.Until(ctx, len(stale), plan, packName)
 	} else {
@@ -142,6 +167,15 @@ func (v *view) planAll(ctx context.Context, q question) {
 		}
 	}
 }
+
+func (v *view) answer(ctx context.Context, node *cluster.Node, q question) cluster.Plan {
+	if q.replicaOwner == "" {
+		return node.Plan(ctx, q.demand, q.strategy)
+	}
+	return node.PlanReplica(ctx, q.demand, q.strategy, q.replicaOwner, v.claims())
+}
+
+func (v *view) claims() cluster.Objects { return draObjects{v.dra.manager} }
 
 // holds reports whether the entry was made from this node and these pods. The
 // generation cannot tell: a gang's cycle restores it after adding a pod.

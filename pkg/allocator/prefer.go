@@ -38,6 +38,8 @@ type Preference struct {
 	Available, MustInclude []Device
 	Size                   int
 	Sharing                Sharing
+	// Avoid has the GPUs to take from only when the others have no device left.
+	Avoid Set
 }
 
 // Prefer chooses devices for one container. The result is sorted, does not
@@ -50,7 +52,7 @@ func (w *Wiring) Prefer(p Preference) []Device {
 	chosen := sortedDevices(p.MustInclude)
 	units := groupUnits(sortedDevices(p.Available), chosen)
 	for len(chosen) < p.Size {
-		tier := nextTier(units, p.Sharing)
+		tier := nextTier(units, p.Sharing, p.Avoid)
 		if len(tier) == 0 {
 			break
 		}
@@ -104,7 +106,7 @@ func groupUnits(available, chosen []Device) []unit {
 }
 
 // nextTier returns the units that have an equal claim to give the next replica.
-func nextTier(units []unit, sharing Sharing) []*unit {
+func nextTier(units []unit, sharing Sharing, avoid Set) []*unit {
 	var tier []*unit
 	for i := range units {
 		u := &units[i]
@@ -117,7 +119,8 @@ func nextTier(units []unit, sharing Sharing) []*unit {
 			if sharing == Packed {
 				load = -load
 			}
-			order = cmp.Or(cmp.Compare(u.taken, tier[0].taken), load)
+			avoided := cmp.Compare(oneIf(avoid.Has(u.gpu)), oneIf(avoid.Has(tier[0].gpu)))
+			order = cmp.Or(cmp.Compare(u.taken, tier[0].taken), avoided, load)
 		}
 		if order < 0 {
 			tier = tier[:0]

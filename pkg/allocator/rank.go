@@ -33,6 +33,10 @@ func (r *rank) cost() Cost {
 	return Cost(cost)
 }
 
+// LinkShortfall says by how many percent a placement's GPUs are less well linked
+// than the best that their machine has.
+func (c Cost) LinkShortfall() int { return int(c >> (majorBits + minorBits + 2 + cpuBits)) }
+
 func oneIf(b bool) int64 {
 	if b {
 		return 1

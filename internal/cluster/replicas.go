@@ -1,0 +1,82 @@
+package cluster
+
+import (
+	"context"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/dynamic-resource-allocation/resourceclaim"
+
+	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/pkg/allocator"
+)
+
+// PlanReplica is [Node.Plan] for a pod of a ReplicaSet or StatefulSet. If the node
+// has room, the plan keeps off the GPUs of that owner's other pods.
+func (n *Node) PlanReplica(ctx context.Context, d *Demand, strategy Strategy, owner types.UID, objects Objects) Plan {
+	plan := n.Plan(ctx, d, strategy)
+	if !plan.Placed() {
+		return plan
+	}
+	if n.slotUse != nil {
+		plan.BesideReplica = slices.ContainsFunc(d.limits, func(l limitDemand) bool {
+			return n.servesSlots(l.name) && n.slotUse().besideReplica(&l.limit, owner)
+		})
+	}
+	if !plan.Allocates() {
+		return plan
+	}
+	taken := n.claimedBy(owner, objects)
+	if plan.GPUs&taken == 0 {
+		return plan
+	}
+	p := planner{Strategy: strategy, demand: d, free: &n.free, devices: n.devices, avoid: taken}
+	if apart := p.planOn(ctx, n); apart.Placed() && apart.GPUs&taken == 0 {
+		return apart
+	}
+	plan.BesideReplica = true
+	return plan
+}
+
+// claimedBy returns the GPUs of which an owner's pods have claimed a part.
+func (n *Node) claimedBy(owner types.UID, objects Objects) allocator.Set {
+	var gpus allocator.Set
+	for _, pod := range n.pods {
+		if schema.ReplicaOwner(pod) != owner {
+			continue
+		}
+		for _, result := range AllocatedGPUs(pod, objects) {
+			devices := n.devices.pool.devices
+			if i := slices.IndexFunc(devices, func(d device) bool { return d.api.Name == result.Device }); i >= 0 {
+				gpus |= allocator.SetOf(devices[i].gpu)
+			}
+		}
+	}
+	return gpus
+}
+
+// AllocatedGPUs lists our driver's devices in those of a pod's claims that are allocated.
+func AllocatedGPUs(pod *corev1.Pod, objects Objects) []*resourceapi.DeviceRequestAllocationResult {
+	var results []*resourceapi.DeviceRequestAllocationResult
+	for i := range pod.Spec.ResourceClaims {
+		name, _, err := resourceclaim.Name(pod, &pod.Spec.ResourceClaims[i])
+		if err != nil || name == nil {
+			continue
+		}
+		claim := objects.Claim(pod.Namespace, *name)
+		if claim == nil || claim.Status.Allocation == nil {
+			continue
+		}
+		for j := range claim.Status.Allocation.Devices.Results {
+			if result := &claim.Status.Allocation.Devices.Results[j]; result.Driver == schema.DriverName {
+				results = append(results, result)
+			}
+		}
+	}
+	return results
+}
+
+// InUse reports whether pods hold any of the node's GPUs, or a part of one.
+func (n *Node) InUse() bool { return n.inUse }

@@ -1,0 +1,81 @@
+package cluster_test
+
+import (
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/objects"
+)
+
+var withdrawnAt = time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)
+
+// The kubelet offers four of the resource in every case.
+func TestWhoHasTheLastWord(t *testing.T) {
+	type edit = func(*v1alpha1.GPUNodeStatus)
+	sick := func(s *v1alpha1.GPUNodeStatus) {
+		s.GPUs[0].Fault = &v1alpha1.Fault{Reason: "XID", Since: metav1.NewTime(withdrawnAt)}
+	}
+	byDRA := func(s *v1alpha1.GPUNodeStatus) { s.Mode = v1alpha1.ModeDRA }
+	for name, test := range map[string]struct {
+		status             edit
+		anonymous, gone    bool
+		label              string
+		resource           corev1.ResourceName
+		reportedAfterwards time.Duration
+		want               cluster.Verdict
+	}{
+		"serving":                           {want: cluster.Fits},
+		"a sick GPU":                        {status: sick, reportedAfterwards: time.Hour, want: cluster.Withdrawn},
+		"a sick GPU, by an unknown agent":   {status: sick, anonymous: true, want: cluster.Withdrawn},
+		"an unknown agent's old word":       {status: sick, anonymous: true, reportedAfterwards: time.Minute, want: cluster.Fits},
+		"not ready":                         {status: notReady("NoDriver"), reportedAfterwards: time.Minute, want: cluster.Unserved},
+		"not ready beside another plugin":   {status: notReady("NoDriver"), reportedAfterwards: time.Hour, want: cluster.Fits},
+		"not ready beside NVIDIA's":         {status: notReady(v1alpha1.ReasonNVIDIAAgentServing), want: cluster.Fits},
+		"gone":                              {gone: true, reportedAfterwards: time.Second, want: cluster.Unserved},
+		"gone, and another plugin has come": {gone: true, reportedAfterwards: time.Minute, want: cluster.Fits},
+		"labelled for DRA":                  {label: "dra", want: cluster.Unserved},
+		"labelled wrongly":                  {label: "DRA", want: cluster.Fits},
+		"handed to DRA":                     {status: byDRA, label: "dra", want: cluster.Unserved},
+		"a resource of the last config":     {resource: "nvidia.com/gpu.shared", want: cluster.Unserved},
+		"a network card":                    {resource: "nvidia.com/hostdev", want: cluster.Fits},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := report(t, objects.Pairs, v1alpha1.ModeDevicePlugin, func(s *v1alpha1.GPUNodeStatus) {
+				if !test.anonymous {
+					s.Agent = &v1alpha1.Agent{Namespace: "system", Pod: "agent"}
+				}
+				if test.status != nil {
+					test.status(s)
+				}
+			})
+			if test.gone {
+				r = r.WithoutAgent(withdrawnAt)
+			}
+			node, resource := objects.Node("node", 4), schema.ResourceGPU
+			if test.resource != "" {
+				resource, node.Status.Allocatable[test.resource] = test.resource, objects.Count(4)
+			}
+			node.Labels[schema.LabelMode] = test.label
+			node.Status.Conditions = []corev1.NodeCondition{
+				{Type: corev1.NodeReady, LastHeartbeatTime: metav1.NewTime(withdrawnAt.Add(test.reportedAfterwards))},
+			}
+			view := cluster.NewNode(node, nil, r, nil)
+			if got := view.Plan(t.Context(), demand(t, pod("a", lab.Limit(resource, 4))), bestFit).Verdict; got != test.want {
+				t.Errorf("the verdict is %d, want %d", got, test.want)
+			}
+			if want := test.want != cluster.Fits; view.Overstated() != want {
+				t.Errorf("Overstated is not %t", want)
+			}
+			if got := view.Plan(t.Context(), demand(t, pod("no-gpu")), bestFit).Verdict; got != cluster.Fits {
+				t.Errorf("the verdict on a pod without GPUs is %d", got)
+			}
+		})
+	}
+}

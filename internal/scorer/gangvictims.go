@@ -1,0 +1,217 @@
+package scorer
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"math"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	fwk "k8s.io/kube-scheduler/framework"
+	"k8s.io/kubernetes/pkg/scheduler/framework/preemption"
+
+	"github.com/gpupack/gpupack/internal/cluster"
+)
+
+// gangPreemption is upstream's dry run for a gang that does not fit. That removes
+// every pod of lower priority from the cluster, places the gang once, and then puts
+// back the pods that still fit. Packing sees only empty nodes then, so this
+// remembers what each node had, and tells what placing a pod there would evict.
+type gangPreemption struct {
+	groups  fwk.PodGroupLister
+	budgets []*policyv1.PodDisruptionBudget
+	// before has each node's pods until the dry run's first cycle fills victims.
+	before map[string][]fwk.PodInfo
+	// victims has each node's removed pods, in the order in which upstream puts them back.
+	victims map[string][]*victim
+	// kept counts the pods that were not removed.
+	kept map[string]int
+	// doomed has the victims that the gang's placed pods evict already.
+	doomed sets.Set[*disruptionUnit]
+}
+
+type victim struct {
+	preemption.Victim
+	request resources
+	unit    *disruptionUnit
+}
+
+// disruptionUnit is pods that are evicted together: one, or a group whose disruptionMode is All.
+type disruptionUnit struct{ harm harm }
+
+// harm is what some evictions cost, from the most to the least important.
+type harm struct {
+	budgetViolations int
+	// priority is the highest of a victim, counted from below the lowest so that zero is no victim.
+	priority      int64
+	devices, pods int
+}
+
+func (h harm) plus(other harm) harm {
+	return harm{h.budgetViolations + other.budgetViolations, max(h.priority, other.priority), h.devices + other.devices, h.pods + other.pods}
+}
+
+func (h harm) compare(other harm) int {
+	return cmp.Or(cmp.Compare(h.budgetViolations, other.budgetViolations), cmp.Compare(h.priority, other.priority),
+		cmp.Compare(h.devices, other.devices), cmp.Compare(h.pods, other.pods))
+}
+
+// PodGroupPostFilter runs just before upstream's preemption, and leaves the gang to that.
+func (p *packPlugin) PodGroupPostFilter(context.Context, fwk.PodGroupCycleState, fwk.PodGroupInfo, fwk.PodGroupSchedulingFunc) (*fwk.PodGroupPostFilterResult, *fwk.Status) {
+	snapshot := p.handle.SnapshotSharedLister()
+	nodes, err := snapshot.NodeInfos().List()
+	if err != nil {
+		return nil, fwk.AsStatus(err)
+	}
+	budgets, err := p.budgets.List(labels.Everything())
+	if err != nil {
+		return nil, fwk.AsStatus(err)
+	}
+	g := &gangPreemption{groups: snapshot.PodGroups(), budgets: budgets, before: make(map[string][]fwk.PodInfo, len(nodes))}
+	for _, node := range nodes {
+		g.before[node.Node().Name] = slices.Clone(node.GetPods())
+	}
+	p.view.preemption = g
+	return nil, fwk.NewStatus(fwk.Unschedulable)
+}
+
+// startCycle takes in where the gang's earlier pods have gone.
+func (g *gangPreemption) startCycle(nodes []fwk.NodeInfo) {
+	if g.victims == nil {
+		g.victims, g.kept = map[string][]*victim{}, map[string]int{}
+		units := map[types.NamespacedName]*disruptionUnit{}
+		for _, node := range nodes {
+			g.findVictims(node, units)
+		}
+	}
+	g.doomed = sets.New[*disruptionUnit]()
+	for _, node := range nodes {
+		if len(node.GetPods()) > g.kept[node.Node().Name] {
+			g.doomed.Insert(g.evicted(node, freeOn(node)).UnsortedList()...)
+		}
+	}
+}
+
+func (g *gangPreemption) findVictims(node fwk.NodeInfo, groupUnits map[types.NamespacedName]*disruptionUnit) {
+	name, kept := node.Node().Name, sets.New[types.UID]()
+	for _, info := range node.GetPods() {
+		kept.Insert(info.GetPod().UID)
+	}
+	var victims []*victim
+	for _, info := range g.before[name] {
+		// A pod that is terminating has nothing left to lose.
+		if pod := info.GetPod(); !kept.Has(pod.UID) && pod.DeletionTimestamp == nil {
+			victims = append(victims, &victim{
+				Victim: preemption.NewPodVictim(info, g.groups, nil), request: requestOf(info), unit: g.unitOf(pod, groupUnits),
+			})
+		}
+	}
+	slices.SortStableFunc(victims, func(a, b *victim) int {
+		switch {
+		case preemption.MoreImportantVictim(a, b):
+			return -1
+		case preemption.MoreImportantVictim(b, a):
+			return 1
+		}
+		return 0
+	})
+	for _, v := range victims {
+		pod := v.Pods()[0].GetPod()
+		v.unit.harm = v.unit.harm.plus(harm{
+			priority: int64(v.Priority()) - math.MinInt32 + 1, devices: cluster.LastingGPUs(pod) + len(pod.Spec.ResourceClaims), pods: 1,
+		})
+	}
+	protected, others := preemption.FilterVictimsWithPDBViolation(victims, g.budgets)
+	for _, p := range protected {
+		p.Victim.unit.harm.budgetViolations++
+		g.victims[name] = append(g.victims[name], p.Victim)
+	}
+	g.victims[name], g.kept[name] = append(g.victims[name], others...), kept.Len()
+}
+
+func (g *gangPreemption) unitOf(pod *corev1.Pod, groupUnits map[types.NamespacedName]*disruptionUnit) *disruptionUnit {
+	name := jobKeyOf(pod).group
+	group, err := g.groups.Get(name.Namespace, name.Name)
+	if err != nil || group.Spec.DisruptionMode == nil || group.Spec.DisruptionMode.All == nil {
+		return &disruptionUnit{}
+	}
+	if groupUnits[name] == nil {
+		groupUnits[name] = &disruptionUnit{}
+	}
+	return groupUnits[name]
+}
+
+// evicted returns the victims that could not be put back into what is free, which it uses up.
+func (g *gangPreemption) evicted(node fwk.NodeInfo, free resources) sets.Set[*disruptionUnit] {
+	units := sets.New[*disruptionUnit]()
+	for _, v := range g.victims[node.Node().Name] {
+		if g.doomed.Has(v.unit) || !free.take(v.request) {
+			units.Insert(v.unit)
+		}
+	}
+	return units
+}
+
+// harmOn says what that many more pods would evict from a node, if they fit at all.
+func (g *gangPreemption) harmOn(node fwk.NodeInfo, request resources, count int) (sum harm, fit bool) {
+	free := freeOn(node)
+	// Victims that do not fit even now, as on a node that has lost a GPU, go wherever the gang does.
+	anyway := g.evicted(node, maps.Clone(free))
+	for range count {
+		if !free.take(request) {
+			return harm{}, false
+		}
+	}
+	for unit := range g.evicted(node, free).Difference(anyway) {
+		sum = sum.plus(unit.harm)
+	}
+	return sum, true
+}
+
+// leastHarmful keeps those of some feasible nodes on which the pod would evict least.
+func (g *gangPreemption) leastHarmful(nodes []fwk.NodeInfo, request resources) []fwk.NodeInfo {
+	return keepLeast(nodes, func(node fwk.NodeInfo) harm {
+		sum, _ := g.harmOn(node, request, 1) // The filters have found that it fits.
+		return sum
+	}, harm.compare)
+}
+
+// harmAmong says what some pods would evict if each took the least harmful of the nodes.
+func (g *gangPreemption) harmAmong(nodes []fwk.NodeInfo, request resources, count int) harm {
+	type choice struct {
+		node fwk.NodeInfo
+		pods int
+		// taken is the harm of the pods that the node has got, and next that of one more.
+		taken, next harm
+	}
+	var choices []*choice
+	for _, node := range nodes {
+		if next, fits := g.harmOn(node, request, 1); fits {
+			choices = append(choices, &choice{node: node, next: next})
+		}
+	}
+	var sum harm
+	for ; count > 0 && len(choices) > 0; count-- {
+		best := slices.MinFunc(choices, func(a, b *choice) int { return a.next.compare(b.next) })
+		sum, best.taken, best.pods = sum.plus(best.next), best.taken.plus(best.next), best.pods+1
+		all, fits := g.harmOn(best.node, request, best.pods+1)
+		if !fits {
+			choices = slices.DeleteFunc(choices, func(c *choice) bool { return c == best })
+		}
+		best.next = all.beyond(best.taken)
+	}
+	return sum
+}
+
+// beyond is the part of a harm that some earlier one does not include.
+func (h harm) beyond(earlier harm) harm {
+	if h == earlier {
+		return harm{}
+	}
+	return harm{h.budgetViolations - earlier.budgetViolations, h.priority, h.devices - earlier.devices, h.pods - earlier.pods}
+}
