@@ -13,13 +13,13 @@ import (
 	"time"
 
 	coordinationv1 "k8s.io/api/coordination/v1"
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/soak/check"
 )
 
 // longestOutage bounds how long a kubelet, a node or the API server is left off.
@@ -72,6 +72,9 @@ func pick[T any](random *rand.Rand, among []T) T { return among[random.IntN(len(
 func (s *soak) killAgent(target *lab.Node, program string) {
 	n := s.nodes[slices.Index(s.Leased(), target)]
 	s.logf("  on %s", n.Name)
+	if program == lab.DevicePlugin {
+		defer s.checker.Injecting(check.PluginKill, n.Name)()
+	}
 	s.Must(n.signal(s.T.Context(), program, "KILL"))
 }
 
@@ -81,7 +84,7 @@ func (s *soak) killKubelet(random *rand.Rand) {
 
 func (s *soak) restartKubelet(n *node, outage time.Duration) {
 	s.logf("  on %s", n.Name)
-	s.checker.KubeletKilled(n.Name, s.load.hasDRALimitOn(n.Name))
+	defer s.checker.Injecting(check.KubeletKill, n.Name)()
 	s.Must(n.StopKubelet(s.T.Context()))
 	time.Sleep(outage)
 	s.Must(n.StartKubelet(s.T.Context()))
@@ -114,6 +117,7 @@ func (s *soak) killLeader(*rand.Rand) {
 
 func (s *soak) reboot(n *node, outage time.Duration) {
 	s.logf("  %s", n.Name)
+	defer s.checker.Injecting(check.Reboot, n.Name)()
 	s.Must(n.powerOff(s.T.Context()))
 	for _, g := range slices.Clone(s.sick) {
 		if g.node == n && g.ailment == xid {
@@ -128,7 +132,7 @@ func (s *soak) reboot(n *node, outage time.Duration) {
 // are offered again while they still have them.
 func (s *soak) forceDelete(*rand.Rand) {
 	s.await("a job to force-delete", func(context.Context) error {
-		n := s.load.endIf(true, func(j *job, pod *corev1.Pod) bool { return j.isStubborn() && s.checker.Running(pod.Name) })
+		n := s.load.forceDelete()
 		if n == 0 {
 			return errors.New("none that is slow to stop is running")
 		}
@@ -176,6 +180,7 @@ func (s *soak) damageState(random *rand.Rand) {
 	signalAgents := func(signal string) {
 		s.Must(errors.Join(n.signal(ctx, lab.DevicePlugin, signal), n.signal(ctx, lab.DRADriver, signal)))
 	}
+	defer s.checker.Injecting(check.PluginKill, n.Name)()
 	signalAgents("STOP")
 	defer signalAgents("KILL")
 	files, err := n.files(ctx, stateDir+"/owner.json", stateDir+"/health.json", stateDir+"/instructions.json",

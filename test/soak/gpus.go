@@ -7,7 +7,6 @@ import (
 	"math/rand/v2"
 	"slices"
 
-	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -24,8 +23,11 @@ const mostSick = 2
 // xid is the ailment that only a reset or a reboot mends.
 const xid = "xids: [79]"
 
+// wornOut is the ailment that running pods survive.
+const wornOut = "sramThresholdExceeded: true"
+
 // ailments are entries of the machine file.
-var ailments = []string{xid, xid, "lost: true", "uncorrectableECC: 1", "sramThresholdExceeded: true", "recovery: reset"}
+var ailments = []string{xid, xid, "lost: true", "uncorrectableECC: 1", wornOut, "recovery: reset"}
 
 type sickGPU struct {
 	node    *node
@@ -66,6 +68,10 @@ func (s *soak) sicken(g sickGPU) {
 	// What an earlier fault left in the GPUNode must not pass for knowledge of this one.
 	s.awaitHealthy(g)
 	s.sick = append(s.sick, g)
+	defer s.checker.Injecting(check.BrokenGPU, g.node.Name)()
+	if g.ailment != wornOut {
+		s.checker.Dying(g.node.Name, g.index)
+	}
 	s.writeMachine(g.node)
 	s.await(g.String()+" to be known as sick", func(ctx context.Context) error {
 		status, err := g.status(ctx)
@@ -77,14 +83,13 @@ func (s *soak) sicken(g sickGPU) {
 	s.checker.KnownSick(g.node.Name, g.index)
 }
 
-// mend follows the runbook: a GPU is drained before it is reset.
+// mend resets a GPU only once its pods have ended or been evicted.
 func (s *soak) mend(g sickGPU) {
 	s.logf("  mending %s", g)
 	if g.ailment == xid {
 		s.await(g.String()+" to be drained", func(ctx context.Context) error {
 			holders, err := g.holders(ctx)
 			if len(holders) > 0 {
-				s.load.endIf(false, func(_ *job, pod *corev1.Pod) bool { return slices.Contains(holders, pod.Name) })
 				return fmt.Errorf("%v have it", holders)
 			}
 			return err

@@ -84,21 +84,26 @@ func claimTemplates() []client.Object {
 type job struct {
 	name string
 	ask  check.Ask
-	pods []string
-	// objects lists all that it consists of, in the order of creation.
+	// owner stands for the job's controller, whose part the load plays.
+	owner *corev1.ConfigMap
+	// pods names the current pods, which are made with options. replaced names those that came before.
+	pods, replaced []string
+	options        []lab.PodOption
+	// objects lists all that it consists of, in the order of creation, and created counts those that exist.
 	objects []client.Object
+	created int
 	// life is how long it runs once all of its pods do.
 	life time.Duration
 	// mustRun is set if it is known to fit.
 	mustRun bool
 
-	created, deleted bool
-	ending, forced   bool
-	started, nudged  time.Time
+	ending, forced, deleted bool
+	started, nudged         time.Time
 }
 
 func newJob(name string, s shape, options ...lab.PodOption) *job {
-	j := &job{name: name, ask: s.ask}
+	j := &job{name: name, ask: s.ask, owner: &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: name}}}
+	j.objects = append(j.objects, j.owner)
 	options = append([]lab.PodOption{lab.Packed}, options...)
 	switch {
 	case s.ask.Limit && s.ask.Profile != "":
@@ -121,11 +126,24 @@ func newJob(name string, s shape, options ...lab.PodOption) *job {
 		j.objects = append(j.objects, group)
 		options = append(options, func(pod *corev1.Pod) { pod.Spec.SchedulingGroup = &corev1.PodSchedulingGroup{PodGroupName: &name} })
 	}
-	for i := range max(1, s.gang, s.sharers) {
-		pod := lab.NewPod(fmt.Sprintf("%s-%c", name, 'a'+i), options...)
-		j.pods, j.objects = append(j.pods, pod.Name), append(j.objects, pod)
+	j.options = options
+	for range max(1, s.gang, s.sharers) {
+		j.addPod()
 	}
 	return j
+}
+
+// addPod returns the name of the new pod. Names end in -a, -b and so on, and then in numbers.
+func (j *job) addPod() string {
+	const letters = "abcdefghijklmnopqrstuvwxyz"
+	n := len(j.pods) + len(j.replaced)
+	suffix := fmt.Sprint(n)
+	if n < len(letters) {
+		suffix = letters[n : n+1]
+	}
+	pod := lab.NewPod(j.name+"-"+suffix, j.options...)
+	j.pods, j.objects = append(j.pods, pod.Name), append(j.objects, pod)
+	return pod.Name
 }
 
 const stubbornSuffix = "-stubborn"

@@ -9,9 +9,12 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/gpupack/gpupack/internal/evict"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/soak/check"
 )
@@ -22,7 +25,8 @@ const (
 	nudgeInterval = 3 * time.Second
 )
 
-// load is the cluster's users. It never gives up on a job that waits, so one
+// load is the cluster's users, and their jobs' controller. It replaces a pod that has
+// failed or been evicted. It deletes a job only when that has had its life, so one
 // that is stuck is still there when the round ends.
 type load struct {
 	env     *lab.Env
@@ -58,13 +62,13 @@ func (l *load) add(j *job) {
 	l.jobs = append(l.jobs, j)
 }
 
-// endIf ends the jobs of which a pod matches, and returns how many there were.
-func (l *load) endIf(forced bool, match func(*job, *corev1.Pod) bool) (n int) {
+// forceDelete ends the running jobs that are slow to stop, and returns how many there were.
+func (l *load) forceDelete() (n int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, j := range l.jobs {
-		if !j.ending && slices.ContainsFunc(j.pods, func(name string) bool { return l.pods[name] != nil && match(j, l.pods[name]) }) {
-			l.end(j, forced)
+		if !j.ending && j.isStubborn() && slices.ContainsFunc(j.pods, l.checker.Running) {
+			l.end(j, true)
 			n++
 		}
 	}
@@ -89,19 +93,6 @@ func (l *load) clear() {
 	}
 }
 
-// hasDRALimitOn reports whether a pod on the node has a claim for its limit. One
-// that is beside the device plugin's pods was stranded by a change of mode.
-func (l *load) hasDRALimitOn(node string) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for _, pod := range l.pods {
-		if pod.Spec.NodeName == node && pod.Status.ExtendedResourceClaimStatus != nil {
-			return true
-		}
-	}
-	return false
-}
-
 func (l *load) lastError() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -122,7 +113,7 @@ func (l *load) reconcile(ctx context.Context) {
 		l.pods[list.Items[i].Name] = &list.Items[i]
 	}
 	l.jobs = slices.DeleteFunc(l.jobs, func(j *job) bool {
-		return j.deleted && !slices.ContainsFunc(j.pods, func(name string) bool { return l.pods[name] != nil })
+		return j.deleted && !slices.ContainsFunc(slices.Concat(j.pods, j.replaced), func(name string) bool { return l.pods[name] != nil })
 	})
 	for l.source != nil && len(l.jobs) < jobsAtOnce {
 		l.add(l.source.next())
@@ -136,17 +127,19 @@ func (l *load) reconcile(ctx context.Context) {
 }
 
 func (l *load) step(ctx context.Context, j *job) (err error) {
-	if j.created && !j.ending && (l.noteFailures(j) || l.hasHadItsLife(j)) {
-		l.end(j, false)
+	if j.created == len(j.objects) && !j.ending {
+		l.replaceLostPods(ctx, j)
+		if l.hasHadItsLife(j) {
+			l.end(j, false)
+		}
 	}
 	switch {
 	case j.deleted:
 	case j.ending:
 		err = l.delete(ctx, j)
 		j.deleted = err == nil
-	case !j.created:
-		err = l.create(ctx, j)
-		j.created, j.nudged = err == nil, time.Now()
+	case j.created < len(j.objects):
+		err, j.nudged = l.create(ctx, j), time.Now()
 	}
 	if err != nil || time.Since(j.nudged) < nudgeInterval {
 		return err
@@ -154,16 +147,47 @@ func (l *load) step(ctx context.Context, j *job) (err error) {
 	return l.nudge(ctx, j)
 }
 
-func (l *load) noteFailures(j *job) (failed bool) {
-	for _, name := range j.pods {
-		if pod := l.pods[name]; pod != nil && pod.Status.Phase == corev1.PodFailed {
-			l.env.T.Logf("%s   the kubelet of %s failed %s: %s", now(), pod.Spec.NodeName, name, pod.Status.Message)
-			l.checker.Failed(name, pod.Status.Message)
-			failed = true
+func (l *load) replaceLostPods(ctx context.Context, j *job) {
+	for _, name := range slices.Clone(j.pods) {
+		if l.noteLoss(ctx, name) {
+			j.pods = slices.DeleteFunc(j.pods, func(other string) bool { return other == name })
+			j.replaced = append(j.replaced, name)
+			l.checker.Creating(j.addPod(), j.ask)
 		}
-		failed = failed || l.checker.Refused(name)
 	}
-	return failed
+}
+
+// noteLoss tells the checker of a pod that was evicted or failed.
+func (l *load) noteLoss(ctx context.Context, name string) (lost bool) {
+	var refusal string
+	switch pod := l.pods[name]; {
+	case pod == nil || pod.DeletionTimestamp != nil:
+		l.env.T.Logf("%s   %s is going: %s", now(), name, l.eventMessage(ctx, name, evict.EventEvicted))
+		l.checker.Evicted(name)
+		return true
+	case pod.Status.Phase == corev1.PodFailed && pod.Status.Message != "":
+		refusal = pod.Status.Message
+	case l.checker.Unexplained(name):
+		if refusal = l.eventMessage(ctx, name, "UnexpectedAdmissionError"); refusal == "" {
+			return false
+		}
+	case pod.Status.Phase != corev1.PodFailed:
+		return false
+	}
+	node := l.pods[name].Spec.NodeName
+	l.env.T.Logf("%s   the kubelet of %s failed %s: %s", now(), node, name, refusal)
+	l.checker.Failed(name, node, refusal)
+	return true
+}
+
+// eventMessage is empty while a pod has no such Event, or the API server is away.
+func (l *load) eventMessage(ctx context.Context, pod, reason string) string {
+	var events corev1.EventList
+	err := l.env.Client.List(ctx, &events, client.InNamespace(l.env.Namespace), client.MatchingFields{"involvedObject.name": pod, "reason": reason})
+	if err != nil || len(events.Items) == 0 {
+		return ""
+	}
+	return events.Items[0].Message
 }
 
 // hasHadItsLife is false while a pod is not running, so a job also has to come
@@ -179,12 +203,19 @@ func (l *load) hasHadItsLife(j *job) bool {
 }
 
 func (l *load) create(ctx context.Context, j *job) error {
-	for _, object := range j.objects {
+	for _, object := range j.objects[j.created:] {
 		object.SetNamespace(l.env.Namespace)
-		object.SetResourceVersion("")
-		if err := client.IgnoreAlreadyExists(l.env.Client.Create(ctx, object)); err != nil {
+		if pod, ok := object.(*corev1.Pod); ok {
+			pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "ConfigMap", Name: j.owner.Name, UID: j.owner.UID, Controller: new(true)}}
+		}
+		err := l.env.Client.Create(ctx, object)
+		if apierrors.IsAlreadyExists(err) {
+			err = l.env.Client.Get(ctx, client.ObjectKeyFromObject(object), object)
+		}
+		if err != nil {
 			return err
 		}
+		j.created++
 	}
 	return nil
 }

@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/soak/check"
@@ -167,6 +168,22 @@ func TestPlantedStuckPods(t *testing.T) {
 			pod.Spec.Containers[0].Image, pod.Spec.Containers[0].ImagePullPolicy = "localhost/absent:lab", corev1.PullNever
 		}))
 	b.wantFailure(b.stuckJobs, check.FitsRuns, "room for [unseen-a]", "unstarted-a is Pending on "+b.node.Name)
+}
+
+func TestPlantedLostPods(t *testing.T) {
+	t.Parallel()
+	b := newBed(t, lab.Need{Plugin: 1})
+	b.run(jobOf("evicted", "limit-1", stubborn))
+	b.Must(b.Kube.CoreV1().Pods(b.Namespace).Delete(t.Context(), "evicted-a", metav1.DeleteOptions{}))
+	b.wantFound(check.Undisturbed, "evicted-a was evicted")
+
+	// Only the first pod bypasses the scheduler, so that its replacement waits.
+	b.load.submit(jobOf("too-large", "limit-1", lab.GPUs(2*wholeGPUs), func(pod *corev1.Pod) {
+		if pod.Name == "too-large-a" {
+			pod.Spec.NodeName = b.node.Name
+		}
+	}))
+	b.wantFound(check.NoPodLost, "too-large-a")
 }
 
 func TestPlantedLeaksAndCrashes(t *testing.T) {

@@ -25,9 +25,11 @@ func (r *report) format(s *soak) string {
 	counts := s.checker.Counts()
 	fmt.Fprintf(table, "Seed %d took %s.\n\n", r.plan.seed, time.Since(r.began).Round(time.Second))
 	fmt.Fprintf(table, "Pods that ran\t%d\n", counts.Ran)
-	fmt.Fprintf(table, "Failed at admission after a reboot\t%d\n", counts.FailedAfterReboot)
-	fmt.Fprintf(table, "Failed at admission after a kubelet's restart\t%d\n", counts.FailedAfterRestart)
-	fmt.Fprintf(table, "Failed at admission before they ran\t%d\n", counts.FailedUnstarted)
+	for _, fault := range []check.Fault{check.Reboot, check.KubeletKill, check.PluginKill, check.BrokenGPU} {
+		fmt.Fprintf(table, "Failed by a kubelet just after %s\t%d\n", fault, counts.Failed[fault])
+	}
+	fmt.Fprintf(table, "Evicted from a dead GPU\t%d\n", counts.EvictedForDeadGPU)
+	fmt.Fprintf(table, "Evicted as unable to start\t%d\n", counts.EvictedUnstarted)
 	fmt.Fprintf(table, "Calls of PodResources List by another program\t%d\n", s.lists())
 
 	fmt.Fprint(table, "\nFault\tTimes\n")

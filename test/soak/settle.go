@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strings"
 
-	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -31,14 +30,15 @@ const (
 // afterwards. It leaves the cluster idle.
 func (s *soak) settle() {
 	s.logf("Mending everything")
-	s.load.feed(nil)
 	if s.switched != nil {
 		s.switchBack()
 	}
 	for len(s.sick) > 0 {
 		s.mend(s.sick[0])
 	}
-	s.await("every node to be back in its mode", s.finishHandovers)
+	// The jobs go on ending, as a handover waits for that.
+	s.await("every node to be back in its mode", s.handovers)
+	s.load.feed(nil)
 	s.Must(s.WaitReady(s.T.Context()))
 	s.logf("Waiting for every pod that fits")
 	s.await("every pod that fits to run", s.stuckJobs)
@@ -60,23 +60,17 @@ func (s *soak) settle() {
 	s.logf("Nothing is left")
 }
 
-// finishHandovers does an operator's part in a change of mode. It deletes the
-// pods that the old owner waits for, and those that came too late for it.
-func (s *soak) finishHandovers(ctx context.Context) error {
+// handovers finds the nodes that are not yet back in their mode.
+func (s *soak) handovers(ctx context.Context) error {
 	var errs []error
 	for _, n := range s.nodes {
 		gpuNode, err := n.GPUNode(ctx)
 		if err != nil {
 			return err
 		}
-		draining := gpuNode.Status.Mode != n.Mode
-		if draining {
+		if gpuNode.Status.Mode != n.Mode {
 			errs = append(errs, check.FitsRuns.Violated("%s is in mode %s: %v", n.Name, gpuNode.Status.Mode, gpuNode.Status.Conditions))
 		}
-		s.load.endIf(false, func(_ *job, pod *corev1.Pod) bool {
-			hasClaim := len(pod.Spec.ResourceClaims) > 0 || pod.Status.ExtendedResourceClaimStatus != nil
-			return pod.Spec.NodeName == n.Name && (draining || hasClaim && n.Mode != v1alpha1.ModeDRA)
-		})
 	}
 	return errors.Join(errs...)
 }

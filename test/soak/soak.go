@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/soak/check"
@@ -21,6 +22,8 @@ import (
 const (
 	lookInterval = 200 * time.Millisecond
 	loadInterval = 400 * time.Millisecond
+	// statusPeriod is a production kubelet's. For so long a Node may offer what its plugin has withdrawn.
+	statusPeriod = 10 * time.Second
 	// patience allows for two of the one-minute timers with which the kubelet and
 	// the DRA driver find what a fault has left.
 	patience = 150 * time.Second
@@ -68,7 +71,7 @@ type soak struct {
 // start watches the Env's nodes and serves the load, until the test ends. The
 // load is empty at first.
 func start(e *lab.Env, violated func(error)) *soak {
-	s := &soak{Env: e, checker: check.New(violated), injected: map[string]int{}}
+	s := &soak{Env: e, checker: check.New(violated, clock.RealClock{}), injected: map[string]int{}}
 	s.load = &load{env: e, checker: s.checker}
 	e.Create(claimTemplates()...)
 	for _, leased := range e.Leased() {

@@ -18,7 +18,7 @@ var (
 )
 
 // The soak has a lab of its own, so that it need not put the release back.
-var shared = lab.Shared{Options: lab.Options{Dir: "../../.lab/soak", Values: values}}
+var shared = lab.Shared{Options: lab.Options{Dir: "../../.lab/soak", Values: values, NodeStatusUpdateFrequency: statusPeriod}}
 
 func TestMain(m *testing.M) { os.Exit(shared.Run(m)) }
 

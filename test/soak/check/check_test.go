@@ -4,8 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
+	clocktesting "k8s.io/utils/clock/testing"
 
 	"github.com/gpupack/gpupack/test/lab"
 )
@@ -67,7 +70,7 @@ func newChecker(pods ...given) (*Checker, *[]Invariant) {
 	c := New(func(err error) {
 		violation, _ := errors.AsType[Violation](err)
 		found = append(found, violation.Invariant)
-	})
+	}, clocktesting.NewFakeClock(time.Now()))
 	for i, g := range pods {
 		c.Creating(fmt.Sprint(i), g.Ask)
 		if g.deleted {
@@ -75,6 +78,19 @@ func newChecker(pods ...given) (*Checker, *[]Invariant) {
 		}
 	}
 	return c, &found
+}
+
+func wantCounts(t *testing.T, c *Checker, want Counts) {
+	t.Helper()
+	if diff := cmp.Diff(want, c.Counts(), cmpopts.EquateEmpty()); diff != "" {
+		t.Errorf("counts (-want +got):\n%s", diff)
+	}
+}
+
+func wait(c *Checker, duration time.Duration) {
+	if clock, ok := c.clock.(*clocktesting.FakeClock); ok {
+		clock.Step(duration)
+	}
 }
 
 func TestOneLook(t *testing.T) {
@@ -107,9 +123,7 @@ func TestOneLook(t *testing.T) {
 			if diff := cmp.Diff(test.want, *found); diff != "" {
 				t.Errorf("violations (-want +got):\n%s", diff)
 			}
-			if got, want := c.Counts(), (Counts{Ran: len(test.pods)}); got != want {
-				t.Errorf("the counts are %+v, want %+v", got, want)
-			}
+			wantCounts(t, c, Counts{Ran: len(test.pods)})
 		})
 	}
 }
@@ -132,16 +146,33 @@ func TestWhatFollowsALook(t *testing.T) {
 		want   []Invariant
 		counts Counts
 	}{
-		"a container ends":       {then: func(c *Checker) { c.Observe(lookAt(pods[0])) }, want: []Invariant{Undisturbed}},
-		"a container restarts":   {then: changed(func(l *Look) { l.Containers[0].ID = "new" }), want: []Invariant{Undisturbed}},
-		"an instance is remade":  {then: changed(func(l *Look) { l.GPUs[2].Instances[7] = Instance{"1g.10gb", "MIG-c"} }), want: []Invariant{Undisturbed}},
-		"a held GPU is sliced":   {then: changed(func(l *Look) { l.GPUs[0].MIGEnabled = true }), want: []Invariant{Undisturbed}},
-		"a running pod fails":    {then: func(c *Checker) { c.Failed("0", "") }, want: []Invariant{Undisturbed}},
-		"a pod is deleted":       {then: func(c *Checker) { c.Deleting("1"); c.Observe(lookAt(pods[0])) }},
-		"a node reboots":         {then: func(c *Checker) { c.PoweredOff("n"); c.Observe(lookAt()) }},
-		"a limit is not let in":  {then: func(c *Checker) { c.PoweredOff("n"); c.Failed("0", "") }, counts: Counts{FailedAfterReboot: 1}},
-		"a claim is not let in":  {then: func(c *Checker) { c.PoweredOff("n"); c.Failed("1", "") }, want: []Invariant{Undisturbed}},
-		"a new pod fails":        {then: func(c *Checker) { c.Creating("2", Ask{}); c.Failed("2", "") }, counts: Counts{FailedUnstarted: 1}},
+		"a container ends":         {then: func(c *Checker) { c.Observe(lookAt(pods[0])) }, want: []Invariant{Undisturbed}},
+		"a container restarts":     {then: changed(func(l *Look) { l.Containers[0].ID = "new" }), want: []Invariant{Undisturbed}},
+		"an instance is remade":    {then: changed(func(l *Look) { l.GPUs[2].Instances[7] = Instance{"1g.10gb", "MIG-c"} }), want: []Invariant{Undisturbed}},
+		"a held GPU is sliced":     {then: changed(func(l *Look) { l.GPUs[0].MIGEnabled = true }), want: []Invariant{Undisturbed}},
+		"a pod is deleted":         {then: func(c *Checker) { c.Deleting("1"); c.Observe(lookAt(pods[0])) }},
+		"a node reboots":           {then: func(c *Checker) { c.PoweredOff("n"); c.Observe(lookAt()) }},
+		"a working pod is evicted": {then: func(c *Checker) { c.Evicted("0") }, want: []Invariant{Undisturbed}},
+		"a waiting pod is evicted": {then: func(c *Checker) { c.Creating("2", Ask{}); c.Evicted("2") }, counts: Counts{EvictedUnstarted: 1}},
+		"a dead GPU's pod is evicted": {
+			then: func(c *Checker) {
+				c.Dying("n", 2)
+				c.Observe(lookAt(pods...))
+				c.Observe(lookAt(pods[0]))
+				c.Evicted("1")
+			},
+			counts: Counts{EvictedForDeadGPU: 1},
+		},
+		"long after it was mended": {
+			then: func(c *Checker) {
+				c.Dying("n", 2)
+				c.Observe(lookAt(pods...))
+				c.Mending("n", 2)
+				wait(c, aftermath)
+				c.Observe(lookAt(pods[0]))
+			},
+			want: []Invariant{Undisturbed},
+		},
 		"a held GPU falls sick":  {then: func(c *Checker) { c.KnownSick("n", 0); c.Observe(lookAt(pods...)) }},
 		"a sick GPU goes out":    {then: func(c *Checker) { c.KnownSick("n", 1); newPodOnGPU1(c) }, want: []Invariant{NotSick}, counts: Counts{Ran: 1}},
 		"a mended GPU goes out":  {then: func(c *Checker) { c.KnownSick("n", 1); c.Mending("n", 1); newPodOnGPU1(c) }, counts: Counts{Ran: 1}},
@@ -155,37 +186,68 @@ func TestWhatFollowsALook(t *testing.T) {
 				t.Errorf("violations (-want +got):\n%s", diff)
 			}
 			test.counts.Ran += len(pods)
-			if got := c.Counts(); got != test.counts {
-				t.Errorf("the counts are %+v, want %+v", got, test.counts)
+			wantCounts(t, c, test.counts)
+		})
+	}
+}
+
+func withInit(g *given) { g.InitGPUs = 1 }
+
+func TestWhatExcusesAFailedPod(t *testing.T) {
+	for name, test := range map[string]struct {
+		pod     given
+		ran     bool
+		fault   Fault
+		node    string
+		later   time.Duration
+		message string
+		excused bool
+	}{
+		"a reboot":                     {pod: limit(0), ran: true, fault: Reboot, node: "n", message: noHealthyDevices, excused: true},
+		"no fault":                     {pod: limit(0), message: noHealthyDevices},
+		"another node's":               {pod: limit(0), fault: Reboot, node: "m", message: noHealthyDevices},
+		"an old one":                   {pod: limit(0), fault: Reboot, node: "n", later: aftermath, message: noHealthyDevices},
+		"another message":              {pod: limit(0), fault: Reboot, node: "n", message: "allocate nvidia.com/gpu: unknown device"},
+		"another fault's message":      {pod: limit(0), fault: PluginKill, node: "n", message: tooFewDevices},
+		"a claim":                      {pod: claim(0), fault: Reboot, node: "n", message: noHealthyDevices},
+		"a limit that DRA served":      {pod: claim(0).with(byLimit), ran: true, fault: Reboot, node: "n", message: notAllocatable},
+		"a new pod, and no plugin":     {pod: limit(0), fault: PluginKill, node: "n", message: noHealthyDevices, excused: true},
+		"a running pod, and no plugin": {pod: limit(0), ran: true, fault: PluginKill, node: "n", message: noHealthyDevices},
+		"a new pod, and a broken GPU":  {pod: limit(0), fault: BrokenGPU, node: "n", message: tooFewDevices, excused: true},
+		"an init container":            {pod: limit(0).with(withInit), ran: true, fault: KubeletKill, node: "n", message: noHealthyDevices, excused: true},
+		"no init container":            {pod: limit(0), ran: true, fault: KubeletKill, node: "n", message: noHealthyDevices},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c, found := newChecker(test.pod)
+			if test.ran {
+				c.Observe(lookAt(test.pod))
+			}
+			c.Injecting(test.fault, test.node)()
+			wait(c, test.later)
+			c.Failed("0", "n", "Pod was rejected: "+test.message)
+			if counted := c.Counts().Failed[test.fault] == 1; counted != test.excused || (len(*found) == 0) != test.excused {
+				t.Errorf("counted is %t with violations %v, but excused should be %t", counted, *found, test.excused)
 			}
 		})
 	}
 }
 
-func TestWhatAKubeletRestartExcuses(t *testing.T) {
-	withInit := func(g *given) { g.InitGPUs = 1 }
-	for name, test := range map[string]struct {
-		pod               given
-		killed            string
-		stranded, excused bool
-	}{
-		"an init container":             {pod: limit(0).with(withInit), killed: "n", excused: true},
-		"no init container":             {pod: limit(0), killed: "n"},
-		"on a DRA node":                 {pod: claim(0).with(byLimit).with(withInit), killed: "n", stranded: true},
-		"another kubelet":               {pod: limit(0).with(withInit), killed: "m", stranded: true},
-		"beside a stranded pod":         {pod: limit(0), killed: "n", stranded: true, excused: true},
-		"a slice beside a stranded pod": {pod: slice(7).with(byLimit), killed: "n", stranded: true},
-	} {
-		c, found := newChecker(test.pod)
-		c.KubeletKilled(test.killed, test.stranded)
-		c.Observe(lookAt(test.pod))
+func TestAnEndAfterAKubeletRestartNeedsItsMessage(t *testing.T) {
+	for _, explained := range []bool{true, false} {
+		pod := limit(0).with(withInit)
+		c, found := newChecker(pod)
+		c.Observe(lookAt(pod))
+		c.Injecting(KubeletKill, "n")()
 		c.Observe(lookAt())
-		if refused := c.Refused("0"); refused != test.excused {
-			t.Errorf("%s: refused is %t", name, refused)
+		if !c.Unexplained("0") {
+			t.Fatal("the end needs no explanation")
 		}
-		c.Failed("0", "")
-		if counted := c.Counts().FailedAfterRestart == 1; counted != test.excused || (len(*found) == 0) != test.excused {
-			t.Errorf("%s: counted is %t with violations %v, but excused should be %t", name, counted, *found, test.excused)
+		if explained {
+			c.Failed("0", "n", noHealthyDevices)
+		}
+		c.Deleting("0")
+		if (len(*found) == 0) != explained {
+			t.Errorf("explained is %t, and the violations are %v", explained, *found)
 		}
 	}
 }

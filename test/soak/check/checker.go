@@ -7,6 +7,9 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
+
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/test/lab"
 )
@@ -21,6 +24,7 @@ const (
 	AsAsked        Invariant = "as asked"
 	NotSick        Invariant = "not sick"
 	Undisturbed    Invariant = "undisturbed"
+	NoPodLost      Invariant = "no pod lost"
 	FitsRuns       Invariant = "what fits runs"
 	NothingLeft    Invariant = "nothing left"
 	Flat           Invariant = "flat"
@@ -44,19 +48,17 @@ func (i Invariant) Violated(format string, args ...any) error {
 type Counts struct {
 	// Ran counts the pods whose main container was seen.
 	Ran int
-	// FailedAfterReboot counts those that the kubelet did not admit again.
-	FailedAfterReboot int
-	// FailedAfterRestart counts those that a restarted kubelet did not. See
-	// [Checker.KubeletKilled].
-	FailedAfterRestart int
-	// FailedUnstarted counts the pods that it never admitted.
-	FailedUnstarted int
+	// Failed counts those that a kubelet did not admit, by the fault that explains it.
+	Failed map[Fault]int
+	// EvictedForDeadGPU and EvictedUnstarted count those that gpupack replaced.
+	EvictedForDeadGPU, EvictedUnstarted int
 }
 
 // Checker is told what the soak does, and shown what the nodes have. It is safe
 // for concurrent use.
 type Checker struct {
 	report func(error)
+	clock  clock.PassiveClock
 
 	mu   sync.Mutex
 	pods map[string]*pod
@@ -64,10 +66,11 @@ type Checker struct {
 	running map[string]map[string]holder
 	// sick holds how many pods there were when each GPU became known to be sick.
 	sick map[nodeGPU]int
-	// killed holds the last kill of each node's kubelet.
-	killed   map[string]kill
-	reported map[error]bool
-	counts   Counts
+	// dead has the GPUs that are broken so that their pods should be evicted.
+	dead       map[nodeGPU]bool
+	injections []*injection
+	reported   map[error]bool
+	counts     Counts
 }
 
 type nodeGPU struct {
@@ -75,31 +78,24 @@ type nodeGPU struct {
 	gpu  int
 }
 
-type kill struct {
-	// pods is how many there were.
-	pods     int
-	stranded bool
-}
-
-// dooms reports whether the next kubelet may refuse a running pod.
-func (k kill) dooms(h holder) bool {
-	return h.fromPlugin() && h.pod.number < k.pods && (h.pod.InitGPUs > 0 || k.stranded && h.pod.GPUs > 0)
-}
-
 type pod struct {
 	Ask
 
 	number      int
 	ran, ending bool
-	// doomed is set if a restarted kubelet may refuse it, and refused once it has.
-	doomed, refused bool
+	// byDRA is set once the pod has been seen with a GPU from the DRA driver.
+	byDRA         bool
+	lastOnDeadGPU time.Time
+	// unexplained describes a container that has ended, until a fault explains that.
+	unexplained string
 }
 
 // New returns a checker that reports each violation once.
-func New(report func(error)) *Checker {
+func New(report func(error), clock clock.PassiveClock) *Checker {
 	return &Checker{
-		report: report, pods: map[string]*pod{}, running: map[string]map[string]holder{},
-		sick: map[nodeGPU]int{}, killed: map[string]kill{}, reported: map[error]bool{},
+		report: report, clock: clock, counts: Counts{Failed: map[Fault]int{}},
+		pods: map[string]*pod{}, running: map[string]map[string]holder{},
+		sick: map[nodeGPU]int{}, dead: map[nodeGPU]bool{}, reported: map[error]bool{},
 	}
 }
 
@@ -114,60 +110,25 @@ func (c *Checker) Creating(name string, ask Ask) {
 func (c *Checker) Deleting(name string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.pods[name].ending = true
-}
-
-// Failed is called for a pod that the kubelet has failed.
-func (c *Checker) Failed(name, message string) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	switch p := c.pods[name]; {
-	case p.doomed:
-		c.refuse(p)
-	case c.isRunning(name):
-		c.violated(Undisturbed, "running pod %s was failed: %s", name, message)
-	case !p.ran:
-		c.counts.FailedUnstarted++
-	case !p.Limit:
-		c.violated(Undisturbed, "pod %s has a claim, but was failed: %s", name, message)
-	default:
-		c.counts.FailedAfterReboot++
+	p := c.pods[name]
+	p.ending = true
+	if p.unexplained != "" {
+		c.violated(Undisturbed, "the container of %s ended, and its kubelet did not say why", p.unexplained)
 	}
-}
-
-func (c *Checker) refuse(p *pod) {
-	if !p.refused {
-		p.refused = true
-		c.counts.FailedAfterRestart++
-	}
-}
-
-// Refused reports whether a restarted kubelet has ended a pod, which it does not
-// always mark as failed.
-func (c *Checker) Refused(name string) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.pods[name].refused
 }
 
 // PoweredOff excuses the end of a node's containers.
 func (c *Checker) PoweredOff(node string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, h := range c.running[node] {
-		h.pod.doomed = false
-	}
 	delete(c.running, node)
 }
 
-// KubeletKilled excuses the end of the device-plugin pods that the next kubelet
-// cannot admit: those whose init container had GPUs and, if the node has a
-// stranded pod, those with whole GPUs. A stranded pod's limit was to be served by
-// DRA, but the kubelet counts it against the plugin's GPUs.
-func (c *Checker) KubeletKilled(node string, stranded bool) {
+// Dying is called before a GPU is broken so that it is certainly dead.
+func (c *Checker) Dying(node string, gpu int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.killed[node] = kill{pods: len(c.pods), stranded: stranded}
+	c.dead[nodeGPU{node, gpu}] = true
 }
 
 // KnownSick forbids a GPU to the pods that are created from now on.
@@ -182,6 +143,7 @@ func (c *Checker) Mending(node string, gpu int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	delete(c.sick, nodeGPU{node, gpu})
+	delete(c.dead, nodeGPU{node, gpu})
 }
 
 // Running reports whether a pod's main container ran at the last look.
@@ -206,7 +168,9 @@ func (c *Checker) isRunning(name string) bool {
 func (c *Checker) Counts() Counts {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.counts
+	counts := c.counts
+	counts.Failed = maps.Clone(counts.Failed)
+	return counts
 }
 
 // Observe judges one look at a node. A node's looks must come in order.
@@ -228,7 +192,7 @@ func (c *Checker) Observe(look *Look) {
 			h.pod.ran = true
 			c.counts.Ran++
 		}
-		h.pod.doomed = h.pod.doomed || c.killed[look.Node].dooms(h)
+		h.pod.byDRA = !h.fromPlugin()
 		first, seen := before[h.ID]
 		if !seen {
 			first = h
@@ -240,12 +204,8 @@ func (c *Checker) Observe(look *Look) {
 		}
 	}
 	for id, h := range before {
-		switch _, still := now[id]; {
-		case still || h.pod.ending:
-		case h.pod.doomed:
-			c.refuse(h.pod)
-		default:
-			c.violated(Undisturbed, "the container of %s ended", h)
+		if _, still := now[id]; !still {
+			c.judgeEnd(h)
 		}
 	}
 	c.running[look.Node] = now
@@ -254,6 +214,9 @@ func (c *Checker) Observe(look *Look) {
 
 func (c *Checker) checkHealth(h holder) {
 	for _, gpu := range h.GPUs {
+		if c.dead[nodeGPU{h.Node, gpu}] {
+			h.pod.lastOnDeadGPU = c.clock.Now()
+		}
 		if since, sick := c.sick[nodeGPU{h.Node, gpu}]; sick && h.pod.number >= since {
 			c.violated(NotSick, "%s was created after GPU %d was known to be sick", h, gpu)
 		}

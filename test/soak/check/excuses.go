@@ -1,0 +1,135 @@
+package check
+
+import (
+	"slices"
+	"strings"
+	"time"
+)
+
+// aftermath is how long after a fault's end the soak may still learn of a pod that
+// it cost: the API server may be away meanwhile, and a kubelet tries to report only
+// every ten seconds.
+const aftermath = 30 * time.Second
+
+// Fault is a kind of injected fault for which a kubelet may fail a device plugin's pod.
+type Fault string
+
+// The faults. No other excuses a failed pod, and none excuses one with a claim.
+const (
+	Reboot      Fault = "a reboot"
+	KubeletKill Fault = "a kubelet's kill"
+	PluginKill  Fault = "a device plugin's kill"
+	BrokenGPU   Fault = "a GPU's failure"
+)
+
+// What the kubelet says when it does not admit a pod.
+const (
+	noHealthyDevices   = "no healthy devices present"
+	unregistered       = "cannot allocate unregistered device"
+	noLongerHealthy    = "previously allocated devices are no longer healthy"
+	tooFewDevices      = "requested number of devices unavailable"
+	notAllocatable     = "Node didn't have enough resource: nvidia.com/"
+	pluginDisconnected = "rpc error: code = Unavailable"
+)
+
+// excuse says which pods a fault may cost, and with which messages.
+type excuse struct {
+	messages []string
+	// evenIfStarted, if set, covers some pods that have run.
+	evenIfStarted func(*pod) bool
+}
+
+var excuses = map[Fault]excuse{
+	// The kubelet admits its pods again before the plugin, itself a pod, has registered.
+	Reboot: {[]string{noHealthyDevices, unregistered, notAllocatable}, func(*pod) bool { return true }},
+	// It then spares only running containers the check for healthy devices.
+	KubeletKill: {[]string{noHealthyDevices, notAllocatable}, func(p *pod) bool { return p.InitGPUs > 0 }},
+	// These two take pods that were bound before the scheduler could know.
+	PluginKill: {messages: []string{noHealthyDevices, pluginDisconnected}},
+	BrokenGPU:  {messages: []string{tooFewDevices, noHealthyDevices, noLongerHealthy}},
+}
+
+// injection is one fault on one node. It has no end while it is being injected.
+type injection struct {
+	fault Fault
+	node  string
+	ended time.Time
+}
+
+// Injecting is called before a fault, and the function that it returns after it.
+func (c *Checker) Injecting(fault Fault, node string) (done func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	i := &injection{fault: fault, node: node}
+	c.injections = append(c.injections, i)
+	return func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		i.ended = c.clock.Now()
+	}
+}
+
+// suspects lists the faults of the last moments that could have cost a pod, the latest first.
+func (c *Checker) suspects(p *pod, node string) []Fault {
+	var faults []Fault
+	for _, i := range slices.Backward(c.injections) {
+		recent := i.node == node && (i.ended.IsZero() || c.clock.Since(i.ended) < aftermath)
+		covers := excuses[i.fault].evenIfStarted
+		if recent && p.Limit && !p.byDRA && (!p.ran || covers != nil && covers(p)) {
+			faults = append(faults, i.fault)
+		}
+	}
+	return faults
+}
+
+// Failed is called for a pod that a kubelet has not admitted.
+func (c *Checker) Failed(name, node, message string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	p := c.pods[name]
+	p.ending, p.unexplained = true, ""
+	for _, fault := range c.suspects(p, node) {
+		if slices.ContainsFunc(excuses[fault].messages, func(known string) bool { return strings.Contains(message, known) }) {
+			c.counts.Failed[fault]++
+			return
+		}
+	}
+	c.violated(NoPodLost, "no fault explains why the kubelet of %s failed pod %s: %s", node, name, message)
+}
+
+// Unexplained reports whether a pod's container has ended just after its kubelet's
+// restart. A kubelet that refuses a running pod does not always mark it as failed, so
+// the caller must find what it said, and call [Checker.Failed].
+func (c *Checker) Unexplained(name string) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.pods[name].unexplained != ""
+}
+
+// Evicted is called for a pod that is going, though the soak has not deleted it.
+func (c *Checker) Evicted(name string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch p := c.pods[name]; {
+	case c.hadDeadGPU(p):
+		c.counts.EvictedForDeadGPU++
+	case c.isRunning(name):
+		c.violated(Undisturbed, "pod %s was evicted, though its GPU works", name)
+	default:
+		c.counts.EvictedUnstarted++
+	}
+	c.pods[name].ending = true
+}
+
+func (c *Checker) hadDeadGPU(p *pod) bool { return c.clock.Since(p.lastOnDeadGPU) < aftermath }
+
+// judgeEnd is for a container that ran at the last look, and no longer does.
+func (c *Checker) judgeEnd(h holder) {
+	switch {
+	case h.pod.ending, c.hadDeadGPU(h.pod):
+	case slices.Contains(c.suspects(h.pod, h.Node), KubeletKill):
+		h.pod.unexplained = h.String()
+	default:
+		c.violated(Undisturbed, "the container of %s ended", h)
+	}
+}
