@@ -13,7 +13,8 @@ spec:
             deviceClassName: gpu.nvidia.com
             allocationMode: All
             adminAccess: true
-            # Without this the scheduler waits for all of each GPU's memory.
+            # Only the stock scheduler needs this. It would wait for all of each
+            # GPU's memory.
             capacity:
               requests:
                 memory: 0

@@ -94,7 +94,7 @@ func (n *draNode) plan(p *corev1.Pod, objs store) (cluster.Plan, []*resourceapi.
 
 func (n *draNode) try(view []*resourceapi.ResourceSlice, claim *resourceapi.ResourceClaim) []resourceapi.DeviceRequestAllocationResult {
 	n.t.Helper()
-	features := structured.Features{PrioritizedList: true, PartitionableDevices: true, DeviceTaints: true, ConsumableCapacity: true}
+	features := structured.Features{AdminAccess: true, PrioritizedList: true, PartitionableDevices: true, DeviceTaints: true, ConsumableCapacity: true}
 	upstream, err := structured.NewAllocator(n.t.Context(), features, n.allocated, store{}, view, n.celCache)
 	if err != nil {
 		n.t.Fatal(err)
@@ -187,7 +187,7 @@ func TestChosenDevices(t *testing.T) {
 		},
 		"beside another driver's": {claim: claim(objects.Devices(objects.NICDriver, 1), objects.GPUs(2)), want: []string{"nic-1", "gpu-0", "gpu-2"}},
 		"only another driver's":   {claim: claim(objects.Devices(objects.NICDriver, 2)), want: []string{"nic-1", "nic-0"}},
-		"no memory, full GPU":     {before: requests{objects.GPUs(4)}, claim: claim(objects.Share("0")), want: []string{"gpu-0"}},
+		"share of no memory":      {claim: claim(objects.Share("0")), verdict: cluster.NoDevices},
 		"too many":                {claim: claim(objects.GPUs(5)), verdict: cluster.NoDevices},
 		"absurd share":            {claim: claim(objects.Share("1e30")), verdict: cluster.NoDevices},
 		"no linked pair": {

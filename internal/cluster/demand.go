@@ -12,6 +12,7 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/dynamic-resource-allocation/resourceclaim"
+	"k8s.io/utils/ptr"
 
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
@@ -35,6 +36,8 @@ type Demand struct {
 	models []string
 	limits []limitDemand
 	claims []claimDemand
+	// admin is indexed by the claim's name. No plan has these requests, as they take nothing.
+	admin map[string][]adminRequest
 	// roaming is the inventory's, as the demand was made.
 	roaming *pool
 	// fault is about a claim that had to be left out.
@@ -111,10 +114,16 @@ func (inv *Inventory) Demand(ctx context.Context, pod *corev1.Pod, objects Objec
 		if claim == nil {
 			continue
 		}
-		if err := inv.checkQuantities(claim); err != nil {
+		if err := inv.checkClaim(ctx, claim, objects); err != nil {
 			d.fault = err
-		} else {
-			d.claims = append(d.claims, inv.claimDemand(ctx, claim, objects))
+			continue
+		}
+		d.claims = append(d.claims, inv.claimDemand(ctx, claim, objects))
+		if requests := inv.adminRequests(ctx, claim, objects); len(requests) > 0 {
+			if d.admin == nil {
+				d.admin = map[string][]adminRequest{}
+			}
+			d.admin[claim.Name] = requests
 		}
 	}
 	return d
@@ -143,7 +152,7 @@ func (inv *Inventory) claimDemand(ctx context.Context, claim *resourceapi.Resour
 	c := claimDemand{allocated: claim.Status.Allocation != nil}
 	if c.allocated {
 		for _, result := range claim.Status.Allocation.Devices.Results {
-			if result.Driver == schema.DriverName {
+			if result.Driver == schema.DriverName && !ptr.Deref(result.AdminAccess, false) {
 				c.held, c.node = append(c.held, result.Device), result.Pool
 			}
 		}
@@ -154,12 +163,11 @@ func (inv *Inventory) claimDemand(ctx context.Context, claim *resourceapi.Resour
 		}
 	}
 	for _, request := range claim.Spec.Devices.Requests {
-		wanted := alternatives(request)
-		if slices.ContainsFunc(wanted, takesNoMemory) {
+		if isAdmin(request) {
 			continue
 		}
 		var options claimRequest
-		for _, option := range wanted {
+		for _, option := range alternatives(request) {
 			if class := objects.Class(option.DeviceClassName); class != nil {
 				options = append(options, inv.deviceRequest(ctx, class, option))
 			}
@@ -171,20 +179,13 @@ func (inv *Inventory) claimDemand(ctx context.Context, claim *resourceapi.Resour
 	return c
 }
 
-func takesNoMemory(request resourceapi.DeviceSubRequest) bool {
-	if request.Capacity == nil {
-		return false
-	}
-	memory, named := request.Capacity.Requests[schema.CapacityMemory]
-	return named && memory.Sign() <= 0
+func isAdmin(request resourceapi.DeviceRequest) bool {
+	return request.Exactly != nil && ptr.Deref(request.Exactly.AdminAccess, false)
 }
 
 // alternatives gives both forms of a request one form, with names in full.
 func alternatives(request resourceapi.DeviceRequest) []resourceapi.DeviceSubRequest {
 	if r := request.Exactly; r != nil {
-		if r.AdminAccess != nil && *r.AdminAccess {
-			return nil // It takes nothing away from other claims.
-		}
 		return []resourceapi.DeviceSubRequest{{
 			Name: request.Name, DeviceClassName: r.DeviceClassName, Selectors: r.Selectors,
 			AllocationMode: r.AllocationMode, Count: r.Count, Tolerations: r.Tolerations, Capacity: r.Capacity,
@@ -205,7 +206,7 @@ func (inv *Inventory) deviceRequest(ctx context.Context, class *resourceapi.Devi
 	if api.Capacity != nil {
 		memory := api.Capacity.Requests[schema.CapacityMemory]
 		if r.memoryBytes = exclusive; memory.CmpInt64(exclusive) < 0 {
-			r.memoryBytes = memory.Value()
+			r.memoryBytes = max(memory.Value(), 0)
 		}
 		r.minimums = maps.Clone(api.Capacity.Requests)
 		delete(r.minimums, schema.CapacityMemory)

@@ -17,6 +17,7 @@ import (
 // is told everything each time, and reads only what has changed. Its methods
 // must not be called concurrently.
 type Inventory struct {
+	features  cel.Features
 	celCache  *cel.Cache
 	selectors map[string]*selector
 	// quantityFaults has the result of checkExpression by the expression's text.
@@ -54,6 +55,7 @@ const exclusive = math.MaxInt64
 // NewInventory returns an empty inventory.
 func NewInventory(features cel.Features) *Inventory {
 	return &Inventory{
+		features:       features,
 		celCache:       cel.NewCache(maxSelectors, features),
 		selectors:      map[string]*selector{},
 		quantityFaults: map[string]error{},

@@ -41,9 +41,9 @@ type census struct {
 	dra   *draState
 }
 
-func newCensus(logger klog.Logger, handle fwk.Handle, reports *reports) *census {
+func newCensus(logger klog.Logger, handle fwk.Handle, reports *reports, dra *draState) *census {
 	core := handle.SharedInformerFactory().Core().V1()
-	return &census{logger: logger, nodes: core.Nodes().Lister(), pods: core.Pods().Lister(), reports: reports, dra: newDRAState(handle)}
+	return &census{logger: logger, nodes: core.Nodes().Lister(), pods: core.Pods().Lister(), reports: reports, dra: dra}
 }
 
 func (*census) Describe(descs chan<- *prometheus.Desc) {

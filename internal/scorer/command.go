@@ -71,11 +71,12 @@ func run(ctx context.Context, opts *options.Options, recoveryOpts *recovery.Opti
 	if opts.InformerName, err = cache.NewInformerName(commandName); err != nil {
 		return err
 	}
-	ours := &plugins{metrics: legacyregistry.Registerer()}
+	ours := &plugins{metrics: legacyregistry.Registerer(), allocations: newAllocationIndex()}
 	config, scheduler, err := app.Setup(ctx, opts, ours.register)
 	if err != nil {
 		return err
 	}
+	ours.allocations.follow(scheduler)
 	wrapProfiles(scheduler)
 	controller, err := recovery.NewController(recoveryOpts, config.KubeConfig, config.InformerFactory, ours.metrics)
 	if err != nil {

@@ -1,8 +1,12 @@
 package scorer
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -10,9 +14,12 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
 	"k8s.io/dynamic-resource-allocation/cel"
+	"k8s.io/dynamic-resource-allocation/resourceclaim"
 	"k8s.io/dynamic-resource-allocation/structured"
+	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
 	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/feature"
+	schedulerutil "k8s.io/kubernetes/pkg/scheduler/util"
 
 	"github.com/gpupack/gpupack/internal/cluster"
 )
@@ -20,19 +27,43 @@ import (
 // gatherTimeout is how long the stock plugin tries to read the allocations.
 const gatherTimeout = 5 * time.Second
 
+// claimReplacedEvent wakes a pod that was refused for a fault in a claim. The spec
+// is immutable, so only a new claim of the same name can mend that.
+var claimReplacedEvent = fwk.ClusterEventWithHint{
+	Event: fwk.ClusterEvent{Resource: fwk.ResourceClaim, ActionType: fwk.Add},
+	QueueingHintFn: func(_ klog.Logger, pod *corev1.Pod, oldObject, newObject any) (fwk.QueueingHint, error) {
+		_, claim, err := schedulerutil.As[*resourceapi.ResourceClaim](oldObject, newObject)
+		if err != nil || claim.Namespace == pod.Namespace && slices.Contains(claimNames(pod), claim.Name) {
+			return fwk.Queue, err
+		}
+		return fwk.QueueSkip, nil
+	},
+}
+
+// claimNames leaves out the claims that are yet to be made from their templates.
+func claimNames(pod *corev1.Pod) []string {
+	var names []string
+	for i := range pod.Spec.ResourceClaims {
+		if name, _, err := resourceclaim.Name(pod, &pod.Spec.ResourceClaims[i]); err == nil && name != nil {
+			names = append(names, *name)
+		}
+	}
+	return names
+}
+
 // draState is the cluster's DRA devices as of the last update.
 type draState struct {
 	// manager is nil where DRA is switched off.
 	manager   fwk.SharedDRAManager
+	index     *allocationIndex
 	inventory *cluster.Inventory
 	slices    []*resourceapi.ResourceSlice
-	// allocated is nil while no node publishes GPUs through DRA.
 	allocated *structured.AllocatedState
 }
 
-func newDRAState(handle fwk.Handle) *draState {
+func newDRAState(handle fwk.Handle, index *allocationIndex) *draState {
 	features := feature.NewSchedulerFeaturesFromGates(utilfeature.DefaultFeatureGate)
-	return &draState{manager: handle.SharedDRAManager(), inventory: cluster.NewInventory(cel.Features{
+	return &draState{manager: handle.SharedDRAManager(), index: index, inventory: cluster.NewInventory(cel.Features{
 		EnableConsumableCapacity: features.EnableDRAConsumableCapacity,
 		EnableListTypeAttributes: features.EnableDRAListTypeAttributes,
 	})}
@@ -43,7 +74,6 @@ func (s *draState) demand(ctx context.Context, pod *corev1.Pod) *cluster.Demand 
 }
 
 func (s *draState) update(ctx context.Context) error {
-	s.allocated = nil
 	if s.manager == nil {
 		return nil
 	}
@@ -51,28 +81,32 @@ func (s *draState) update(ctx context.Context) error {
 	if s.slices, err = s.manager.ResourceSlices().ListWithDeviceTaintRules(); err != nil {
 		return fmt.Errorf("listing ResourceSlices: %w", err)
 	}
-	if s.inventory.SetSlices(s.slices); !s.inventory.HasGPUs() {
-		return nil
-	}
-	// Gathering fails whenever a claim changes meanwhile.
-	if wait.PollUntilContextTimeout(ctx, time.Microsecond, gatherTimeout, true, func(context.Context) (bool, error) {
-		s.allocated, err = s.manager.ResourceClaims().GatherAllocatedState()
-		return err == nil, nil
-	}) != nil {
+	if s.allocated, err = s.readAllocated(ctx); err != nil {
 		return fmt.Errorf("gathering the allocated devices: %w", err)
 	}
-	// Upstream scans all shares for each device that it tries, only to learn
-	// whether the device is in use, which its consumed capacity tells as well.
-	shares := s.allocated.AllocatedSharedDeviceIDs
-	s.allocated.AllocatedSharedDeviceIDs = nil
-	for share := range shares {
-		if _, counted := s.allocated.AggregatedCapacity[share.GetDeviceID()]; !counted {
-			s.allocated.AllocatedSharedDeviceIDs = shares
-			break
-		}
+	if s.inventory.SetSlices(s.slices); s.inventory.HasGPUs() {
+		s.inventory.SetAllocated(s.allocated)
 	}
-	s.inventory.SetAllocated(s.allocated)
 	return nil
+}
+
+// readAllocated falls back on upstream's slower record where only that has all
+// that is in flight.
+func (s *draState) readAllocated(ctx context.Context) (*structured.AllocatedState, error) {
+	if !s.index.bypassed {
+		return s.index.snapshot(), nil
+	}
+	var gathered *structured.AllocatedState
+	var err error
+	// Gathering fails whenever a claim changes meanwhile.
+	if timeout := wait.PollUntilContextTimeout(ctx, time.Microsecond, gatherTimeout, true, func(context.Context) (bool, error) {
+		gathered, err = s.manager.ResourceClaims().GatherAllocatedState()
+		return err == nil, nil
+	}); timeout != nil {
+		return nil, errors.Join(timeout, err)
+	}
+	maps.Copy(gathered.AllocatedDevices, s.index.snapshot().AllocatedDevices)
+	return gathered, nil
 }
 
 // draObjects reads claims and classes from the scheduler's caches.
@@ -88,12 +122,7 @@ func (o draObjects) Claim(namespace, name string) *resourceapi.ResourceClaim {
 	if err != nil {
 		return nil
 	}
-	if pending := o.manager.ResourceClaims().GetPendingAllocation(claim.UID); pending != nil {
-		inFlight := *claim
-		inFlight.Status.Allocation = pending
-		return &inFlight
-	}
-	return claim
+	return cmp.Or(withPendingAllocation(o.manager.ResourceClaims(), claim), claim)
 }
 
 func (o draObjects) Class(name string) *resourceapi.DeviceClass {

@@ -34,6 +34,7 @@ func (*packPlugin) EventsToRegister(context.Context) ([]fwk.ClusterEventWithHint
 		{Event: fwk.ClusterEvent{Resource: fwk.ResourceClaim, ActionType: fwk.Update | fwk.Delete}, QueueingHintFn: freedDevices},
 		{Event: fwk.ClusterEvent{Resource: fwk.ResourceSlice, ActionType: fwk.Add | fwk.Update}},
 		linksAnnotationEvent,
+		claimReplacedEvent,
 	}, nil
 }
 

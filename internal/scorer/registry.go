@@ -28,10 +28,12 @@ type plugins struct {
 	metrics prometheus.Registerer
 	view    *view
 	jobs    *jobs
+
+	allocations *allocationIndex
 }
 
 func (p *plugins) register(registry frameworkruntime.Registry) error {
-	return errors.Join(registry.Register(packName, p.newPack), registry.Register(jobsName, p.newJobs), registry.Register(devicesName, newDevicesPlugin))
+	return errors.Join(registry.Register(packName, p.newPack), registry.Register(jobsName, p.newJobs), registry.Register(devicesName, p.newDevices))
 }
 
 func (p *plugins) newPack(ctx context.Context, args runtime.Object, handle fwk.Handle) (fwk.Plugin, error) {
@@ -48,8 +50,8 @@ func (p *plugins) newPack(ctx context.Context, args runtime.Object, handle fwk.H
 		if _, err := handle.SharedInformerFactory().Core().V1().Pods().Informer().AddEventHandler(rejections.handler()); err != nil {
 			return nil, err
 		}
-		p.view = newView(handle, reports, rejections)
-		registerMetrics(p.metrics, newCensus(klog.FromContext(ctx), handle, reports))
+		p.view = newView(handle, reports, rejections, newDRAState(handle, p.allocations))
+		registerMetrics(p.metrics, newCensus(klog.FromContext(ctx), handle, reports, newDRAState(handle, p.allocations)))
 	}
 	budgets := handle.SharedInformerFactory().Policy().V1().PodDisruptionBudgets().Lister()
 	return &packPlugin{settings: settings, handle: handle, view: p.view, budgets: budgets}, nil

@@ -61,8 +61,7 @@ type entry struct {
 	handicap handicap
 }
 
-func newView(handle fwk.Handle, reports *reports, rejections *rejections) *view {
-	dra := newDRAState(handle)
+func newView(handle fwk.Handle, reports *reports, rejections *rejections, dra *draState) *view {
 	return &view{dra: dra, parallelize: handle.Parallelizer(), reports: reports, rejections: rejections, learner: newLearner(dra)}
 }
 

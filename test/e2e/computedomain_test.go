@@ -48,9 +48,6 @@ spec:
 
 func TestServesBesideComputeDomains(t *testing.T) {
 	e := newEnv(t, lab.Need{Cluster: true})
-	// This is the chart's default. With it on, Kubernetes cannot bind a pod that
-	// has both a claim and a device plugin's resource.
-	e.Upgrade("draDriver: {extendedResources: false}")
 	e.Create(e.Decode(fmt.Sprintf(`{apiVersion: resource.k8s.io/v1, kind: DeviceClass, metadata: {name: %s},
   spec: {selectors: [{cel: {expression: "device.driver == '%s'"}}]}}`, channelClass, computeDomainDriver))...)
 	channel := draRequest("channel", channelClass)
