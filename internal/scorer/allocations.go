@@ -31,6 +31,7 @@ type allocationIndex struct {
 	// bypassed is set if a profile has the stock plugin, whose allocations the
 	// index learns of only once they are stored.
 	bypassed bool
+	queue    queue.SchedulingQueue
 
 	mutex sync.Mutex
 	// stored and inFlight are indexed by the claim's UID.
@@ -57,7 +58,7 @@ func newAllocationIndex() *allocationIndex {
 
 // follow has the scheduler feed the index. It must come before the informers start.
 func (x *allocationIndex) follow(sched *scheduler.Scheduler) {
-	sched.SchedulingQueue = indexingQueue{sched.SchedulingQueue, x}
+	x.queue, sched.SchedulingQueue = sched.SchedulingQueue, indexingQueue{sched.SchedulingQueue, x}
 	isStock := func(plugin config.Plugin) bool { return plugin.Name == names.DynamicResources }
 	for _, profile := range sched.Profiles {
 		x.bypassed = x.bypassed || slices.ContainsFunc(profile.ListPlugins().Reserve.Enabled, isStock)
@@ -120,6 +121,13 @@ func (x *allocationIndex) copyInFlight(tracker fwk.ResourceClaimTracker, uid typ
 	x.mutex.Lock()
 	defer x.mutex.Unlock()
 	x.set(x.inFlight, uid, tracker.GetPendingAllocation(uid))
+}
+
+// wakeWaitingPods retries the pods that wait for devices, as the deletion of an
+// allocated claim does.
+func (x *allocationIndex) wakeWaitingPods(logger klog.Logger) {
+	freed := &resourceapi.ResourceClaim{Status: resourceapi.ResourceClaimStatus{Allocation: &resourceapi.AllocationResult{}}}
+	x.queue.MoveAllToActiveOrBackoffQueue(logger, fwk.ClusterEvent{Resource: fwk.ResourceClaim, ActionType: fwk.Delete}, freed, nil, nil)
 }
 
 // snapshot returns what is allocated now. The result never changes, since a gang's

@@ -180,6 +180,18 @@ func (p *devicesPlugin) Reserve(ctx context.Context, state fwk.CycleState, pod *
 	return p.DynamicResources.Reserve(ctx, state, pod, nodeName)
 }
 
+// Unreserve is the stock one, and then wakes the pods that found the devices taken.
+// No event of the API says that an allocation has gone out of flight.
+func (p *devicesPlugin) Unreserve(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, nodeName string) {
+	logger, own := klog.FromContext(ctx), readDevicesState(state)
+	countAsUser(logger, p.manager.tracker(), own.inFlight)
+	p.DynamicResources.Unreserve(ctx, state, pod, nodeName)
+	// No other pod has seen what a gang undoes within its cycle.
+	if len(pod.Spec.ResourceClaims)+len(own.extended) > 0 && !state.IsPodGroupSchedulingCycle() {
+		p.manager.index.wakeWaitingPods(logger)
+	}
+}
+
 // reallocate returns the stock plugin's state to bind the pod with, or nil if the
 // one that Filter left will do.
 func (p *devicesPlugin) reallocate(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, e *entry) (fwk.StateData, error) {

@@ -116,17 +116,15 @@ func waitUntilStored(ctx context.Context, tracker fwk.ResourceClaimTracker, clai
 	return stored, err
 }
 
-// Unreserve is the stock one, which counts off one user of each allocation in flight.
-// The pod was never counted for those of other pods, so it is now, or they would be lost.
-func (p *devicesPlugin) Unreserve(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, nodeName string) {
-	tracker := p.manager.tracker()
-	for _, claim := range readDevicesState(state).inFlight {
+// countAsUser comes before the stock Unreserve, which counts off one user of each
+// allocation in flight. Those of other pods would be lost otherwise.
+func countAsUser(logger klog.Logger, tracker fwk.ResourceClaimTracker, claims []*resourceapi.ResourceClaim) {
+	for _, claim := range claims {
 		if tracker.GetPendingAllocation(claim.UID) == nil {
 			continue
 		}
 		if err := tracker.SignalClaimPendingAllocation(claim.UID, claim); err != nil {
-			klog.FromContext(ctx).Error(err, "Cannot keep another pod's allocation in flight", "claim", klog.KObj(claim))
+			logger.Error(err, "Cannot keep another pod's allocation in flight", "claim", klog.KObj(claim))
 		}
 	}
-	p.DynamicResources.Unreserve(ctx, state, pod, nodeName)
 }

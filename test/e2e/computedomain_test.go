@@ -58,8 +58,9 @@ func TestServesBesideComputeDomains(t *testing.T) {
 		requests string
 		options  []lab.PodOption
 	}{
-		"dra":    {e.DRA[0], lab.DRADriver, channel + ", " + draRequest("gpu", schema.ClassGPU), nil},
-		"plugin": {e.Plugin[0], lab.DevicePlugin, channel, []lab.PodOption{lab.GPUs(1)}},
+		"dra": {e.DRA[0], lab.DRADriver, channel + ", " + draRequest("gpu", schema.ClassGPU), nil},
+		// With extendedResources on, the stock scheduler cannot bind this one.
+		"plugin": {e.Plugin[0], lab.DevicePlugin, channel, []lab.PodOption{lab.GPUs(1), lab.Packed}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -159,6 +159,15 @@ func (c paperCluster) shareStoredAndInFlight() {
 	}))
 	c.wantClaim("flight", objects.Claim("flight-rest", objects.Share("40Gi")), "gpu-0")
 	c.wantClaimPending(noDevices, objects.Claim("flight-excess", objects.Share("20Gi")))
+
+	// The deallocation wakes the waiting pod, but frees nothing until the binding has failed.
+	c.Must(c.Kube.CoreV1().Pods(apicluster.Namespace).Delete(c.t.Context(), "flight", metav1.DeleteOptions{}))
+	claim := c.getClaim("flight")
+	claim.Status = resourceapi.ResourceClaimStatus{}
+	c.Must(c.Client.Status().Update(c.t.Context(), claim))
+	claim.Finalizers = nil
+	c.Must(errors.Join(c.Client.Update(c.t.Context(), claim), c.Client.Delete(c.t.Context(), claim)))
+	c.WaitBound("flight-excess")
 }
 
 // The other profile has no PreBind, so its allocation stays in flight.
