@@ -6,6 +6,7 @@ import (
 
 	resourceapi "k8s.io/api/resource/v1"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cluster"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
@@ -80,5 +81,13 @@ func TestAdminAccess(t *testing.T) {
 				t.Errorf("the claim sees %v and holds %v, want it to see %v and hold %d", seen, held, test.seen, test.held)
 			}
 		})
+	}
+}
+
+func TestAdminAccessNeedsTheDriver(t *testing.T) {
+	node := newDRANode(t, objects.Pairs)
+	node.report = report(t, objects.Pairs, v1alpha1.ModeDevicePlugin, nil)
+	if plan, _ := node.plan(pod("p", lab.Claim("c")), store{claim: claim(withAdminAccess(objects.GPUs(1)))}); plan.Verdict != cluster.Unserved {
+		t.Errorf("verdict %d on a node that the driver has left, want Unserved", plan.Verdict)
 	}
 }

@@ -113,7 +113,7 @@ func (p *planner) planOn(ctx context.Context, n *Node) Plan {
 
 	verdict := p.placeClaims(ctx, n)
 	switch {
-	case p.plan.UsesDRA && n.withdrawn.claims && verdict != NoDevices:
+	case n.withdrawn.claims && verdict != NoDevices && (p.plan.UsesDRA || n.ServesAdminAccess(ctx, d)):
 		verdict = Unserved
 	case verdict == Fits:
 		verdict = p.placeLimits(n)
