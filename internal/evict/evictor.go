@@ -9,6 +9,7 @@ package evict
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -71,8 +72,8 @@ type Options struct {
 	Clock clock.PassiveClock
 }
 
-// rememberedPods bounds the record of which Event each pod has had.
-const rememberedPods = 1 << 12
+// rememberedPods bounds the record of which Events each pod has had.
+const rememberedPods = 1 << 14
 
 // Evictor evicts pods. It is safe for concurrent use.
 type Evictor struct {
@@ -82,7 +83,7 @@ type Evictor struct {
 	// mutex is held through a whole eviction, so that the limits are exact.
 	mutex  sync.Mutex
 	limits *limits
-	// reported has the last result of each pod, by UID.
+	// reported has the results that each pod has had, by UID.
 	reported  *lru.Cache
 	evictions *prometheus.CounterVec
 }
@@ -96,7 +97,7 @@ func New(client kubernetes.Interface, opts Options) *Evictor {
 		client: client, opts: opts, limits: newLimits(opts.PerMinute), reported: lru.New(rememberedPods),
 		evictions: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "gpupack_evictions_total",
-			Help: "Pods that gpupack set out to evict, by why and by what came of it. A pod counts again only if its result changes.",
+			Help: "Pods that gpupack set out to evict, by why and by what came of it. A pod counts once for each result.",
 		}, []string{"reason", "result"}),
 	}
 }
@@ -121,20 +122,21 @@ func (e *Evictor) Check(ctx context.Context, r Request) Outcome {
 }
 
 // Evict evicts a pod if it may. A caller may ask again for as long as the pod
-// stays: an Event is written only when the result changes.
+// stays: it gets one Event for each result.
 func (e *Evictor) Evict(ctx context.Context, r Request) Outcome {
 	e.mutex.Lock()
 	defer e.mutex.Unlock()
-	last, _ := e.reported.Get(r.Pod.UID) // Nil when absent.
-	switch last {
-	case Evicted: // The caller's cache is behind.
+	cached, _ := e.reported.Get(r.Pod.UID)
+	earlier, _ := cached.([]Result) // Nil when absent.
+	switch {
+	case slices.Contains(earlier, Evicted): // The caller's cache is behind.
 		return Outcome{Result: Gone}
-	case DryRun:
+	case slices.Contains(earlier, DryRun):
 		return Outcome{Result: DryRun}
 	}
 	outcome := e.evict(ctx, r)
-	if outcome.Result != Gone && outcome.Result != last {
-		e.reported.Add(r.Pod.UID, outcome.Result)
+	if outcome.Result != Gone && !slices.Contains(earlier, outcome.Result) {
+		e.reported.Add(r.Pod.UID, append(earlier, outcome.Result))
 		e.evictions.WithLabelValues(r.Reason, string(outcome.Result)).Inc()
 		e.report(ctx, r, outcome)
 	}

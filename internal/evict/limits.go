@@ -2,6 +2,7 @@ package evict
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -20,24 +21,24 @@ const (
 // limits bounds the rate of evictions. Only one that succeeds counts, so that a
 // pod behind its budget cannot use up the others' turns.
 type limits struct {
-	// all is nil if there is no limit.
-	all *rate.Limiter
+	// perMinute is zero if there is no limit.
+	perMinute int
+	// recent has the times of the last minute's evictions. A token bucket would let
+	// twice the limit through in its first minute.
+	recent []time.Time
 	// byWorkload has a limiter for each controller's UID.
 	byWorkload *lru.Cache
 }
 
 func newLimits(perMinute int) *limits {
-	l := &limits{byWorkload: lru.New(rememberedWorkloads)}
-	if perMinute > 0 {
-		l.all = rate.NewLimiter(rate.Every(time.Minute/time.Duration(perMinute)), perMinute)
-	}
-	return l
+	return &limits{perMinute: perMinute, byWorkload: lru.New(rememberedWorkloads)}
 }
 
 // reached describes the limit that forbids the request at present, or returns "".
 func (l *limits) reached(r Request, now time.Time) string {
-	if l.all != nil && l.all.TokensAt(now) < 1 {
-		return fmt.Sprintf("the limit of %d evictions a minute is reached", l.all.Burst())
+	l.recent = slices.DeleteFunc(l.recent, func(at time.Time) bool { return now.Sub(at) >= time.Minute })
+	if l.perMinute > 0 && len(l.recent) >= l.perMinute {
+		return fmt.Sprintf("the limit of %d evictions a minute is reached", l.perMinute)
 	}
 	if workload := l.ofWorkload(r); workload != nil && workload.TokensAt(now) < 1 {
 		return fmt.Sprintf("its workload has had too many pods replaced, and now gets one eviction in %.0f minutes", workloadInterval.Minutes())
@@ -46,10 +47,9 @@ func (l *limits) reached(r Request, now time.Time) string {
 }
 
 func (l *limits) spend(r Request, now time.Time) {
-	for _, limiter := range []*rate.Limiter{l.all, l.ofWorkload(r)} {
-		if limiter != nil {
-			limiter.AllowN(now, 1)
-		}
+	l.recent = append(l.recent, now)
+	if workload := l.ofWorkload(r); workload != nil {
+		workload.AllowN(now, 1)
 	}
 }
 

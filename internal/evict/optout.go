@@ -46,7 +46,7 @@ func isFalse(value string) bool {
 // hasExpired reads Karpenter's other form of value: a duration from the pod's start.
 func hasExpired(pod *corev1.Pod, value string, now time.Time) bool {
 	duration, err := time.ParseDuration(value)
-	return err == nil && pod.Status.StartTime != nil && now.Sub(pod.Status.StartTime.Time) >= duration
+	return err == nil && duration > 0 && pod.Status.StartTime != nil && now.Sub(pod.Status.StartTime.Time) >= duration
 }
 
 // hasController reports whether something would replace the pod. A static pod's
