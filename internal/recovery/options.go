@@ -1,6 +1,11 @@
 package recovery
 
-import "github.com/spf13/pflag"
+import (
+	"errors"
+	"fmt"
+
+	"github.com/spf13/pflag"
+)
 
 // Options says what is recovered from, and how fast.
 type Options struct {
@@ -24,5 +29,17 @@ func (o *Options) AddFlags(fs *pflag.FlagSet) {
 	fs.BoolVar(&o.DryRun, "eviction-dry-run", o.DryRun, "Only give such pods an Event.")
 	fs.IntVar(&o.EvictionsPerMinute, "evictions-per-minute", o.EvictionsPerMinute, "The most pods to evict in a minute.")
 	fs.IntVar(&o.MassFailurePercent, "mass-failure-percent", o.MassFailurePercent,
-		"Evict no pod for a GPU that failed together with more than this share of the cluster's.")
+		"Evict no pod for a GPU that failed together with more than this share of the cluster's. 100 never holds back.")
+}
+
+// Validate names each flag that is out of range.
+func (o *Options) Validate() error {
+	var errs []error
+	if o.EvictionsPerMinute < 1 {
+		errs = append(errs, fmt.Errorf("--evictions-per-minute is %d, and must be at least 1; to evict no pod, use --eviction-dry-run", o.EvictionsPerMinute))
+	}
+	if o.MassFailurePercent < 0 || o.MassFailurePercent > 100 {
+		errs = append(errs, fmt.Errorf("--mass-failure-percent is %d, and must be from 0 to 100", o.MassFailurePercent))
+	}
+	return errors.Join(errs...)
 }

@@ -2,16 +2,20 @@ package e2e
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/prometheus/common/model"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/objects"
 )
@@ -28,7 +32,7 @@ func TestMonitoring(t *testing.T) {
 	rules := specOf[json.RawMessage](e, chart["PrometheusRule"])
 	p := startPrometheus(e, specOf[podMonitor](e, chart["PodMonitor"]), withoutWaiting(rules))
 
-	e.Run("whole", lab.Packed, lab.GPUs(2), lab.OnNode(plugin))
+	whole := e.Run("whole", lab.Packed, lab.GPUs(2), lab.OnNode(plugin))
 	runClaim(e, "share", objects.Share("20Gi"), lab.OnNode(dra))
 	p.wait(`count(up == 1) == 5`) // Two agents on each node, and the scheduler.
 	p.wait(`sum(gpupack_allocated_gpus{tenant_namespace=%q}) > 2.24 < 2.26`, e.Namespace)
@@ -36,11 +40,15 @@ func TestMonitoring(t *testing.T) {
 	p.wait(`absent(ALERTS{alertname=~"GPUPack(TargetDown|SchedulerDown|GPUSick|AgentNotServing)"})`)
 
 	e.Create(lab.NewPod("too-large", lab.Packed, lab.GPUs(4), lab.OnNode(plugin)))
-	e.Must(plugin.SetMachine(monitoredMachine + "gpus: [{index: 3, xids: [79]}]"))
+	e.Must(plugin.SetMachine(monitoredMachine + fmt.Sprintf("gpus: [{index: %d, xids: [79]}]", whole.GPUs[0])))
 	e.Must(dra.SetMachine(monitoredMachine + "driver: mismatch"))
 	p.wait(`ALERTS{alertname="GPUPackPodsPendingBesideFreeGPUs"}`)
 	p.wait(`ALERTS{alertname="GPUPackAgentNotServing", node=%q}`, dra.Name)
 	p.wait(`ALERTS{alertname="GPUPackGPUSick", node=%q} unless on () ALERTS{alertname="GPUPackGPUSick", node=%q}`, plugin.Name, dra.Name)
+	p.wait(`ALERTS{alertname="GPUPackPodsOnFailedGPUs"}`)
+	mend := stageMassFailure(e)
+	p.wait(`ALERTS{alertname="GPUPackMassGPUFailure"}`)
+	mend()
 
 	wantDashboardFilled(p, chart["ConfigMap"])
 	wantMetricsAsDocumented(p)
@@ -52,6 +60,29 @@ func TestMonitoring(t *testing.T) {
 	p.wait(`absent(ALERTS{alertname="GPUPackAgentNotServing"})`)
 	for _, alert := range regexp.MustCompile(`"alert":"(\w+)"`).FindAllSubmatch(rules, -1) {
 		p.wait(`count_over_time(ALERTS{alertname=%q, alertstate="firing"}[10m])`, alert[1])
+	}
+}
+
+// stageMassFailure makes up 66 GPUs that failed together a day ago. Failing that
+// many now would pause the recovery that parallel tests wait for.
+func stageMassFailure(e *lab.Env) (mend func()) {
+	e.T.Helper()
+	var gpuNodes []*v1alpha1.GPUNode
+	for _, name := range numbered(e.Namespace, 2) {
+		gpuNode := &v1alpha1.GPUNode{ObjectMeta: metav1.ObjectMeta{Name: name}}
+		e.Create(gpuNode)
+		gpuNode.Status.Mode = v1alpha1.ModeDevicePlugin
+		for index := range int32(33) {
+			fault := &v1alpha1.Fault{Reason: "Lost", Fatal: true, Since: metav1.NewTime(time.Now().AddDate(0, 0, -1))}
+			gpuNode.Status.GPUs = append(gpuNode.Status.GPUs, v1alpha1.GPUStatus{Index: index, DeviceStatus: v1alpha1.DeviceStatus{Fault: fault}})
+		}
+		e.Must(e.Client.Status().Update(e.T.Context(), gpuNode))
+		gpuNodes = append(gpuNodes, gpuNode)
+	}
+	return func() {
+		for _, gpuNode := range gpuNodes {
+			e.Must(e.Client.Delete(e.T.Context(), gpuNode))
+		}
 	}
 }
 

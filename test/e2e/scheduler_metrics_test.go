@@ -44,15 +44,16 @@ func (c paperCluster) metrics() {
 		`call_duration_seconds_count{call="steer"} 1`, `call_errors_total{call="steer"} 0`)
 }
 
-// runScraped runs the scheduler. The result waits for lines of its metrics.
-func (c paperCluster) runScraped() func(patterns ...string) {
+// runScraped runs the scheduler. The result waits for lines of its metrics, which
+// are named without their prefix.
+func (c paperCluster) runScraped(flags ...string) func(patterns ...string) {
 	listener, err := new(net.ListenConfig).Listen(c.t.Context(), "tcp", "127.0.0.1:0")
 	c.Must(err)
 	address := listener.Addr().String()
 	c.Must(listener.Close())
 	host, port, err := net.SplitHostPort(address)
 	c.Must(err)
-	c.Run(apicluster.Scheduler{Flags: []string{"--bind-address=" + host, "--secure-port=" + port, "--authorization-always-allow-paths=/metrics"}})
+	c.Run(apicluster.Scheduler{Flags: append(flags, "--bind-address="+host, "--secure-port="+port, "--authorization-always-allow-paths=/metrics")})
 
 	// The scheduler signs its own certificate.
 	scraper := &http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{InsecureSkipVerify: true}}}
@@ -70,8 +71,8 @@ func (c paperCluster) runScraped() func(patterns ...string) {
 			defer response.Body.Close()
 			text, err := io.ReadAll(response.Body)
 			for _, pattern := range patterns {
-				if !regexp.MustCompile("(?m)^gpupack_scheduler_" + pattern + "$").Match(text) {
-					return fmt.Errorf("%s is not among %q", pattern, regexp.MustCompile(`(?m)^gpupack_scheduler_([^c]|call_e|.*_count).*`).FindAll(text, -1))
+				if !regexp.MustCompile("(?m)^gpupack_(scheduler_)?" + pattern + "$").Match(text) {
+					return fmt.Errorf("%s is not among %q", pattern, regexp.MustCompile(`(?m)^gpupack_([^s]|scheduler_([^c]|call_e|.*_count)).*`).FindAll(text, -1))
 				}
 			}
 			return err

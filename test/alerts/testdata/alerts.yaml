@@ -102,3 +102,35 @@ tests:
   alert_rule_test:
   - {alertname: GPUPackPodsPendingBesideFreeGPUs, eval_time: 40m, exp_alerts: *pending}
   - {alertname: GPUPackPodsPendingBesideFreeGPUs, eval_time: 55m}
+
+- name: a mass failure, whatever the standby says, until it is mended
+  interval: 1m
+  input_series:
+  - {series: 'gpupack_mass_failure_gpus{pod="leader"}', values: 0x4 70x10 0x5}
+  - {series: 'gpupack_mass_failure_gpus{pod="standby"}', values: 0x20}
+  alert_rule_test:
+  - {alertname: GPUPackMassGPUFailure, eval_time: 4m}
+  - alertname: GPUPackMassGPUFailure
+    eval_time: 7m
+    exp_alerts:
+    - exp_labels: {severity: critical}
+      exp_annotations:
+        summary: Many GPUs failed together, so their pods are not evicted.
+        description: "Recovery is paused for 70 dead GPUs. Run: kubectl get gpunodes"
+  - {alertname: GPUPackMassGPUFailure, eval_time: 18m}
+
+- name: a pod that stays on a dead GPU, not one that is replaced
+  interval: 1m
+  input_series:
+  - {series: 'gpupack_pods_on_failed_gpus{pod="leader"}', values: 3x2 0x8 1x15}
+  - {series: 'gpupack_pods_on_failed_gpus{pod="standby"}', values: 0x30}
+  alert_rule_test:
+  - {alertname: GPUPackPodsOnFailedGPUs, eval_time: 2m}
+  - {alertname: GPUPackPodsOnFailedGPUs, eval_time: 15m}
+  - alertname: GPUPackPodsOnFailedGPUs
+    eval_time: 24m
+    exp_alerts:
+    - exp_labels: {severity: warning}
+      exp_annotations:
+        summary: Pods stay on dead GPUs.
+        description: "1 pod(s) have not been replaced. Run: kubectl get events -A --field-selector reason=GPUPodNotEvicted"

@@ -1,0 +1,179 @@
+package recovery
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/klog/v2"
+
+	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/dra/catalog"
+	"github.com/gpupack/gpupack/internal/node/health"
+	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/pkg/allocator"
+	"github.com/gpupack/gpupack/pkg/gpu"
+)
+
+// report is all that the informer keeps of a GPUNode. It has only metadata if the
+// object is malformed, has no status, or says that NVIDIA's agent serves the node.
+type report struct {
+	metav1.ObjectMeta
+
+	mode  v1alpha1.Mode
+	agent *v1alpha1.Agent
+	// readyAt is the position of the Ready condition if that is true, or else -1.
+	readyAt int
+	gpus    int
+	dead    []deadDevice
+	// prepared has the claims that hold a device.
+	prepared []types.NamespacedName
+	// rivals has each group of pods to which the kubelet gave one device.
+	rivals [][]types.UID
+	// sets has the pods that hold several whole GPUs from the device plugin.
+	sets []heldSet
+}
+
+// deadDevice is a GPU or a MIG device that has a fatal fault.
+type deadDevice struct {
+	// index and uuid are those of the physical GPU.
+	index int
+	uuid  string
+	// placement is zero for a whole GPU.
+	placement gpu.Placement
+	// description is such as "GPU 3 (XID 79)".
+	description string
+	since       time.Time
+	taint       resourceapi.DeviceTaint
+	holders     []v1alpha1.Holder
+}
+
+type heldSet struct {
+	pod    types.UID
+	gpus   allocator.Set
+	linked bool
+}
+
+func toReport(logger klog.Logger, object any) any {
+	raw, ok := object.(*unstructured.Unstructured)
+	if !ok {
+		return object // It has been transformed before.
+	}
+	var gpuNode v1alpha1.GPUNode
+	if err := runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, &gpuNode); err != nil {
+		logger.Error(err, "No pod of the node is recovered, as its GPUNode is malformed", "node", klog.KObj(raw))
+		gpuNode = v1alpha1.GPUNode{}
+	}
+	r := newReport(&gpuNode)
+	r.ObjectMeta = metav1.ObjectMeta{Name: raw.GetName(), ResourceVersion: raw.GetResourceVersion()}
+	return r
+}
+
+func newReport(gpuNode *v1alpha1.GPUNode) *report {
+	status := &gpuNode.Status
+	ready := meta.FindStatusCondition(status.Conditions, v1alpha1.ConditionReady)
+	if status.Mode == "" || ready != nil && ready.Reason == v1alpha1.ReasonNVIDIAAgentServing {
+		return &report{}
+	}
+	r := &report{mode: status.Mode, agent: status.Agent, gpus: len(status.GPUs), sets: heldSets(gpuNode)}
+	r.readyAt = slices.IndexFunc(status.Conditions, func(c metav1.Condition) bool {
+		return c.Type == v1alpha1.ConditionReady && c.Status == metav1.ConditionTrue
+	})
+	for i := range status.GPUs {
+		r.addDeadDevices(&status.GPUs[i])
+		r.addHolders(&status.GPUs[i])
+	}
+	return r
+}
+
+// heldSets reads the links, which is costly, only if some pod holds several GPUs.
+func heldSets(gpuNode *v1alpha1.GPUNode) []heldSet {
+	var holders []types.UID
+	for i := range gpuNode.Status.GPUs {
+		for _, holder := range gpuNode.Status.GPUs[i].Holders {
+			if holder.Claim == "" && holder.Replicas == 0 {
+				holders = append(holders, holder.UID)
+			}
+		}
+	}
+	if sets.New(holders...).Len() == len(holders) {
+		return nil
+	}
+	placement, err := cluster.NewReport(gpuNode)
+	if err != nil {
+		return nil // The scheduler logs it.
+	}
+	var held []heldSet
+	for holder, gpus := range placement.Holders() {
+		if gpus.Len() > 1 {
+			held = append(held, heldSet{holder.UID, gpus, placement.NVLinked(gpus)})
+		}
+	}
+	return held
+}
+
+func (r *report) addDeadDevices(g *v1alpha1.GPUStatus) {
+	if isFatal(g.Fault) {
+		dead := newDeadDevice(g, fmt.Sprint("GPU ", g.Index), g.Fault)
+		for _, device := range schema.Devices(g) {
+			dead.holders = append(dead.holders, device.Holders...)
+		}
+		r.dead = append(r.dead, dead)
+		return
+	}
+	for _, device := range g.MIGDevices {
+		if isFatal(device.Fault) {
+			dead := newDeadDevice(g, fmt.Sprintf("MIG device %.32s of GPU %d", device.Profile, g.Index), device.Fault)
+			// A pod that has the whole GPU has this part too.
+			dead.placement, dead.holders = gpu.Placement{Start: int(device.Start), Size: int(device.Size)}, slices.Concat(device.Holders, g.Holders)
+			r.dead = append(r.dead, dead)
+		}
+	}
+}
+
+func isFatal(fault *v1alpha1.Fault) bool { return fault != nil && fault.Fatal }
+
+func newDeadDevice(g *v1alpha1.GPUStatus, name string, fault *v1alpha1.Fault) deadDevice {
+	why := fault.Reason
+	if fault.XID != 0 {
+		why = fmt.Sprint("XID ", fault.XID)
+	}
+	return deadDevice{
+		index: int(g.Index), uuid: g.UUID, description: fmt.Sprintf("%s (%.32s)", name, why), since: fault.Since.Time,
+		taint: catalog.Taint(&health.Fault{Reason: health.Reason(fault.Reason), XID: int(fault.XID)}),
+	}
+}
+
+func (r *report) addHolders(g *v1alpha1.GPUStatus) {
+	for _, device := range schema.Devices(g) {
+		for _, holder := range device.Holders {
+			if holder.Claim != "" {
+				r.prepared = append(r.prepared, types.NamespacedName{Namespace: holder.Namespace, Name: holder.Claim})
+			}
+		}
+		holders := device.Holders
+		if device != &g.DeviceStatus {
+			holders = slices.Concat(holders, g.Holders)
+		}
+		// Only replicas, and claims, may share a device.
+		if len(holders) > 1 && slices.ContainsFunc(holders, func(h v1alpha1.Holder) bool { return h.Replicas == 0 && h.Claim == "" }) {
+			rivals := make([]types.UID, len(holders))
+			for i, holder := range holders {
+				rivals[i] = holder.UID
+			}
+			r.rivals = append(r.rivals, rivals)
+		}
+	}
+}
+
+func (r *report) isPrepared(claim *resourceapi.ResourceClaim) bool {
+	return slices.Contains(r.prepared, types.NamespacedName{Namespace: claim.Namespace, Name: claim.Name})
+}
