@@ -3,8 +3,10 @@ package scorer
 import (
 	"context"
 	"fmt"
+	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 	"k8s.io/apiserver/pkg/server"
 	"k8s.io/client-go/tools/cache"
 	cliflag "k8s.io/component-base/cli/flag"
@@ -29,6 +31,8 @@ func NewCommand() *cobra.Command {
 	registerDefaults()
 	opts, recoveryOpts := options.NewOptions(), recovery.NewOptions()
 	recoveryOpts.AddFlags(opts.Flags.FlagSet("recovery"))
+	checkInterval := opts.Flags.FlagSet("misc").Duration(checkIntervalFlag, time.Minute,
+		"How often to check the cluster's release and APIs. The program exits, to be restarted, once they have changed. 0 means never.")
 	cmd := &cobra.Command{
 		Use: commandName,
 		Long: `topo-scorer is kube-scheduler with plugins that pack GPU pods tightly and give
@@ -37,10 +41,23 @@ and takes kube-scheduler's flags and config file.`,
 		Version: fmt.Sprintf("%s (Kubernetes %s)", version.String(), newestKubernetes()),
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := followCluster(opts, cmd.Flags()); err != nil {
+			if *checkInterval < 0 {
+				return fmt.Errorf("--%s is %s, and must not be negative", checkIntervalFlag, *checkInterval)
+			}
+			ctx, stop := context.WithCancel(server.SetupSignalContext())
+			defer stop()
+			cluster, err := configure(ctx, opts, cmd.Flags())
+			if err != nil {
 				return err
 			}
-			return run(server.SetupSignalContext(), opts, recoveryOpts)
+			if *checkInterval > 0 {
+				go func() {
+					// As at a signal, the scheduler then releases its lease.
+					defer stop()
+					cluster.awaitChange(ctx, *checkInterval)
+				}()
+			}
+			return run(ctx, opts, recoveryOpts)
 		},
 	}
 
@@ -55,18 +72,36 @@ and takes kube-scheduler's flags and config file.`,
 	return cmd
 }
 
-func run(ctx context.Context, opts *options.Options, recoveryOpts *recovery.Options) error {
+// configure settles the release to emulate, the feature gates and the logging.
+func configure(ctx context.Context, opts *options.Options, flags *pflag.FlagSet) (*follower, error) {
+	config, err := clientConfig(opts)
+	if err != nil {
+		return nil, err
+	}
+	plane, err := newControlPlane(config)
+	if err != nil {
+		return nil, err
+	}
+	cluster, err := followCluster(ctx, plane, flags)
+	if err != nil {
+		return nil, err
+	}
 	globals := opts.ComponentGlobalsRegistry
 	if err := globals.Set(); err != nil {
-		return err
+		return nil, err
 	}
-	if err := logsapi.ValidateAndApply(opts.Logs, globals.FeatureGateFor(compatibility.DefaultKubeComponent)); err != nil {
-		return err
+	gates := globals.FeatureGateFor(compatibility.DefaultKubeComponent)
+	if err := logsapi.ValidateAndApply(opts.Logs, gates); err != nil {
+		return nil, err
 	}
-	klog.FromContext(ctx).Info("Starting topo-scorer", "version", version.String(),
+	logger := klog.FromContext(ctx)
+	logger.Info("Starting topo-scorer", "version", version.String(),
 		"emulatedKubernetes", globals.EffectiveVersionFor(compatibility.DefaultKubeComponent).EmulationVersion().String())
 	globals.AddMetrics()
+	return cluster, cluster.checkGates(logger, gates)
+}
 
+func run(ctx context.Context, opts *options.Options, recoveryOpts *recovery.Options) error {
 	var err error
 	if opts.InformerName, err = cache.NewInformerName(commandName); err != nil {
 		return err

@@ -42,7 +42,13 @@ type Cluster struct {
 // Start starts a cluster that has objects.Classes, until the test ends.
 func Start(tb testing.TB) *Cluster {
 	tb.Helper()
-	l, err := lab.Start(tb.Context(), lab.Options{ControlPlaneOnly: true})
+	return StartIn(tb, "")
+}
+
+// StartIn is Start with a folder of its own, for a cluster that runs beside another.
+func StartIn(tb testing.TB, dir string) *Cluster {
+	tb.Helper()
+	l, err := lab.Start(tb.Context(), lab.Options{Dir: dir, ControlPlaneOnly: true})
 	lab.Require(tb, err)
 	c := &Cluster{l, tb}
 	tb.Cleanup(func() { c.Must(l.Stop(context.Background())) })

@@ -1,0 +1,146 @@
+package scorer
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net"
+	"net/http"
+	"path"
+	"slices"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
+	apiversion "k8s.io/apimachinery/pkg/version"
+	"k8s.io/client-go/discovery"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/component-base/featuregate"
+	"k8s.io/klog/v2"
+	"k8s.io/kubernetes/cmd/kube-scheduler/app/options"
+)
+
+const (
+	surveyTimeout = 30 * time.Second
+	// surveyConnections is enough for a survey to meet the last old API server of
+	// three 96 times in 100, if a load balancer picks among them at random.
+	surveyConnections = 8
+)
+
+// controlPlane asks the API servers what they are and what they serve. While
+// they are being upgraded they differ.
+type controlPlane struct {
+	http   *http.Client
+	client rest.Interface
+}
+
+// clientConfig finds the cluster as the scheduler will.
+func clientConfig(opts *options.Options) (*rest.Config, error) {
+	kubeconfig := opts.Deprecated.Kubeconfig
+	if opts.ConfigFile != "" {
+		config, err := options.LoadConfigFromFile(klog.Background(), opts.ConfigFile)
+		if err != nil {
+			return nil, fmt.Errorf("reading %s: %w", opts.ConfigFile, err)
+		}
+		kubeconfig = config.ClientConnection.Kubeconfig
+	}
+	config, err := clientcmd.BuildConfigFromFlags(opts.Master, kubeconfig)
+	if err != nil {
+		return nil, fmt.Errorf("finding the cluster: %w", err)
+	}
+	return config, nil
+}
+
+func newControlPlane(config *rest.Config) (*controlPlane, error) {
+	config = rest.CopyConfig(config)
+	config.QPS, config.WarningHandler = -1, rest.NoWarnings{}
+	// Without a dialer of its own, the client would share the connection of the
+	// scheduler's watches, and so always reach the same server.
+	config.Dial = (&net.Dialer{}).DialContext
+	httpClient, err := rest.HTTPClientFor(config)
+	if err != nil {
+		return nil, fmt.Errorf("finding the cluster: %w", err)
+	}
+	client, err := discovery.NewDiscoveryClientForConfigAndClient(config, httpClient)
+	if err != nil {
+		return nil, fmt.Errorf("finding the cluster: %w", err)
+	}
+	return &controlPlane{http: httpClient, client: client.RESTClient()}, nil
+}
+
+// survey asks over several connections. It returns the version that each found,
+// and why the scheduler cannot read each gated API that any of them could not.
+// It fails only if no server answers.
+func (c *controlPlane) survey(ctx context.Context) ([]*apiversion.Info, map[featuregate.Feature]error, error) {
+	ctx, cancel := context.WithTimeout(ctx, surveyTimeout)
+	defer cancel()
+	var (
+		servers []*apiversion.Info
+		failure error
+	)
+	unusable := map[featuregate.Feature]error{}
+	for range surveyConnections {
+		server, reasons, err := c.ask(ctx, unusable)
+		if err != nil {
+			failure = err
+			continue
+		}
+		servers = append(servers, server)
+		maps.Copy(unusable, reasons)
+	}
+	if len(servers) == 0 {
+		return nil, nil, failure
+	}
+	return servers, unusable, nil
+}
+
+// ask uses one new connection. It leaves out the APIs that are known to be unusable.
+func (c *controlPlane) ask(ctx context.Context, known map[featuregate.Feature]error) (*apiversion.Info, map[featuregate.Feature]error, error) {
+	defer utilnet.CloseIdleConnectionsFor(c.http.Transport)
+	server, err := getJSON[apiversion.Info](ctx, c.client, "/version")
+	if err != nil {
+		return nil, nil, fmt.Errorf("asking the API server for its version: %w", err)
+	}
+	unusable := map[featuregate.Feature]error{}
+	for _, api := range gatedAPIs {
+		if known[api.gate] != nil {
+			continue
+		}
+		name := api.resource.Resource + " of " + api.resource.GroupVersion().String()
+		switch err := c.tryList(ctx, api); {
+		case apierrors.IsNotFound(err):
+			unusable[api.gate] = fmt.Errorf("the cluster does not serve %s", name)
+		case apierrors.IsForbidden(err):
+			unusable[api.gate] = fmt.Errorf("the scheduler may not list %s: %w", name, err)
+		case err != nil:
+			return nil, nil, fmt.Errorf("asking the API server for %s: %w", name, err)
+		}
+	}
+	return server, unusable, nil
+}
+
+// tryList looks in discovery first, since kube-scheduler's own role is forbidden
+// what the cluster does not serve.
+func (c *controlPlane) tryList(ctx context.Context, api gatedAPI) error {
+	group := path.Join("/apis", api.resource.Group, api.resource.Version)
+	served, err := getJSON[metav1.APIResourceList](ctx, c.client, group)
+	if err != nil {
+		return err
+	}
+	if !slices.ContainsFunc(served.APIResources, func(r metav1.APIResource) bool { return r.Name == api.resource.Resource }) {
+		return apierrors.NewNotFound(api.resource.GroupResource(), "")
+	}
+	return c.client.Get().AbsPath(group, api.resource.Resource).Param("limit", "1").Do(ctx).Error()
+}
+
+func getJSON[T any](ctx context.Context, client rest.Interface, path string) (*T, error) {
+	body, err := client.Get().AbsPath(path).Do(ctx).Raw()
+	if err != nil {
+		return nil, err
+	}
+	var value T
+	return &value, json.Unmarshal(body, &value)
+}
