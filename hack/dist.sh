@@ -13,10 +13,13 @@ pack_chart() {
 	"$HELM" package "$work/gpupack" --version "$chart_version" --app-version "$VERSION" --destination "$DIST" >/dev/null
 }
 
+render() {
+	"$HELM" template gpupack "$DIST/gpupack-$chart_version.tgz" --namespace gpupack-system "$@" >"$work/rendered.yaml"
+	sed '\|app.kubernetes.io/managed-by: Helm|d' "$work/rendered.yaml"
+}
+
 # Rendered for the oldest supported Kubernetes, so that it applies to all.
 write_manifest() {
-	"$HELM" template gpupack "$DIST/gpupack-$chart_version.tgz" --namespace gpupack-system \
-		--kube-version "$OLDEST_KUBERNETES" >"$work/rendered.yaml"
 	cat <<-END
 		apiVersion: v1
 		kind: Namespace
@@ -25,7 +28,12 @@ write_manifest() {
 		  labels:
 		    pod-security.kubernetes.io/enforce: privileged
 	END
-	sed '\|app.kubernetes.io/managed-by: Helm|d' "$work/rendered.yaml"
+	render --kube-version "$OLDEST_KUBERNETES"
+}
+
+# The manifest lacks this policy, whose API only later releases serve.
+write_routing() {
+	render --kube-version 1.36.0 --show-only templates/scheduler/routing.yaml
 }
 
 # Packs one platform's kubectl-gpu, and prints its entry of the krew manifest.
@@ -57,7 +65,8 @@ for arch in $ARCHITECTURES; do
 done
 pack_chart
 write_manifest >"$DIST/gpupack.yaml"
+write_routing >"$DIST/gpupack-routing.yaml"
 write_krew_manifest >"$DIST/gpu.yaml"
 cd "$DIST"
-sha256sum gpupack-image-*.tar gpupack-*.tgz gpupack.yaml gpu.yaml kubectl-gpu-*.tar.gz >SHA256SUMS
+sha256sum gpupack-image-*.tar gpupack-*.tgz gpupack.yaml gpupack-routing.yaml gpu.yaml kubectl-gpu-*.tar.gz >SHA256SUMS
 cat SHA256SUMS

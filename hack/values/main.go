@@ -6,7 +6,7 @@
 // A value's type follows from its default in values.yaml. A map with keys takes
 // no others. A comment at the end of the key's line can say more, as
 // "# @enum a b c" or as "# @type NAME" with a name from types.yaml. The
-// word null makes an enum optional.
+// word null makes an enum optional, and "# @optional" a section.
 package main
 
 import (

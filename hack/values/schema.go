@@ -39,6 +39,9 @@ type schema struct {
 	Form string `json:"-"`
 	// open is set for a section whose unknown keys a template refuses.
 	open bool
+	// omissible is set for a section that may be absent or null. It may not be
+	// false, which would read as turning it off.
+	omissible bool
 	// works is set for a value or section that has an effect.
 	works bool
 }
@@ -85,6 +88,13 @@ func describe(key, value *yaml.Node) (*schema, error) {
 	switch {
 	case len(words) == 0 || !strings.HasPrefix(words[0], "@"):
 		return infer(value)
+	case words[0] == "@optional" && len(words) == 1 && value.Kind == yaml.MappingNode:
+		s, err := section(value)
+		if err != nil {
+			return nil, err
+		}
+		s.Type, s.omissible = append(s.Type, "null"), true
+		return s, nil
 	case words[0] == "@type" && len(words) == 2:
 		return namedType(words[1])
 	case words[0] == "@enum" && len(words) > 1:
@@ -98,7 +108,7 @@ func describe(key, value *yaml.Node) (*schema, error) {
 		}
 		return s, nil
 	}
-	return nil, fmt.Errorf(`line %d: want "@type NAME" or "@enum A B"`, key.Line)
+	return nil, fmt.Errorf(`line %d: want "@type NAME" or "@enum A B", or "@optional" on a section`, key.Line)
 }
 
 func infer(value *yaml.Node) (*schema, error) {

@@ -34,7 +34,7 @@ func (s *schema) keywords() []string {
 // letter case. Its own rules move under "else", so errors speak only of those.
 func (s *schema) allowSpellings() {
 	var also []json.RawMessage
-	if s.optional() {
+	if s.optional() && !s.omissible {
 		also = slices.Clone(blanks)
 	}
 	for _, word := range s.keywords() {

@@ -19,7 +19,6 @@ priorityClassQuota: true
 simulate: {enabled: true}
 config: {map: {default: "version: v1"}}
 draDriver: {extendedResources: true}
-scheduler: {routing: {enabled: true}}
 monitoring: {podMonitor: {enabled: true}, prometheusRule: {enabled: true}, dashboard: {enabled: true}}
 `
 
@@ -60,8 +59,8 @@ func TestDefaultsAreFitForProduction(t *testing.T) {
 	if m.find("PodDisruptionBudget", "gpupack-scheduler") == nil {
 		t.Error("the scheduler has no disruption budget")
 	}
-	if m.find("MutatingAdmissionPolicy", "gpupack-scheduler") != nil {
-		t.Error("pods are routed unasked")
+	if m.find("MutatingAdmissionPolicy", "gpupack-scheduler") == nil {
+		t.Error("GPU pods are left to two schedulers")
 	}
 }
 
@@ -95,7 +94,7 @@ func TestEachComponentInstallsAlone(t *testing.T) {
 // difference from the last as drift.
 func TestTemplateAloneIsTheWholeRelease(t *testing.T) {
 	t.Parallel()
-	args := []string{"--kube-version=1.37.0", "--api-versions=scheduling.k8s.io/v1beta1/PodGroup"}
+	args := []string{"--kube-version=1.37.0"}
 	first := render(t, everything, args...)
 	if diff := cmp.Diff(first, render(t, everything, append(args, "--is-upgrade", "--include-crds", "--no-hooks")...)); diff != "" {
 		t.Errorf("two renderings differ:\n%s", diff)

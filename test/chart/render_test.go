@@ -62,6 +62,11 @@ func render(t *testing.T, values string, args ...string) manifest {
 	if err != nil {
 		t.Fatal(err)
 	}
+	return decode(t, text)
+}
+
+func decode(t *testing.T, text string) manifest {
+	t.Helper()
 	var objects manifest
 	for decoder := yaml.NewYAMLToJSONDecoder(strings.NewReader(text)); ; {
 		object := &unstructured.Unstructured{}

@@ -87,15 +87,9 @@ func (l *Lab) Upgrade(ctx context.Context, values string) error {
 
 // StartUpgrade is [Lab.Upgrade] without the wait.
 func (l *Lab) StartUpgrade(ctx context.Context, values string) error {
-	args := []string{
-		"upgrade", Release, l.Chart(), "--install", "--namespace=" + SystemNamespace, "--create-namespace",
-		"--force-conflicts", "--values=" + l.Repo("test", "lab", "values.yaml"),
-	}
-	// An older cluster lacks what some switches need.
-	if older := l.Repo("test", "lab", fmt.Sprintf("values-1.%d.yaml", l.Minor())); exists(older) {
-		args = append(args, "--values="+older)
-	}
-	cmd := l.Command(ctx, "helm", append(args, "--values="+l.path(valuesFile), "--values=-")...)
+	cmd := l.Command(ctx, "helm",
+		"upgrade", Release, l.Chart(), "--install", "--namespace="+SystemNamespace, "--create-namespace",
+		"--force-conflicts", "--values="+l.Repo("test", "lab", "values.yaml"), "--values="+l.path(valuesFile), "--values=-")
 	cmd.Stdin = strings.NewReader(values)
 	_, err := output(cmd)
 	return err

@@ -59,4 +59,4 @@ scheduler:
         nodeSelectorTerms:
         - matchExpressions: [{key: lab.gpupack.io/scheduler, operator: Exists}]
   # Tests need the stock scheduler too, so only this namespace is routed.
-  routing: {enabled: true, namespaces: [routed]}
+  routing: {namespaces: [routed]}

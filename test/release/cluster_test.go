@@ -57,7 +57,7 @@ func (o *operator) loadImage() {
 
 func (o *operator) removeGPUPack() {
 	o.run(`helm uninstall gpupack --namespace gpupack-system --ignore-not-found
-		kubectl delete --filename dist/gpupack.yaml --ignore-not-found --timeout 2m`)
+		kubectl delete --filename dist/gpupack-routing.yaml --filename dist/gpupack.yaml --ignore-not-found --timeout 2m`)
 }
 
 func (o *operator) run(script string, env ...string) string {

@@ -2,6 +2,7 @@ package release
 
 import (
 	"context"
+	"errors"
 	"regexp"
 	"strings"
 	"testing"
@@ -84,6 +85,16 @@ func TestWithoutReleaseOnLab(t *testing.T) {
 	o.WaitAllocatable(node, schema.ResourceGPU, 2)
 	first := o.Run("plain", lab.GPUs(1), lab.Packed, lab.OnNode(node))
 	scenario.WantDriver(o.Env, first)
+
+	o.run(blocks[2])
+	o.Eventually("GPU pods to be routed", func(ctx context.Context) error {
+		dryRun := metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}}
+		pod, err := o.Kube.CoreV1().Pods(o.Namespace).Create(ctx, lab.NewPod("routed", lab.GPUs(1)), dryRun)
+		if err == nil && pod.Spec.SchedulerName != schema.SchedulerName {
+			return errors.New("a pod goes to " + pod.Spec.SchedulerName)
+		}
+		return err
+	})
 
 	o.setValues("{nvidiaDriverRoot: " + scenario.DriverRoot + ", nodeSelector: {kubernetes.io/hostname: " + node.Name + "}}")
 	o.run(blocks[0] + "kubectl rollout status daemonset --namespace gpupack-system --timeout 2m")

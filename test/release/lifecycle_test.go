@@ -58,7 +58,7 @@ const newField = "releaseDriver"
 func TestLifecycleOnLab(t *testing.T) {
 	o := newOperator(t)
 	restore := o.useOlderChart()
-	o.setValues(simulated + "scheduler: {routing: {enabled: true}}\n")
+	o.setValues(simulated)
 
 	canary := o.Plugin[0]
 	o.follow("Start with one node", "NODE="+canary.Name)

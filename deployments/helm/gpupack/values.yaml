@@ -168,23 +168,24 @@ scheduler:
   routing:
     # Gives new pods with GPUs, claims or a pod group to gpupack in place of
     # default-scheduler, unless they or their namespace have the label
-    # gpupack.io/routing=disabled. Needs MutatingAdmissionPolicy.
-    enabled: false
+    # gpupack.io/routing=disabled. With no value it is on wherever the cluster has
+    # MutatingAdmissionPolicy. With true, a cluster that lacks it is an error.
+    enabled: null  # @type switch
     # The namespaces whose pods are routed. Empty means all.
     namespaces: []  # @type names
-  recovery:
+  recovery:  # @optional
     # Evicts the pods whose GPU is certainly dead, so that their controllers replace them.
-    failedGPUs: true
+    failedGPUs: true  # @type switch
     # Evicts the bound pods that can never start, likewise.
-    unstartablePods: true
+    unstartablePods: true  # @type switch
     # Only gives such pods an Event.
-    dryRun: false
+    dryRun: false  # @type switch
     # The most pods that are evicted in a minute.
-    evictionsPerMinute: 60  # @type count
+    evictionsPerMinute: 60  # @type optionalCount
     # No pod is evicted for a GPU that failed together with more than this share of the cluster's.
-    massFailurePercent: 20  # @type count
+    massFailurePercent: 20  # @type percent
   # The scheduler's feature gates that the cluster has changed from their
-  # defaults. GenericWorkload is on wherever the cluster serves PodGroups.
+  # defaults. It finds out by itself whether the cluster has gangs.
   featureGates: {}  # @type switches
   # Limits of its requests to the API server. A claim pod takes about four.
   apiQPS: 200  # @type count
@@ -204,9 +205,18 @@ scheduler:
   # Where it runs.
   nodeSelector:  # @type labels
     kubernetes.io/os: linux
-  # Its tolerations.
-  tolerations: []  # @type tolerations
-  # Empty keeps the replicas on different nodes where it can.
+  # Its tolerations. GPU pods wait for it, so by default it can run where every
+  # node is tainted for GPUs or the control plane. A list of your own replaces this one.
+  tolerations:  # @type tolerations
+  - key: CriticalAddonsOnly
+    operator: Exists
+  - key: node-role.kubernetes.io/control-plane
+    operator: Exists
+    effect: NoSchedule
+  - key: nvidia.com/gpu
+    operator: Exists
+    effect: NoSchedule
+  # Empty prefers nodes without GPUs, and a different node for each replica.
   affinity: {}  # @type affinity
 
 monitoring:

@@ -10,13 +10,43 @@
 {{ include "gpupack.selectorLabels" (dict "root" . "component" "scheduler") }}
 {{- end }}
 
-{{/* The feature gates as YAML. Gangs are on where the cluster serves them. */}}
-{{- define "gpupack.scheduler.featureGates" -}}
-{{- $gates := default dict .Values.scheduler.featureGates | deepCopy }}
-{{- if and (not (hasKey $gates "GenericWorkload")) (.Capabilities.APIVersions.Has "scheduling.k8s.io/v1beta1/PodGroup") }}
-{{- $_ := set $gates "GenericWorkload" true }}
+{{/* The API version of the policy that routes pods. It is empty if none are routed. */}}
+{{- define "gpupack.scheduler.routingAPI" -}}
+{{- $wanted := .Values.scheduler.routing.enabled }}
+{{- if and .Values.scheduler.enabled (or $wanted (kindIs "invalid" $wanted)) }}
+{{- $group := "admissionregistration.k8s.io" }}
+{{- $served := .Capabilities.APIVersions }}
+{{- /* Without a cluster Helm knows of no kinds, not even this one, and only the version can tell. */}}
+{{- $knowsKinds := $served.Has (print $group "/v1/ValidatingAdmissionPolicy") }}
+{{- if $served.Has (print $group "/v1/MutatingAdmissionPolicy") }}
+{{- $group }}/v1
+{{- else if and (not $knowsKinds) (semverCompare ">=1.36.0-0" .Capabilities.KubeVersion.Version) }}
+{{- $group }}/v1
+{{- else if $served.Has (print $group "/v1beta1/MutatingAdmissionPolicy") }}
+{{- $group }}/v1beta1
+{{- else if $wanted }}
+{{- fail "scheduler.routing.enabled needs MutatingAdmissionPolicy, which is on by default from Kubernetes 1.36" }}
 {{- end }}
-{{- toYaml $gates }}
+{{- end }}
+{{- end }}
+
+{{/*
+The flags of recovery, as a YAML list. A value is absent if it was set to null, or
+under --reuse-values from a chart without it. The program's default then holds.
+*/}}
+{{- define "gpupack.scheduler.recoveryArgs" -}}
+{{- $values := default dict .Values.scheduler.recovery }}
+{{- range $key, $flag := dict
+  "failedGPUs" "recover-failed-gpus"
+  "unstartablePods" "recover-unstartable-pods"
+  "dryRun" "eviction-dry-run"
+  "evictionsPerMinute" "evictions-per-minute"
+  "massFailurePercent" "mass-failure-percent" }}
+{{- $value := index $values $key }}
+{{- if not (kindIs "invalid" $value) }}
+- --{{ $flag }}={{ include "gpupack.values.form.text" $value | fromJsonArray | first }}
+{{- end }}
+{{- end }}
 {{- end }}
 
 {{/* topo-scorer adds its plugins to every profile by itself. */}}

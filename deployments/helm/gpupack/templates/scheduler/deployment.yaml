@@ -61,12 +61,10 @@ spec:
             - --config=/etc/gpupack/config.yaml
             # Metrics clients show a token, so kube-system's client CA is not read.
             - --authentication-skip-lookup
-            - --recover-failed-gpus={{ $scheduler.recovery.failedGPUs }}
-            - --recover-unstartable-pods={{ $scheduler.recovery.unstartablePods }}
-            - --eviction-dry-run={{ $scheduler.recovery.dryRun }}
-            - --evictions-per-minute={{ $scheduler.recovery.evictionsPerMinute }}
-            - --mass-failure-percent={{ $scheduler.recovery.massFailurePercent }}
-            {{- range $gate, $on := include "gpupack.scheduler.featureGates" . | fromYaml }}
+            {{- range include "gpupack.scheduler.recoveryArgs" . | fromYamlArray }}
+            - {{ . }}
+            {{- end }}
+            {{- range $gate, $on := $scheduler.featureGates }}
             - --feature-gates={{ $gate }}={{ $on }}
             {{- end }}
             {{- range $scheduler.extraArgs }}
@@ -120,6 +118,16 @@ spec:
         {{- if $scheduler.affinity }}
         {{- toYaml $scheduler.affinity | nindent 8 }}
         {{- else }}
+        nodeAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            # The agents write the first label. At a first install only the others can be there.
+            - weight: 100
+              preference:
+                matchExpressions:
+                  - {key: nvidia.com/gpu.count, operator: DoesNotExist}
+                  - {key: nvidia.com/gpu.present, operator: NotIn, values: ["true"]}
+                  - {key: feature.node.kubernetes.io/pci-10de.present, operator: DoesNotExist}
+                  - {key: gpupack.io/mode, operator: DoesNotExist}
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
             - weight: 100

@@ -1,7 +1,6 @@
 {{- include "gpupack.values.tidy" . }}
 {{- if .Values.scheduler.enabled }}
 {{- $name := include "gpupack.scheduler.name" . }}
-{{- $gates := include "gpupack.scheduler.featureGates" . | fromYaml }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -75,14 +74,13 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/binding, resourceclaims/status]
     verbs: [update, patch]
-  {{- if $gates.GenericWorkload }}
+  # For gangs, which a cluster can gain after the install.
   - apiGroups: [scheduling.k8s.io]
     resources: [podgroups]
     verbs: [get, list, watch]
   - apiGroups: [scheduling.k8s.io]
     resources: [podgroups/status]
     verbs: [update, patch]
-  {{- end }}
   # To check who asks for its metrics.
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]

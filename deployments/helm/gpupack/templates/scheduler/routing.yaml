@@ -1,13 +1,7 @@
 {{- include "gpupack.values.tidy" . }}
-{{- if and .Values.scheduler.enabled .Values.scheduler.routing.enabled }}
+{{- $apiVersion := include "gpupack.scheduler.routingAPI" . }}
+{{- if $apiVersion }}
 {{- $name := include "gpupack.scheduler.name" . }}
-{{- $apiVersion := "admissionregistration.k8s.io/v1" }}
-{{- if semverCompare "<1.36.0-0" .Capabilities.KubeVersion.Version }}
-{{- $apiVersion = "admissionregistration.k8s.io/v1beta1" }}
-{{- if not (.Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy") }}
-{{- fail "scheduler.routing.enabled needs MutatingAdmissionPolicy, which is on by default from Kubernetes 1.36" }}
-{{- end }}
-{{- end }}
 apiVersion: {{ $apiVersion }}
 kind: MutatingAdmissionPolicy
 metadata:

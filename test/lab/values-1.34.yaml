@@ -1,2 +1,0 @@
-scheduler:
-  routing: {enabled: false}
