@@ -59,7 +59,7 @@ func TestTop(t *testing.T) {
 		"14 GPUs on 4 nodes: 6 free, 3 in use, 1 shared, 1 sliced, 2 stranded, 1 sick",
 		"a #.#X 1 A100", "b s#s. 1", "c 4M 0 H100", "d .... 4", "!no-gpus",
 		"GPU 0,2 team/trainer", "GPU 0: 30Gi team/chat", "GPU 0: 49.6Gi (free)", "GPU 1: 3g.40gb team/notebook", "GPU 1: up to 4g.40gb (free)",
-		"a, GPU 3: XID 79", `"clear":"2026-05-04T03:02:01Z"`,
+		"a, GPU 3: XID 79", "kubectl gpu release-driver a", "kubectl gpu clear a 3", "!gpu drain",
 		"team 3.81 4 1",
 		"Stranded for lack of CPU, at 4 a GPU: 2 GPUs on b.",
 		"Largest pod that fits now: 4 GPUs, 64 CPUs and 512Gi on d.", "Largest with NVLink: 2 GPUs", "!could not read")
@@ -67,7 +67,7 @@ func TestTop(t *testing.T) {
 	s.want("top -l kubernetes.io/hostname=b", "greedy", "!trainer")
 	s.want("top -n other", "14 GPUs", "!team")
 	s.want("top -n other -A", "team/trainer")
-	s.want("top --context c", "kubectl patch gpunode a --type merge", "}' --context c")
+	s.want("top --context c", "kubectl gpu clear a 3 --context c")
 }
 
 func TestTopAsData(t *testing.T) {
@@ -198,7 +198,7 @@ func TestTopFitsALargeClusterOnAScreen(t *testing.T) {
 func TestTopo(t *testing.T) {
 	s := mixedCluster(t)
 	s.want("topo d", "1 NODE X NODE NV12", "NV12 (12 NVLinks)", "Free: 0-3. Free and NVLinked: {1,3}.", "1 GPU 0", "2 GPUs 1,3 yes", "4 GPUs 0-3 no")
-	s.want("topo a", "used team/trainer", "a, GPU 3: XID 79", "kubectl patch gpunode a")
+	s.want("topo a", "used team/trainer", "a, GPU 3: XID 79", "kubectl gpu clear a 3")
 	s.want("topo c -o json", `"state": "sliced"`, `"links"`)
 	s.pluginNode("large", "model: V100-32GB\ncount: 16\n")
 	s.want("topo large", "GPU 12 13 14 15", "16 GPUs 0-15")

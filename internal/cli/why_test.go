@@ -96,9 +96,16 @@ var whyCases = map[string]struct {
 		node, gpuNode := s.pluginNode("a", twoH100s)
 		breakGPU(node, gpuNode, 0, "Recurring", "again")
 		breakGPU(node, gpuNode, 1, "RowRemapFailed", "needs replacing")
-		gpuNode.Spec.GPUs = []v1alpha1.GPUSpec{{UUID: gpuNode.Status.GPUs[0].UUID, Clear: "2026-05-04T03:02:01Z"}}
 		s.waiting(lab.GPUs(1))
-	}, []why.Reason{why.SickGPUs}, []string{"If GPU 0 of a is known to be well", `"op":"replace","path":"/spec/gpus/0"`, `Z again"`, "!GPU 1 of a"}},
+	}, []why.Reason{why.SickGPUs}, []string{"If GPU 0 of a is known to be well", "kubectl gpu clear a 0", "!GPU 1 of a"}},
+
+	"a sick GPU that a pod holds": {func(s *server) {
+		node, gpuNode := s.pluginNode("a", twoH100s)
+		breakGPU(node, gpuNode, 0, "XID", "XID 79")
+		breakGPU(node, gpuNode, 1, "XID", "XID 79")
+		s.holding("stuck", gpuNode, 1)
+		s.waiting(lab.GPUs(1))
+	}, []why.Reason{why.SickGPUs}, []string{"kubectl gpu drain a 1", "kubectl gpu release-driver a", "kubectl gpu clear a 0-1"}},
 
 	"an agent that has gone": {func(s *server) {
 		node, _ := s.pluginNode("a", twoH100s)

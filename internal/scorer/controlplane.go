@@ -58,8 +58,9 @@ func newControlPlane(config *rest.Config) (*controlPlane, error) {
 	config = rest.CopyConfig(config)
 	config.QPS, config.WarningHandler = -1, rest.NoWarnings{}
 	// Without a dialer of its own, the client would share the connection of the
-	// scheduler's watches, and so always reach the same server.
-	config.Dial = (&net.Dialer{}).DialContext
+	// scheduler's watches, and so always reach the same server. Under HTTP/2 a
+	// connection is not yet idle, and so cannot be closed, when its answer is read.
+	config.Dial, config.NextProtos = (&net.Dialer{}).DialContext, []string{"http/1.1"}
 	httpClient, err := rest.HTTPClientFor(config)
 	if err != nil {
 		return nil, fmt.Errorf("finding the cluster: %w", err)

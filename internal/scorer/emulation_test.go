@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -99,7 +100,8 @@ func TestFollowerSetsWhatNoFlagPins(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			_, flags := followFakes(t, func(int) []fakeAPIServer { return c.servers }, strings.Fields(c.args)...)
-			release, gates := flags.Lookup(emulatedVersionFlag).Value.String(), flags.Lookup(featureGatesFlag).Value.String()
+			release := flags.Lookup(emulatedVersionFlag).Value.String()
+			gates := strings.Join(slices.Sorted(strings.SplitSeq(flags.Lookup(featureGatesFlag).Value.String(), ",")), ",")
 			if release != "["+c.release+"]" || gates != c.gates {
 				t.Errorf("the flags became %s and %q, want %s and %q", release, gates, c.release, c.gates)
 			}

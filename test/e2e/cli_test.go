@@ -16,7 +16,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cli/why"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
@@ -184,16 +183,14 @@ func cliFixesWork(e cliEnv) {
 	e.Must(node.SetMachine(objects.OneBridge + "gpus: [{index: 0, xids: [79]}]\n"))
 	waitMap("X#.#")
 	e.WaitAllocatable(node, schema.ResourceGPU, 3)
-	sick := e.wantRefused(packedPod("patient", 2, lab.OnNode(node)), why.SickGPUs, "GPU 0: XID 79", "kubectl patch gpunode "+node.Name)
+	sick := e.wantRefused(packedPod("patient", 2, lab.OnNode(node)), why.SickGPUs, "GPU 0: XID 79", "kubectl gpu release-driver "+node.Name)
 	e.waitOutput("top "+node.Name, "1 sick", sick.Causes[0].Fixes[len(sick.Causes[0].Fixes)-1].Command)
 
 	e.apply(sick, "let go of the driver")
 	e.apply(e.waitCause("patient", why.AgentNotServing, "DriverReleased"), "give the agent the driver again")
 
 	// A cordon of another GPU must survive the clearing.
-	gpuNode := e.WaitGPUNode(node, "its GPUs", func(n *v1alpha1.GPUNode) bool { return len(n.Status.GPUs) == 4 })
-	_, err = e.Kubectl(e.T.Context(), "patch", "gpunode", node.Name, "--type", "merge", "-p",
-		fmt.Sprintf(`{"spec": {"gpus": [{"uuid": %q, "cordoned": true}]}}`, gpuNode.Status.GPUs[2].UUID))
+	_, err = e.gpu(e.T.Context(), "cordon "+node.Name+" 2")
 	e.Must(err)
 	e.apply(e.waitCause("patient", why.SickGPUs, "GPU 0: XID 79", "GPU 2: cordoned"), "clear the fault")
 	waitMap(".#X#")

@@ -108,7 +108,7 @@ func TestPluginRunbook(t *testing.T) {
 	sick := victim.GPUs[0]
 	uuid := e.gpus()[sick].UUID
 	run := func(step string) string {
-		return e.runDocumented("troubleshooting.md", step, "NODE="+e.node.Name, "UUID="+uuid)
+		return e.runDocumented("troubleshooting.md", step, "NODE="+e.node.Name, fmt.Sprint("GPU=", sick))
 	}
 	waitFault := func(reason string) {
 		reasons := make([]string, 3)
@@ -123,12 +123,12 @@ func TestPluginRunbook(t *testing.T) {
 		waitFault(reason)
 		e.setMachine(threeT4s)
 	}
-	if listed := run("# Which GPU"); !strings.Contains(listed, uuid+" Recurring victim") {
-		t.Errorf("the runbook lists:\n%s\nwant the GPU, its fault and its pod", listed)
-	}
+	e.waitHolder(sick, "victim")
+	e.Must(lacking(run("# Which GPU"), fmt.Sprintf("GPU %d: fell sick 3 times", sick), e.Namespace+"/victim"))
 
-	run("# Cordon")
+	e.Must(lacking(run("# See the plan"), e.Namespace+"/victim", "use --force"))
 	e.DeletePods("victim")
+	e.Must(lacking(run("# Drain"), uuid+") drained"))
 	run("# Let go")
 	e.waitOffers(schema.ResourceGPU, 0)
 	e.waitState("DriverReleased", "spec.releaseDriver")
@@ -142,6 +142,8 @@ func TestPluginRunbook(t *testing.T) {
 	run("# Cordon")
 	waitFault("Cordoned")
 	e.waitOffers(schema.ResourceGPU, 2)
+	run("# Uncordon")
+	e.waitOffers(schema.ResourceGPU, 3)
 	e.wantUndisturbed(bystander)
 }
 

@@ -3,13 +3,9 @@
 package repair
 
 import (
-	"encoding/json"
 	"fmt"
 	"slices"
-	"strings"
-	"time"
 
-	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cli/screen"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
 	"github.com/gpupack/gpupack/internal/node/health"
@@ -84,28 +80,45 @@ func (k Kubectl) Fixes(n *snapshot.Node) []Fix {
 	}
 	var fixes []Fix
 	if n.GPUNode.Spec.ReleaseDriver {
-		fixes = append(fixes, Fix{"When the work on " + n.Name + " is done, give the agent the driver again", k.release(n, false)})
+		fixes = append(fixes, Fix{"When the work on " + n.Name + " is done, give the agent the driver again", k.ReleaseDriver(n.Name, false)})
 	} else if gpus := sickWith(n, health.ReasonXID, health.ReasonUncorrectableECC, health.ReasonRecoveryAction); len(gpus) > 0 {
-		fixes = append(fixes, Fix{
-			fmt.Sprintf("Reboot %s, or reset %s there with nvidia-smi. For a reset the agent must let go of the driver, until you set this back to false", n.Name, name(gpus)),
-			k.release(n, true),
-		})
+		fixes = append(fixes, k.reset(n, gpus)...)
 	}
 	for _, c := range []struct {
-		action  string
-		reasons []health.Reason
+		action, command string
+		reasons         []health.Reason
 	}{
-		{"If %s is known to be well, clear the fault", []health.Reason{health.ReasonXID, health.ReasonUncorrectableECC, health.ReasonRecurring}},
-		{"If %s was taken out, forget it", []health.Reason{health.ReasonMissing}},
+		{"If %s is known to be well, clear the fault", "clear", []health.Reason{health.ReasonXID, health.ReasonUncorrectableECC, health.ReasonRecurring}},
+		{"If %s was taken out, forget it", "clear", []health.Reason{health.ReasonMissing}},
+		{"Uncordon %s", "uncordon", []health.Reason{health.ReasonCordoned}},
 	} {
 		if gpus := sickWith(n, c.reasons...); len(gpus) > 0 {
-			fixes = append(fixes, Fix{fmt.Sprintf(c.action, name(gpus)+" of "+n.Name), k.patchGPUs(n, gpus, clearFault)})
+			fixes = append(fixes, Fix{fmt.Sprintf(c.action, "GPU "+indexesOf(gpus)+" of "+n.Name), k.Command("gpu", c.command, n.Name, indexesOf(gpus))})
 		}
 	}
-	if gpus := sickWith(n, health.ReasonCordoned); len(gpus) > 0 {
-		fixes = append(fixes, Fix{"Uncordon " + name(gpus) + " of " + n.Name, k.patchGPUs(n, gpus, uncordon)})
-	}
 	return fixes
+}
+
+func (k Kubectl) reset(n *snapshot.Node, gpus []*snapshot.GPU) []Fix {
+	var fixes []Fix
+	if held := slices.DeleteFunc(slices.Clone(gpus), func(g *snapshot.GPU) bool { return g.Allocated == 0 }); len(held) > 0 {
+		fixes = append(fixes, Fix{
+			fmt.Sprintf("See what it takes to move the pods off GPU %s of %s", indexesOf(held), n.Name),
+			k.Command("gpu", "drain", n.Name, indexesOf(held)),
+		})
+	}
+	return append(fixes, Fix{
+		fmt.Sprintf("Reboot %s, or reset GPU %s there with nvidia-smi. For a reset the agent must let go of the driver, until you run this again with --undo", n.Name, indexesOf(gpus)),
+		k.ReleaseDriver(n.Name, true),
+	})
+}
+
+// ReleaseDriver returns the command that has a node's agent let go of the driver, or take it back.
+func (k Kubectl) ReleaseDriver(node string, released bool) string {
+	if released {
+		return k.Command("gpu", "release-driver", node)
+	}
+	return k.Command("gpu", "release-driver", node, "--undo")
 }
 
 func sickWith(n *snapshot.Node, reasons ...health.Reason) []*snapshot.GPU {
@@ -118,59 +131,10 @@ func sickWith(n *snapshot.Node, reasons ...health.Reason) []*snapshot.GPU {
 	return gpus
 }
 
-func name(gpus []*snapshot.GPU) string {
-	indexes := make([]int, len(gpus))
+func indexesOf(gpus []*snapshot.GPU) string {
+	list := make([]int, len(gpus))
 	for i, g := range gpus {
-		indexes[i] = g.Index
+		list[i] = g.Index
 	}
-	return "GPU " + screen.Ranges(indexes)
-}
-
-func (k Kubectl) release(n *snapshot.Node, released bool) string {
-	return k.Command("patch", "gpunode", n.Name, "--type", "merge", "-p", fmt.Sprintf(`{"spec":{"releaseDriver":%t}}`, released))
-}
-
-func uncordon(spec *v1alpha1.GPUSpec, _ *snapshot.GPU) { spec.Cordoned = false }
-
-// clearFault names the fault by its time, as each clearing takes a new value.
-func clearFault(spec *v1alpha1.GPUSpec, g *snapshot.GPU) {
-	token := g.FirstFault().Since.UTC().Format(time.RFC3339)
-	if token == spec.Clear {
-		token += " again"
-	}
-	spec.Clear = token
-}
-
-// operation is a step of a JSON patch.
-type operation[T any] struct {
-	Op    string `json:"op"`
-	Path  string `json:"path"`
-	Value T      `json:"value"`
-}
-
-// patchGPUs changes the spec of some GPUs. A merge patch replaces the whole
-// list, so it serves only while that is empty.
-func (k Kubectl) patchGPUs(n *snapshot.Node, gpus []*snapshot.GPU, change func(*v1alpha1.GPUSpec, *snapshot.GPU)) string {
-	existing := n.GPUNode.Spec.GPUs
-	var specs []v1alpha1.GPUSpec
-	var operations []string
-	for _, g := range gpus {
-		spec, op, path := v1alpha1.GPUSpec{UUID: g.UUID}, "add", "/spec/gpus/-"
-		if i := slices.IndexFunc(existing, func(s v1alpha1.GPUSpec) bool { return strings.EqualFold(s.UUID, g.UUID) }); i >= 0 {
-			spec, op, path = existing[i], "replace", fmt.Sprint("/spec/gpus/", i)
-			// The list may have changed by the time the command is run.
-			operations = append(operations, encode(operation[string]{"test", path + "/uuid", spec.UUID}))
-		}
-		change(&spec, g)
-		specs, operations = append(specs, spec), append(operations, encode(operation[v1alpha1.GPUSpec]{op, path, spec}))
-	}
-	if len(existing) == 0 {
-		return k.Command("patch", "gpunode", n.Name, "--type", "merge", "-p", `{"spec":{"gpus":`+encode(specs)+`}}`)
-	}
-	return k.Command("patch", "gpunode", n.Name, "--type", "json", "-p", "["+strings.Join(operations, ",")+"]")
-}
-
-func encode[T any](value T) string {
-	text, _ := json.Marshal(value) // These types always encode.
-	return string(text)
+	return screen.Ranges(list)
 }

@@ -35,10 +35,10 @@ type Objects struct {
 	Gaps       Gaps
 }
 
-// Client reads from one cluster.
+// Client reaches one cluster.
 type Client struct {
 	Kube     kubernetes.Interface
-	gpuNodes rest.Interface
+	GPUNodes rest.Interface
 }
 
 // NewClient makes no request.
@@ -61,7 +61,7 @@ func NewClient(config *rest.Config) (*Client, error) {
 	config.APIPath, config.GroupVersion = "/apis", &v1alpha1.GroupVersion
 	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
 	gpuNodes, err := rest.RESTClientForConfigAndClient(config, httpClient)
-	return &Client{Kube: kube, gpuNodes: gpuNodes}, err
+	return &Client{Kube: kube, GPUNodes: gpuNodes}, err
 }
 
 // source is one kind of object that a snapshot is made from.
@@ -87,7 +87,7 @@ func (c *Client) sources(node string) []source {
 	return []source{
 		{Nodes, core, &corev1.Node{}, named},
 		{Pods, core, &corev1.Pod{}, fields.AndSelectors(live...)},
-		{GPUNodes, c.gpuNodes, &v1alpha1.GPUNode{}, named},
+		{GPUNodes, c.GPUNodes, &v1alpha1.GPUNode{}, named},
 		{Slices, dra, &resourceapi.ResourceSlice{}, onNode},
 		{Claims, dra, &resourceapi.ResourceClaim{}, all},
 		{Classes, dra, &resourceapi.DeviceClass{}, all},

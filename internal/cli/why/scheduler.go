@@ -72,6 +72,7 @@ func (e *evidence) schedulerDown(heldBack bool) []Cause {
 	switch name {
 	case schema.SchedulerName:
 		c.fix("See whether it is installed, and why it is down", e.kubectl.Command("get", "pods", "-A", "-l", schedulerPods))
+		c.fix("If it has been removed, create the pod again, as a pod's scheduler cannot be changed", "")
 	case corev1.DefaultSchedulerName:
 		c.fix("Check kube-scheduler on the control plane", "")
 	default:
