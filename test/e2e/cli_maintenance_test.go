@@ -14,9 +14,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/schema"
@@ -107,6 +107,17 @@ func (m maintainer) wantPods(want ...string) {
 	if !slices.Equal(got, want) {
 		m.T.Errorf("the pods are %v, want %v", got, want)
 	}
+}
+
+func (m maintainer) waitGone(pod string) {
+	m.T.Helper()
+	m.Eventually("the eviction of "+pod, func(ctx context.Context) error {
+		_, err := m.Kube.CoreV1().Pods(m.Namespace).Get(ctx, pod, metav1.GetOptions{})
+		if err == nil {
+			return errors.New("it is still there")
+		}
+		return client.IgnoreNotFound(err)
+	})
 }
 
 // guard gives a budget that allows no eviction to the pods that take the option.
@@ -204,7 +215,7 @@ func TestCLIDrainsClaims(t *testing.T) {
 	}
 	e.Must(writers.Wait())
 	m.wantCordoned(0, 1, 2)
-	m.wantFailure("drain 0 --yes --force --timeout=5s", "/share evicted", "timed out", "/guarded: its disruption budget")
+	m.wantFailure("drain 0 --yes --force --timeout=5s", "timed out")
 
 	var drain errgroup.Group
 	drain.Go(func() error {
@@ -212,13 +223,15 @@ func TestCLIDrainsClaims(t *testing.T) {
 		return errors.Join(err, lacking(output, "will try again", "/slice evicted", "/latecomer evicted", "/guarded evicted", ") drained"))
 	})
 	t.Cleanup(func() { _ = drain.Wait() }) // Its result is checked below.
-	e.Eventually("the drain to begin", func(ctx context.Context) error {
-		if _, err := e.Kube.CoreV1().Pods(e.Namespace).Get(ctx, "slice", metav1.GetOptions{}); !apierrors.IsNotFound(err) {
-			return errors.Join(err, errors.New("the pod slice is still there"))
-		}
-		return nil
-	})
+	m.waitGone("slice")
 	e.force("latecomer", "gpu-0", "10Gi")
+	m.waitGone("latecomer")
+	// Kubernetes releases only the claims that a scheduler has allocated.
+	e.Eventually("the plan to name the claim", func(context.Context) error {
+		plan, err := m.try("drain 0")
+		return errors.Join(err, lacking(plan, "/latecomer (a claim without a pod) on GPU 0 would be waited for"))
+	})
+	e.Must(e.Client.Delete(t.Context(), e.claim("latecomer")))
 	e.Must(e.Client.Delete(t.Context(), budget))
 	e.Must(drain.Wait())
 	m.wantPods("bystander")

@@ -156,7 +156,7 @@ func (c changingCluster) wantBound(name, scheduler string) {
 // wantInstall checks what the chart's defaults make of the cluster as it is.
 func (c changingCluster) wantInstall(routed bool, note string) {
 	c.t.Helper()
-	out, err := c.Helm(c.t.Context(), "install", lab.Release, c.Chart(), "--dry-run=server", "--set=crds.enabled=false")
+	out, err := c.Helm(c.t.Context(), "install", lab.Release, c.Chart(), "--dry-run=server", "--set=crds.enabled=false,draDriver.deviceClasses=false")
 	c.Must(err)
 	_, notes, _ := strings.Cut(out, "\nNOTES:\n")
 	if strings.Contains(out, "\nkind: MutatingAdmissionPolicy\n") != routed || !strings.Contains(notes, note) {

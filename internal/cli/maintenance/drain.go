@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/klog/v2"
@@ -50,8 +52,8 @@ func (d *drain) request(h *holder) evict.Request {
 }
 
 // explain says why a pod is not evicted.
-func (d *drain) explain(outcome evict.Outcome) string {
-	if outcome.Result == evict.NoController && !d.force {
+func explain(h *holder, outcome evict.Outcome) string {
+	if outcome.Result == evict.NoController && !metav1.HasAnnotation(h.pod.ObjectMeta, corev1.MirrorPodAnnotationKey) {
 		return outcome.Detail + " (use --force to override)"
 	}
 	return outcome.Detail
@@ -97,7 +99,7 @@ func (d *drain) predict(ctx context.Context, h *holder) string {
 	case evict.Budget:
 		return "would be waited for: " + outcome.Detail
 	default:
-		return "would stay: " + d.explain(outcome)
+		return "would stay: " + explain(h, outcome)
 	}
 }
 
@@ -186,7 +188,7 @@ func (d *drain) evict(ctx context.Context, h *holder) (why string, mayLeave bool
 	default:
 		mayLeave = outcome.Result == evict.Budget
 	}
-	switch why = d.explain(outcome); {
+	switch why = explain(h, outcome); {
 	case isNews && mayLeave:
 		d.warn("cannot evict %s yet, and will try again: %s", h.name, why)
 	case isNews:

@@ -52,7 +52,7 @@ func holdersOn(node *snapshot.Node, gpus []GPU) []*holder {
 	add := func(g GPU, held snapshot.Holder) {
 		i := slices.IndexFunc(holders, func(h *holder) bool { return h.name == held.String() })
 		if i < 0 {
-			i, holders = len(holders), append(holders, &holder{name: held.String(), note: "it has no pod to evict"})
+			i, holders = len(holders), append(holders, &holder{name: held.String(), note: "it is still allocated; delete it if nothing will release it"})
 		}
 		h := holders[i]
 		if j := slices.IndexFunc(node.Pods, held.Is); j >= 0 {

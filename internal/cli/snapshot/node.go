@@ -91,10 +91,11 @@ func (n *Node) Without(leaving ...*corev1.Pod) *cluster.Node {
 // Mended returns the node as it would be if all its GPUs were well and on
 // offer. Only its Object, View and Without differ.
 func (n *Node) Mended() *Node {
-	if !slices.ContainsFunc(n.GPUs, func(g GPU) bool { return g.State == Unavailable || g.FirstFault() != nil }) {
+	if n.agentProblem() == "" && !slices.ContainsFunc(n.GPUs, func(g GPU) bool { return g.State == Unavailable || g.FirstFault() != nil }) {
 		return n
 	}
 	mended := *n
+	mended.mendReport()
 	if n.Mode == v1alpha1.ModeDRA {
 		mended.slices = nil
 		for _, slice := range n.slices {
@@ -124,13 +125,18 @@ func (n *Node) mendPlugin() {
 	for name, count := range offered {
 		n.Object.Status.Allocatable[name] = *resource.NewQuantity(count, resource.DecimalSI)
 	}
+}
+
+func (n *Node) mendReport() {
 	if n.report == nil {
 		return
 	}
 	well := n.GPUNode.DeepCopy()
 	well.Status.Conditions = nil
 	for i := range well.Status.GPUs {
-		well.Status.GPUs[i].Fault = nil
+		for _, device := range schema.Devices(&well.Status.GPUs[i]) {
+			device.Fault = nil
+		}
 	}
 	n.report, _ = cluster.NewReport(well) // It was read without error before.
 }
