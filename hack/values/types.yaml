@@ -16,7 +16,7 @@ words: {form: words, type: [string, array, "null"], items: {type: [string]}}
 path: {type: [string, "null"], pattern: "^(/.*)?$"}
 requiredPath: {type: [string], pattern: "^/"}
 count: {type: [integer, string], minimum: 0, pattern: "^(0|[1-9][0-9]*)$"}
-optionalCount: {type: [integer, string, "null"], minimum: 0, pattern: "^(0|[1-9][0-9]*)$"}
+rate: {type: [integer, string, "null"], minimum: 1, pattern: "^[1-9][0-9]*$"}
 percent: {type: [integer, string, "null"], minimum: 0, maximum: 100, pattern: "^([1-9]?[0-9]|100)$"}
 port: {type: [integer, string], minimum: 1, maximum: 65535, pattern: "^[1-9][0-9]{0,4}$"}
 level: {type: [integer, string, "null"], minimum: 0, pattern: "^[0-9]*$"}

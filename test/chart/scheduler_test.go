@@ -98,9 +98,9 @@ func TestRecoveryValues(t *testing.T) {
 		"null":               func(*recovery.Options) {},
 		"{failedGPUs: null}": func(*recovery.Options) {},
 		"{dryRun: true}":     func(o *recovery.Options) { o.DryRun = true },
-		"{failedGPUs: false, unstartablePods: 'no'}":     func(o *recovery.Options) { o.FailedGPUs, o.UnstartablePods = false, false },
-		"{evictionsPerMinute: 0, massFailurePercent: 0}": func(o *recovery.Options) { o.EvictionsPerMinute, o.MassFailurePercent = 0, 0 },
-		"{evictionsPerMinute: 2000000}":                  func(o *recovery.Options) { o.EvictionsPerMinute = 2000000 },
+		"{failedGPUs: false, unstartablePods: 'no'}": func(o *recovery.Options) { o.FailedGPUs, o.UnstartablePods = false, false },
+		"{massFailurePercent: 0}":                    func(o *recovery.Options) { o.MassFailurePercent = 0 },
+		"{evictionsPerMinute: 2000000}":              func(o *recovery.Options) { o.EvictionsPerMinute = 2000000 },
 	} {
 		want := recovery.NewOptions()
 		change(want)
@@ -116,5 +116,6 @@ func TestRecoveryValues(t *testing.T) {
 	}
 	// It would not turn recovery off.
 	wantRefusal(t, "scheduler: {recovery: false}", "/scheduler/recovery")
+	wantRefusal(t, "scheduler: {recovery: {evictionsPerMinute: 0}}", "/scheduler/recovery/evictionsPerMinute")
 	wantRefusal(t, "scheduler: {recovery: {massFailurePercent: 101}}", "/scheduler/recovery/massFailurePercent")
 }

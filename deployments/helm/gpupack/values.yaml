@@ -181,7 +181,7 @@ scheduler:
     # Only gives such pods an Event.
     dryRun: false  # @type switch
     # The most pods that are evicted in a minute.
-    evictionsPerMinute: 60  # @type optionalCount
+    evictionsPerMinute: 60  # @type rate
     # No pod is evicted for a GPU that failed together with more than this share of the cluster's.
     massFailurePercent: 20  # @type percent
   # The scheduler's feature gates that the cluster has changed from their
