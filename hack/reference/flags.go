@@ -33,7 +33,9 @@ func writeFlags(p *page) error { //nolint:unparam // The other pages can fail.
 
 	p.paragraph("## topo-scorer")
 	p.paragraph("It has the [flags of kube-scheduler](https://kubernetes.io/docs/reference/command-line-tools-reference/kube-scheduler/) " +
-		"and none of its own. [Scheduling](../scheduling.md) describes its part of the config file.")
+		"and [those of recovery](../recovery.md#settings). `--cluster-check-interval` is how often it looks for " +
+		"[an upgrade of the cluster](../install.md#upgrading-kubernetes): `1m` by default, and `0` for never. " +
+		"[Scheduling](../scheduling.md) describes its part of the config file.")
 
 	p.command(cli.NewCommand(), func(*pflag.Flag) bool { return true })
 	return nil

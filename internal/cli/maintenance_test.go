@@ -5,10 +5,13 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/cli/why"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/objects"
 )
@@ -121,4 +124,41 @@ Nothing was changed. Add --yes to drain.
 	}
 	s.refused["pods"] = http.StatusForbidden
 	s.wantError("drain a 0 --yes", "cannot tell who holds", "pods (forbidden)")
+}
+
+// The kubelet and the slices go on offering the GPUs for a while.
+func TestANodeWhoseAgentHasLeftIsUnserved(t *testing.T) {
+	for _, reason := range []string{"Stopping", v1alpha1.ReasonAgentNotRunning} {
+		for _, mode := range []v1alpha1.Mode{v1alpha1.ModeDevicePlugin, v1alpha1.ModeDRA} {
+			t.Run(reason+" "+string(mode), func(t *testing.T) {
+				s := newServer(t)
+				if mode == v1alpha1.ModeDRA {
+					setNotReady(s.draNode("a", twoH100s), reason)
+					s.add(objects.Claim("c", objects.GPUs(1)))
+					s.waiting(lab.Claim("c"))
+				} else {
+					_, gpuNode := s.pluginNode("a", twoH100s)
+					setNotReady(gpuNode, reason)
+					s.waiting(lab.GPUs(1))
+				}
+				s.want("top", "a -- 0", reason+": so it is", "!fits now: 2")
+				s.want("topo a", "unavailable", reason+": so it is", "!WOULD GET")
+				s.want("why p", reason+": so it is", "!room")
+				if causes := s.explain("pod p").Causes; len(causes) != 1 || causes[0].Reason != why.AgentNotServing {
+					t.Errorf("the causes are %+v", causes)
+				}
+			})
+		}
+	}
+}
+
+func TestANodeThatAnotherPluginHasTakenOverIsServed(t *testing.T) {
+	s := newServer(t)
+	node, gpuNode := s.pluginNode("a", twoH100s)
+	setNotReady(gpuNode, v1alpha1.ReasonAgentNotRunning)
+	later := metav1.NewTime(time.Now().Add(time.Hour))
+	node.Status.Conditions = []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue, LastHeartbeatTime: later}}
+	s.waiting(lab.GPUs(1))
+	s.want("top", "a .. 2", "!AgentNotRunning")
+	s.want("why p", "There is room for it on a")
 }

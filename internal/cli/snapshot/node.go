@@ -192,15 +192,9 @@ func (n *Node) idleState(gaps *Gaps) State {
 	return Free
 }
 
-// isReported is false of a GPUNode whose agent stands back for another's.
+// isReported is false of a GPUNode whose agent has left the node to another.
 func (n *Node) isReported() bool {
-	return n.report != nil && len(n.GPUNode.Status.GPUs) > 0 && (n.agentProblem() == "" || !n.View.HasGPUs() || n.offersOwnGPUs())
-}
-
-func (n *Node) offersOwnGPUs() bool {
-	return slices.ContainsFunc(n.GPUNode.Status.GPUs, func(g v1alpha1.GPUStatus) bool {
-		return slices.ContainsFunc(schema.Devices(&g), func(d *v1alpha1.DeviceStatus) bool { return d.Resource != "" })
-	})
+	return n.report != nil && len(n.GPUNode.Status.GPUs) > 0 && (n.agentProblem() == "" || !n.View.HasGPUs())
 }
 
 func (n *Node) allocatable(name corev1.ResourceName) int {
@@ -234,8 +228,8 @@ func (n *Node) agentProblem() string {
 // offerProblem says why the node's agent offers none of its GPUs.
 func (n *Node) offerProblem(gaps *Gaps) string {
 	offers := n.View.HasGPUs()
-	if offers && n.Machine == nil {
-		return "" // Another agent serves the node.
+	if offers && !n.View.Overstated() {
+		return "" // Some agent serves the node, if not ours.
 	}
 	if problem := n.agentProblem(); problem != "" {
 		return problem
