@@ -70,23 +70,30 @@ func NewSource(fs *pflag.FlagSet) *Source {
 	return s
 }
 
+// FileError is a fault of the one file that --config-file names.
+type FileError struct{ error }
+
+func (e FileError) Unwrap() error { return e.error }
+
 // Check reports the faults that do not depend on the node's label. A program
-// should not start with any.
+// should not start with any, unless it has a stand-in for a [FileError].
 func (s *Source) Check() error {
 	for _, fallback := range s.fallbacks {
 		if errs := oneOf(field.NewPath("--fallback-strategies"), fallback, fallbackNamed, fallbackSingle, fallbackEmpty); errs != nil {
 			return errs[0]
 		}
 	}
-	if s.directory == "" {
-		_, err := s.Load("")
+	switch {
+	case s.file == "":
+		_, err := s.WithoutFile()
 		return err
-	}
-	if s.file != "" {
+	case s.directory != "":
 		return errors.New("--config-file and --config-dir exclude each other")
 	}
-	_, err := s.WithoutFile()
-	return err
+	if _, err := s.Load(""); err != nil {
+		return FileError{err}
+	}
+	return nil
 }
 
 // WithoutFile returns the config that the flags and the environment make alone.
@@ -113,13 +120,16 @@ func (s *Source) Load(name string) (*Config, error) {
 	return config, nil
 }
 
+// Content returns the file behind the config that Load last returned.
+func (s *Source) Content() []byte { return s.last.content }
+
 func (s *Source) build(content []byte) (*Config, error) {
 	for _, known := range []*outcome{s.last, s.lastBad} {
 		if known != nil && bytes.Equal(content, known.content) {
 			return known.config, known.err
 		}
 	}
-	config, err := s.parse(content)
+	config, err := s.Parse(content)
 	if err != nil {
 		s.lastBad = &outcome{content: content, err: err}
 		return nil, err
@@ -128,7 +138,8 @@ func (s *Source) build(content []byte) (*Config, error) {
 	return config, nil
 }
 
-func (s *Source) parse(content []byte) (*Config, error) {
+// Parse returns the config that a file with this content would make.
+func (s *Source) Parse(content []byte) (*Config, error) {
 	text, err := yamlfile.Text(content)
 	if err != nil {
 		return nil, err

@@ -2,7 +2,6 @@ package deviceplugin
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -14,6 +13,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"k8s.io/apimachinery/pkg/util/rand"
 	"k8s.io/klog/v2"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
@@ -45,22 +45,40 @@ type endpoint struct {
 	kubeletFile fs.FileInfo
 }
 
-// socketPath avoids NVIDIA's names, by which the agents know NVIDIA's plugin.
+// socketPrefix avoids NVIDIA's names, by which the agents know NVIDIA's plugin.
+const socketPrefix = "gpupack-"
+
+// socketPath returns a new name each time. The kubelet tells two endpoints of one
+// resource apart by their names, and refuses one that it thinks is connected.
 func socketPath(dir, resource string) string {
-	path := filepath.Join(dir, "gpupack-"+strings.TrimPrefix(resource, schema.ResourcePrefix)+".sock")
+	unique := rand.String(7) + ".sock"
+	path := filepath.Join(dir, socketPrefix+strings.TrimPrefix(resource, schema.ResourcePrefix)+"-"+unique)
 	if len(path) >= len(syscall.RawSockaddrUnix{}.Path) {
-		sum := sha256.Sum256([]byte(resource))
-		return filepath.Join(dir, fmt.Sprintf("%x.sock", sum[:3]))
+		return filepath.Join(dir, unique) // It fits wherever the kubelet's own does.
 	}
 	return path
+}
+
+// removeDeadSockets clears away what killed processes of the plugin have left.
+func removeDeadSockets(ctx context.Context, dir string) {
+	entries, _ := os.ReadDir(dir) // No folder, no socket.
+	dialer := net.Dialer{Timeout: time.Second}
+	for _, entry := range entries {
+		if entry.Type() != fs.ModeSocket || !strings.HasPrefix(entry.Name(), socketPrefix) {
+			continue
+		}
+		path := filepath.Join(dir, entry.Name())
+		if conn, err := dialer.DialContext(ctx, "unix", path); err == nil {
+			_ = conn.Close()
+		} else if errors.Is(err, syscall.ECONNREFUSED) {
+			_ = os.Remove(path) // The next kubelet removes it if this does not.
+		}
+	}
 }
 
 func listen(ctx context.Context, dir string, s *server, measure grpc.UnaryServerInterceptor) (*endpoint, error) {
 	e := &endpoint{server: s, socket: socketPath(dir, string(s.resource)), ended: make(chan struct{})}
 	if err := os.MkdirAll(dir, 0o750); err != nil {
-		return nil, err
-	}
-	if err := os.Remove(e.socket); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
 	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: e.socket, Net: "unix"})
@@ -70,7 +88,6 @@ func listen(ctx context.Context, dir string, s *server, measure grpc.UnaryServer
 	if e.file, err = os.Stat(e.socket); err != nil {
 		return nil, errors.Join(err, listener.Close())
 	}
-	listener.SetUnlinkOnClose(false) // By then the name may be a successor's.
 
 	e.grpc = grpc.NewServer(grpc.UnaryInterceptor(measure))
 	pluginapi.RegisterDevicePluginServer(e.grpc, s)
@@ -131,10 +148,7 @@ func (e *endpoint) broken() bool {
 
 func (e *endpoint) stop() {
 	e.grpc.Stop()
-	<-e.ended
-	if sameFile(e.socket, e.file) {
-		_ = os.Remove(e.socket) // The next listen removes it if this does not.
-	}
+	<-e.ended // Closing the listener has removed the socket.
 }
 
 // sameFile compares times too, since file systems reuse inode numbers.

@@ -47,10 +47,30 @@ type guard struct {
 	// device, an earlier process may have let one through until this one was created.
 	starting map[string]time.Time
 	created  time.Time
+	// suspended is set while another process may be letting containers through.
+	suspended bool
 }
 
 func newGuard(tracker *holders.Tracker, clock clock.PassiveClock) *guard {
 	return &guard{holders: tracker, clock: clock, starting: map[string]time.Time{}, created: clock.Now()}
+}
+
+// suspend keeps the guard from choosing among pods that were given one GPU, since
+// another process's guard may choose too.
+func (g *guard) suspend() {
+	g.mutex.Lock()
+	defer g.mutex.Unlock()
+	g.suspended = true
+}
+
+// resume ends a suspension as if the guard were new.
+func (g *guard) resume() {
+	g.mutex.Lock()
+	defer g.mutex.Unlock()
+	if g.suspended {
+		g.suspended, g.created = false, g.clock.Now()
+		clear(g.starting)
+	}
 }
 
 // await returns nil as soon as a container may start with the devices.
@@ -91,7 +111,7 @@ func (g *guard) admit(ctx context.Context, machine *gpu.Machine, resource corev1
 		// The devices are shared.
 	case len(rivals) == 1 && slices.ContainsFunc(rivals[0].Devices, asked) && !g.holders.GivenTwice(excluded):
 		// Their one holder is the pod that asks.
-	case g.mayBeStarting(rivals, excluded), g.holders.AnyRuns(rivals, excluded):
+	case g.suspended, g.mayBeStarting(rivals, excluded), g.holders.AnyRuns(rivals, excluded):
 		// Any of the pods may be asking, so they take turns.
 		return rivals, errGivenTwice
 	}

@@ -5,12 +5,9 @@ package deviceplugin
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"maps"
 	"path/filepath"
-	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -39,7 +36,7 @@ func NewCommand() *cobra.Command {
 		NewService: func(env node.Environment) (node.Service, error) {
 			p := newPlugin(env)
 			if socketFlag.Changed {
-				p.kubeletSocket = socketFlag.Value.String()
+				p.endpoints.kubeletSocket = socketFlag.Value.String()
 			}
 			return p, nil
 		},
@@ -48,26 +45,31 @@ func NewCommand() *cobra.Command {
 
 // plugin keeps one endpoint for each resource that the node offers or a pod holds.
 type plugin struct {
-	env           node.Environment
-	socketDir     string
-	kubeletSocket string
+	env node.Environment
 
 	guard    *guard
 	delivery *delivery
 	// catalog is all that the endpoints read, so no call of the kubelet ever
 	// waits for NVML.
 	catalog   atomic.Pointer[catalog]
-	endpoints map[corev1.ResourceName]*endpoint
+	endpoints *endpointSet
 }
 
 func newPlugin(env node.Environment) *plugin {
 	socketDir := filepath.Join(env.KubeletRoot, "device-plugins")
-	p := &plugin{
-		env:           env,
-		socketDir:     socketDir,
+	p := &plugin{env: env, guard: newGuard(env.Holders, clock.RealClock{})}
+	p.guard.suspend() // An earlier process may be serving until the first Sync.
+	p.endpoints = &endpointSet{
+		dir:           socketDir,
 		kubeletSocket: filepath.Join(socketDir, filepath.Base(pluginapi.KubeletSocket)),
-		guard:         newGuard(env.Holders, clock.RealClock{}),
+		measure:       env.Measure,
+		wake:          env.Wake,
+		hangUps:       make(chan struct{}, 1),
 		endpoints:     map[corev1.ResourceName]*endpoint{},
+		retiring:      map[*endpoint]time.Time{},
+		newServer: func(name corev1.ResourceName, guarded bool) *server {
+			return &server{resource: name, catalog: &p.catalog, guard: p.guard, guarded: guarded, wake: env.Wake, hungUp: p.endpoints.hungUp}
+		},
 	}
 	p.catalog.Store(&catalog{})
 	return p
@@ -98,9 +100,15 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 			current = newCatalog(p.catalog.Load(), state, p.delivery)
 		}
 	}
+	if state.OnTrial && offering {
+		if problem := cmp.Or(tooMany, p.delivery.problem()); problem != nil {
+			return node.Report{Problem: problem}
+		}
+	}
 	current.undeliverable = state.Undeliverable
 	p.catalog.Store(current)
-	unregistered := p.serve(ctx, current, p.wanted(current, state))
+	p.guard.resume()
+	unregistered := p.endpoints.serve(ctx, p.wanted(current, state))
 
 	report := node.Report{Devices: current.uses(state.Pods)}
 	if !offering {
@@ -116,79 +124,39 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 	return report
 }
 
-// wanted returns the resources that need an endpoint, and whether each is guarded.
-func (p *plugin) wanted(current *catalog, state *node.State) map[corev1.ResourceName]bool {
-	guarded := map[corev1.ResourceName]bool{}
+// wanted returns the resources that need an endpoint.
+func (p *plugin) wanted(current *catalog, state *node.State) map[corev1.ResourceName]listing {
+	wanted := map[corev1.ResourceName]listing{}
 	// The kubelet goes by a plugin's last options for five minutes after it has
 	// left. The guard would then hold back the pods whose limits DRA serves.
 	if state.Role == node.Draining {
-		guarded[schema.ResourceGPU] = false
-		for name := range p.endpoints {
-			guarded[name] = false
+		wanted[schema.ResourceGPU] = listing{}
+		for _, name := range p.endpoints.resources() {
+			wanted[name] = listing{}
 		}
 	}
 	// Without an endpoint, the kubelet cannot start or restart a container of a pod
 	// that holds the resource. So one that is no longer offered stays, with no devices.
 	for _, held := range heldDevices(state.Pods) {
 		if held.pod.Allocated {
-			guarded[held.resource] = true
+			wanted[held.resource] = listing{guarded: true}
 		}
 	}
-	for name := range current.resources {
-		guarded[name] = true
+	for name, offered := range current.resources {
+		wanted[name] = listing{guarded: true, devices: offered.listed}
 	}
-	return guarded
+	return wanted
 }
 
-// serve starts, mends and stops endpoints, and says why one is not serving.
-func (p *plugin) serve(ctx context.Context, current *catalog, wanted map[corev1.ResourceName]bool) *node.Problem {
-	for name, e := range p.endpoints {
-		if _, ok := wanted[name]; !ok || e.broken() {
-			e.stop()
-			delete(p.endpoints, name)
-		}
-	}
-	var problem *node.Problem
-	for _, name := range slices.Sorted(maps.Keys(wanted)) {
-		var devices []*pluginapi.Device
-		if offered := current.resources[name]; offered != nil {
-			devices = offered.listed
-		}
-		if err := p.serveResource(ctx, name, devices, wanted[name]); err != nil && problem == nil {
-			problem = &node.Problem{Reason: "NotRegistered", Message: fmt.Sprintf("%s: %v", name, err)}
-		}
-	}
-	return problem
-}
-
-func (p *plugin) serveResource(ctx context.Context, name corev1.ResourceName, devices []*pluginapi.Device, guarded bool) (err error) {
-	e := p.endpoints[name]
-	if e != nil && e.server.guarded != guarded {
-		// The kubelet refuses a socket that it thinks is still connected, so the
-		// next pass finds this one broken and replaces it.
-		e.stop()
-		p.env.Wake()
-		return errors.New("registering again, with other options")
-	}
-	if e == nil {
-		s := &server{resource: name, catalog: &p.catalog, guard: p.guard, guarded: guarded, wake: p.env.Wake}
-		if e, err = listen(ctx, p.socketDir, s, p.env.Measure); err != nil {
-			return err
-		}
-		p.endpoints[name] = e
-	}
-	e.server.list.set(devices)
-	if p.kubeletSocket == "" {
-		return nil
-	}
-	return e.register(ctx, p.kubeletSocket)
+// Suspend implements [node.Suspender].
+func (p *plugin) Suspend() {
+	p.guard.suspend()
+	p.endpoints.suspend()
 }
 
 // Stop implements [node.Service].
 func (p *plugin) Stop() {
+	p.guard.suspend()
+	p.endpoints.stop()
 	p.catalog.Store(&catalog{})
-	for name, e := range p.endpoints {
-		e.stop()
-		delete(p.endpoints, name)
-	}
 }

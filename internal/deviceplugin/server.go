@@ -29,7 +29,8 @@ type server struct {
 	// this once, when it connects.
 	guarded bool
 	list    deviceList
-	wake    func()
+	// wake asks for a pass, and hungUp tells that the kubelet has closed its stream.
+	wake, hungUp func()
 }
 
 func (s *server) options() *pluginapi.DevicePluginOptions {
@@ -55,8 +56,8 @@ func (s *server) PreStartContainer(ctx context.Context, request *pluginapi.PreSt
 
 func (s *server) ListAndWatch(_ *pluginapi.Empty, stream grpc.ServerStreamingServer[pluginapi.ListAndWatchResponse]) error {
 	s.list.addWatcher(1)
-	// The kubelet never calls again by itself; the next pass registers anew.
-	defer s.wake()
+	// The kubelet never calls again by itself.
+	defer s.hungUp()
 	defer s.list.addWatcher(-1)
 	for {
 		devices, changed := s.list.get()

@@ -33,6 +33,7 @@ type service struct {
 	opts   options
 	client kubernetes.Interface
 
+	arrivals *arrivals
 	// session is nil while the kubelet is not being served.
 	session *session
 	// migManaged is whether the last Sync found NVIDIA's MIG manager.
@@ -52,7 +53,7 @@ func (o *options) newService(env node.Environment) (node.Service, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &service{env: env, opts: *o, client: client}, nil
+	return &service{env: env, opts: *o, client: client, arrivals: newArrivals(client, env.NodeName, env.Wake)}, nil
 }
 
 func (s *service) stateDir() string { return filepath.Join(s.env.StateDir, "dra") }
@@ -85,6 +86,9 @@ func (s *service) Sync(ctx context.Context, state *node.State) node.Report {
 		return report
 	}
 
+	if state.Role == node.Draining {
+		report.Busy = append(report.Busy, s.arrivals.awaited(ctx, state.APIPods)...)
+	}
 	status := s.session.publisher.status()
 	switch {
 	case state.Role != node.Serving:
@@ -123,7 +127,7 @@ func cannotServe(err error) *node.Problem {
 }
 
 func (s *service) conditions(state *node.State) prepare.Conditions {
-	conditions := prepare.Conditions{Faults: state.Faults, Draining: state.Role != node.Serving}
+	conditions := prepare.Conditions{Faults: state.Faults, Standby: state.Role == node.Standby}
 	if state.Hardware != nil {
 		conditions.Hardware = state.Hardware
 	}

@@ -9,14 +9,13 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/klog/v2"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
-	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/node/holders"
 	"github.com/gpupack/gpupack/internal/node/monitor"
 	"github.com/gpupack/gpupack/internal/node/owner"
 	"github.com/gpupack/gpupack/internal/node/publish"
+	"github.com/gpupack/gpupack/internal/node/seat"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/nvml"
 )
@@ -41,7 +40,9 @@ type agent struct {
 
 	// cluster is nil if the agent runs without one.
 	cluster      *publish.Cluster
+	seat         *seat.Seat
 	claimant     *owner.Claimant
+	configs      *configStore
 	inventory    *inventory
 	instructions *instructionStore
 	holders      *holders.Tracker
@@ -50,11 +51,15 @@ type agent struct {
 	monitor      *monitor.Monitor
 	wakeups      chan struct{}
 
-	// config is the last good one, and configErr what is wrong with a later one.
-	config    *config.Config
-	configErr error
-
+	orders   orderBook
 	delivery deliveryCheck
+
+	// offering is set while the GPUNode tells schedulers that the node takes pods.
+	offering bool
+	// onTrial is set for the first pass beside a spare. One that fails is not
+	// repeated before nextTrial.
+	onTrial   bool
+	nextTrial time.Time
 
 	triedDriver bool
 	// idleSince is when a draining agent last saw something held.
@@ -74,7 +79,7 @@ func (a *agent) loop(ctx context.Context) error {
 		a.notices.warn(ctx, "DriverNotReleased", a.inventory.letGo())
 	}()
 	for {
-		if err := a.pass(ctx); err != nil && ctx.Err() == nil {
+		if err := a.turn(ctx); err != nil && ctx.Err() == nil {
 			return err
 		}
 		select {
@@ -95,8 +100,9 @@ func (a *agent) loop(ctx context.Context) error {
 
 // pass returns an error only if the process should end.
 func (a *agent) pass(ctx context.Context) error {
-	state := &State{Node: a.listen(ctx)}
 	pods, podsKnown := a.apiPods(ctx)
+	state := &State{Node: a.listen(ctx), APIPods: pods, OnTrial: a.onTrial}
+	a.onTrial = false
 	held := holdings{Snapshot: a.holders.Refresh(ctx), podsKnown: podsKnown}
 	a.notices.warn(ctx, "HoldersRecordFailed", held.RecordErr)
 	state.Pods = held.Pods
@@ -110,13 +116,14 @@ func (a *agent) pass(ctx context.Context) error {
 	}
 	a.notices.warn(ctx, "InstructionsNotStored", a.instructions.save())
 	a.loadConfig(ctx)
+	a.takeOrders(record.Next)
 
-	problem := cmp.Or(rival, a.refusal(), a.leftByOther(held))
+	problem := cmp.Or(rival, a.refusal(state.OnTrial), a.leftByOther(held))
 	if problem == nil {
 		var err error
-		if problem, err = a.activate(ctx, state, record); errors.Is(err, errNoGPUs) {
+		if problem, err = a.activate(ctx, state); errors.Is(err, errNoGPUs) {
 			a.standBy(ctx, &State{Node: state.Node, Pods: state.Pods}, nil, err.Error())
-			a.releaseIfAsked(ctx, record)
+			a.releaseIfAsked(ctx, record.Next)
 			return nil
 		} else if err != nil {
 			return err
@@ -125,23 +132,37 @@ func (a *agent) pass(ctx context.Context) error {
 	if ctx.Err() != nil {
 		return nil //nolint:nilerr // What failed just now failed because we are stopping.
 	}
-	report := a.sync(ctx, state)
-	problem = cmp.Or(problem, report.Problem)
-	if a.mode == v1alpha1.ModeDevicePlugin && problem == nil && held.DevicesErr != nil {
+	return a.serve(ctx, state, held, problem)
+}
+
+// serve is the second half of an owner's pass. The problem is what the first found.
+func (a *agent) serve(ctx context.Context, state *State, held holdings, problem *Problem) error {
+	var blind *Problem
+	if a.mode == v1alpha1.ModeDevicePlugin && held.DevicesErr != nil {
 		// The plugin lets no container start while it cannot tell who has what.
-		problem = &Problem{Reason: "HoldersUnknown", Message: held.DevicesErr.Error()}
+		blind = &Problem{Reason: "HoldersUnknown", Message: held.DevicesErr.Error()}
+	}
+	if known := cmp.Or(problem, blind); known != nil && state.OnTrial {
+		return a.failTrial(ctx, known)
+	}
+	report := a.sync(ctx, state)
+	if problem = cmp.Or(problem, report.Problem, blind); problem != nil && state.OnTrial {
+		return a.failTrial(ctx, problem)
 	}
 	if a.mode == v1alpha1.ModeDRA {
 		a.notices.warn(ctx, "KubeletPurgeFailed", a.holders.PurgeEndedPods(ctx))
 	}
 
-	if record.Next == "" {
+	if next := a.orders.inForce.next; next == "" {
 		a.idleSince = time.Time{}
 	} else {
 		var drained bool
-		if problem, drained = a.drain(record.Next, slices.Concat(report.Busy, held.blocking(a.mode))); drained {
-			a.standBy(ctx, &State{Displaced: state.Displaced, Node: state.Node, Pods: state.Pods}, nil, "the node was handed over")
-			a.releaseIfAsked(ctx, record)
+		if problem, drained = a.drain(next, slices.Concat(report.Busy, held.blocking(a.mode))); drained {
+			last := a.standBy(ctx, &State{Displaced: state.Displaced, Node: state.Node, Pods: state.Pods}, nil, "the node was handed over")
+			// Until it stood by, the service could still hand something out.
+			if len(last.Busy) == 0 {
+				a.releaseIfAsked(ctx, next)
+			}
 			return nil
 		}
 	}
@@ -158,39 +179,27 @@ func (a *agent) apiPods(ctx context.Context) (pods []corev1.Pod, known bool) {
 	return a.cluster.Pods(ctx)
 }
 
-func (a *agent) loadConfig(ctx context.Context) {
-	var loaded *config.Config
-	loaded, a.configErr = a.opts.configs.Load(a.instructions.current.Config)
-	if machine := a.inventory.verdict.Machine; a.configErr == nil && loaded != a.config && machine != nil {
-		a.configErr = a.service.CheckConfig(loaded, machine)
-	}
-	a.notices.warn(ctx, "InvalidConfig", a.configErr)
-	if a.configErr == nil && loaded != a.config {
-		klog.FromContext(ctx).Info("Config loaded", "label", a.instructions.current.Config)
-		a.config = loaded
-	}
-}
-
 // refusal says why the node cannot be served as it is configured.
-func (a *agent) refusal() *Problem {
+func (a *agent) refusal(onTrial bool) *Problem {
 	if workload := a.instructions.current.Workload; workload == "vm-vgpu" || workload == "vm-passthrough" {
 		return &Problem{Reason: "Unsupported", Message: fmt.Sprintf("label %s is %s, and gpupack does not support vGPU or passthrough", schema.LabelWorkload, workload)}
 	}
-	if a.config == nil {
-		return &Problem{Reason: "InvalidConfig", Message: a.configErr.Error()}
+	// An upgrade that brings a bad config should stop at the first node.
+	if a.configs.err != nil && (a.configs.current == nil || onTrial) {
+		return &Problem{Reason: "InvalidConfig", Message: a.configs.err.Error()}
 	}
 	return nil
 }
 
 // activate gives an owner's state its role, config and hardware.
-func (a *agent) activate(ctx context.Context, state *State, record owner.Record) (*Problem, error) {
-	state.Role, state.Config = Serving, a.config
-	if record.Next != "" {
+func (a *agent) activate(ctx context.Context, state *State) (*Problem, error) {
+	state.Role, state.Config = Serving, a.orders.inForce.config
+	if a.orders.inForce.next != "" {
 		state.Role = Draining
 	}
 	problem, err := a.readHardware(ctx)
 	if problem == nil && err == nil {
-		problem = a.delivery.run(ctx, a.opts, a.mode, a.config, a.inventory)
+		problem = a.delivery.run(ctx, a.opts, a.mode, state.Config, a.inventory)
 		state.Undeliverable = problem
 	}
 	if problem != nil {
@@ -201,16 +210,16 @@ func (a *agent) activate(ctx context.Context, state *State, record owner.Record)
 }
 
 func (a *agent) readHardware(ctx context.Context) (*Problem, error) {
-	if err := a.inventory.configure(ctx, a.config); err != nil {
+	cfg, spec := a.orders.inForce.config, &a.orders.inForce.spec
+	if err := a.inventory.configure(ctx, cfg); err != nil {
 		return nil, err
 	}
-	spec := &a.instructions.current.Spec
 	first := !a.triedDriver
 	a.triedDriver = true
 	if spec.ReleaseDriver {
 		return &Problem{Reason: "DriverReleased", Message: "NVML is closed, as the GPUNode's spec.releaseDriver asks"}, nil
 	}
-	err := a.inventory.refresh(ctx, a.config, spec.GPUs, func(err error) { a.notices.warn(ctx, "HealthRecordFailed", err) })
+	err := a.inventory.refresh(ctx, cfg, spec.GPUs, func(err error) { a.notices.warn(ctx, "HealthRecordFailed", err) })
 	noGPUs := errors.Is(err, nvml.ErrNoDriver) && a.inventory.verdict.Machine == nil && !a.inventory.client.Load().HasGPUs()
 	switch {
 	case err == nil:
@@ -220,7 +229,7 @@ func (a *agent) readHardware(ctx context.Context) (*Problem, error) {
 	case noGPUs && a.opts.nodeName != "":
 		// One config serves all of a cluster's nodes, and most have no driver to fail.
 		return nil, errNoGPUs
-	case first && a.config.Flags.FailOnInitError:
+	case first && cfg.Flags.FailOnInitError:
 		return nil, fmt.Errorf("%w (--fail-on-init-error=false waits for a driver instead)", err)
 	case noGPUs:
 		return nil, errNoGPUs
@@ -233,7 +242,7 @@ func (a *agent) sync(ctx context.Context, state *State) Report {
 	report := a.service.Sync(ctx, state)
 	err := a.inventory.closeRetired()
 	// A driver that merely failed stays open, so that its events still arrive.
-	if state.Role == Standby || a.instructions.current.Spec.ReleaseDriver {
+	if state.Role == Standby || a.orders.inForce.spec.ReleaseDriver {
 		err = errors.Join(err, a.inventory.letGo())
 	}
 	a.notices.warn(ctx, "DriverNotReleased", err)
@@ -245,18 +254,19 @@ func (a *agent) sync(ctx context.Context, state *State) Report {
 
 // standBy is the pass of an agent that has nothing to serve or to publish. With
 // no problem, that is as it should be.
-func (a *agent) standBy(ctx context.Context, state *State, problem *Problem, why string) {
+func (a *agent) standBy(ctx context.Context, state *State, problem *Problem, why string) Report {
 	if a.cluster != nil {
 		a.cluster.Publish(nil)
 	}
-	a.sync(ctx, state)
-	a.idleSince = time.Time{}
+	report := a.sync(ctx, state)
+	a.idleSince, a.offering = time.Time{}, false
 	a.notices.readiness(ctx, problem, "standing by: "+why, false)
 	a.monitor.Set(readiness(problem, "standing by: "+why), nil)
+	return report
 }
 
-func (a *agent) releaseIfAsked(ctx context.Context, record owner.Record) {
-	if record.Next != "" {
-		a.notices.warn(ctx, "NodeNotReleased", a.claimant.Release(record.Next))
+func (a *agent) releaseIfAsked(ctx context.Context, next v1alpha1.Mode) {
+	if next != "" {
+		a.notices.warn(ctx, "NodeNotReleased", a.claimant.Release(next))
 	}
 }

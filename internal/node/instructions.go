@@ -72,7 +72,7 @@ func (a *agent) listen(ctx context.Context) *corev1.Node {
 	node, gpuNode := a.cluster.Node(ctx), a.cluster.GPUNode(ctx)
 	a.instructions.hear(node, gpuNode)
 	if gpuNode != nil {
-		a.inventory.published = gpuNode.Status.GPUs
+		a.inventory.published, a.notices.gpuNodeUID = gpuNode.Status.GPUs, gpuNode.UID
 	}
 	return node
 }

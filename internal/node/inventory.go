@@ -184,6 +184,16 @@ func (inv *inventory) recordXIDs(client *nvml.Client) error {
 	return err
 }
 
+// stopJudging brings the health record up to date, and leaves it alone until the
+// next refresh. NVML stays open, so that refresh misses no XID.
+func (inv *inventory) stopJudging() (err error) {
+	if client := inv.client.Load(); client != nil {
+		err = inv.recordXIDs(client)
+	}
+	inv.observed = nil
+	return err
+}
+
 // forget drops what another owner may change meanwhile.
 func (inv *inventory) forget() {
 	inv.outdated = inv.outdated || inv.verdict.Machine != nil

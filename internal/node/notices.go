@@ -20,6 +20,8 @@ import (
 type notices struct {
 	recorder record.EventRecorder
 	node     *corev1.ObjectReference
+	// gpuNodeUID is that of the GPUNode as last seen.
+	gpuNodeUID types.UID
 
 	// warnings holds the standing message of each reason.
 	warnings map[string]string
@@ -50,6 +52,21 @@ func (n *notices) warn(ctx context.Context, reason string, err error) {
 		n.warnings[reason] = message
 		klog.FromContext(ctx).Error(err, "Carrying on", "reason", reason)
 		n.recorder.Event(n.node, corev1.EventTypeWarning, reason, message)
+	}
+}
+
+// unknownGPUs reports UUIDs in the GPUNode's spec that are not the node's.
+func (n *notices) unknownGPUs(ctx context.Context, uuids []string) {
+	const reason = "UnknownGPU"
+	if len(uuids) == 0 {
+		n.warn(ctx, reason, nil)
+		return
+	}
+	before := n.warnings[reason]
+	n.warn(ctx, reason, fmt.Errorf("the GPUNode's spec.gpus names GPUs that node %s does not have, to no effect: %q", n.node.Name, uuids))
+	if message := n.warnings[reason]; message != before {
+		gpuNode := &corev1.ObjectReference{APIVersion: v1alpha1.GroupVersion.String(), Kind: "GPUNode", Name: n.node.Name, UID: n.gpuNodeUID}
+		n.recorder.Event(gpuNode, corev1.EventTypeWarning, reason, message)
 	}
 }
 

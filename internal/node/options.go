@@ -84,7 +84,13 @@ func (o *options) complete(fs *pflag.FlagSet) (err error) {
 	if o.kubeconfig != "" && o.nodeName == "" {
 		return errors.New("--kubeconfig needs --node-name")
 	}
-	return o.configs.Check()
+	err = o.configs.Check()
+	if errors.As(err, new(config.FileError)) {
+		if lastGood, _ := newConfigStore(o.configs, o.stateDir()).restore(); lastGood != nil {
+			return nil // The agent reports the file's fault, and serves with this.
+		}
+	}
+	return err
 }
 
 // restConfig returns nil if there is no cluster to talk to.

@@ -2,6 +2,7 @@ package node
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"time"
@@ -20,14 +21,17 @@ import (
 	"github.com/gpupack/gpupack/internal/node/monitor"
 	"github.com/gpupack/gpupack/internal/node/owner"
 	"github.com/gpupack/gpupack/internal/node/publish"
+	"github.com/gpupack/gpupack/internal/node/seat"
 )
 
 // firstContact is how long a starting agent waits to learn the node's labels and
 // pods before it serves without them.
 const firstContact = 5 * time.Second
 
-// run puts an agent together and runs it until the context ends.
-func run(ctx context.Context, program *Program, opts *options) error {
+// run puts an agent together and runs it until shortly after the context ends.
+func run(untilSignal context.Context, program *Program, opts *options) error {
+	ctx, stop := context.WithCancel(context.WithoutCancel(untilSignal))
+	defer stop()
 	if err := os.MkdirAll(opts.stateDir(), 0o750); err != nil {
 		return fmt.Errorf("create the state folder: %w", err)
 	}
@@ -51,7 +55,9 @@ func run(ctx context.Context, program *Program, opts *options) error {
 		program:      program.Name,
 		mode:         program.Mode,
 		opts:         opts,
+		seat:         seat.New(opts.stateDir(), program.Mode),
 		claimant:     claimant,
+		configs:      newConfigStore(opts.configs, opts.stateDir()),
 		inventory:    &inventory{opts: opts, tracker: health.NewTracker(opts.stateDir())},
 		instructions: newInstructionStore(opts.stateDir()),
 		rivals:       &rivalWatch{kubeletRoot: opts.kubeletRoot, mode: program.Mode},
@@ -64,6 +70,7 @@ func run(ctx context.Context, program *Program, opts *options) error {
 		Mode: program.Mode, StateDir: opts.stateDir(), KubeletRoot: opts.kubeletRoot, ProcRoot: opts.procRoot,
 		APIPods: a.apiPods, PodResources: podresourcesapi.NewPodResourcesListerClient(podResources), Clock: clock.RealClock{},
 	})
+	a.holders.SetReadOnly(true) // Until this process has the seat.
 	if err := a.connect(ctx, program); err != nil {
 		return err
 	}
@@ -76,14 +83,15 @@ func run(ctx context.Context, program *Program, opts *options) error {
 		group.Go(func() error { a.cluster.Run(ctx, broadcaster); return nil })
 	}
 	group.Go(func() error {
-		a.notices.warn(ctx, "InstructionsLost", a.instructions.load())
 		if a.cluster != nil {
 			a.notices.warn(ctx, "ProcessesHidden", a.holders.CheckProcesses())
 			a.cluster.Await(ctx, firstContact)
 		}
 		return a.loop(ctx)
 	})
-	return group.Wait()
+	defer context.AfterFunc(untilSignal, func() { a.giveNotice(ctx); stop() })()
+	err = group.Wait()
+	return errors.Join(err, a.seat.Leave())
 }
 
 // connect gives the agent its cluster, if there is one, and its service.

@@ -32,6 +32,14 @@ type Service interface {
 	Stop()
 }
 
+// Suspender is a Service of which two processes can be registered at once, so that
+// an upgrade leaves the kubelet without one at no moment.
+type Suspender interface {
+	// Suspend has the service answer the kubelet from its last State, and do
+	// nothing else until the next Sync. Another process may serve meanwhile.
+	Suspend()
+}
+
 // Role is what an agent may do on its node.
 type Role int
 
@@ -41,8 +49,8 @@ const (
 	Standby Role = iota
 	// Serving agents offer GPUs.
 	Serving
-	// Draining agents offer nothing and refuse new work, but let what they
-	// handed out end cleanly.
+	// Draining agents offer nothing, but let what they offered before run and
+	// end cleanly.
 	Draining
 )
 
@@ -52,6 +60,9 @@ type State struct {
 	// Displaced is set, on standby, while NVIDIA's counterpart of this agent serves
 	// the node. Ours registers under the same names, and must then hold no socket.
 	Displaced bool
+	// OnTrial is set while an earlier process of the agent still serves the kubelet.
+	// A service that has a problem must then report it without registering.
+	OnTrial bool
 	// Config is the same pointer until the config changes. It is nil only on
 	// standby.
 	Config *config.Config
@@ -72,6 +83,8 @@ type State struct {
 
 	// Pods lists the pods that hold GPUs, through either protocol.
 	Pods []holders.Pod
+	// APIPods lists the pods that are bound to the node, with only some of their fields.
+	APIPods []corev1.Pod
 }
 
 // Report is a service's answer to a State.

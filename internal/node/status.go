@@ -3,7 +3,6 @@ package node
 import (
 	"context"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"time"
@@ -11,8 +10,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
-	"github.com/gpupack/gpupack/internal/config"
-	"github.com/gpupack/gpupack/internal/node/gfd"
 	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/node/publish"
 	"github.com/gpupack/gpupack/internal/schema"
@@ -27,8 +24,8 @@ func (a *agent) tell(ctx context.Context, state *State, report *Report, problem 
 	if report.Note != "" {
 		notes = append(notes, report.Note)
 	}
-	if a.configErr != nil {
-		notes = append(notes, "keeping the last good config: "+a.configErr.Error())
+	if a.configs.err != nil {
+		notes = append(notes, "keeping the last good config: "+a.configs.err.Error())
 	}
 	ready := readiness(problem, strings.Join(notes, "; "))
 
@@ -36,12 +33,18 @@ func (a *agent) tell(ctx context.Context, state *State, report *Report, problem 
 	a.notices.readiness(ctx, problem, ready.Message, true)
 	a.notices.faults(ctx, &status)
 	a.notices.warn(ctx, "GPUsNotIsolated", a.delivery.exposure())
-	if a.cluster != nil {
-		a.cluster.Publish(&publish.Publication{
-			Status: status, Ready: ready, Isolated: a.delivery.isolation,
-			Labels: a.labels(state), Timestamp: a.config != nil && !a.config.Flags.GFD.NoTimestamp,
-		})
+	a.notices.unknownGPUs(ctx, a.inventory.verdict.Unknown)
+	if a.cluster == nil {
+		return
 	}
+	if problem == nil && a.orders.notice != nil {
+		ready = readiness(a.orders.notice, "")
+	}
+	a.offering = ready.Status == metav1.ConditionTrue
+	a.cluster.Publish(&publish.Publication{
+		Status: status, Ready: ready, Isolated: a.delivery.isolation, Labels: a.labels(ctx, state),
+		Timestamp: a.opts.labelNode && state.Config != nil && !state.Config.Flags.GFD.NoTimestamp,
+	})
 }
 
 func readiness(problem *Problem, otherwise string) metav1.Condition {
@@ -156,27 +159,4 @@ func countServed(gpus []v1alpha1.GPUStatus) int {
 		}
 	}
 	return served
-}
-
-// labels returns nil while the labels that the node has should stay.
-func (a *agent) labels(state *State) map[string]string {
-	switch {
-	case state.Role == Standby:
-		return nil
-	case !a.opts.labelNode:
-		return map[string]string{}
-	case state.Hardware == nil:
-		return nil
-	}
-	cfg := *state.Config
-	if a.mode == v1alpha1.ModeDRA {
-		// These two shape the device plugin's resources, which a DRA node has not.
-		cfg.Flags.MIGStrategy, cfg.Sharing = config.MIGNone, config.Sharing{}
-	}
-	machineType := state.Hardware.MachineType()
-	if file := cfg.Flags.GFD.MachineTypeFile; file != "" {
-		content, _ := os.ReadFile(file) // The label then says "unknown".
-		machineType = string(content)
-	}
-	return gfd.Labels(state.Machine, &cfg, strings.TrimSpace(machineType))
 }

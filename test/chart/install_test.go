@@ -49,8 +49,8 @@ func TestDefaultsAreFitForProduction(t *testing.T) {
 		if component == scheduler {
 			continue
 		}
-		if !slices.ContainsFunc(pod.Tolerations, func(t corev1.Toleration) bool { return t.Key == "nvidia.com/gpu" }) {
-			t.Errorf("%s does not tolerate the GPU taint", component)
+		if !slices.Contains(pod.Tolerations, corev1.Toleration{Operator: corev1.TolerationOpExists}) {
+			t.Errorf("%s does not tolerate every taint", component)
 		}
 		if pod.Affinity != nil || len(pod.NodeSelector) != 1 {
 			t.Errorf("%s needs labels that a node may lack: %v, %v", component, pod.NodeSelector, pod.Affinity)

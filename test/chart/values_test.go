@@ -188,7 +188,7 @@ kubeletPlugin:
   nodeSelector: {dra: "yes"}
   priorityClassName: high
   podAnnotations: {a: own}
-  tolerations: [{operator: Exists}]
+  tolerations: [{key: a}, {key: b}]
 `)
 	type seen struct {
 		Selector                             map[string]string
@@ -197,8 +197,8 @@ kubeletPlugin:
 		HostNetwork                          bool
 	}
 	for agent, want := range map[string]seen{
-		devicePlugin: {map[string]string{"kubernetes.io/os": "linux", "pool": "gpu"}, "system-node-critical", "common", "2Gi", "all", 2, true},
-		draDriver:    {map[string]string{"kubernetes.io/os": "linux", "pool": "gpu", "dra": "yes"}, "high", "own", "1Gi", "109", 1, false},
+		devicePlugin: {map[string]string{"kubernetes.io/os": "linux", "pool": "gpu"}, "system-node-critical", "common", "2Gi", "all", 1, true},
+		draDriver:    {map[string]string{"kubernetes.io/os": "linux", "pool": "gpu", "dra": "yes"}, "high", "own", "1Gi", "109", 2, false},
 	} {
 		pod := m.pod(t, agent)
 		c := pod.Spec.Containers[0]

@@ -122,10 +122,10 @@ func TestModeChangeUnderLoad(t *testing.T) {
 	e.waitCondition(v1alpha1.ModeDRA, false, e.Namespace+"/share")
 	e.waitNoSlices()
 	e.force("late", fmt.Sprint("gpu-", share.GPUs[0]), "1Gi")
-	e.wantRefusal("late", "no longer serves")
+	e.wantGPUs(e.WaitRunning("late"), share.GPUs...)
 	e.restartAgents()
 	e.wantUndisturbed(whole, share, slice)
-	e.remove("whole", "slice")
+	e.remove("whole", "slice", "late")
 	e.waitInstances()
 	e.waitCondition(v1alpha1.ModeDRA, false, e.Namespace+"/share")
 	e.WaitUnschedulable(limits[0])
@@ -135,9 +135,11 @@ func TestModeChangeUnderLoad(t *testing.T) {
 		running = append(running, e.WaitRunning(name))
 	}
 	e.waitCondition(v1alpha1.ModeDevicePlugin, true, "")
-	// The refused pod did not hold the node, and can still end.
+	// A pod that comes after the handover is refused, and can still end.
+	e.force("too-late", "gpu-0", "")
+	e.wantRefusal("too-late", "no longer serves")
 	e.Must(e.node.RestartAgent(t.Context(), lab.DRADriver))
-	e.remove("late")
+	e.remove("too-late")
 	e.waitNothingLeft()
 
 	t.Log("From the device plugin to DRA")

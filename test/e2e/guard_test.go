@@ -138,6 +138,13 @@ func TestPluginPodsRestartWhenTheirResourceIsNotOffered(t *testing.T) {
 	e.useConfig("broken")
 	e.waitState("Serving", "keeping the last good config")
 	e.Must(e.node.RestartAgent(t.Context(), lab.DevicePlugin))
+	c = e.restartContainer(c)
+	e.waitState("Serving", "keeping the last good config")
+	e.waitOffers(schema.ResourceGPU, 1)
+
+	t.Log("And no good one to fall back on")
+	e.Must(os.Remove(e.node.DiskPath("/var/lib/kubelet/gpupack/config.json")))
+	e.Must(e.node.RestartAgent(t.Context(), lab.DevicePlugin))
 	wantEmptyEndpoint()
 	c = e.restartContainer(c)
 	offerAgain()

@@ -39,11 +39,11 @@ func TestPluginNeedsNoRestart(t *testing.T) {
 	e.waitOffers(schema.ResourceGPU, 3)
 	e.Run("new-kubelet", lab.GPUs(1))
 
-	socket, err := e.node.Path(ctx, "/var/lib/kubelet/device-plugins/gpupack-gpu.sock")
+	const socket = "/var/lib/kubelet/device-plugins/gpupack-gpu-*.sock"
+	_, err := e.node.Exec(ctx, "sh", "-c", "rm "+socket)
 	e.Must(err)
-	e.Must(os.Remove(socket))
-	e.Eventually("a new socket", func(context.Context) error {
-		_, err := os.Stat(socket)
+	e.Eventually("a new socket", func(ctx context.Context) error {
+		_, err := e.node.Exec(ctx, "sh", "-c", "ls "+socket)
 		return err
 	})
 	e.setMachine(fourT4s)

@@ -42,13 +42,9 @@ simulate:
 nodeSelector: {}  # @type labels
 # The node agents' affinity.
 affinity: {}  # @type affinity
-# The node agents' tolerations. A list of your own replaces this one.
+# The node agents' tolerations: every taint, since a pod with a claim cannot end without its driver. A list of your own replaces this one.
 tolerations:  # @type tolerations
-- key: CriticalAddonsOnly
-  operator: Exists
-- key: nvidia.com/gpu
-  operator: Exists
-  effect: NoSchedule
+- operator: Exists
 # The node agents' priority class.
 priorityClassName: system-node-critical  # @type name
 # Adds a ResourceQuota for the two system priority classes, without which some
@@ -131,7 +127,8 @@ gfd:
   # Leaves out nvidia.com/gfd.timestamp.
   noTimestamp: null  # @type switch
 
-# The device plugin's update strategy.
+# The device plugin's update strategy. Unless you set maxUnavailable or the plugin is on the node's network, a node's
+# new pod starts beside the old one (maxSurge 1), so that no GPU pod fails meanwhile.
 updateStrategy:  # @type updateStrategy
   type: RollingUpdate
 

@@ -77,8 +77,8 @@ type Conditions struct {
 	// Inventory has the machine with all its MIG instances.
 	Inventory catalog.Inventory
 	Faults    health.Faults
-	// Draining refuses the claims that were never prepared.
-	Draining bool
+	// Standby refuses the claims that were never prepared.
+	Standby bool
 }
 
 // Ledger is the record of a node's prepared claims. It is safe for concurrent

@@ -42,7 +42,7 @@ func (l *Ledger) Prepare(ctx context.Context, allocated *resourceapi.ResourceCla
 
 func (l *Ledger) prepare(ctx context.Context, allocated *resourceapi.ResourceClaim) (*Claim, error) {
 	earlier := l.claims[allocated.UID]
-	if l.conditions.Draining && earlier == nil {
+	if l.conditions.Standby && earlier == nil {
 		return nil, errors.New("the DRA driver no longer serves this node and prepares no new claims; delete the pod to have it scheduled again")
 	}
 	if err := l.usable(); err != nil {

@@ -141,11 +141,11 @@ func TestSickDeviceIsRefusedUnlessTolerated(t *testing.T) {
 	n.prepare(claim)
 }
 
-func TestDrainingKeepsOldClaimsAndRefusesNew(t *testing.T) {
+func TestStandbyKeepsOldClaimsAndRefusesNew(t *testing.T) {
 	n := newNode(t, twoH100s)
 	old, late := claimFor("old", mig1g), claimFor("late", "gpu-1")
 	n.prepare(old)
-	n.conditions.Draining = true
+	n.conditions.Standby = true
 	n.reboot()
 	n.prepare(old)
 	n.wantRefusal(late, "no longer serves")

@@ -19,6 +19,8 @@ import (
 type ledger struct {
 	BootID string     `json:"bootID"`
 	GPUs   []*history `json:"gpus"`
+	// Forgotten lists the missing GPUs that were cleared, while the spec still names them.
+	Forgotten []string `json:"forgotten,omitempty"`
 }
 
 // Tracker keeps the health record of a node. Only the node's owner uses one.
@@ -58,6 +60,8 @@ type Verdict struct {
 	Faults  Faults
 	// Missing lists the GPUs that the node had and the driver no longer counts.
 	Missing []gpu.GPU
+	// Unknown lists the UUIDs in the operator's instructions that are not the node's.
+	Unknown []string
 }
 
 // Judge takes an observation into the record. An error is about storing that,
@@ -76,6 +80,7 @@ func (t *Tracker) Judge(o *Observation) (Verdict, error) {
 	}
 	t.enrol(verdict.Machine)
 	t.obey(o.Operator, verdict.Machine, now)
+	verdict.Unknown = t.unknown(o.Operator)
 	if lost {
 		t.recall(o)
 	}
@@ -184,8 +189,25 @@ func (t *Tracker) obey(instructions []v1alpha1.GPUSpec, machine *gpu.Machine, no
 		}
 		h.clear(spec.Clear)
 		_, present := machine.Find(h.UUID)
+		if !present {
+			t.ledger.Forgotten = append(t.ledger.Forgotten, spec.UUID)
+		}
 		return !present
 	})
+	t.ledger.Forgotten = slices.DeleteFunc(t.ledger.Forgotten, func(uuid string) bool {
+		return !slices.ContainsFunc(instructions, func(s v1alpha1.GPUSpec) bool { return s.UUID == uuid })
+	})
+}
+
+func (t *Tracker) unknown(instructions []v1alpha1.GPUSpec) []string {
+	var uuids []string
+	for _, spec := range instructions {
+		isOurs := slices.ContainsFunc(t.ledger.GPUs, func(h *history) bool { return strings.EqualFold(h.UUID, spec.UUID) })
+		if !isOurs && !slices.Contains(t.ledger.Forgotten, spec.UUID) {
+			uuids = append(uuids, spec.UUID)
+		}
+	}
+	return uuids
 }
 
 func examine(h *history, g *gpu.GPU, o *Observation, now time.Time) {

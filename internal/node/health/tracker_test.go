@@ -167,6 +167,22 @@ func TestXIDOfAnInstanceSparesItsNeighbour(t *testing.T) {
 	}
 }
 
+func TestUnknownGPUsInTheSpec(t *testing.T) {
+	dir, o := t.TempDir(), newObservation()
+	clearB := operator(v1alpha1.GPUSpec{UUID: "GPU-b", Clear: "sold"})
+	for i, step := range []step{
+		{operator(v1alpha1.GPUSpec{UUID: "gpu-B", Cordoned: true}), ""},
+		{dropGPU, ""}, {clearB, ""}, {nothing, ""},
+		{operator(v1alpha1.GPUSpec{UUID: "GPU-typo", Clear: "1"}), "GPU-typo"},
+		{clearB, "GPU-b"},
+	} {
+		step.change(o)
+		if verdict, err := NewTracker(dir).Judge(o); err != nil || strings.Join(verdict.Unknown, " ") != step.want {
+			t.Fatalf("step %d: got %q and %v, want %q", i, verdict.Unknown, err, step.want)
+		}
+	}
+}
+
 func TestFaultsHoldWhenTheFileDoesNot(t *testing.T) {
 	dir, o := filepath.Join(t.TempDir(), "not-yet"), newObservation()
 	tracker := NewTracker(dir)

@@ -62,6 +62,7 @@ type Tracker struct {
 	remembers bool
 	// recordErr is a failure to read or write a record that Refresh has yet to report.
 	recordErr error
+	readOnly  bool
 }
 
 // NewTracker reads the records of both agents, so that one can stand in for the other.
@@ -75,17 +76,30 @@ func NewTracker(opts Options) *Tracker {
 		witnesses:  map[types.UID]cgroup{},
 		ended:      sets.New[types.UID](),
 	}
-	for _, mode := range []v1alpha1.Mode{owner.Other(opts.Mode), opts.Mode} {
-		found, err := t.file(mode).Load()
-		t.saved, t.recordErr = found, errors.Join(t.recordErr, err)
-		if found != nil {
-			t.remembers = true
-			for _, pod := range found.Pods {
-				t.pods[pod.UID] = pod
-			}
+	t.load(owner.Other(opts.Mode))
+	t.load(opts.Mode)
+	return t
+}
+
+func (t *Tracker) load(mode v1alpha1.Mode) {
+	found, err := t.file(mode).Load()
+	t.saved, t.recordErr = found, errors.Join(t.recordErr, err)
+	if found != nil {
+		t.remembers = true
+		for _, pod := range found.Pods {
+			t.pods[pod.UID] = pod
 		}
 	}
-	return t
+}
+
+// SetReadOnly leaves the record to another process of the agent, or takes it back
+// along with what that one has stored.
+func (t *Tracker) SetReadOnly(readOnly bool) {
+	t.mutex.Lock()
+	defer t.mutex.Unlock()
+	if t.readOnly = readOnly; !readOnly {
+		t.load(t.opts.Mode)
+	}
 }
 
 func (t *Tracker) file(mode v1alpha1.Mode) record.File[*stored] {
@@ -116,7 +130,9 @@ func (t *Tracker) Refresh(ctx context.Context) Snapshot {
 	t.mutex.Lock()
 	defer t.mutex.Unlock()
 	snapshot.Pods, snapshot.DevicesErr = t.update(ctx)
-	snapshot.RecordErr, t.recordErr = t.recordErr, nil
+	if !t.readOnly {
+		snapshot.RecordErr, t.recordErr = t.recordErr, nil
+	}
 	if !t.remembers {
 		snapshot.ClaimsErr = errors.New("the API server has not answered")
 	}
@@ -194,7 +210,7 @@ func (t *Tracker) update(ctx context.Context) ([]Pod, error) {
 func (t *Tracker) save(pods []Pod) {
 	current := &stored{Pods: pods}
 	// An empty record would vouch for what has never been heard.
-	if reflect.DeepEqual(current, t.saved) || len(pods) == 0 && !t.remembers {
+	if t.readOnly || reflect.DeepEqual(current, t.saved) || len(pods) == 0 && !t.remembers {
 		return
 	}
 	if err := t.file(t.opts.Mode).Save(current); err != nil {

@@ -67,6 +67,9 @@ func (m *Monitor) Set(ready metav1.Condition, status *v1alpha1.GPUNodeStatus) {
 	m.last.Store(&pass{at: time.Now(), ready: ready, status: status})
 }
 
+// Ready returns what was last set.
+func (m *Monitor) Ready() metav1.Condition { return m.last.Load().ready }
+
 // Measure is a [grpc.UnaryServerInterceptor].
 func (m *Monitor) Measure(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	method, start := path.Base(info.FullMethod), time.Now()

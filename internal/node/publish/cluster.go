@@ -34,7 +34,8 @@ type Cluster struct {
 
 	nodes, gpuNodes, pods cache.Informer
 
-	desired atomic.Pointer[Publication]
+	desired  atomic.Pointer[Publication]
+	stopping atomic.Bool
 	// stale has a value when the API objects may differ from the publication.
 	stale chan struct{}
 }
@@ -140,8 +141,9 @@ func trimNode(object any) (any, error) {
 	return object, nil
 }
 
-// trimPod keeps a pod's identity, and what tells whether it is static, is
-// NVIDIA's agent, has been admitted or has claims, and its containers' IDs.
+// trimPod keeps a pod's identity, controller, claims and containers' IDs, the labels
+// that it requires, and what tells whether it is static, is NVIDIA's agent or has
+// been admitted.
 func trimPod(object any) (any, error) {
 	pod, ok := object.(*corev1.Pod)
 	if !ok {
@@ -150,6 +152,11 @@ func trimPod(object any) (any, error) {
 	trimmed := &corev1.Pod{Status: corev1.PodStatus{Phase: pod.Status.Phase, ExtendedResourceClaimStatus: pod.Status.ExtendedResourceClaimStatus}}
 	trimmed.Namespace, trimmed.Name, trimmed.UID, trimmed.ResourceVersion = pod.Namespace, pod.Name, pod.UID, pod.ResourceVersion
 	trimmed.Spec.ResourceClaims, trimmed.Status.StartTime = pod.Spec.ResourceClaims, pod.Status.StartTime
+	trimmed.OwnerReferences, trimmed.Status.ResourceClaimStatuses = pod.OwnerReferences, pod.Status.ResourceClaimStatuses
+	trimmed.Spec.NodeSelector = pod.Spec.NodeSelector
+	if affinity := pod.Spec.Affinity; affinity != nil {
+		trimmed.Spec.Affinity = &corev1.Affinity{NodeAffinity: affinity.NodeAffinity}
+	}
 	if mirror, ok := pod.Annotations[corev1.MirrorPodAnnotationKey]; ok {
 		trimmed.Annotations = map[string]string{corev1.MirrorPodAnnotationKey: mirror}
 	}

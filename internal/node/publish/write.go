@@ -9,6 +9,7 @@ import (
 	"reflect"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -53,6 +54,14 @@ func (c *Cluster) Publish(p *Publication) {
 	if !reflect.DeepEqual(c.desired.Swap(p), p) {
 		c.markStale()
 	}
+}
+
+// PublishStopping keeps the GPUNode from being ready from now on, whatever Publish
+// is given. It reports whether anything is being published.
+func (c *Cluster) PublishStopping() bool {
+	c.stopping.Store(true)
+	c.markStale()
+	return c.desired.Load() != nil
 }
 
 func (c *Cluster) markStale() {
@@ -110,7 +119,11 @@ func (c *Cluster) writeStatus(ctx context.Context, node *corev1.Node, p *Publica
 	}
 	status := p.Status.DeepCopy()
 	status.Conditions = slices.Clone(gpuNode.Status.Conditions)
-	meta.SetStatusCondition(&status.Conditions, p.Ready)
+	ready := p.Ready
+	if ready.Status == metav1.ConditionTrue && c.stopping.Load() {
+		ready.Status, ready.Reason, ready.Message = metav1.ConditionFalse, "Stopping", "the agent was told to stop"
+	}
+	meta.SetStatusCondition(&status.Conditions, ready)
 	if p.Isolated != nil {
 		meta.SetStatusCondition(&status.Conditions, *p.Isolated)
 	} else {
@@ -138,7 +151,7 @@ func (c *Cluster) writeLabels(ctx context.Context, node *corev1.Node, p *Publica
 		}
 		labels[gfd.LabelTimestamp] = stamp
 	}
-	if hasLabels(node, labels) && countAppliedLabels(node) == len(labels) {
+	if hasLabels(node, labels) && len(AppliedLabels(node)) == len(labels) {
 		return nil
 	}
 	// With the UID, the server cannot take this as a wish to create the Node.
@@ -158,9 +171,10 @@ func hasLabels(node *corev1.Node, labels map[string]string) bool {
 	return true
 }
 
-// countAppliedLabels reads the managed fields by hand: client-go's extractor
-// would keep the schema of every built-in type in memory.
-func countAppliedLabels(node *corev1.Node) int {
+// AppliedLabels lists the keys of the labels that an agent has put on the Node. It
+// reads the managed fields by hand: client-go's extractor would keep the schema of
+// every built-in type in memory.
+func AppliedLabels(node *corev1.Node) []string {
 	var applied struct {
 		Metadata struct {
 			Labels map[string]struct{} `json:"f:labels"`
@@ -168,8 +182,12 @@ func countAppliedLabels(node *corev1.Node) int {
 	}
 	for _, entry := range node.ManagedFields {
 		if entry.Manager == fieldManager && entry.FieldsV1 != nil && json.Unmarshal(entry.FieldsV1.GetRawBytes(), &applied) == nil {
-			return len(applied.Metadata.Labels)
+			var keys []string
+			for field := range applied.Metadata.Labels {
+				keys = append(keys, strings.TrimPrefix(field, "f:"))
+			}
+			return keys
 		}
 	}
-	return 0
+	return nil
 }

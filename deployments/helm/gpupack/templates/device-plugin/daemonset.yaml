@@ -1,4 +1,17 @@
 {{- include "gpupack.values.tidy" . }}
 {{- if .Values.devicePlugin.enabled }}
-{{- include "gpupack.agent.daemonSet" (dict "root" $ "component" "device-plugin" "updateStrategy" .Values.updateStrategy "kubeletDirs" (list "device-plugins")) }}
+{{- $strategy := default dict .Values.updateStrategy | deepCopy }}
+{{- $rolling := default dict $strategy.rollingUpdate }}
+{{- if .Values.devicePlugin.enableHostNetwork }}
+{{- if default 0 $rolling.maxSurge | toString | trimSuffix "%" | ne "0" }}
+{{- fail "updateStrategy.rollingUpdate.maxSurge must be 0 with devicePlugin.enableHostNetwork: two pods of a node cannot both have metricsPort" }}
+{{- end }}
+{{- else if and (default "RollingUpdate" $strategy.type | eq "RollingUpdate") (kindIs "invalid" $rolling.maxUnavailable) }}
+{{- /* The kubelet fails the GPU pods that arrive while a node has no plugin. */}}
+{{- $surge := kindIs "invalid" $rolling.maxSurge | ternary 1 $rolling.maxSurge }}
+{{- if toString $surge | trimSuffix "%" | ne "0" }}
+{{- $strategy = dict "type" "RollingUpdate" "rollingUpdate" (dict "maxSurge" $surge "maxUnavailable" 0) }}
+{{- end }}
+{{- end }}
+{{- include "gpupack.agent.daemonSet" (dict "root" $ "component" "device-plugin" "updateStrategy" $strategy "kubeletDirs" (list "device-plugins")) }}
 {{- end }}

@@ -1,0 +1,108 @@
+package deviceplugin
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/fsnotify/fsnotify"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/util/flowcontrol"
+	"k8s.io/klog/v2"
+)
+
+// The kubelet fails the GPU pods that it admits while no plugin is registered. So
+// the plugin registers again at once, from what it last offered, and does not wait
+// for a pass, which may be waiting for NVML.
+const (
+	// rejoinInterval lets the kubelet finish with a closed stream, or begin to listen.
+	rejoinInterval = 10 * time.Millisecond
+	// rejoinPatience is how long a new kubelet is tried. The passes try on after that.
+	rejoinPatience = time.Second
+	// A kubelet that keeps hanging up is answered only so often.
+	rejoinQPS, rejoinBurst = 1, 5
+)
+
+func (s *endpointSet) hungUp() {
+	select {
+	case s.hangUps <- struct{}{}:
+	default:
+	}
+}
+
+// watchKubelet starts to follow the kubelet, and reports whether it sees new sockets.
+func (s *endpointSet) watchKubelet(ctx context.Context) bool {
+	var events <-chan fsnotify.Event
+	watcher, err := watchFolder(ctx, s.dir)
+	if err == nil {
+		events = watcher.Events
+	} else {
+		klog.FromContext(ctx).Error(err, "Cannot watch the kubelet's socket; polling will find a new one")
+	}
+	go s.follow(ctx, events)
+	return err == nil
+}
+
+// watchFolder returns a watcher that lasts as long as the context.
+func watchFolder(ctx context.Context, dir string) (*fsnotify.Watcher, error) {
+	if err := os.MkdirAll(dir, 0o750); err != nil {
+		return nil, err
+	}
+	watcher, err := fsnotify.NewWatcher()
+	if err != nil {
+		return nil, err
+	}
+	if err := watcher.Add(dir); err != nil {
+		return nil, errors.Join(err, watcher.Close())
+	}
+	context.AfterFunc(ctx, func() { _ = watcher.Close() })
+	go func() {
+		for err := range watcher.Errors {
+			klog.FromContext(ctx).Error(err, "May have missed a new socket of the kubelet")
+		}
+	}()
+	return watcher, nil
+}
+
+func (s *endpointSet) follow(ctx context.Context, events <-chan fsnotify.Event) {
+	limiter := flowcontrol.NewTokenBucketRateLimiter(rejoinQPS, rejoinBurst)
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-s.hangUps:
+			// A kubelet before 1.37 hangs up on us when an earlier endpoint of the resource closes.
+			if limiter.TryAccept() {
+				time.Sleep(rejoinInterval)
+				s.rejoin(ctx)
+			}
+			s.wake()
+		case event := <-events:
+			if event.Has(fsnotify.Create) && filepath.Ext(event.Name) == ".sock" {
+				s.socketAppeared(ctx, event.Name)
+			}
+		}
+	}
+}
+
+func (s *endpointSet) socketAppeared(ctx context.Context, path string) {
+	s.mutex.Lock()
+	s.superseded = s.superseded || s.suspended
+	s.mutex.Unlock()
+	if path == filepath.Clean(s.kubeletSocket) {
+		// The next pass reports a failure.
+		_ = wait.PollUntilContextTimeout(ctx, rejoinInterval, rejoinPatience, true, func(context.Context) (bool, error) {
+			return s.rejoin(ctx), nil
+		})
+		s.wake()
+	}
+}
+
+// rejoin mends the endpoints, and reports whether nothing is left to do.
+func (s *endpointSet) rejoin(ctx context.Context) bool {
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	return s.suspended || s.reconcile(ctx) == nil
+}

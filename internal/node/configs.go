@@ -1,0 +1,95 @@
+package node
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"path/filepath"
+
+	"k8s.io/klog/v2"
+
+	"github.com/gpupack/gpupack/internal/config"
+	"github.com/gpupack/gpupack/internal/node/record"
+)
+
+// storedConfig is the last config file that was good. It is a stored format.
+type storedConfig struct {
+	// Content is the file as it was, in whatever encoding, and empty if there was none.
+	Content []byte `json:"content"`
+}
+
+// configStore keeps the last good config, in memory and on the node.
+type configStore struct {
+	source *config.Source
+	file   record.File[*storedConfig]
+
+	// current is the config to serve with, and err what is wrong with a later one.
+	current *config.Config
+	err     error
+	// good is the last config that was found to fit the machine.
+	good *config.Config
+}
+
+func newConfigStore(source *config.Source, stateDir string) *configStore {
+	return &configStore{source: source, file: record.File[*storedConfig]{Path: filepath.Join(stateDir, "config.json"), Version: 1}}
+}
+
+// load reads the config that the label names. Check is nil while the machine is
+// not known. The error is about the stored copy.
+func (s *configStore) load(label string, check func(*config.Config) error) (storeErr error) {
+	var loaded *config.Config
+	loaded, s.err = s.source.Load(label)
+	if s.err == nil && loaded != s.good && check != nil {
+		if s.err = check(loaded); s.err == nil {
+			s.good, storeErr = loaded, s.save(s.source.Content())
+		}
+	}
+	if s.err == nil {
+		s.current = loaded
+		return storeErr
+	}
+	if s.good == nil {
+		s.good, storeErr = s.restore()
+	}
+	if s.good != nil {
+		s.current = s.good
+	}
+	return storeErr
+}
+
+func (s *configStore) save(content []byte) error {
+	// Whatever cannot be loaded is replaced.
+	if stored, _ := s.file.Load(); stored != nil && bytes.Equal(stored.Content, content) {
+		return nil
+	}
+	if err := s.file.Save(&storedConfig{Content: content}); err != nil {
+		return fmt.Errorf("store the last good config: %w", err)
+	}
+	return nil
+}
+
+// restore returns nil if nothing is stored. Today's flags apply to what is.
+func (s *configStore) restore() (*config.Config, error) {
+	stored, err := s.file.Load()
+	if stored == nil {
+		return nil, err
+	}
+	cfg, err := s.source.Parse(stored.Content)
+	if err != nil {
+		return nil, fmt.Errorf("the last good config, in %s: %w", s.file.Path, err)
+	}
+	return cfg, nil
+}
+
+func (a *agent) loadConfig(ctx context.Context) {
+	var check func(*config.Config) error
+	if machine := a.inventory.verdict.Machine; machine != nil {
+		check = func(cfg *config.Config) error { return a.service.CheckConfig(cfg, machine) }
+	}
+	before, label := a.configs.current, a.instructions.current.Config
+	a.notices.warn(ctx, "ConfigRecordFailed", a.configs.load(label, check))
+	a.notices.warn(ctx, "InvalidConfig", a.configs.err)
+	if a.configs.current != before {
+		klog.FromContext(ctx).Info("Config loaded", "label", label, "lastGood", a.configs.err != nil)
+	}
+}

@@ -1,0 +1,89 @@
+package node
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"k8s.io/klog/v2"
+
+	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/config"
+)
+
+// noticePeriod is how long the GPUNode says that the node takes no pod before the
+// kubelet is told. The kubelet fails for good a pod that was being bound meanwhile.
+const noticePeriod = 3 * time.Second
+
+// orders is all by which an operator can take devices off a node.
+type orders struct {
+	config *config.Config
+	spec   v1alpha1.GPUNodeSpec
+	// next is the agent that the node should go to, if that is not this one.
+	next v1alpha1.Mode
+}
+
+// withdrawal says why a change to the wanted orders may take away a device that a
+// scheduler has just counted on, or is nil if it cannot.
+func (o *orders) withdrawal(wanted *orders) *Problem {
+	newlyCordoned := func(g v1alpha1.GPUSpec) bool {
+		return g.Cordoned && !slices.ContainsFunc(o.spec.GPUs, func(old v1alpha1.GPUSpec) bool {
+			return old.Cordoned && strings.EqualFold(old.UUID, g.UUID)
+		})
+	}
+	const waiting = "waiting for pods that are being bound"
+	switch {
+	case o.next == "" && wanted.next == v1alpha1.ModeDRA:
+		// The other way needs no notice: a draining DRA driver prepares what was allocated.
+		return &Problem{Reason: reasonDraining, Message: "handing over to " + string(wanted.next) + ": " + waiting}
+	case wanted.spec.ReleaseDriver && !o.spec.ReleaseDriver:
+		return &Problem{Reason: "Reconfiguring", Message: "about to release the driver: " + waiting}
+	case slices.ContainsFunc(wanted.spec.GPUs, newlyCordoned):
+		return &Problem{Reason: "Reconfiguring", Message: "about to cordon a GPU: " + waiting}
+	case wanted.config != o.config:
+		return &Problem{Reason: "Reconfiguring", Message: "about to change the config: " + waiting}
+	}
+	return nil
+}
+
+// orderBook puts orders in force, after a notice if they withdraw devices. The old
+// ones hold whole meanwhile, so a GPUNode never shows a GPU as withdrawn that the
+// kubelet can still hand out. Faults do not come this way, and so wait for nothing.
+type orderBook struct {
+	inForce orders
+	// notice is why the GPUNode is not ready until due, if that is so.
+	notice *Problem
+	due    time.Time
+}
+
+// update takes the latest orders. Offering is whether a scheduler may be binding pods to the node.
+func (b *orderBook) update(wanted orders, offering bool, now time.Time) {
+	notice := b.inForce.withdrawal(&wanted)
+	if notice != nil && b.notice == nil && offering {
+		b.due = now.Add(noticePeriod)
+	}
+	if b.notice = notice; notice == nil || !now.Before(b.due) {
+		*b = orderBook{inForce: wanted}
+	}
+}
+
+// takeOrders brings the order book up to date.
+func (a *agent) takeOrders(next v1alpha1.Mode) {
+	a.orders.update(orders{config: a.configs.current, spec: a.instructions.current.Spec, next: next}, a.offering, time.Now())
+	if a.orders.notice != nil {
+		time.AfterFunc(time.Until(a.orders.due), a.wake)
+	}
+}
+
+// giveNotice tells schedulers that the process is ending, and waits while it goes on serving.
+func (a *agent) giveNotice(ctx context.Context) {
+	if a.cluster == nil || !a.cluster.PublishStopping() {
+		return
+	}
+	klog.FromContext(ctx).Info("Stopping, once the pods that are being bound have arrived", "wait", noticePeriod)
+	select {
+	case <-ctx.Done():
+	case <-time.After(noticePeriod):
+	}
+}

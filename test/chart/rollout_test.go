@@ -1,0 +1,29 @@
+package chart
+
+import (
+	"encoding/json"
+	"testing"
+
+	appsv1 "k8s.io/api/apps/v1"
+)
+
+func TestPluginSurgesUnlessToldOtherwise(t *testing.T) {
+	t.Parallel()
+	const surge = `{"type":"RollingUpdate","rollingUpdate":{"maxUnavailable":0,"maxSurge":1}}`
+	for values, want := range map[string]string{
+		"":                     surge,
+		"updateStrategy: null": surge,
+		"updateStrategy: {rollingUpdate: {maxSurge: 10%}}":     `{"type":"RollingUpdate","rollingUpdate":{"maxUnavailable":0,"maxSurge":"10%"}}`,
+		"updateStrategy: {rollingUpdate: {maxSurge: 0}}":       `{"type":"RollingUpdate","rollingUpdate":{"maxSurge":0}}`,
+		"updateStrategy: {rollingUpdate: {maxUnavailable: 2}}": `{"type":"RollingUpdate","rollingUpdate":{"maxUnavailable":2}}`,
+		"updateStrategy: {type: OnDelete}":                     `{"type":"OnDelete"}`,
+		"devicePlugin: {enableHostNetwork: true}":              `{"type":"RollingUpdate"}`,
+	} {
+		var set appsv1.DaemonSet
+		convert(t, render(t, values).find("DaemonSet", "gpupack-"+devicePlugin), &set)
+		if got, err := json.Marshal(set.Spec.UpdateStrategy); err != nil || string(got) != want {
+			t.Errorf("%q gives %s and %v, want %s", values, got, err, want)
+		}
+	}
+	wantRefusal(t, "{devicePlugin: {enableHostNetwork: true}, updateStrategy: {rollingUpdate: {maxSurge: 1}}}", "maxSurge must be 0")
+}
