@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"iter"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -57,25 +58,25 @@ func (n *Node) claimedBy(owner types.UID, objects Objects) allocator.Set {
 	return gpus
 }
 
-// AllocatedGPUs lists our driver's devices in those of a pod's claims that are allocated.
-func AllocatedGPUs(pod *corev1.Pod, objects Objects) []*resourceapi.DeviceRequestAllocationResult {
-	var results []*resourceapi.DeviceRequestAllocationResult
-	for i := range pod.Spec.ResourceClaims {
-		name, _, err := resourceclaim.Name(pod, &pod.Spec.ResourceClaims[i])
-		if err != nil || name == nil {
-			continue
-		}
-		claim := objects.Claim(pod.Namespace, *name)
-		if claim == nil || claim.Status.Allocation == nil {
-			continue
-		}
-		for j := range claim.Status.Allocation.Devices.Results {
-			if result := &claim.Status.Allocation.Devices.Results[j]; result.Driver == schema.DriverName {
-				results = append(results, result)
+// AllocatedGPUs yields our driver's devices in those of a pod's claims that are allocated.
+func AllocatedGPUs(pod *corev1.Pod, objects Objects) iter.Seq2[*resourceapi.ResourceClaim, *resourceapi.DeviceRequestAllocationResult] {
+	return func(yield func(*resourceapi.ResourceClaim, *resourceapi.DeviceRequestAllocationResult) bool) {
+		for i := range pod.Spec.ResourceClaims {
+			name, _, err := resourceclaim.Name(pod, &pod.Spec.ResourceClaims[i])
+			if err != nil || name == nil {
+				continue
+			}
+			claim := objects.Claim(pod.Namespace, *name)
+			if claim == nil || claim.Status.Allocation == nil {
+				continue
+			}
+			for j := range claim.Status.Allocation.Devices.Results {
+				if result := &claim.Status.Allocation.Devices.Results[j]; result.Driver == schema.DriverName && !yield(claim, result) {
+					return
+				}
 			}
 		}
 	}
-	return results
 }
 
 // InUse reports whether pods hold any of the node's GPUs, or a part of one.

@@ -50,8 +50,8 @@ func (p *packPlugin) PreFilter(ctx context.Context, state fwk.CycleState, pod *c
 	if err := c.demand.Fault(); err != nil {
 		return nil, fwk.NewStatus(fwk.UnschedulableAndUnresolvable, err.Error())
 	}
-	if p.view.hasClaimOnWithdrawnGPU(pod) {
-		return nil, fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonClaimWithdrawn)
+	if refusal := p.joinRefusal(pod); refusal != "" {
+		return nil, fwk.NewStatus(fwk.UnschedulableAndUnresolvable, refusal)
 	}
 	c.domainLabels = p.domainLabels
 	state.Write(cycleKey, c)

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -178,6 +179,15 @@ func (c paperCluster) claimOnWithdrawnGPU() {
 	c.Must(c.Client.Status().Update(c.t.Context(), claim))
 	c.WaitBound("replacement")
 	c.wantDevices("withdrawn", "withdrawn/gpu-1")
+
+	// No kubelet starts the pod, so its eviction looks like that of an overbooked one.
+	eviction := &policyv1.Eviction{ObjectMeta: metav1.ObjectMeta{Namespace: apicluster.Namespace, Name: "replacement"}}
+	c.Must(c.Kube.CoreV1().Pods(apicluster.Namespace).EvictV1(c.t.Context(), eviction))
+	c.wantPending("another of its pods could not start", "third", lab.Claim("withdrawn"))
+	c.remove("replacement")
+	claim = &resourceapi.ResourceClaim{ObjectMeta: metav1.ObjectMeta{Namespace: apicluster.Namespace, Name: "withdrawn"}}
+	c.patchStatus(claim, `{"reservedFor": null}`)
+	c.WaitBound("third")
 }
 
 // If "single" reached the kubelet first, it could take a GPU of the pair.
