@@ -96,6 +96,10 @@ const (
 	// ReasonAgentNotRunning is written by the scheduler's leader, for an agent
 	// that ended without saying so.
 	ReasonAgentNotRunning = "AgentNotRunning"
+	// ReasonStopping is an agent's last word.
+	ReasonStopping = "Stopping"
+	// ReasonDriverReleased says that the agent has done as spec.releaseDriver asks.
+	ReasonDriverReleased = "DriverReleased"
 	// ReasonNVIDIAAgentServing says that NVIDIA's agent hands out the GPUs.
 	ReasonNVIDIAAgentServing = "NVIDIAAgentServing"
 )

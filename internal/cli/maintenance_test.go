@@ -128,7 +128,7 @@ Nothing was changed. Add --yes to drain.
 
 // The kubelet and the slices go on offering the GPUs for a while.
 func TestANodeWhoseAgentHasLeftIsUnserved(t *testing.T) {
-	for _, reason := range []string{"Stopping", v1alpha1.ReasonAgentNotRunning} {
+	for _, reason := range []string{v1alpha1.ReasonStopping, v1alpha1.ReasonAgentNotRunning} {
 		for _, mode := range []v1alpha1.Mode{v1alpha1.ModeDevicePlugin, v1alpha1.ModeDRA} {
 			t.Run(reason+" "+string(mode), func(t *testing.T) {
 				s := newServer(t)

@@ -12,6 +12,8 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 	"k8s.io/utils/clock"
 
@@ -53,6 +55,8 @@ type plugin struct {
 	// waits for NVML.
 	catalog   atomic.Pointer[catalog]
 	endpoints *endpointSet
+
+	warnedOfRepeats sets.Set[types.UID]
 }
 
 func newPlugin(env node.Environment) *plugin {
@@ -68,7 +72,10 @@ func newPlugin(env node.Environment) *plugin {
 		endpoints:     map[corev1.ResourceName]*endpoint{},
 		retiring:      map[*endpoint]time.Time{},
 		newServer: func(name corev1.ResourceName, guarded bool) *server {
-			return &server{resource: name, catalog: &p.catalog, guard: p.guard, guarded: guarded, wake: env.Wake, hungUp: p.endpoints.hungUp}
+			return &server{
+				resource: name, catalog: &p.catalog, guard: p.guard, guarded: guarded,
+				apiPods: env.APIPods, wake: env.Wake, hungUp: p.endpoints.hungUp,
+			}
 		},
 	}
 	p.catalog.Store(&catalog{})
@@ -110,6 +117,7 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 	p.guard.resume()
 	unregistered := p.endpoints.serve(ctx, p.wanted(current, state))
 
+	p.warnOfRepeats(state.Pods)
 	report := node.Report{Devices: current.uses(state.Pods)}
 	if !offering {
 		if unregistered != nil {

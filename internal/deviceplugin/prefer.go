@@ -13,12 +13,12 @@ import (
 
 // prefer leaves out devices that are gone or withdrawn since the kubelet last
 // heard, and those that it wrongly takes for free, unless it insists on them.
-func (c *catalog) prefer(name corev1.ResourceName, request *pluginapi.ContainerPreferredAllocationRequest, pods []holders.Pod) []string {
+func (c *catalog) prefer(name corev1.ResourceName, request *pluginapi.ContainerPreferredAllocationRequest, pods []holders.Pod, avoid allocator.Set) []string {
 	r := c.resources[name]
 	if r == nil {
 		return request.GetMustIncludeDeviceIDs()
 	}
-	preference := allocator.Preference{Size: int(request.GetAllocationSize())}
+	preference := allocator.Preference{Size: int(request.GetAllocationSize()), Avoid: avoid}
 	if c.config.Flags.Plugin.SharedPolicy == v1alpha1.SharedPacked {
 		preference.Sharing = allocator.Packed
 	}

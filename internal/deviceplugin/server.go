@@ -25,6 +25,7 @@ type server struct {
 	resource corev1.ResourceName
 	catalog  *atomic.Pointer[catalog]
 	guard    *guard
+	apiPods  func(context.Context) (pods []corev1.Pod, known bool)
 	// guarded has the kubelet ask before it starts a container. The kubelet reads
 	// this once, when it connects.
 	guarded bool
@@ -76,10 +77,11 @@ func (s *server) ListAndWatch(_ *pluginapi.Empty, stream grpc.ServerStreamingSer
 func (s *server) GetPreferredAllocation(ctx context.Context, request *pluginapi.PreferredAllocationRequest) (*pluginapi.PreferredAllocationResponse, error) {
 	current := s.catalog.Load()
 	pods, _ := s.guard.holders.Current(ctx) // With an error, these are the last known.
+	avoid := s.gpusOfReplicas(ctx, current.resources[s.resource], pods)
 	response := &pluginapi.PreferredAllocationResponse{}
 	for _, container := range request.GetContainerRequests() {
 		response.ContainerResponses = append(response.ContainerResponses,
-			&pluginapi.ContainerPreferredAllocationResponse{DeviceIDs: current.prefer(s.resource, container, pods)})
+			&pluginapi.ContainerPreferredAllocationResponse{DeviceIDs: current.prefer(s.resource, container, pods, avoid)})
 	}
 	return response, nil
 }

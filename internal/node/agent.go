@@ -217,7 +217,7 @@ func (a *agent) readHardware(ctx context.Context) (*Problem, error) {
 	first := !a.triedDriver
 	a.triedDriver = true
 	if spec.ReleaseDriver {
-		return &Problem{Reason: "DriverReleased", Message: "NVML is closed, as the GPUNode's spec.releaseDriver asks"}, nil
+		return &Problem{Reason: v1alpha1.ReasonDriverReleased, Message: "NVML is closed, as the GPUNode's spec.releaseDriver asks"}, nil
 	}
 	err := a.inventory.refresh(ctx, cfg, spec.GPUs, func(err error) { a.notices.warn(ctx, "HealthRecordFailed", err) })
 	noGPUs := errors.Is(err, nvml.ErrNoDriver) && a.inventory.verdict.Machine == nil && !a.inventory.client.Load().HasGPUs()

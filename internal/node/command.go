@@ -1,6 +1,7 @@
 package node
 
 import (
+	"context"
 	"os/signal"
 	"syscall"
 
@@ -52,6 +53,8 @@ type Environment struct {
 	Measure grpc.UnaryServerInterceptor
 	// Holders tells, at any moment, which pods hold GPUs.
 	Holders *holders.Tracker
+	// APIPods returns the node's pods from a cache, and whether that is filled.
+	APIPods func(context.Context) (pods []corev1.Pod, known bool)
 }
 
 // NewCommand returns an agent's command line.

@@ -30,15 +30,9 @@ func (a *agent) modeLabel(ctx context.Context, node *corev1.Node) v1alpha1.Mode 
 		}
 		return ""
 	}
-	var err error
-	mode := v1alpha1.Mode(node.Labels[schema.LabelMode])
-	switch mode {
-	case "":
-		mode = v1alpha1.ModeDevicePlugin
-	case v1alpha1.ModeDevicePlugin, v1alpha1.ModeDRA:
-	default:
-		err = fmt.Errorf("label %s is %q, not %q or %q; the node keeps its owner", schema.LabelMode, mode, v1alpha1.ModeDevicePlugin, v1alpha1.ModeDRA)
-		mode = ""
+	mode, err := schema.ModeOf(node)
+	if err != nil {
+		err = fmt.Errorf("%w; the node keeps its owner", err)
 	}
 	a.notices.warn(ctx, "InvalidMode", err)
 	return mode

@@ -123,6 +123,7 @@ func (a *agent) connect(ctx context.Context, program *Program) error {
 		BootID:      a.inventory.bootID,
 		Measure:     a.monitor.Measure,
 		Holders:     a.holders,
+		APIPods:     a.apiPods,
 	})
 	return err
 }

@@ -1,8 +1,8 @@
 // Package scorer turns kube-scheduler into topo-scorer. It adds four things.
 //
 // The GPUPack plugin ranks the nodes for a pod by what the allocator would give
-// it on each, and keeps a pod that needs NVLink off nodes that have no linked
-// set for it.
+// it on each, with a service's replicas apart. It keeps a pod off nodes that would
+// fail it, and one that needs NVLink off those that have no linked set for it.
 //
 // The GPUPackJobs plugin keeps the pods of a PodGroup or Job in one domain.
 //

@@ -14,7 +14,7 @@ func (n *Node) ReleaseDriver(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := n.await(ctx, func() bool { return n.readiness().Reason == reasonDriverReleased }); err != nil {
+	if err := n.await(ctx, func() bool { return n.readiness().Reason == v1alpha1.ReasonDriverReleased }); err != nil {
 		return err
 	}
 	n.report("driver", already(before.Spec.ReleaseDriver, "released"))

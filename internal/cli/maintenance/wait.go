@@ -17,12 +17,6 @@ import (
 
 const agentPollInterval = 250 * time.Millisecond
 
-// These are reasons that an agent gives in the Ready condition.
-const (
-	reasonDriverReleased = "DriverReleased"
-	reasonStopping       = "Stopping"
-)
-
 // await waits until a running agent's status shows that it has acted on the spec.
 // The wait outlasts a restart of the agent or of the API server.
 func (n *Node) await(ctx context.Context, acted func() bool) error {
@@ -45,7 +39,7 @@ func (n *Node) await(ctx context.Context, acted func() bool) error {
 			}
 		case acted():
 			return true, nil
-		case n.object.Spec.ReleaseDriver && n.readiness().Reason == reasonDriverReleased:
+		case n.object.Spec.ReleaseDriver && n.readiness().Reason == v1alpha1.ReasonDriverReleased:
 			return false, errors.New("the spec is written, but the agent acts on it only when it has the driver again:\n  " +
 				n.Kubectl.ReleaseDriver(n.name, false))
 		default:
@@ -62,7 +56,7 @@ func (n *Node) await(ctx context.Context, acted func() bool) error {
 // agentRuns believes the GPUNode if the agent's pod cannot be read.
 func (n *Node) agentRuns(ctx context.Context) bool {
 	agent := n.object.Status.Agent
-	if reason := n.readiness().Reason; reason == v1alpha1.ReasonAgentNotRunning || reason == reasonStopping {
+	if reason := n.readiness().Reason; reason == v1alpha1.ReasonAgentNotRunning || reason == v1alpha1.ReasonStopping {
 		return false
 	}
 	if agent == nil || agent.ContainerID == "" {

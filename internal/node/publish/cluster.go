@@ -6,6 +6,7 @@ package publish
 import (
 	"context"
 	"fmt"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,6 +24,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/schema"
 )
 
 // Cluster is the API server as one node's agent sees it.
@@ -141,9 +143,9 @@ func trimNode(object any) (any, error) {
 	return object, nil
 }
 
-// trimPod keeps a pod's identity, controller, claims and containers' IDs, the labels
-// that it requires, and what tells whether it is static, is NVIDIA's agent or has
-// been admitted.
+// trimPod keeps a pod's identity, controller, claims, GPU limits and containers' IDs,
+// the labels that it requires, and what tells whether it is static, is NVIDIA's
+// agent or has been admitted.
 func trimPod(object any) (any, error) {
 	pod, ok := object.(*corev1.Pod)
 	if !ok {
@@ -165,12 +167,26 @@ func trimPod(object any) (any, error) {
 			trimmed.Spec.Volumes = append(trimmed.Spec.Volumes, volume)
 		}
 	}
-	for _, container := range pod.Spec.Containers {
-		trimmed.Spec.Containers = append(trimmed.Spec.Containers, corev1.Container{Name: container.Name})
-	}
+	trimmed.DeletionTimestamp = pod.DeletionTimestamp
+	trimmed.Spec.InitContainers, trimmed.Spec.Containers = trimContainers(pod.Spec.InitContainers), trimContainers(pod.Spec.Containers)
 	for _, status := range pod.Status.ContainerStatuses {
 		trimmed.Status.ContainerStatuses = append(trimmed.Status.ContainerStatuses,
 			corev1.ContainerStatus{Name: status.Name, ContainerID: status.ContainerID})
 	}
 	return trimmed, nil
+}
+
+// trimContainers keeps their names, and the limits of those that have one of NVIDIA's.
+func trimContainers(containers []corev1.Container) []corev1.Container {
+	var trimmed []corev1.Container
+	for i := range containers {
+		kept := corev1.Container{Name: containers[i].Name}
+		for name := range containers[i].Resources.Limits {
+			if strings.HasPrefix(string(name), schema.ResourcePrefix) {
+				kept.Resources.Limits = containers[i].Resources.Limits
+			}
+		}
+		trimmed = append(trimmed, kept)
+	}
+	return trimmed
 }

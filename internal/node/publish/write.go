@@ -121,7 +121,7 @@ func (c *Cluster) writeStatus(ctx context.Context, node *corev1.Node, p *Publica
 	status.Conditions = slices.Clone(gpuNode.Status.Conditions)
 	ready := p.Ready
 	if ready.Status == metav1.ConditionTrue && c.stopping.Load() {
-		ready.Status, ready.Reason, ready.Message = metav1.ConditionFalse, "Stopping", "the agent was told to stop"
+		ready.Status, ready.Reason, ready.Message = metav1.ConditionFalse, v1alpha1.ReasonStopping, "the agent was told to stop"
 	}
 	meta.SetStatusCondition(&status.Conditions, ready)
 	if p.Isolated != nil {

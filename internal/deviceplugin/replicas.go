@@ -1,0 +1,98 @@
+package deviceplugin
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/resourceversion"
+	"k8s.io/apimachinery/pkg/util/wait"
+
+	"github.com/gpupack/gpupack/internal/node/holders"
+	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/pkg/allocator"
+)
+
+// The kubelet and the agent hear of a pod at about the same time. The wait for the
+// agent's watch holds up the kubelet, so it is short.
+const (
+	arrivalInterval = 5 * time.Millisecond
+	arrivalPatience = 100 * time.Millisecond
+)
+
+// gpusOfReplicas returns the GPUs on which the pod that is being admitted has fellow
+// replicas, of a resource whose devices are parts of GPUs.
+//
+// The kubelet does not say which pod it asks for. That is taken to be the first bound
+// of those that still lack the resource. A wrong guess costs only the preference.
+func (s *server) gpusOfReplicas(ctx context.Context, r *resource, held []holders.Pod) allocator.Set {
+	if r == nil {
+		return 0
+	}
+	pods, _ := s.apiPods(ctx) // None while they are unknown.
+	byOwner := r.partlyHeldByOwner(pods, held)
+	if len(byOwner) == 0 {
+		return 0
+	}
+	var arriving *corev1.Pod
+	// With no pod found in time, nothing is avoided.
+	_ = wait.PollUntilContextTimeout(ctx, arrivalInterval, arrivalPatience, true, func(ctx context.Context) (bool, error) {
+		pods, _ := s.apiPods(ctx)
+		arriving = firstArrival(pods, held, s.resource)
+		return arriving != nil, nil
+	})
+	if arriving == nil {
+		return 0
+	}
+	return byOwner[schema.ReplicaOwner(arriving)]
+}
+
+// partlyHeldByOwner returns the GPUs of which each ReplicaSet or StatefulSet has a part.
+func (r *resource) partlyHeldByOwner(pods []corev1.Pod, held []holders.Pod) map[types.UID]allocator.Set {
+	owners := map[types.UID]types.UID{}
+	for i := range pods {
+		owners[pods[i].UID] = schema.ReplicaOwner(&pods[i])
+	}
+	byOwner := map[types.UID]allocator.Set{}
+	for _, h := range heldDevices(held) {
+		_, isReplica := splitID(h.id)
+		device, offered := r.byID[h.id]
+		if owner := owners[h.pod.ObjectUID]; owner != "" && offered && (isReplica || device.at.Instance != allocator.WholeGPU) {
+			byOwner[owner] |= allocator.SetOf(device.at.GPU)
+		}
+	}
+	return byOwner
+}
+
+func firstArrival(pods []corev1.Pod, held []holders.Pod, name corev1.ResourceName) *corev1.Pod {
+	var first *corev1.Pod
+	for i := range pods {
+		if pod := &pods[i]; lacks(pod, held, name) && (first == nil || changedBefore(pod, first)) {
+			first = pod
+		}
+	}
+	return first
+}
+
+// lacks reports whether the kubelet has yet to give the resource to a container of a new pod.
+func lacks(pod *corev1.Pod, held []holders.Pod, name corev1.ResourceName) bool {
+	if pod.Status.StartTime != nil || pod.Status.Phase != corev1.PodPending || pod.DeletionTimestamp != nil {
+		return false
+	}
+	var given []holders.Device
+	if i := slices.IndexFunc(held, func(h holders.Pod) bool { return h.ObjectUID == pod.UID }); i >= 0 {
+		given = held[i].Devices
+	}
+	return slices.ContainsFunc(slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers), func(c corev1.Container) bool {
+		limit := c.Resources.Limits[name]
+		return !limit.IsZero() && !slices.ContainsFunc(given, func(d holders.Device) bool { return d.Container == c.Name && d.Resource == name })
+	})
+}
+
+// changedBefore orders pods that are not yet admitted, whose last change is their binding.
+func changedBefore(a, b *corev1.Pod) bool {
+	order, err := resourceversion.CompareResourceVersion(a.ResourceVersion, b.ResourceVersion)
+	return err == nil && order < 0
+}
