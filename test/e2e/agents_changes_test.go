@@ -18,6 +18,19 @@ import (
 	"github.com/gpupack/gpupack/test/lab"
 )
 
+func admitted(pod *corev1.Pod) bool {
+	return pod.Status.Phase != corev1.PodFailed && len(pod.Status.ContainerStatuses) > 0
+}
+
+// needsConfigMap keeps a pod from starting until the ConfigMap exists.
+func needsConfigMap(name string) lab.PodOption {
+	return func(pod *corev1.Pod) {
+		source := &corev1.ConfigMapVolumeSource{LocalObjectReference: corev1.LocalObjectReference{Name: name}}
+		pod.Spec.Volumes = []corev1.Volume{{Name: name, VolumeSource: corev1.VolumeSource{ConfigMap: source}}}
+		pod.Spec.Containers[0].VolumeMounts = []corev1.VolumeMount{{Name: name, MountPath: "/" + name}}
+	}
+}
+
 // A scheduler may have chosen the node just before its GPUNode said no.
 func TestPodBeingBoundOutlivesAWithdrawal(t *testing.T) {
 	t.Parallel()
@@ -40,6 +53,7 @@ func TestPodBeingBoundOutlivesAWithdrawal(t *testing.T) {
 				e.useConfig("")
 				draEnv{e.nodeEnv}.setMode("")
 				e.DeletePods(tc.name)
+				e.waitOffers(schema.ResourceGPU, 1)
 				e.Must(e.node.WaitOffered(t.Context()))
 			}()
 			agent := e.agent()
@@ -50,9 +64,7 @@ func TestPodBeingBoundOutlivesAWithdrawal(t *testing.T) {
 					g.Fault != nil || g.Resource != string(schema.ResourceGPU) || !agent.Running()
 			})
 			e.Create(lab.NewPod(tc.name, lab.GPUs(1), func(pod *corev1.Pod) { pod.Spec.NodeName = e.node.Name }))
-			e.WaitPod(tc.name, "admitted", func(pod *corev1.Pod) bool {
-				return pod.Status.Phase != corev1.PodFailed && len(pod.Status.ContainerStatuses) > 0
-			})
+			e.WaitPod(tc.name, "admitted", admitted)
 			e.waitOffers(schema.ResourceGPU, 0)
 		})
 	}
@@ -77,16 +89,9 @@ func TestConfigChangeSparesRunningPods(t *testing.T) {
 	e.useConfig("time-sliced")
 	e.waitOffers(schema.ResourceGPU, 4)
 	e.waitEvent(e.node.Name, "GPUWithheld", "HeldUnderOldConfig", e.Namespace+"/initializing")
-	e.waitLabels(map[string]string{"gpu.replicas": "4"})
+	e.waitLabels(map[string]string{"gpu.replicas": "4", "gpu.product": "NVIDIA-L40S"})
 	e.Must(e.node.RestartKubelet(t.Context()))
 	e.Run("next")
-	if pod := e.Pod("picky"); pod.Status.Phase != corev1.PodRunning {
-		t.Fatalf("after a restart of the kubelet, the pod that requires the old label is %s", lab.Describe(pod))
-	}
-	e.wantUndisturbed(picky)
-	e.waitEvent(e.node.Name, "LabelHeldBack", "nvidia.com/gpu.product", e.Namespace+"/picky")
-	e.DeletePods("picky")
-	e.waitLabels(map[string]string{"gpu.product": "NVIDIA-L40S-SHARED"})
 
 	e.setSpec(fmt.Sprintf(`{"gpus": [{"uuid": %q, "cordoned": true}]}`, "GPU-"+e.Namespace))
 	e.Eventually("an Event on the Node and one on the GPUNode", func(ctx context.Context) error {
@@ -99,17 +104,21 @@ func TestConfigChangeSparesRunningPods(t *testing.T) {
 		}
 		return nil
 	})
+
+	if pod := e.Pod("picky"); pod.Status.Phase != corev1.PodRunning {
+		t.Fatalf("after a restart of the kubelet, the pod that requires the old label is %s", lab.Describe(pod))
+	}
+	e.wantUndisturbed(picky)
+	e.waitEvent(e.node.Name, "LabelHeldBack", "nvidia.com/gpu.product", e.Namespace+"/picky")
+	e.DeletePods("picky")
+	e.waitLabels(map[string]string{"gpu.product": "NVIDIA-L40S-SHARED"})
 }
 
 func TestDrainingDriverWaitsForBoundPods(t *testing.T) {
 	t.Parallel()
 	e := newDRAEnv(t, "model: T4\ncount: 1\n")
 	// The kubelet prepares no claim until the pod's volumes are there.
-	e.submit("slow", draGPU(), func(pod *corev1.Pod) {
-		source := &corev1.ConfigMapVolumeSource{LocalObjectReference: corev1.LocalObjectReference{Name: "late"}}
-		pod.Spec.Volumes = []corev1.Volume{{Name: "late", VolumeSource: corev1.VolumeSource{ConfigMap: source}}}
-		pod.Spec.Containers[0].VolumeMounts = []corev1.VolumeMount{{Name: "late", MountPath: "/late"}}
-	})
+	e.submit("slow", draGPU(), needsConfigMap("late"))
 	e.WaitPod("slow", "bound", func(pod *corev1.Pod) bool { return pod.Spec.NodeName != "" })
 	e.setMode(v1alpha1.ModeDevicePlugin)
 	e.waitNoSlices()

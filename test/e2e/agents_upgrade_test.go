@@ -35,6 +35,7 @@ func (e pluginEnv) ownPlugin() ownPlugin {
 	set.Spec.Template.Labels = set.Spec.Selector.MatchLabels
 	set.Spec.Template.Spec.NodeSelector = map[string]string{corev1.LabelHostname: e.node.Name}
 	e.Must(e.node.SetLabel(ctx, lab.LabelSimulated, ""))
+	e.waitOffers(schema.ResourceGPU, 0)
 	e.Create(set)
 	p := ownPlugin{e, client.ObjectKeyFromObject(set)}
 	p.waitRolledOut()
@@ -73,21 +74,25 @@ func (p ownPlugin) waitRolledOut() {
 	})
 }
 
-// streamPods runs one short GPU pod after another through each scheduler, and fails
-// the test if one does not succeed.
+// streamPods sends one GPU pod after another through each scheduler, and fails the
+// test if one fails.
 func (e pluginEnv) streamPods() (stop func()) {
 	var streams sync.WaitGroup
 	running, cancel := context.WithCancel(e.T.Context())
-	for _, scheduler := range []string{corev1.DefaultSchedulerName, schema.SchedulerName} {
+	for stream, send := range map[string]func(name string) error{
+		"stock":    func(name string) error { return e.runToEnd(name, corev1.DefaultSchedulerName) },
+		"packed":   func(name string) error { return e.runToEnd(name, schema.SchedulerName) },
+		"admitted": e.admitOnly,
+	} {
 		streams.Go(func() {
 			count := 0
 			for ; running.Err() == nil; count++ {
-				if err := e.runToEnd(fmt.Sprintf("%s-%d", scheduler, count), scheduler); err != nil {
+				if err := send(fmt.Sprintf("%s-%d", stream, count)); err != nil {
 					e.T.Errorf("%v", err)
 					return
 				}
 			}
-			e.T.Logf("%d pods of %s succeeded", count, scheduler)
+			e.T.Logf("The stream %q had %d pods", stream, count)
 		})
 	}
 	return sync.OnceFunc(func() { cancel(); streams.Wait() })
@@ -95,13 +100,24 @@ func (e pluginEnv) streamPods() (stop func()) {
 
 func (e pluginEnv) runToEnd(name, scheduler string) error {
 	pod := lab.NewPod(name, lab.GPUs(1))
-	pod.Namespace, pod.Spec.SchedulerName = e.Namespace, scheduler
-	pod.Spec.RestartPolicy, pod.Spec.Containers[0].Args = corev1.RestartPolicyNever, []string{"exit"}
+	pod.Spec.SchedulerName, pod.Spec.RestartPolicy, pod.Spec.Containers[0].Args = scheduler, corev1.RestartPolicyNever, []string{"exit"}
+	return e.createAndWait(pod, "succeed", func() bool { return pod.Status.Phase == corev1.PodSucceeded })
+}
+
+// admitOnly is quick enough to hit a short gap: its pod lacks a volume, and never starts.
+func (e pluginEnv) admitOnly(name string) error {
+	pod := lab.NewPod(name, lab.GPUs(1), needsConfigMap("absent"))
+	err := e.createAndWait(pod, "be admitted", func() bool { return admitted(pod) })
+	return errors.Join(err, e.Client.Delete(e.T.Context(), pod, client.GracePeriodSeconds(0)))
+}
+
+func (e pluginEnv) createAndWait(pod *corev1.Pod, what string, done func() bool) error {
+	pod.Namespace = e.Namespace
 	if err := e.Client.Create(e.T.Context(), pod); err != nil {
 		return err
 	}
-	return lab.Poll(e.T.Context(), "pod "+name+" to succeed", func(ctx context.Context) error {
-		if err := e.Client.Get(ctx, e.Key(name), pod); err != nil || pod.Status.Phase == corev1.PodSucceeded {
+	return lab.Poll(e.T.Context(), "pod "+pod.Name+" to "+what, func(ctx context.Context) error {
+		if err := e.Client.Get(ctx, e.Key(pod.Name), pod); err != nil || done() {
 			return err
 		}
 		err := errors.New("it is " + lab.Describe(pod))
