@@ -96,6 +96,8 @@ const (
 	// ReasonAgentNotRunning is written by the scheduler's leader, for an agent
 	// that ended without saying so.
 	ReasonAgentNotRunning = "AgentNotRunning"
+	// ReasonDraining says that the agent is handing the node over to the other.
+	ReasonDraining = "Draining"
 	// ReasonStopping is an agent's last word.
 	ReasonStopping = "Stopping"
 	// ReasonDriverReleased says that the agent has done as spec.releaseDriver asks.

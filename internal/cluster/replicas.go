@@ -67,11 +67,11 @@ func AllocatedGPUs(pod *corev1.Pod, objects Objects) iter.Seq2[*resourceapi.Reso
 				continue
 			}
 			claim := objects.Claim(pod.Namespace, *name)
-			if claim == nil || claim.Status.Allocation == nil {
+			if claim == nil {
 				continue
 			}
-			for j := range claim.Status.Allocation.Devices.Results {
-				if result := &claim.Status.Allocation.Devices.Results[j]; result.Driver == schema.DriverName && !yield(claim, result) {
+			for result := range GPUResults(claim) {
+				if !yield(claim, result) {
 					return
 				}
 			}

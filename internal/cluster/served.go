@@ -111,23 +111,39 @@ func (r *Report) overrulesKubelet(node *corev1.Node) bool {
 	switch {
 	case r == nil || r.service.byNVIDIA:
 		return false
-	case r.AgentRuns() && r.service.ready:
+	case !r.AgentRuns():
+		return !reportedAfter(node, time.Unix(r.service.withdrawnAt, 0).Add(takeoverAfterExit))
+	case r.service.ready || r.listsHealthyDevices():
 		return true
 	}
-	margin := takeoverAfterExit
-	if r.AgentRuns() {
-		margin = takeoverBesideAgent
-	}
-	return !lastReport(node).After(time.Unix(r.service.withdrawnAt, 0).Add(margin))
+	return !reportedAfter(node, time.Unix(r.service.withdrawnAt, 0).Add(takeoverBesideAgent))
 }
 
-// lastReport is when the kubelet last wrote the Node's status, by the same clock as the agent's.
-func lastReport(node *corev1.Node) time.Time {
-	i := slices.IndexFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool { return c.Type == corev1.NodeReady })
-	if i < 0 {
-		return time.Time{}
+// listsHealthyDevices is true if what the kubelet offers may be the agent's own, ready or not.
+func (r *Report) listsHealthyDevices() bool {
+	for _, count := range r.healthy {
+		if count > 0 {
+			return true
+		}
 	}
-	return node.Status.Conditions[i].LastHeartbeatTime.Time
+	return false
+}
+
+// AnotherPluginServes reports whether the kubelet still offers GPUs well after our agent has gone.
+func AnotherPluginServes(node *corev1.Node, agentGoneSince time.Time) bool {
+	for name := range node.Status.Allocatable {
+		if isGPUResource(name) && allocatable(node, name) > 0 {
+			return reportedAfter(node, agentGoneSince.Add(takeoverAfterExit))
+		}
+	}
+	return false
+}
+
+// reportedAfter goes by when the kubelet last wrote the Node's status. Its clock is the agent's.
+func reportedAfter(node *corev1.Node, moment time.Time) bool {
+	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+		return c.Type == corev1.NodeReady && c.LastHeartbeatTime.After(moment)
+	})
 }
 
 func isGPUResource(name corev1.ResourceName) bool {

@@ -22,6 +22,10 @@ func TestWhoHasTheLastWord(t *testing.T) {
 	sick := func(s *v1alpha1.GPUNodeStatus) {
 		s.GPUs[0].Fault = &v1alpha1.Fault{Reason: "XID", Since: metav1.NewTime(withdrawnAt)}
 	}
+	noDriver := func(s *v1alpha1.GPUNodeStatus) {
+		notReady("NoDriver")(s)
+		s.GPUs = nil
+	}
 	byDRA := func(s *v1alpha1.GPUNodeStatus) { s.Mode = v1alpha1.ModeDRA }
 	for name, test := range map[string]struct {
 		status             edit
@@ -31,20 +35,21 @@ func TestWhoHasTheLastWord(t *testing.T) {
 		reportedAfterwards time.Duration
 		want               cluster.Verdict
 	}{
-		"serving":                           {want: cluster.Fits},
-		"a sick GPU":                        {status: sick, reportedAfterwards: time.Hour, want: cluster.Withdrawn},
-		"a sick GPU, by an unknown agent":   {status: sick, anonymous: true, want: cluster.Withdrawn},
-		"an unknown agent's old word":       {status: sick, anonymous: true, reportedAfterwards: time.Minute, want: cluster.Fits},
-		"not ready":                         {status: notReady("NoDriver"), reportedAfterwards: time.Minute, want: cluster.Unserved},
-		"not ready beside another plugin":   {status: notReady("NoDriver"), reportedAfterwards: time.Hour, want: cluster.Fits},
-		"not ready beside NVIDIA's":         {status: notReady(v1alpha1.ReasonNVIDIAAgentServing), want: cluster.Fits},
-		"gone":                              {gone: true, reportedAfterwards: time.Second, want: cluster.Unserved},
-		"gone, and another plugin has come": {gone: true, reportedAfterwards: time.Minute, want: cluster.Fits},
-		"labelled for DRA":                  {label: "dra", want: cluster.Unserved},
-		"labelled wrongly":                  {label: "DRA", want: cluster.Fits},
-		"handed to DRA":                     {status: byDRA, label: "dra", want: cluster.Unserved},
-		"a resource of the last config":     {resource: "nvidia.com/gpu.shared", want: cluster.Unserved},
-		"a network card":                    {resource: "nvidia.com/hostdev", want: cluster.Fits},
+		"serving":                            {want: cluster.Fits},
+		"a sick GPU":                         {status: sick, reportedAfterwards: time.Hour, want: cluster.Withdrawn},
+		"a sick GPU, by an unknown agent":    {status: sick, anonymous: true, want: cluster.Withdrawn},
+		"an unknown agent's old word":        {status: sick, anonymous: true, reportedAfterwards: time.Minute, want: cluster.Fits},
+		"not ready":                          {status: noDriver, reportedAfterwards: time.Minute, want: cluster.Unserved},
+		"not ready beside another plugin":    {status: noDriver, reportedAfterwards: time.Hour, want: cluster.Fits},
+		"not ready, with its devices listed": {status: notReady("HoldersUnknown"), reportedAfterwards: time.Hour, want: cluster.Unserved},
+		"not ready beside NVIDIA's":          {status: notReady(v1alpha1.ReasonNVIDIAAgentServing), want: cluster.Fits},
+		"gone":                               {gone: true, reportedAfterwards: time.Second, want: cluster.Unserved},
+		"gone, and another plugin has come":  {gone: true, reportedAfterwards: time.Minute, want: cluster.Fits},
+		"labelled for DRA":                   {label: "dra", want: cluster.Unserved},
+		"labelled wrongly":                   {label: "DRA", want: cluster.Fits},
+		"handed to DRA":                      {status: byDRA, label: "dra", want: cluster.Unserved},
+		"a resource of the last config":      {resource: "nvidia.com/gpu.shared", want: cluster.Unserved},
+		"a network card":                     {resource: "nvidia.com/hostdev", want: cluster.Fits},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := report(t, objects.Pairs, v1alpha1.ModeDevicePlugin, func(s *v1alpha1.GPUNodeStatus) {

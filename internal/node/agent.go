@@ -199,7 +199,7 @@ func (a *agent) activate(ctx context.Context, state *State) (*Problem, error) {
 	}
 	problem, err := a.readHardware(ctx)
 	if problem == nil && err == nil {
-		problem = a.delivery.run(ctx, a.opts, a.mode, state.Config, a.inventory)
+		problem = a.delivery.run(ctx, a.opts, a.mode, state, a.inventory)
 		state.Undeliverable = problem
 	}
 	if problem != nil {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -33,10 +34,26 @@ type deliveryCheck struct {
 }
 
 // run is called in each pass in which the inventory has been refreshed.
-func (c *deliveryCheck) run(ctx context.Context, opts *options, mode v1alpha1.Mode, cfg *config.Config, inv *inventory) *Problem {
+func (c *deliveryCheck) run(ctx context.Context, opts *options, mode v1alpha1.Mode, state *State, inv *inventory) *Problem {
+	// The previous process's containers go on running the installed hook, so the new one is tried beside it first.
+	if state.OnTrial && opts.bundledHook != "" {
+		candidate := opts.installedHook() + ".new"
+		defer func() { _ = os.Remove(candidate) }() // The next trial replaces one that stays.
+		if problem := copyHook(opts, candidate); problem != nil {
+			return problem
+		}
+		if problem := c.check(ctx, opts, mode, state.Config, inv, candidate); problem != nil {
+			return problem
+		}
+	}
 	if problem := c.hook.install(opts); problem != nil {
 		return problem
 	}
+	return c.check(ctx, opts, mode, state.Config, inv, opts.installedHook())
+}
+
+// check takes ownHook for the program that the agent installs.
+func (c *deliveryCheck) check(ctx context.Context, opts *options, mode v1alpha1.Mode, cfg *config.Config, inv *inventory, ownHook string) *Problem {
 	if opts.simulate != "" {
 		return nil // It has no files, and its pod no right to look at the runtime.
 	}
@@ -65,7 +82,8 @@ func (c *deliveryCheck) run(ctx context.Context, opts *options, mode v1alpha1.Mo
 		}
 	}
 	c.findDeviceHooks(ctx, client, inv.gpus())
-	return (*Problem)(c.prover.Check(ctx, runtime, slices.Concat(common.Hooks, c.deviceHooks)))
+	hooks := withProgram(slices.Concat(common.Hooks, c.deviceHooks), opts.installedHook(), ownHook)
+	return (*Problem)(c.prover.Check(ctx, runtime, hooks))
 }
 
 // findDeviceHooks asks for one GPU's hooks, as all have the same commands.

@@ -19,8 +19,6 @@ import (
 // The kubelet records a pod only some time after it has asked for its GPUs.
 const drainSettle = 5 * time.Second
 
-const reasonDraining = "Draining"
-
 // modeLabel returns the mode that the node's label asks for, or "" if that is
 // not known.
 func (a *agent) modeLabel(ctx context.Context, node *corev1.Node) v1alpha1.Mode {
@@ -108,7 +106,7 @@ func awaitingPods(from v1alpha1.Mode, held []string) *Problem {
 
 // drain says what a draining agent waits for, and whether that is over.
 func (a *agent) drain(next v1alpha1.Mode, busy []string) (problem *Problem, done bool) {
-	problem = &Problem{Reason: reasonDraining, Message: fmt.Sprintf("handing over to %s: ", next)}
+	problem = &Problem{Reason: v1alpha1.ReasonDraining, Message: fmt.Sprintf("handing over to %s: ", next)}
 	if len(busy) > 0 {
 		a.idleSince = time.Time{}
 		problem.Message += "waiting for " + summarize(busy)

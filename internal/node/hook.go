@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 
 	"github.com/google/renameio/v2"
+	"tags.cncf.io/container-device-interface/specs-go"
 )
 
 // hookInstaller puts the image's CDI hook on the node.
@@ -18,11 +19,28 @@ func (h *hookInstaller) install(opts *options) *Problem {
 	if _, err := os.Stat(opts.installedHook()); opts.bundledHook == "" || h.installed && err == nil {
 		return nil
 	}
-	if err := copyProgram(opts.bundledHook, opts.installedHook()); err != nil {
-		return &Problem{Reason: "CDIHookMissing", Message: fmt.Sprintf("install the CDI hook as %s: %v", opts.installedHook(), err)}
+	problem := copyHook(opts, opts.installedHook())
+	h.installed = problem == nil
+	return problem
+}
+
+func copyHook(opts *options, to string) *Problem {
+	if err := copyProgram(opts.bundledHook, to); err != nil {
+		return &Problem{Reason: "CDIHookMissing", Message: fmt.Sprintf("install the CDI hook as %s: %v", to, err)}
 	}
-	h.installed = true
 	return nil
+}
+
+// withProgram returns the hooks with one program in place of another.
+func withProgram(hooks []*specs.Hook, old, program string) []*specs.Hook {
+	changed := make([]*specs.Hook, len(hooks))
+	for i, hook := range hooks {
+		changed[i] = new(*hook)
+		if hook.Path == old {
+			changed[i].Path = program
+		}
+	}
+	return changed
 }
 
 // copyProgram is atomic: a container that starts meanwhile runs the old program

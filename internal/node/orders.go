@@ -36,7 +36,7 @@ func (o *orders) withdrawal(wanted *orders) *Problem {
 	switch {
 	case o.next == "" && wanted.next == v1alpha1.ModeDRA:
 		// The other way needs no notice: a draining DRA driver prepares what was allocated.
-		return &Problem{Reason: reasonDraining, Message: "handing over to " + string(wanted.next) + ": " + waiting}
+		return &Problem{Reason: v1alpha1.ReasonDraining, Message: "handing over to " + string(wanted.next) + ": " + waiting}
 	case wanted.spec.ReleaseDriver && !o.spec.ReleaseDriver:
 		return &Problem{Reason: "Reconfiguring", Message: "about to release the driver: " + waiting}
 	case slices.ContainsFunc(wanted.spec.GPUs, newlyCordoned):

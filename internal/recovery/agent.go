@@ -14,6 +14,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/cluster"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
@@ -40,6 +41,16 @@ func agentMode(pod *corev1.Pod) v1alpha1.Mode {
 func (p *pass) agentIsGone() bool {
 	agent := p.report.agent
 	return agent != nil && !schema.AgentRuns(agent, p.caches.pod(agent.Namespace, agent.Pod))
+}
+
+// isTakenOver reports whether our agent has gone and another serves the GPUs. Its last
+// status then says nothing of them.
+func (p *pass) isTakenOver() bool {
+	if p.report.notReady.Reason == "" || !p.agentIsGone() {
+		return false
+	}
+	return cluster.AnotherPluginServes(p.node, p.report.notReady.LastTransitionTime.Time) ||
+		p.caches.slices != nil && cluster.NewBooking(p.name, p.caches.slicesOf(p.name)).IsNVIDIAs()
 }
 
 // agentIsStarting reports whether an agent that is gone has a successor on its way.

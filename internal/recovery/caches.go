@@ -91,12 +91,7 @@ func (c *caches) addIndexes() error {
 	if c.claims == nil {
 		return err
 	}
-	return errors.Join(err, addIndex(c.slices, nodeOfSlice), addIndex(c.claims, func(claim *resourceapi.ResourceClaim) []string {
-		if isUnreserved(claim) {
-			return nodeOfClaim(claim)
-		}
-		return nil
-	}))
+	return errors.Join(err, addIndex(c.slices, nodeOfSlice), addIndex(c.claims, nodeOfClaim))
 }
 
 func (c *caches) addHandlers(enqueue func(node string), reported func(node string, r *report)) error {
@@ -112,7 +107,7 @@ func (c *caches) addHandlers(enqueue func(node string), reported func(node strin
 			enqueue(name)
 		}),
 		onChange(c.nodes, func(old, node *corev1.Node) {
-			if old == nil || node == nil || differ(old, node, corev1.NodeReady) || differ(old, node, conditionGPUFailed) {
+			if old == nil || node == nil || differ(old, node, corev1.NodeReady) || differ(old, node, conditionGPUFailed) || c.isNotReady(node) {
 				enqueue(either(old, node).Name)
 			}
 		}),
@@ -132,6 +127,12 @@ func (c *caches) addHandlers(enqueue func(node string), reported func(node strin
 			enqueueAll(nodeOfClaim(claim))
 		}),
 	)
+}
+
+// isNotReady is true of a node whose kubelet's next report may show that another plugin serves it.
+func (c *caches) isNotReady(node *corev1.Node) bool {
+	r := c.report(node.Name)
+	return r != nil && r.notReady.Reason != ""
 }
 
 // matters runs for every event of every pod in the cluster.
@@ -194,7 +195,7 @@ func (c *caches) slicesOf(node string) []*resourceapi.ResourceSlice {
 	return list[resourceapi.ResourceSlice](c.slices, node)
 }
 
-func (c *caches) unreservedClaims(node string) []*resourceapi.ResourceClaim {
+func (c *caches) claimsOn(node string) []*resourceapi.ResourceClaim {
 	return list[resourceapi.ResourceClaim](c.claims, node)
 }
 

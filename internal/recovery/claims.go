@@ -10,26 +10,42 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
+
+	"github.com/gpupack/gpupack/internal/cluster"
 )
 
-// isUnreserved is true of a claim that a scheduler allocated and nobody has reserved.
-// A failed binding leaves it so. Kubernetes deallocates a claim only as it removes
-// the last reservation itself, or when the claim is deleted, as a pod's own one is.
-func isUnreserved(claim *resourceapi.ResourceClaim) bool {
-	if claim.Status.Allocation == nil || len(claim.Status.ReservedFor) > 0 || claim.DeletionTimestamp != nil {
+// isAbandoned is true of a claim that a failed binding has left allocated, and that
+// nothing else would free. Kubernetes deallocates a claim only as it removes the last
+// reservation itself, or when the claim is deleted.
+func (p *pass) isAbandoned(claim *resourceapi.ResourceClaim) bool {
+	if claim.DeletionTimestamp != nil || !slices.Contains(claim.Finalizers, resourceapi.Finalizer) || p.report.isPrepared(claim) {
 		return false
 	}
-	owner := metav1.GetControllerOfNoCopy(claim)
-	return slices.Contains(claim.Finalizers, resourceapi.Finalizer) && (owner == nil || owner.Kind != "Pod")
+	// A bound pod has it, or has bypassed the scheduler and is about to.
+	if slices.ContainsFunc(p.pods, func(pod *corev1.Pod) bool {
+		return slices.ContainsFunc(p.caches.claimsOf(pod), func(c *resourceapi.ResourceClaim) bool { return c.UID == claim.UID })
+	}) {
+		return false
+	}
+	// A pod's own claim is deleted with it.
+	if owner := metav1.GetControllerOfNoCopy(claim); len(claim.Status.ReservedFor) == 0 && (owner == nil || owner.Kind != "Pod") {
+		return true
+	}
+	// A pod that waits for a node keeps its claim's devices, unless it could not start with them.
+	notWaiting := func(consumer resourceapi.ResourceClaimConsumerReference) bool {
+		pod := p.caches.pod(claim.Namespace, consumer.Name)
+		return pod == nil || pod.UID != consumer.UID || pod.Spec.NodeName != ""
+	}
+	if slices.ContainsFunc(claim.Status.ReservedFor, notWaiting) {
+		return false
+	}
+	_, obstacle := p.devices().Check(claim)
+	return obstacle != cluster.NoObstacle || p.report.notReady.Reason != ""
 }
 
 func (p *pass) freeAbandonedClaims(ctx context.Context) {
-	for _, claim := range p.caches.unreservedClaims(p.name) {
-		// Kubernetes is about to reserve it for a pod that bypassed the scheduler.
-		named := slices.ContainsFunc(p.pods, func(pod *corev1.Pod) bool {
-			return slices.ContainsFunc(p.caches.claimsOf(pod), func(c *resourceapi.ResourceClaim) bool { return c.UID == claim.UID })
-		})
-		if named || p.report.isPrepared(claim) {
+	for _, claim := range p.caches.claimsOn(p.name) {
+		if !p.isAbandoned(claim) {
 			continue
 		}
 		// Each new attempt to bind a pod changes the version, and starts the wait again.
@@ -47,12 +63,12 @@ func (p *pass) freeAbandonedClaims(ctx context.Context) {
 func (p *pass) deallocate(ctx context.Context, claim *resourceapi.ResourceClaim) error {
 	claims, options := p.client.ResourceV1().ResourceClaims(claim.Namespace), metav1.UpdateOptions{FieldManager: component}
 	claim = claim.DeepCopy()
-	claim.Status.Allocation, claim.Status.Devices = nil, nil
+	claim.Status = resourceapi.ResourceClaimStatus{}
 	claim, err := claims.UpdateStatus(ctx, claim, options)
 	if err != nil {
 		return fmt.Errorf("clear the allocation: %w", err)
 	}
-	p.events.Eventf(claim, corev1.EventTypeNormal, "Deallocated", "Its devices on %s were freed, as no pod had reserved them", p.name)
+	p.events.Eventf(claim, corev1.EventTypeNormal, "Deallocated", "Its devices on %s were freed, as no bound pod had them", p.name)
 	claim.Finalizers = slices.DeleteFunc(claim.Finalizers, func(finalizer string) bool { return finalizer == resourceapi.Finalizer })
 	if _, err := claims.Update(ctx, claim, options); err != nil {
 		return fmt.Errorf("remove the finalizer: %w", err)

@@ -68,12 +68,12 @@ func newFakeUntyped() *dynamicfake.FakeDynamicClient {
 }
 
 // newWorld has four GPUs, of which 0-2 and 1-3 are linked, and an agent that runs.
-func newWorld(t testing.TB, mode v1alpha1.Mode) *world {
-	t.Helper()
+func newWorld(tb testing.TB, mode v1alpha1.Mode) *world {
+	tb.Helper()
 	// An H100 needs no reset to enter MIG mode, so its slices are published too.
-	machine := objects.Machine(t, strings.Replace(objects.Pairs, "A100", "H100", 1))
+	machine := objects.Machine(tb, strings.Replace(objects.Pairs, "A100", "H100", 1))
 	w := &world{
-		t: t, clock: testingclock.NewFakeClock(start), client: fake.NewSimpleClientset(), untyped: newFakeUntyped(), events: record.NewFakeRecorder(100),
+		t: tb, clock: testingclock.NewFakeClock(start), client: fake.NewSimpleClientset(), untyped: newFakeUntyped(), events: record.NewFakeRecorder(100),
 		node: objects.Node(nodeName, 0), gpuNode: objects.GPUNode(nodeName, machine, mode),
 	}
 	w.node.UID = nodeName
@@ -113,11 +113,11 @@ func (w *world) Evict(_ context.Context, r evict.Request) evict.Outcome {
 	return evict.Outcome{Result: evict.Evicted}
 }
 
-func toUnstructured(t testing.TB, gpuNode *v1alpha1.GPUNode) *unstructured.Unstructured {
-	t.Helper()
+func toUnstructured(tb testing.TB, gpuNode *v1alpha1.GPUNode) *unstructured.Unstructured {
+	tb.Helper()
 	content, err := runtime.DefaultUnstructuredConverter.ToUnstructured(gpuNode)
 	if err != nil {
-		t.Fatal(err)
+		tb.Fatal(err)
 	}
 	raw := &unstructured.Unstructured{Object: content}
 	raw.SetGroupVersionKind(v1alpha1.GroupVersion.WithKind("GPUNode"))

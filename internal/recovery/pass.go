@@ -50,6 +50,9 @@ type pass struct {
 
 func (p *pass) run(ctx context.Context) {
 	p.report = p.caches.report(p.name)
+	if p.report != nil && p.isTakenOver() {
+		p.report = nil
+	}
 	p.syncCondition(ctx)
 	if p.report == nil {
 		return

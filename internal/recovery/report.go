@@ -32,8 +32,10 @@ type report struct {
 	agent *v1alpha1.Agent
 	// readyAt is the position of the Ready condition if that is true, or else -1.
 	readyAt int
-	gpus    int
-	dead    []deadDevice
+	// notReady is that condition if it is false.
+	notReady metav1.Condition
+	gpus     int
+	dead     []deadDevice
 	// prepared has the claims that hold a device.
 	prepared []types.NamespacedName
 	// rivals has each group of pods to which the kubelet gave one device.
@@ -84,6 +86,9 @@ func newReport(gpuNode *v1alpha1.GPUNode) *report {
 		return &report{}
 	}
 	r := &report{mode: status.Mode, agent: status.Agent, gpus: len(status.GPUs), sets: heldSets(gpuNode)}
+	if ready != nil && ready.Status == metav1.ConditionFalse {
+		r.notReady = metav1.Condition{Reason: ready.Reason, LastTransitionTime: ready.LastTransitionTime}
+	}
 	r.readyAt = slices.IndexFunc(status.Conditions, func(c metav1.Condition) bool {
 		return c.Type == v1alpha1.ConditionReady && c.Status == metav1.ConditionTrue
 	})

@@ -98,10 +98,15 @@ func (p *pass) checkClaims(ctx context.Context, pod *corev1.Pod) {
 			p.evictAfter(ctx, settling, unstartable(pod, reasonOverbooked, "other pods leave it no room on its device "+device))
 		case p.report.mode == v1alpha1.ModeDRA && p.agentIsGone():
 			p.evictNotServed(ctx, pod, "the node's DRA driver is not running")
-		case obstacle == cluster.Unpublished:
+		// A draining driver has withdrawn its slices, but still prepares what was allocated.
+		case obstacle == cluster.Unpublished && !p.isDrainingDRA():
 			p.evictNotServed(ctx, pod, "the node no longer offers its device "+device)
 		}
 	}
+}
+
+func (p *pass) isDrainingDRA() bool {
+	return p.report.mode == v1alpha1.ModeDRA && p.report.notReady.Reason == v1alpha1.ReasonDraining
 }
 
 // checkLimitClaim looks at the claim that a scheduler made for the pod's GPU limits.

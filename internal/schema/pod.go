@@ -11,7 +11,7 @@ const (
 	AnnotationWithin = "gpupack.io/within"
 )
 
-// AnnotationDoNotEvict, if true, keeps gpupack from evicting a pod.
+// AnnotationDoNotEvict keeps gpupack from evicting a pod.
 const AnnotationDoNotEvict = "gpupack.io/do-not-evict"
 
 // MessageGivenTwice is in the waiting message of a container that the device

@@ -227,10 +227,12 @@ func (p *devicesPlugin) reallocate(ctx context.Context, state fwk.CycleState, po
 
 // steer allocates from one node's devices, best first.
 func (p *devicesPlugin) steer(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo, node *cluster.Node, plan *cluster.Plan) (fwk.StateData, error) {
-	source, ok := sourceOf(state), false
-	if source.slices, ok = node.Slices(readCycle(state).demand, plan); !ok {
+	ordered, ok := node.Slices(readCycle(state).demand, plan)
+	if !ok {
 		return nil, errNotSteerable
 	}
+	source := sourceOf(state)
+	source.slices = ordered
 	stock, status := p.allocate(ctx, pod, info, source)
 	return stock, status.AsError()
 }

@@ -80,10 +80,10 @@ func (p *packPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *core
 	}
 	switch _, plan := c.plan(ctx, node); {
 	case plan.Verdict == cluster.Unserved:
-		p.view.reports.retryOnChange(e.name, e.report, pod)
+		p.view.reports.retryOnChange(e, pod)
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonUnserved)
 	case plan.Verdict == cluster.Withdrawn:
-		p.view.reports.retryOnChange(e.name, e.report, pod)
+		p.view.reports.retryOnChange(e, pod)
 		return fwk.NewStatus(fwk.Unschedulable, reasonWithdrawn)
 	case c.demand.NVLink() && !plan.Placed() && !plan.UsesDRA:
 		return fwk.NewStatus(fwk.Unschedulable, reasonUnlinked)

@@ -28,6 +28,7 @@ import (
 // spoils only itself.
 type reports struct {
 	pods     corelisters.PodLister
+	nodes    corelisters.NodeLister
 	links    *linkWatcher
 	refusals *refusals
 	// leading is set once this replica schedules pods.
@@ -66,7 +67,10 @@ func watchReports(ctx context.Context, handle fwk.Handle) (*reports, error) {
 		return nil, err
 	}
 	pods := handle.SharedInformerFactory().Core().V1().Pods()
-	r := &reports{pods: pods.Lister(), links: links, refusals: refusals, predictions: newPredictions(), byNode: map[string]nodeReport{}}
+	r := &reports{
+		pods: pods.Lister(), nodes: handle.SharedInformerFactory().Core().V1().Nodes().Lister(),
+		links: links, refusals: refusals, predictions: newPredictions(), byNode: map[string]nodeReport{},
+	}
 	if _, err := pods.Informer().AddEventHandler(onAnyChange(r.podChanged)); err != nil {
 		return nil, err
 	}
@@ -139,11 +143,13 @@ func (r *reports) get(node string) *cluster.Report {
 	return r.byNode[node].current
 }
 
-// retryOnChange has a pod tried again when the report by which a node refused it has changed.
-func (r *reports) retryOnChange(node string, report *cluster.Report, pod *corev1.Pod) {
-	r.refusals.add(node, pod)
-	if r.get(node) != report {
-		r.refusals.retry(node)
+// retryOnChange has a pod tried again when the Node or the report by which it was
+// refused has changed, as they may have already.
+func (r *reports) retryOnChange(e *entry, pod *corev1.Pod) {
+	r.refusals.add(e.name, pod)
+	node, _ := r.nodes.Get(e.name) // Nil when absent.
+	if r.get(e.name) != e.report || node != nil && node.ResourceVersion != e.host.Object.ResourceVersion {
+		r.refusals.retry(e.name)
 	}
 }
 

@@ -31,5 +31,6 @@ func TestPluginSurgesOnlyForTheStockScheduler(t *testing.T) {
 			t.Errorf("%q gives %s and %v, want %s", values, got, err, want)
 		}
 	}
+	wantRefusal(t, "updateStrategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: 10%}}", "both maxSurge and maxUnavailable")
 	wantRefusal(t, "{devicePlugin: {enableHostNetwork: true}, updateStrategy: {rollingUpdate: {maxSurge: 1}}}", "maxSurge must be 0")
 }

@@ -50,7 +50,9 @@ func TestProductionPlugin(t *testing.T) {
 	p.driver = scenario.InstallOnStandIn(e, p.node,
 		"--set-literal=config.map.default=imex: {channelIDs: [0]}",
 		"--set-literal=config.map.envvar={imex: {channelIDs: [0]}, flags: {plugin: {deviceListStrategy: envvar}}}")
-	p.runSteps(t, productionStep{"an IMEX channel, by CDI and by variable", productionEnv.testChannelAndVariable})
+	p.runSteps(t,
+		productionStep{"an IMEX channel, by CDI and by variable", productionEnv.testChannelAndVariable},
+		productionStep{"an upgrade brings a bad hook", productionEnv.testBadHookOnTrial})
 }
 
 func TestProductionDRA(t *testing.T) {
@@ -203,6 +205,26 @@ func (e productionEnv) testHookFolderIsNoexec() {
 	}()
 	e.waitCondition(v1alpha1.ConditionReady, "CDIHookFailed", "noexec")
 	e.waitNothingOffered()
+}
+
+func (e productionEnv) testBadHookOnTrial() {
+	const notAProgram = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
+	ctx, hook := e.T.Context(), e.node.DiskPath("/var/lib/kubelet/gpupack/bin/nvidia-cdi-hook")
+	before, err := os.Stat(hook)
+	e.Must(err)
+	set, err := e.Kubectl(ctx, "get", "daemonsets", "--namespace", e.Namespace, "--selector=app.kubernetes.io/component=device-plugin", "--output=name")
+	e.Must(err)
+	set = strings.TrimSpace(set)
+	_, err = e.Kubectl(ctx, "patch", set, "--namespace", e.Namespace, "--type=json", "--patch",
+		`[{"op": "add", "path": "/spec/template/spec/containers/0/args/-", "value": "--install-cdi-hook=`+notAProgram+`"}]`)
+	e.Must(err)
+	pluginEnv{nodeEnv: nodeEnv{e.Env, e.node}}.waitEvent(e.node.Name, "RolloutBlocked", "CDIHookFailed", "nvidia-cdi-hook.new")
+	if after, err := os.Stat(hook); err != nil || after.Size() != before.Size() {
+		e.T.Errorf("the hook that containers run was replaced (%v)", err)
+	}
+	_, err = e.Kubectl(ctx, "rollout", "undo", set, "--namespace", e.Namespace)
+	e.Must(err)
+	e.Must(e.WaitRollout(ctx, e.Namespace))
 }
 
 func (e productionEnv) testUpgrade() {

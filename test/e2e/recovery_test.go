@@ -75,7 +75,7 @@ func TestRecoveryOnAPluginNode(t *testing.T) {
 func TestRecoveryOnADRANode(t *testing.T) {
 	t.Parallel()
 	dra := newDRAEnv(t, manyT4s)
-	e := recoveryEnv{dra.nodeEnv}
+	e := recoveryEnv(dra)
 	e.createClaimTemplate("share", objects.Share("1Gi"))
 	e.createClaimTemplate("whole", objects.GPUs(1))
 	tolerant := objects.Share("1Gi")

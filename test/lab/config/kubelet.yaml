@@ -34,6 +34,8 @@ evictionHard:
 
 # Tests wait for these.
 nodeStatusUpdateFrequency: STATUS_FREQUENCY
+# It would follow the line above, and a kubelet would write its Node even when nothing has changed.
+nodeStatusReportFrequency: 5m
 syncFrequency: 5s
 featureGates:
   KubeletCrashLoopBackOffMax: true

@@ -2,8 +2,12 @@
 {{- if .Values.devicePlugin.enabled }}
 {{- $strategy := default dict .Values.updateStrategy | deepCopy }}
 {{- $rolling := default dict $strategy.rollingUpdate }}
+{{- $asksForSurge := default 0 $rolling.maxSurge | toString | trimSuffix "%" | ne "0" }}
+{{- if and $asksForSurge (default 0 $rolling.maxUnavailable | toString | trimSuffix "%" | ne "0") }}
+{{- fail "updateStrategy.rollingUpdate: a DaemonSet cannot have both maxSurge and maxUnavailable; remove one" }}
+{{- end }}
 {{- if .Values.devicePlugin.enableHostNetwork }}
-{{- if default 0 $rolling.maxSurge | toString | trimSuffix "%" | ne "0" }}
+{{- if $asksForSurge }}
 {{- fail "updateStrategy.rollingUpdate.maxSurge must be 0 with devicePlugin.enableHostNetwork: two pods of a node cannot both have metricsPort" }}
 {{- end }}
 {{- else if and (default "RollingUpdate" $strategy.type | eq "RollingUpdate") (kindIs "invalid" $rolling.maxUnavailable) }}
