@@ -83,10 +83,10 @@ func (s *soak) sicken(g sickGPU) {
 	s.checker.KnownSick(g.node.Name, g.index)
 }
 
-// mend resets a GPU only once its pods have ended or been evicted.
+// mend waits until gpupack has evicted the pods of a dead GPU.
 func (s *soak) mend(g sickGPU) {
 	s.logf("  mending %s", g)
-	if g.ailment == xid {
+	if g.ailment != wornOut {
 		s.await(g.String()+" to be drained", func(ctx context.Context) error {
 			holders, err := g.holders(ctx)
 			if len(holders) > 0 {

@@ -191,9 +191,9 @@ func (l *load) eventMessage(ctx context.Context, pod, reason string) string {
 }
 
 // hasHadItsLife is false while a pod is not running, so a job also has to come
-// back from a reboot.
+// back from a reboot. On a dead GPU it hangs, until gpupack evicts the pod.
 func (l *load) hasHadItsLife(j *job) bool {
-	if slices.ContainsFunc(j.pods, func(name string) bool { return !l.checker.Running(name) }) {
+	if slices.ContainsFunc(j.pods, func(name string) bool { return !l.checker.Running(name) || l.checker.Hangs(name) }) {
 		return false
 	}
 	if j.started.IsZero() {

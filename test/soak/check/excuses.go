@@ -121,6 +121,20 @@ func (c *Checker) Evicted(name string) {
 	c.pods[name].ending = true
 }
 
+// Hangs reports whether a pod ran on a dead GPU at the last look.
+func (c *Checker) Hangs(name string) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for node, holders := range c.running {
+		for _, h := range holders {
+			if h.Pod == name && slices.ContainsFunc(h.GPUs, func(gpu int) bool { return c.dead[nodeGPU{node, gpu}] }) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
 func (c *Checker) hadDeadGPU(p *pod) bool { return c.clock.Since(p.lastOnDeadGPU) < aftermath }
 
 // judgeEnd is for a container that ran at the last look, and no longer does.
