@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	"fmt"
+	"iter"
 	"maps"
 	"reflect"
 	"slices"
@@ -105,15 +106,7 @@ func (inv *Inventory) Demand(ctx context.Context, pod *corev1.Pod, objects Objec
 		}
 		d.limits = append(d.limits, demand)
 	}
-	for i := range pod.Spec.ResourceClaims {
-		name, _, err := resourceclaim.Name(pod, &pod.Spec.ResourceClaims[i])
-		if err != nil || name == nil {
-			continue
-		}
-		claim := objects.Claim(pod.Namespace, *name)
-		if claim == nil {
-			continue
-		}
+	for claim := range claimsOf(pod, objects) {
 		if err := inv.checkClaim(ctx, claim, objects); err != nil {
 			d.fault = err
 			continue
@@ -127,6 +120,21 @@ func (inv *Inventory) Demand(ctx context.Context, pod *corev1.Pod, objects Objec
 		}
 	}
 	return d
+}
+
+// claimsOf yields those of a pod's claims that exist.
+func claimsOf(pod *corev1.Pod, objects Objects) iter.Seq[*resourceapi.ResourceClaim] {
+	return func(yield func(*resourceapi.ResourceClaim) bool) {
+		for i := range pod.Spec.ResourceClaims {
+			name, _, err := resourceclaim.Name(pod, &pod.Spec.ResourceClaims[i])
+			if err != nil || name == nil {
+				continue
+			}
+			if claim := objects.Claim(pod.Namespace, *name); claim != nil && !yield(claim) {
+				return
+			}
+		}
+	}
 }
 
 // Fault returns what is wrong with a claim of the pod, which no allocator should

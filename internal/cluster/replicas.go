@@ -8,7 +8,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/dynamic-resource-allocation/resourceclaim"
 
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
@@ -61,15 +60,7 @@ func (n *Node) claimedBy(owner types.UID, objects Objects) allocator.Set {
 // AllocatedGPUs yields our driver's devices in those of a pod's claims that are allocated.
 func AllocatedGPUs(pod *corev1.Pod, objects Objects) iter.Seq2[*resourceapi.ResourceClaim, *resourceapi.DeviceRequestAllocationResult] {
 	return func(yield func(*resourceapi.ResourceClaim, *resourceapi.DeviceRequestAllocationResult) bool) {
-		for i := range pod.Spec.ResourceClaims {
-			name, _, err := resourceclaim.Name(pod, &pod.Spec.ResourceClaims[i])
-			if err != nil || name == nil {
-				continue
-			}
-			claim := objects.Claim(pod.Namespace, *name)
-			if claim == nil {
-				continue
-			}
+		for claim := range claimsOf(pod, objects) {
 			for result := range GPUResults(claim) {
 				if !yield(claim, result) {
 					return

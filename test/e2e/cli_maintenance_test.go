@@ -184,7 +184,7 @@ func TestCLIDrainsReplicasAndMIGDevices(t *testing.T) {
 	e.setMachine(two + "gpus: [{index: 1, rowRemapFailed: true}]\n")
 	e.waitFaults("", "RowRemapFailed", "Missing")
 	m.wantFailure("clear --all", "already cleared", "GPU 1 ("+uuid+") was cleared, but is sick again: RowRemapFailed", ") forgotten")
-	m.wantCordoned()
+	m.wantCordoned(1)
 	e.setSpec(`{"gpus": [{"uuid": "GPU-stale", "cordoned": true, "clear": "once"}]}`)
 	m.wantFailure("cordon GPU-stale", `no GPU "GPU-stale"`)
 	m.want("uncordon gpu-STALE", "GPU-stale removed from the spec")

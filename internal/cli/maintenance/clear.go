@@ -12,12 +12,13 @@ import (
 )
 
 // Clear uncordons some GPUs and has the agent forget their faults. It fails if
-// one comes back.
+// one comes back, and that GPU keeps its cordon.
 func (n *Node) Clear(ctx context.Context, selection Selection) error {
 	gpus, err := n.choose(selection, false)
 	if err != nil {
 		return err
 	}
+	before := n.object.Spec.DeepCopy()
 	sick := slices.DeleteFunc(slices.Clone(gpus), func(g GPU) bool {
 		return len(recordedFaults(g, n.object)) == 0 && !g.entryIn(&n.object.Spec).Cordoned
 	})
@@ -27,6 +28,13 @@ func (n *Node) Clear(ctx context.Context, selection Selection) error {
 		}
 	}
 	var returned []error
+	stillCordoned := slices.DeleteFunc(slices.Clone(gpus), func(g GPU) bool {
+		return len(recordedFaults(g, n.object)) == 0 || !g.entryIn(before).Cordoned
+	})
+	if len(stillCordoned) > 0 {
+		_, err := n.editGPUs(ctx, stillCordoned, func(_ GPU, entry *v1alpha1.GPUSpec) { entry.Cordoned = true })
+		returned = append(returned, err)
+	}
 	for _, g := range gpus {
 		switch faults := recordedFaults(g, n.object); {
 		case len(faults) > 0:

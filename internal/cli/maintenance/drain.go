@@ -81,7 +81,7 @@ func (n *Node) PlanDrain(ctx context.Context, selection Selection, force bool) e
 		n.say("%s%s %s", h.name, held, d.predict(ctx, h))
 	}
 	if len(holders) == 0 {
-		n.say("No pod holds any part of them.")
+		n.say("There is no pod to evict.")
 	}
 	n.say("Nothing was changed. Add --yes to drain.")
 	return nil

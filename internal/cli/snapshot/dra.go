@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
@@ -46,7 +47,8 @@ func taintFault(devices []*resourceapi.Device) *v1alpha1.Fault {
 		i := slices.IndexFunc(device.Taints, func(t resourceapi.DeviceTaint) bool {
 			return t.Effect == resourceapi.DeviceTaintEffectNoSchedule || t.Effect == resourceapi.DeviceTaintEffectNoExecute
 		})
-		if i < 0 {
+		// Without its driver the whole node is unavailable, and no GPU is sick for that.
+		if i < 0 || device.Taints[i].Value == string(health.ReasonDriverUnavailable) {
 			return nil
 		}
 		fault = &v1alpha1.Fault{Reason: "Tainted", Message: "its devices have the taint " + device.Taints[i].String()}

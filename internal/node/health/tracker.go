@@ -88,7 +88,7 @@ func (t *Tracker) Judge(o *Observation) (Verdict, error) {
 		if g, present := verdict.Machine.Find(h.UUID); present {
 			examine(h, &g, o, now)
 		} else {
-			h.set(true, ReasonMissing, now, "the GPU is no longer on the bus; if it was taken out, clear it in the GPUNode's spec")
+			h.set(true, ReasonMissing, now, "the GPU is no longer on the bus; if it was taken out, clear it")
 			missing := h.find(ReasonMissing)
 			missing.FatalSince = missing.Since
 			verdict.Missing = append(verdict.Missing, h.gpu())

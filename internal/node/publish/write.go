@@ -122,6 +122,7 @@ func (c *Cluster) writeStatus(ctx context.Context, node *corev1.Node, p *Publica
 	ready := p.Ready
 	if ready.Status == metav1.ConditionTrue && c.stopping.Load() {
 		ready.Status, ready.Reason, ready.Message = metav1.ConditionFalse, v1alpha1.ReasonStopping, "the agent was told to stop"
+		status.Summary.Free = 0
 	}
 	meta.SetStatusCondition(&status.Conditions, ready)
 	if p.Isolated != nil {
