@@ -184,7 +184,12 @@ func TestCLIDrainsReplicasAndMIGDevices(t *testing.T) {
 	e.setMachine(two + "gpus: [{index: 1, rowRemapFailed: true}]\n")
 	e.waitFaults("", "RowRemapFailed", "Missing")
 	m.wantFailure("clear --all", "already cleared", "GPU 1 ("+uuid+") was cleared, but is sick again: RowRemapFailed", ") forgotten")
-	m.wantCordoned(1)
+	// The fault hides the cordon in the status.
+	gpuNode, err := e.node.GPUNode(t.Context())
+	e.Must(err)
+	if spec := gpuNode.Spec.GPUs; !slices.Equal(spec, []v1alpha1.GPUSpec{{UUID: uuid, Cordoned: true}}) {
+		t.Errorf("the spec has %v, want only the cordon of the GPU that is sick again", spec)
+	}
 	e.setSpec(`{"gpus": [{"uuid": "GPU-stale", "cordoned": true, "clear": "once"}]}`)
 	m.wantFailure("cordon GPU-stale", `no GPU "GPU-stale"`)
 	m.want("uncordon gpu-STALE", "GPU-stale removed from the spec")

@@ -224,7 +224,13 @@ func (e productionEnv) testBadHookOnTrial() {
 	}
 	_, err = e.Kubectl(ctx, "rollout", "undo", set, "--namespace", e.Namespace)
 	e.Must(err)
-	e.Must(e.WaitRollout(ctx, e.Namespace))
+	e.Eventually("the new pod to go", func(ctx context.Context) error {
+		containers, err := e.node.Containers(ctx)
+		if plugins := slices.DeleteFunc(containers, func(c lab.Container) bool { return c.Program != lab.DevicePlugin }); len(plugins) != 1 {
+			return errors.Join(err, fmt.Errorf("%d plugins run", len(plugins)))
+		}
+		return err
+	})
 }
 
 func (e productionEnv) testUpgrade() {
