@@ -16,6 +16,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/objects"
 	"github.com/gpupack/gpupack/test/soak/check"
 )
 
@@ -178,7 +179,7 @@ func TestPlantedLostPods(t *testing.T) {
 	b.wantFound(check.Undisturbed, "evicted-a was evicted")
 
 	// Only the first pod bypasses the scheduler, so that its replacement waits.
-	b.load.submit(jobOf("too-large", "limit-1", lab.GPUs(2*wholeGPUs), func(pod *corev1.Pod) {
+	b.load.submit(jobOf("too-large", "limit-1", objects.Container(wholeGPUs), func(pod *corev1.Pod) {
 		if pod.Name == "too-large-a" {
 			pod.Spec.NodeName = b.node.Name
 		}
