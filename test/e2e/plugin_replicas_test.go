@@ -14,11 +14,8 @@ import (
 func TestPluginKeepsReplicasApart(t *testing.T) {
 	t.Parallel()
 	e := newPluginEnv(t, "model: H100-80GB\ncount: 2\ngpus: [{index: 0, mig: [3g.40gb, 3g.40gb]}, {index: 1, mig: [3g.40gb, 3g.40gb]}]")
-	services := []string{"a", "b"}
-	for _, name := range services {
+	for _, name := range []string{"a", "b"} {
 		e.Create(service(name, lab.Limit(schema.MIGResource("3g.40gb"), 1)))
-	}
-	for _, name := range services {
 		if places := waitReplicas(e.Env, name); places[0] == places[1] {
 			t.Errorf("both replicas of %s are on %s", name, places[0])
 		}
