@@ -48,13 +48,8 @@ func GPUResults(claim *resourceapi.ResourceClaim) iter.Seq[*resourceapi.DeviceRe
 	}
 }
 
-// IsNVIDIAs reports whether NVIDIA's driver, which has the same name as ours,
-// published the devices.
-func (b *Booking) IsNVIDIAs() bool {
-	return slices.ContainsFunc(b.devices.pool.devices, func(d device) bool {
-		return d.api.Attributes[schema.AttributeIndex].IntValue == nil
-	})
-}
+// IsNVIDIAs reports whether NVIDIA's driver published the devices.
+func (b *Booking) IsNVIDIAs() bool { return b.devices.pool.isNVIDIAs() }
 
 // Device returns what the slices say of an allocated device, if they list it.
 func (b *Booking) Device(result *resourceapi.DeviceRequestAllocationResult) (schema.SliceDevice, bool) {
@@ -100,7 +95,7 @@ func (b *Booking) indexOf(result *resourceapi.DeviceRequestAllocationResult) int
 	if result.Pool != b.devices.pool.node {
 		return -1
 	}
-	return slices.IndexFunc(b.devices.pool.devices, func(d device) bool { return d.api.Name == result.Device })
+	return b.devices.pool.indexOf(result.Device)
 }
 
 // bytesTaken is zero for admin access, which is never in another claim's way.

@@ -136,7 +136,7 @@ func (p *planner) countHeld() bool {
 				return false
 			}
 			devices := p.devices.pool.devices
-			if index := slices.IndexFunc(devices, func(d device) bool { return d.api.Name == name }); index < 0 || devices[index].isMIG() {
+			if index := p.devices.pool.indexOf(name); index < 0 || devices[index].isMIG() {
 				p.parts++
 			} else {
 				p.whole++

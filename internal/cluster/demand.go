@@ -125,12 +125,8 @@ func (inv *Inventory) Demand(ctx context.Context, pod *corev1.Pod, objects Objec
 // claimsOf yields those of a pod's claims that exist.
 func claimsOf(pod *corev1.Pod, objects Objects) iter.Seq[*resourceapi.ResourceClaim] {
 	return func(yield func(*resourceapi.ResourceClaim) bool) {
-		for i := range pod.Spec.ResourceClaims {
-			name, _, err := resourceclaim.Name(pod, &pod.Spec.ResourceClaims[i])
-			if err != nil || name == nil {
-				continue
-			}
-			if claim := objects.Claim(pod.Namespace, *name); claim != nil && !yield(claim) {
+		for _, name := range schema.ClaimNames(pod) {
+			if claim := objects.Claim(pod.Namespace, name); claim != nil && !yield(claim) {
 				return
 			}
 		}

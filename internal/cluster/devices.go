@@ -90,9 +90,11 @@ func (d *Devices) hasRoom(index int, r *deviceRequest) bool {
 
 // IsWithdrawn reports whether an allocated device has a taint that its claim does not tolerate.
 func (d *Devices) IsWithdrawn(result *resourceapi.DeviceRequestAllocationResult) bool {
-	return d != nil && !ptr.Deref(result.AdminAccess, false) && slices.ContainsFunc(d.pool.devices, func(device device) bool {
-		return device.api.Name == result.Device && !tolerates(result.Tolerations, device.api.Taints)
-	})
+	if d == nil || ptr.Deref(result.AdminAccess, false) {
+		return false
+	}
+	index := d.pool.indexOf(result.Device)
+	return index >= 0 && !tolerates(result.Tolerations, d.pool.devices[index].api.Taints)
 }
 
 func (d *device) isLargeEnough(r *deviceRequest) bool {

@@ -18,7 +18,7 @@ func (d *Devices) Holding(results []*resourceapi.DeviceRequestAllocationResult) 
 	}
 	var allocations []allocation
 	for _, result := range results {
-		index := slices.IndexFunc(d.pool.devices, func(d device) bool { return d.api.Name == result.Device })
+		index := d.pool.indexOf(result.Device)
 		memory := result.ConsumedCapacity[schema.CapacityMemory]
 		switch {
 		case index < 0:

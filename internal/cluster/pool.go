@@ -28,6 +28,16 @@ type pool struct {
 	matches map[*selector]*match
 }
 
+// indexOf returns the position of the named device, or -1.
+func (p *pool) indexOf(name string) int {
+	return slices.IndexFunc(p.devices, func(d device) bool { return d.api.Name == name })
+}
+
+// isNVIDIAs reports whether NVIDIA's driver, which has the same name as ours, published the devices.
+func (p *pool) isNVIDIAs() bool {
+	return len(p.devices) > 0 && p.devices[0].api.Attributes[schema.AttributeIndex].IntValue == nil
+}
+
 type poolGPU struct {
 	uuid, model string
 	memoryBytes int64

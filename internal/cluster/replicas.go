@@ -48,9 +48,8 @@ func (n *Node) claimedBy(owner types.UID, objects Objects) allocator.Set {
 			continue
 		}
 		for _, result := range AllocatedGPUs(pod, objects) {
-			devices := n.devices.pool.devices
-			if i := slices.IndexFunc(devices, func(d device) bool { return d.api.Name == result.Device }); i >= 0 {
-				gpus |= allocator.SetOf(devices[i].gpu)
+			if i := n.devices.pool.indexOf(result.Device); i >= 0 {
+				gpus |= allocator.SetOf(n.devices.pool.devices[i].gpu)
 			}
 		}
 	}

@@ -91,7 +91,7 @@ func (r *Report) serves(node *corev1.Node, mode v1alpha1.Mode) bool {
 // offered counts the devices of a resource that the kubelet could give to pods now.
 func (r *Report) offered(node *corev1.Node, name corev1.ResourceName) int {
 	count := allocatable(node, name)
-	if count == 0 || !r.overrulesKubelet(node) || !isNVIDIAResource(name) {
+	if count == 0 || !isNVIDIAResource(name) || !r.overrulesKubelet(node) {
 		return count
 	}
 	healthy, known := r.healthy[name]
@@ -176,10 +176,7 @@ func newWithdrawals(node *corev1.Node, report *Report, devices *Devices) withdra
 	return w
 }
 
-// arePublishedByUs tells our slices from those of NVIDIA's driver, which has the same name.
-func (d *Devices) arePublishedByUs() bool {
-	return d.hasGPUs() && d.pool.devices[0].api.Attributes[schema.AttributeIndex].IntValue != nil
-}
+func (d *Devices) arePublishedByUs() bool { return d.hasGPUs() && !d.pool.isNVIDIAs() }
 
 // Overstated reports whether Kubernetes offers more on the node than its agent does.
 func (n *Node) Overstated() bool {

@@ -12,7 +12,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/dynamic-resource-allocation/resourceclaim"
 	"k8s.io/klog/v2"
 
 	"github.com/gpupack/gpupack/internal/schema"
@@ -41,7 +40,7 @@ func (a *arrivals) awaited(ctx context.Context, pods []corev1.Pod) []string {
 	a.mutex.Lock()
 	defer a.mutex.Unlock()
 	pods = slices.DeleteFunc(slices.Clone(pods), func(pod corev1.Pod) bool {
-		return pod.Status.Phase != corev1.PodPending || len(claimNames(&pod)) == 0
+		return pod.Status.Phase != corev1.PodPending || len(schema.AllClaimNames(&pod)) == 0
 	})
 	maps.DeleteFunc(a.hasGPUs, func(uid types.UID, _ bool) bool {
 		return !slices.ContainsFunc(pods, func(pod corev1.Pod) bool { return pod.UID == uid })
@@ -90,7 +89,7 @@ func (a *arrivals) lookUp(ctx context.Context, pod *corev1.Pod) (bool, error) {
 	isOurs := func(r resourceapi.DeviceRequestAllocationResult) bool {
 		return r.Driver == schema.DriverName && r.Pool == a.pool
 	}
-	for _, name := range claimNames(pod) {
+	for _, name := range schema.AllClaimNames(pod) {
 		claim, err := a.client.ResourceV1().ResourceClaims(pod.Namespace).Get(ctx, name, metav1.GetOptions{})
 		switch {
 		case apierrors.IsNotFound(err):
@@ -101,18 +100,4 @@ func (a *arrivals) lookUp(ctx context.Context, pod *corev1.Pod) (bool, error) {
 		}
 	}
 	return false, nil
-}
-
-// claimNames lists a pod's claims that have been made, the one for its limits included.
-func claimNames(pod *corev1.Pod) []string {
-	var names []string
-	for i := range pod.Spec.ResourceClaims {
-		if name, _, err := resourceclaim.Name(pod, &pod.Spec.ResourceClaims[i]); err == nil && name != nil {
-			names = append(names, *name)
-		}
-	}
-	if extended := pod.Status.ExtendedResourceClaimStatus; extended != nil {
-		names = append(names, extended.ResourceClaimName)
-	}
-	return names
 }

@@ -16,7 +16,6 @@ import (
 	"k8s.io/client-go/dynamic/dynamicinformer"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/dynamic-resource-allocation/resourceclaim"
 	"k8s.io/klog/v2"
 
 	"github.com/gpupack/gpupack/internal/cluster"
@@ -206,19 +205,10 @@ func (c *caches) claim(namespace, name string) *resourceapi.ResourceClaim {
 // claimsOf returns those of a pod's claims that have GPUs of its node.
 func (c *caches) claimsOf(pod *corev1.Pod) []*resourceapi.ResourceClaim {
 	var claims []*resourceapi.ResourceClaim
-	add := func(name string) {
+	for _, name := range schema.AllClaimNames(pod) {
 		if claim := c.claim(pod.Namespace, name); slices.Contains(nodeOfClaim(claim), pod.Spec.NodeName) {
 			claims = append(claims, claim)
 		}
-	}
-	for i := range pod.Spec.ResourceClaims {
-		// A claim that has yet to be made from its template has no name.
-		if name, _, err := resourceclaim.Name(pod, &pod.Spec.ResourceClaims[i]); err == nil && name != nil {
-			add(*name)
-		}
-	}
-	if status := pod.Status.ExtendedResourceClaimStatus; status != nil {
-		add(status.ResourceClaimName)
 	}
 	return claims
 }

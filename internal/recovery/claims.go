@@ -9,22 +9,18 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/klog/v2"
 
 	"github.com/gpupack/gpupack/internal/cluster"
 )
 
-// isAbandoned is true of a claim that a failed binding has left allocated, and that
-// nothing else would free. Kubernetes deallocates a claim only as it removes the last
-// reservation itself, or when the claim is deleted.
+// isAbandoned is true of a claim of no bound pod that a failed binding has left allocated,
+// and that nothing else would free. Kubernetes deallocates a claim only as it removes
+// the last reservation itself, or when the claim is deleted.
 func (p *pass) isAbandoned(claim *resourceapi.ResourceClaim) bool {
 	if claim.DeletionTimestamp != nil || !slices.Contains(claim.Finalizers, resourceapi.Finalizer) || p.report.isPrepared(claim) {
-		return false
-	}
-	// A bound pod has it, or has bypassed the scheduler and is about to.
-	if slices.ContainsFunc(p.pods, func(pod *corev1.Pod) bool {
-		return slices.ContainsFunc(p.caches.claimsOf(pod), func(c *resourceapi.ResourceClaim) bool { return c.UID == claim.UID })
-	}) {
 		return false
 	}
 	// A pod's own claim is deleted with it.
@@ -44,8 +40,15 @@ func (p *pass) isAbandoned(claim *resourceapi.ResourceClaim) bool {
 }
 
 func (p *pass) freeAbandonedClaims(ctx context.Context) {
+	// This includes the claims of a pod that has bypassed the scheduler, which are not yet reserved for it.
+	ofBoundPods := sets.New[types.UID]()
+	for _, pod := range p.pods {
+		for _, claim := range p.caches.claimsOf(pod) {
+			ofBoundPods.Insert(claim.UID)
+		}
+	}
 	for _, claim := range p.caches.claimsOn(p.name) {
-		if !p.isAbandoned(claim) {
+		if ofBoundPods.Has(claim.UID) || !p.isAbandoned(claim) {
 			continue
 		}
 		// Each new attempt to bind a pod changes the version, and starts the wait again.

@@ -28,7 +28,7 @@ func (p *pass) syncCondition(ctx context.Context) {
 	if p.report == nil || p.report.gpus == 0 {
 		if current.Type != "" {
 			p.await(cause{p.node.UID, "unfounded condition"}, conditionLinger, longestWriteRetry, func() {
-				p.patchCondition(ctx, map[string]any{"type": conditionGPUFailed, "$patch": "delete"})
+				p.patchCondition(ctx, conditionPatch{NodeCondition: current, Directive: "delete"})
 			})
 		}
 		return
@@ -41,7 +41,7 @@ func (p *pass) syncCondition(ctx context.Context) {
 	if current.Status == want.Status {
 		want.LastTransitionTime = current.LastTransitionTime
 	}
-	p.await(cause{p.node.UID, want.Message}, 0, longestWriteRetry, func() { p.patchCondition(ctx, want) })
+	p.await(cause{p.node.UID, want.Message}, 0, longestWriteRetry, func() { p.patchCondition(ctx, conditionPatch{NodeCondition: want}) })
 }
 
 func wantedCondition(dead []deadDevice) corev1.NodeCondition {
@@ -61,12 +61,22 @@ func saysTheSame(a, b corev1.NodeCondition) bool {
 	return a.Status == b.Status && a.Reason == b.Reason && a.Message == b.Message
 }
 
+// conditionPatch is one item of a strategic merge patch of a Node's conditions.
+type conditionPatch struct {
+	corev1.NodeCondition `json:",inline"`
+	Directive            string `json:"$patch,omitempty"`
+}
+
 // patchCondition leaves the other conditions alone, as a strategic merge goes by type.
-func (p *pass) patchCondition(ctx context.Context, condition any) {
-	patch, err := json.Marshal(map[string]any{
-		"metadata": map[string]any{"uid": p.node.UID},
-		"status":   map[string]any{"conditions": []any{condition}},
-	})
+func (p *pass) patchCondition(ctx context.Context, condition conditionPatch) {
+	var node struct {
+		Metadata metav1.ObjectMeta `json:"metadata"`
+		Status   struct {
+			Conditions []conditionPatch `json:"conditions"`
+		} `json:"status"`
+	}
+	node.Metadata.UID, node.Status.Conditions = p.node.UID, []conditionPatch{condition}
+	patch, err := json.Marshal(node)
 	if err == nil {
 		_, err = p.client.CoreV1().Nodes().Patch(ctx, p.name, types.StrategicMergePatchType, patch, metav1.PatchOptions{FieldManager: component}, "status")
 	}

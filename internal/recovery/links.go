@@ -48,7 +48,7 @@ func (p *pass) checkLinks(ctx context.Context, pod *corev1.Pod) {
 	what := fmt.Sprintf("kubelet of %s chose GPUs %v, which are not NVLinked as %s asks",
 		p.name, slices.Collect(p.report.sets[i].gpus.All()), schema.AnnotationLinks)
 	if !judged {
-		p.events.Eventf(pod, corev1.EventTypeWarning, reasonNotNVLinked, "The %s; delete the pod to try again", what)
+		p.events.Eventf(pod, corev1.EventTypeWarning, reasonNotNVLinked, "The %s; a new pod may get a linked set", what)
 	}
 	// Another scheduler would not look for a linked set the next time either.
 	if p.opts.UnstartablePods && pod.Spec.SchedulerName == schema.SchedulerName {

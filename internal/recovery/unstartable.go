@@ -64,7 +64,7 @@ func (p *pass) checkContainers(ctx context.Context, pod *corev1.Pod) {
 func hasGPULimit(pod *corev1.Pod) bool {
 	return slices.ContainsFunc(slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers), func(c corev1.Container) bool {
 		for name := range c.Resources.Limits {
-			if isGPUResource(string(name)) {
+			if mayBeGPUs(string(name)) {
 				return true
 			}
 		}
@@ -115,7 +115,7 @@ func (p *pass) checkLimitClaim(pod *corev1.Pod) (evict.Request, bool) {
 	if status == nil {
 		return evict.Request{}, false
 	}
-	i := slices.IndexFunc(status.RequestMappings, func(m corev1.ContainerExtendedResourceRequest) bool { return isGPUResource(m.ResourceName) })
+	i := slices.IndexFunc(status.RequestMappings, func(m corev1.ContainerExtendedResourceRequest) bool { return mayBeGPUs(m.ResourceName) })
 	if i < 0 {
 		return evict.Request{}, false
 	}
@@ -134,7 +134,8 @@ func (p *pass) checkLimitClaim(pod *corev1.Pod) (evict.Request, bool) {
 	return evict.Request{}, false
 }
 
-func isGPUResource(name string) bool {
+// mayBeGPUs includes every name that a config can give GPUs, and the names of their DeviceClasses.
+func mayBeGPUs(name string) bool {
 	class, implicit := strings.CutPrefix(name, resourceapi.ResourceDeviceClassPrefix)
 	return strings.HasPrefix(name, schema.ResourcePrefix) || implicit && (class == schema.ClassGPU || class == schema.ClassMIG)
 }

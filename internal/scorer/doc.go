@@ -13,6 +13,6 @@
 // A wrapper around each profile puts the scorers in order of precedence, and
 // spares most pods a pass over all nodes by trying the best ones first.
 //
-// Nothing here keeps a ledger. What is cached is derived from API objects and
-// from the scheduler's own caches, and is checked against them in every cycle.
+// Nothing here is stored. The index of allocations and each node's state are derived
+// from API objects and the scheduler's own caches, and a restart rebuilds them.
 package scorer

@@ -14,7 +14,6 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
 	"k8s.io/dynamic-resource-allocation/cel"
-	"k8s.io/dynamic-resource-allocation/resourceclaim"
 	"k8s.io/dynamic-resource-allocation/structured"
 	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
@@ -22,6 +21,7 @@ import (
 	schedulerutil "k8s.io/kubernetes/pkg/scheduler/util"
 
 	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/schema"
 )
 
 // gatherTimeout is how long the stock plugin tries to read the allocations.
@@ -33,22 +33,15 @@ var claimReplacedEvent = fwk.ClusterEventWithHint{
 	Event: fwk.ClusterEvent{Resource: fwk.ResourceClaim, ActionType: fwk.Add},
 	QueueingHintFn: func(_ klog.Logger, pod *corev1.Pod, oldObject, newObject any) (fwk.QueueingHint, error) {
 		_, claim, err := schedulerutil.As[*resourceapi.ResourceClaim](oldObject, newObject)
-		if err != nil || claim.Namespace == pod.Namespace && slices.Contains(claimNames(pod), claim.Name) {
+		if err != nil || namesClaim(pod, claim) {
 			return fwk.Queue, err
 		}
 		return fwk.QueueSkip, nil
 	},
 }
 
-// claimNames leaves out the claims that are yet to be made from their templates.
-func claimNames(pod *corev1.Pod) []string {
-	var names []string
-	for i := range pod.Spec.ResourceClaims {
-		if name, _, err := resourceclaim.Name(pod, &pod.Spec.ResourceClaims[i]); err == nil && name != nil {
-			names = append(names, *name)
-		}
-	}
-	return names
+func namesClaim(pod *corev1.Pod, claim *resourceapi.ResourceClaim) bool {
+	return pod.Namespace == claim.Namespace && slices.Contains(schema.ClaimNames(pod), claim.Name)
 }
 
 // draState is the cluster's DRA devices as of the last update.

@@ -16,6 +16,8 @@ import (
 	"k8s.io/dynamic-resource-allocation/resourceclaim"
 	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
+
+	"github.com/gpupack/gpupack/internal/schema"
 )
 
 // A gang's members are all placed before any is bound, so a claim that they share
@@ -32,7 +34,7 @@ const storedPollInterval = 20 * time.Millisecond
 // with their allocations.
 func claimsInFlight(tracker fwk.ResourceClaimTracker, pod *corev1.Pod) []*resourceapi.ResourceClaim {
 	var claims []*resourceapi.ResourceClaim
-	for _, name := range claimNames(pod) {
+	for _, name := range schema.ClaimNames(pod) {
 		// The stock PreFilter reports a claim that is missing.
 		if claim, err := tracker.Get(pod.Namespace, name); err == nil {
 			if inFlight := withPendingAllocation(tracker, claim); inFlight != nil {

@@ -49,9 +49,3 @@ var claimLeftEvent = fwk.ClusterEventWithHint{
 		return freedDevices(logger, pod, oldObject, newObject)
 	},
 }
-
-func namesClaim(pod *corev1.Pod, claim *resourceapi.ResourceClaim) bool {
-	return pod.Namespace == claim.Namespace && slices.ContainsFunc(pod.Spec.ResourceClaims, func(c corev1.PodResourceClaim) bool {
-		return c.ResourceClaimName != nil && *c.ResourceClaimName == claim.Name
-	})
-}

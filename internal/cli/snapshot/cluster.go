@@ -11,7 +11,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/dynamic-resource-allocation/cel"
 	"k8s.io/dynamic-resource-allocation/deviceclass/extendedresourcecache"
-	"k8s.io/dynamic-resource-allocation/resourceclaim"
 	"k8s.io/klog/v2"
 
 	"github.com/gpupack/gpupack/internal/cluster"
@@ -157,11 +156,9 @@ func (c *Cluster) Claim(namespace, name string) *resourceapi.ResourceClaim {
 // ClaimsOf returns those of a pod's claims that exist.
 func (c *Cluster) ClaimsOf(pod *corev1.Pod) []*resourceapi.ResourceClaim {
 	var claims []*resourceapi.ResourceClaim
-	for i := range pod.Spec.ResourceClaims {
-		if name, _, err := resourceclaim.Name(pod, &pod.Spec.ResourceClaims[i]); err == nil && name != nil {
-			if claim := c.Claim(pod.Namespace, *name); claim != nil {
-				claims = append(claims, claim)
-			}
+	for _, name := range schema.ClaimNames(pod) {
+		if claim := c.Claim(pod.Namespace, name); claim != nil {
+			claims = append(claims, claim)
 		}
 	}
 	return claims
