@@ -38,6 +38,18 @@ func uuidOf(grant *prepare.Grant, snapshot prepare.Snapshot) string {
 	return instance.UUID
 }
 
+// listedUnder returns the UUID of the device that shows a grant's holders. That is
+// the GPU's own, if it can no longer list its MIG devices.
+func listedUnder(grant *prepare.Grant, snapshot prepare.Snapshot) string {
+	if uuid := uuidOf(grant, snapshot); uuid != "" || snapshot.Machine == nil {
+		return uuid
+	}
+	if parent, present := snapshot.Machine.Find(grant.GPU); !present || parent.Lost {
+		return grant.GPU
+	}
+	return ""
+}
+
 // uses lists the pods that hold each device.
 func uses(snapshot prepare.Snapshot, pods []holders.Pod) map[string]node.Use {
 	uses := map[string]node.Use{}
@@ -50,7 +62,7 @@ func uses(snapshot prepare.Snapshot, pods []holders.Pod) map[string]node.Use {
 		}
 		for i := range claim.Grants {
 			grant := &claim.Grants[i]
-			if uuid := uuidOf(grant, snapshot); uuid != "" && !grant.Admin {
+			if uuid := listedUnder(grant, snapshot); uuid != "" && !grant.Admin {
 				uses[uuid] = node.Use{Holders: append(uses[uuid].Holders, holdersOf(claim, grant, claimUsers)...)}
 			}
 		}

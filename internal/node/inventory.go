@@ -40,7 +40,9 @@ type inventory struct {
 	// observed is the last reading of the hardware, and events what has come since.
 	observed *health.Observation
 	events   []gpu.Event
-	verdict  health.Verdict
+	// listening is set if NVML has been open since that reading, so that no XID was missed.
+	listening bool
+	verdict   health.Verdict
 	// unavailable is every GPU's fault while NVML cannot be used.
 	unavailable *health.Fault
 	// lastUnavailable is that of the pass before, so that a lasting problem keeps its age.
@@ -60,7 +62,7 @@ func (inv *inventory) configure(ctx context.Context, cfg *config.Config) error {
 	client := nvml.New(backend)
 	inv.links = newLinkStore(inv.opts.stateDir())
 	client.RestoreLinks(inv.links.load())
-	inv.host, inv.outdated, inv.retired = host, false, inv.client.Swap(client)
+	inv.host, inv.outdated, inv.listening, inv.retired = host, false, false, inv.client.Swap(client)
 	return nil
 }
 
@@ -85,16 +87,24 @@ func (inv *inventory) refresh(ctx context.Context, cfg *config.Config, operator 
 	client := inv.client.Load()
 	machine, err := client.Discover(ctx)
 	if err != nil {
+		// A GPU that dies can take the whole driver with it.
+		warn(inv.recordXIDs(client))
+		inv.listening = false
 		return err
 	}
 	inv.collectEvents(client)
+	var previous *gpu.Machine
+	if inv.listening && inv.observed != nil {
+		previous = inv.observed.Machine
+	}
 	// Without a boot ID faults merely outlive a reboot.
 	bootID, bootErr := client.BootID()
 	inv.observed = &health.Observation{
-		Machine: machine, BootID: bootID, Operator: operator, Overrides: &cfg.Health,
+		Machine: machine, Previous: previous, BootID: bootID, Operator: operator, Overrides: &cfg.Health,
 		Published: inv.published, ResetMark: client.ResetMark,
 	}
-	verdict, err := inv.judge()
+	inv.listening = true
+	err = inv.judge()
 	if inv.marked != client {
 		inv.marked = client
 		for uuid, mark := range inv.tracker.ResetMarks() {
@@ -102,10 +112,6 @@ func (inv *inventory) refresh(ctx context.Context, cfg *config.Config, operator 
 		}
 	}
 	warn(errors.Join(bootErr, err, inv.links.save(client.Links())))
-	if reflect.DeepEqual(verdict.Machine, inv.verdict.Machine) {
-		verdict.Machine = inv.verdict.Machine
-	}
-	inv.verdict = verdict
 	inv.lastUnavailable, inv.unavailable = inv.unavailable, nil
 	return nil
 }
@@ -117,10 +123,15 @@ func (inv *inventory) collectEvents(client *nvml.Client) {
 }
 
 // judge uses up the events.
-func (inv *inventory) judge() (health.Verdict, error) {
+func (inv *inventory) judge() error {
 	observation := *inv.observed
 	observation.Events, observation.Now, inv.events = inv.events, time.Now(), nil
-	return inv.tracker.Judge(&observation)
+	verdict, err := inv.tracker.Judge(&observation)
+	if reflect.DeepEqual(verdict.Machine, inv.verdict.Machine) {
+		verdict.Machine = inv.verdict.Machine
+	}
+	inv.verdict = verdict
+	return err
 }
 
 // withdrawAll gives every known GPU a fault, until the next refresh.
@@ -169,6 +180,7 @@ func (inv *inventory) letGo() error {
 	if client == nil {
 		return nil
 	}
+	inv.listening = false
 	// A driver that has just failed may take longer to close than the process is given.
 	err := inv.recordXIDs(client)
 	return errors.Join(err, inv.closeRetired(), client.Close(), inv.recordXIDs(client))
@@ -180,8 +192,7 @@ func (inv *inventory) recordXIDs(client *nvml.Client) error {
 	if inv.observed == nil || !slices.ContainsFunc(inv.events, func(e gpu.Event) bool { return e.Kind == gpu.EventXID }) {
 		return nil
 	}
-	_, err := inv.judge()
-	return err
+	return inv.judge()
 }
 
 // stopJudging brings the health record up to date, and leaves it alone until the

@@ -14,6 +14,7 @@ import (
 
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/node/health"
+	"github.com/gpupack/gpupack/pkg/gpu"
 	"github.com/gpupack/gpupack/pkg/nvml"
 	"github.com/gpupack/gpupack/pkg/nvml/nvmltest"
 )
@@ -67,10 +68,7 @@ func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
 			inv.client.Store(nvml.New(driver))
 			pass(inv)
 
-			must(renameio.WriteFile(opts.simulate, []byte(machine+"gpus: [{index: 0, xids: [79]}]\n"), 0o600))
-			must(wait.PollUntilContextTimeout(t.Context(), 10*time.Millisecond, time.Minute, true, func(context.Context) (bool, error) {
-				return len(inv.driverEvents()) > 0, nil
-			}))
+			raiseXID79(t, inv, machine)
 			inv, err = replace(inv, driver)
 			must(err)
 			pass(inv)
@@ -80,5 +78,46 @@ func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
 			}
 			must(inv.letGo())
 		})
+	}
+}
+
+func TestAnXIDIsJudgedWhileTheDriverFails(t *testing.T) {
+	must := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	cfg := config.NewSource(pflag.NewFlagSet("", pflag.ContinueOnError)).Defaults
+	opts := &options{kubeletRoot: t.TempDir(), simulate: filepath.Join(t.TempDir(), "machine.yaml")}
+	const machine = "model: T4\ncount: 1\n"
+	must(os.MkdirAll(opts.stateDir(), 0o750))
+	must(os.WriteFile(opts.simulate, []byte(machine), 0o600))
+	inv := &inventory{opts: opts, tracker: health.NewTracker(opts.stateDir())}
+	must(inv.configure(t.Context(), cfg))
+	must(inv.refresh(t.Context(), cfg, nil, must))
+	defer func() { must(inv.letGo()) }()
+
+	raiseXID79(t, inv, machine)
+	must(renameio.WriteFile(opts.simulate, []byte(machine+"driver: absent\n"), 0o600))
+	if err := inv.refresh(t.Context(), cfg, nil, must); err == nil {
+		t.Fatal("the driver still answers")
+	}
+	if inv.verdict.Faults.DeadSince(inv.gpus()[0].UUID, gpu.Placement{}).IsZero() {
+		t.Errorf("the faults are %+v, want a fatal one", inv.verdict.Faults)
+	}
+}
+
+// raiseXID79 returns once the client has heard it.
+func raiseXID79(t *testing.T, inv *inventory, machine string) {
+	t.Helper()
+	err := renameio.WriteFile(inv.opts.simulate, []byte(machine+"gpus: [{index: 0, xids: [79]}]\n"), 0o600)
+	if err == nil {
+		err = wait.PollUntilContextTimeout(t.Context(), 10*time.Millisecond, time.Minute, true, func(context.Context) (bool, error) {
+			return len(inv.driverEvents()) > 0, nil
+		})
+	}
+	if err != nil {
+		t.Fatal(err)
 	}
 }

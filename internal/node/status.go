@@ -82,6 +82,9 @@ func (a *agent) status(state *State, report *Report) v1alpha1.GPUNodeStatus {
 	for i, g := range machine.GPUs {
 		status.GPUs[i].Hidden = i < len(state.Machine.GPUs) && state.Config.Hides(g)
 		describeGPU(&status.GPUs[i], &g, state.Faults, report.Devices)
+		if g.Lost && len(g.MIG.Instances) == 0 {
+			addHolders(&status.GPUs[i], a.inventory.verdict.LastMIGDevices[g.UUID], report.Devices)
+		}
 	}
 	status.Summary = a.summarizeGPUs(status.GPUs, state.Role)
 	return status
@@ -103,6 +106,15 @@ func describeGPU(status *v1alpha1.GPUStatus, g *gpu.GPU, faults health.Faults, u
 	}
 	describeDevice(&status.DeviceStatus, fault, uses[g.UUID])
 	markFatal(status.Fault, faults.DeadSince(g.UUID, gpu.Placement{}))
+}
+
+// addHolders lists on a GPU the pods of MIG devices that it can no longer list.
+func addHolders(status *v1alpha1.GPUStatus, migDevices []string, uses map[string]Use) {
+	for _, uuid := range migDevices {
+		for _, holder := range uses[uuid].Holders {
+			status.Holders = appendNew(slices.Clip(status.Holders), holder)
+		}
+	}
 }
 
 // markFatal makes the fault that is shown speak for a fatal one that it may hide.

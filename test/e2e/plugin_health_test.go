@@ -46,7 +46,7 @@ func TestPluginFaultCostsOneGPU(t *testing.T) {
 
 func TestPluginFaultOfOneSlice(t *testing.T) {
 	t.Parallel()
-	const machine = "model: H100-80GB\ncount: 1\ngpus: [{index: 0, mig: [3g.40gb, 2g.20gb, 1g.10gb]%s}]\n"
+	const machine = "model: H100-80GB\ncount: 2\ngpus: [{index: 0, mig: [3g.40gb, 2g.20gb, 1g.10gb]%s}]\n"
 	e := newPluginEnv(t, fmt.Sprintf(machine, ""))
 	e.setMachine(fmt.Sprintf(machine, ", xids: [{xid: 95, instance: 1}]"))
 	e.waitOffers("nvidia.com/mig-2g.20gb", 0)
@@ -56,6 +56,11 @@ func TestPluginFaultOfOneSlice(t *testing.T) {
 	e.setMachine(fmt.Sprintf(machine, ", xids: [{xid: 95, instance: 1}, 79]"))
 	e.waitOffers("nvidia.com/mig-1g.10gb", 0)
 	e.waitEvent("neighbour", "GPUUnhealthy", "XID 79")
+
+	// Recovery finds a dead GPU's pods by its holders.
+	e.setMachine(fmt.Sprintf(machine, ", removed: true"))
+	e.waitFaults("", "Missing")
+	e.waitHolder(1, "neighbour")
 }
 
 func TestPluginAcrossAReboot(t *testing.T) {

@@ -74,10 +74,12 @@ func TestRecoveryOnAPluginNode(t *testing.T) {
 
 func TestRecoveryOnADRANode(t *testing.T) {
 	t.Parallel()
-	dra := newDRAEnv(t, manyT4s)
+	const machine = "model: T4\ncount: 25\ngpus: [{index: 24, model: A30, mig: [2g.12gb]%s]\n"
+	dra := newDRAEnv(t, fmt.Sprintf(machine, "}"))
 	e := recoveryEnv(dra)
 	e.createClaimTemplate("share", objects.Share("1Gi"))
 	e.createClaimTemplate("whole", objects.GPUs(1))
+	e.createClaimTemplate("slice", objects.MIG("2g.12gb"))
 	tolerant := objects.Share("1Gi")
 	tolerant.Tolerations = []resourceapi.DeviceToleration{{Key: schema.TaintXID, Operator: resourceapi.DeviceTolerationOpExists}}
 	e.createClaimTemplate("tolerant", tolerant)
@@ -95,6 +97,7 @@ func TestRecoveryOnADRANode(t *testing.T) {
 	e.deploy("opted-out", lab.ClaimTemplate("share"), lab.Annotated(schema.AnnotationDoNotEvict, "true"))
 	e.deploy("tolerant", lab.ClaimTemplate("tolerant"))
 	e.deploy("neighbour", lab.ClaimTemplate("whole"))
+	e.deploy("sliced", lab.ClaimTemplate("slice"))
 	// The kubelet prepares a pod's claims only once it has mounted its volumes.
 	e.submitExampleJob("pending-job", func(pod *corev1.Pod) {
 		source := &corev1.ConfigMapVolumeSource{LocalObjectReference: corev1.LocalObjectReference{Name: "late"}}
@@ -105,13 +108,13 @@ func TestRecoveryOnADRANode(t *testing.T) {
 	for _, c := range []lab.Container{victim, budgeted, optedOut, tolerating} {
 		e.wantGPUs(c, dead)
 	}
-	neighbour := e.running("neighbour")
+	neighbour, sliced := e.running("neighbour"), e.running("sliced")
 
 	pending := e.podOf("pending-job", func(pod *corev1.Pod) bool { return pod.Spec.NodeName != "" })
 	cordoned := e.cordonGPUOf(dra.claim(e.Pod(pending).Status.ExtendedResourceClaimStatus.ResourceClaimName))
 	e.Create(&corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "late"}})
 	loser := e.allocateTwice("loser", "whole", fmt.Sprint("gpu-", neighbour.GPUs[0]))
-	e.Must(e.node.SetMachine(manyT4s + fmt.Sprintf("gpus: [{index: %d, xids: [79]}]\n", dead)))
+	e.Must(e.node.SetMachine(fmt.Sprintf(machine, fmt.Sprintf(", removed: true}, {index: %d, xids: [79]}", dead))))
 
 	// This is what a failed binding leaves, if the pod is then deleted.
 	abandoned := objects.Claim("abandoned", objects.GPUs(1))
@@ -130,6 +133,7 @@ func TestRecoveryOnADRANode(t *testing.T) {
 
 	e.wantReplaced("victim", victim.Pod, "XID 79", dead)
 	e.wantReplaced("budgeted", budgeted.Pod, "XID 79", dead)
+	e.wantEvent(sliced.Pod, "GPUPodEvicted", "Missing")
 	e.wantReplaced("loser", loser, "other pods", neighbour.GPUs[0])
 	e.wantReplaced("pending-job", pending, "withdrawn", cordoned)
 	e.Eventually("the abandoned claim to be deallocated", func(context.Context) error {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -27,7 +28,7 @@ const xid = "xids: [79]"
 const wornOut = "sramThresholdExceeded: true"
 
 // ailments are entries of the machine file.
-var ailments = []string{xid, xid, "lost: true", "uncorrectableECC: 1", wornOut, "recovery: reset"}
+var ailments = []string{xid, xid, "lost: true", "uncorrectableECC: 1, xids: [95]", wornOut, "recovery: reset"}
 
 type sickGPU struct {
 	node    *node
@@ -150,7 +151,7 @@ func (s *soak) writeMachine(n *node) {
 		switch {
 		case g.node != n:
 		case g.index == wholeGPUs:
-			last = "  " + g.ailment + "\n"
+			last = "  " + strings.ReplaceAll(g.ailment, ", ", "\n  ") + "\n"
 		default:
 			others += fmt.Sprintf("- {index: %d, %s}\n", g.index, g.ailment)
 		}

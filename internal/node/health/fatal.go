@@ -8,26 +8,28 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// eccDoubt is how long a rise of the ECC count is given to turn out contained.
-// The XID that says so may be seen a poll or two later.
+// eccDoubt is how long a memory error is given to turn out contained. The XID that
+// says so may be seen a poll or two later.
 const eccDoubt = 5 * time.Second
 
-func demandsRestart(action gpu.RecoveryAction) bool {
-	return action.NeedsReset() || action == gpu.RecoveryReboot
+// endsRunningWork leaves out drain-and-reset, under which NVIDIA lets work finish.
+func endsRunningWork(action gpu.RecoveryAction) bool {
+	return action == gpu.RecoveryReset || action == gpu.RecoveryReboot
 }
 
 // markFatal notes which faults have become certain death to the GPU's pods. It goes
 // only by the driver's word: silence, a doubt or an operator's list evicts no pod.
 func (h *history) markFatal(g *gpu.GPU, now time.Time) {
-	demanded := !g.Lost && demandsRestart(g.Vitals.Recovery)
+	demanded := !g.Lost && endsRunningWork(g.Vitals.Recovery)
 	for i := range h.Faults {
 		switch f := &h.Faults[i]; {
 		case f.Reason == ReasonRecoveryAction && f.Transient:
 			f.FatalSince = time.Time{}
 		case !f.FatalSince.IsZero():
-		case f.Reason == ReasonXID && slices.Contains(fatalXIDs, f.XID),
-			f.Reason == ReasonUncorrectableECC && now.Sub(f.Since) >= eccDoubt:
+		case f.Reason == ReasonXID && h.isFatalXID(f, now):
 			f.FatalSince = f.Since
+		case f.Reason == ReasonUncorrectableECC && h.isUncontained(h.ECCRose, now):
+			f.FatalSince = h.ECCRose
 		case f.Reason == ReasonXID && demanded && isFault(f.XID, g.Vitals.Recovery, &config.Health{}),
 			f.Reason == ReasonRecoveryAction && demanded,
 			f.Reason == ReasonLost && !f.Transient:
@@ -35,6 +37,43 @@ func (h *history) markFatal(g *gpu.GPU, now time.Time) {
 		}
 	}
 }
+
+func (h *history) isFatalXID(f *storedFault, now time.Time) bool {
+	if f.XID == doubleBitError {
+		return h.isUncontained(f.Since, now)
+	}
+	return slices.Contains(fatalXIDs, f.XID)
+}
+
+// isUncontained judges a memory error that was seen at a certain time, if any was.
+func (h *history) isUncontained(seen, now time.Time) bool {
+	return !seen.IsZero() && now.Sub(seen) >= eccDoubt && !h.wasContained(seen)
+}
+
+func (h *history) wasContained(seen time.Time) bool {
+	return !h.Contained.Before(seen.Add(-containmentWindow))
+}
+
+// followECC notes a rise of the ECC count that happened while XIDs were being heard.
+// Any other may have been contained, and the GPU may have worked ever since.
+func (h *history) followECC(g *gpu.GPU, previous *gpu.Machine, now time.Time) {
+	switch {
+	case h.find(ReasonUncorrectableECC) == nil:
+		h.ECCRose = time.Time{}
+	case eccRose(g, previous) && (h.ECCRose.IsZero() || h.wasContained(h.ECCRose)):
+		h.ECCRose = now
+	}
+}
+
+func eccRose(g *gpu.GPU, previous *gpu.Machine) bool {
+	if previous == nil {
+		return false
+	}
+	before, found := previous.Find(g.UUID)
+	return found && hasECCCount(&before) && hasECCCount(g) && g.Vitals.UncorrectableECC > before.Vitals.UncorrectableECC
+}
+
+func hasECCCount(g *gpu.GPU) bool { return !g.Lost && !g.Vitals.ECCUnread }
 
 // DeadSince returns when the first fatal fault of a MIG instance at that place
 // became so, or the zero time. The zero place counts only faults of the whole GPU.

@@ -1,6 +1,7 @@
 package health
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -14,7 +15,9 @@ func TestDeadSince(t *testing.T) {
 	const never = -1
 	byConfig := func(o *Observation) { o.Overrides = &config.Health{Fault: config.XIDSet{"13"}} }
 	missing := func(o *Observation) { o.Machine.GPUs = o.Machine.GPUs[1:] }
-	ecc := vitals(gpu.Vitals{UncorrectableECC: 1})
+	errors := func(count uint64) func(*Observation) { return vitals(gpu.Vitals{UncorrectableECC: count}) }
+	ecc := errors(1)
+	unheard := func(o *Observation) { o.Previous = nil }
 	inRightHalf := func(o *Observation) {
 		o.Events = []gpu.Event{{Kind: gpu.EventXID, UUID: "GPU-a", XID: 95, GPUInstanceID: 2}}
 	}
@@ -35,11 +38,21 @@ func TestDeadSince(t *testing.T) {
 		"an XID by config":            {changes: changes{together(byConfig, xid(13))}, want: never},
 		"an XID with a demand":        {changes: changes{together(asks(gpu.RecoveryReboot), xid(999)), asks(gpu.RecoveryUnknown)}},
 		"draining peers":              {changes: changes{asks(gpu.RecoveryDrainP2P)}, want: never},
-		"draining peers, then reset":  {changes: changes{asks(gpu.RecoveryDrainP2P), asks(gpu.RecoveryDrainAndReset), nothing}, want: 1},
+		"draining peers, then reset":  {changes: changes{asks(gpu.RecoveryDrainP2P), asks(gpu.RecoveryReset), nothing}, want: 1},
+		"a reset after the work":      {changes: changes{together(asks(gpu.RecoveryDrainAndReset), xid(999)), nothing}, want: never},
 		"a demand that is taken back": {changes: changes{asks(gpu.RecoveryReboot), asks(gpu.RecoveryDrainP2P)}, want: never},
-		"a memory error":              {changes: changes{ecc, nothing}},
-		"one that may be contained":   {changes: changes{ecc}, want: never},
-		"one that was contained":      {changes: changes{ecc, xid(94)}, want: never},
+		"a memory error":              {changes: changes{nothing, ecc, nothing}, want: 1},
+		"one that may be contained":   {changes: changes{nothing, ecc}, want: never},
+		"one that was contained":      {changes: changes{nothing, ecc, xid(94)}, want: never},
+		"one from before the agent":   {changes: changes{ecc, nothing}, want: never},
+		"one while no agent listened": {changes: changes{nothing, together(ecc, unheard), nothing}, want: never},
+		"one before the first count":  {changes: changes{vitals(gpu.Vitals{ECCUnread: true}), ecc, nothing}, want: never},
+		"an old one, then another":    {changes: changes{ecc, nothing, errors(2), nothing}, want: 2},
+		"one at every poll":           {changes: changes{nothing, ecc, errors(2), errors(3)}, want: 1},
+		"a double-bit error":          {changes: changes{xid(48), nothing}},
+		"a contained double-bit error": {
+			changes: changes{nothing, together(ecc, xid(48), xid(63), xid(94), asks(gpu.RecoveryDrainAndReset)), nothing}, want: never,
+		},
 		"wear, and the fabric": {
 			changes: changes{vitals(gpu.Vitals{RowRemapFailed: true, SRAMThresholdExceeded: true, FabricPending: true}), nothing}, want: never,
 		},
@@ -57,6 +70,9 @@ func TestDeadSince(t *testing.T) {
 			var got, want time.Time
 			for i, change := range test.changes {
 				o.Events, o.Now = nil, at(i)
+				if i > 0 {
+					o.Previous = &gpu.Machine{GPUs: slices.Clone(o.Machine.GPUs)}
+				}
 				change(o)
 				verdict, err := NewTracker(dir).Judge(o)
 				if err != nil {

@@ -18,6 +18,8 @@ type history struct {
 	Index      int    `json:"index"`
 	Product    string `json:"product,omitempty"`
 	PCIAddress string `json:"pciAddress,omitempty"`
+	// MIGDevices has the UUIDs of the instances that the GPU had when it last answered.
+	MIGDevices []string `json:"migDevices,omitempty"`
 
 	Faults []storedFault `json:"faults,omitempty"`
 	// Onsets lists when the GPU fell sick within the recurrence window.
@@ -34,6 +36,8 @@ type history struct {
 	ECCRestarted  bool `json:"eccRestarted,omitempty"`
 	// Contained is when the GPU last reported a contained memory error.
 	Contained time.Time `json:"contained,omitzero"`
+	// ECCRose is when the count was seen to rise, while it is a fault.
+	ECCRose time.Time `json:"eccRose,omitzero"`
 
 	// Cleared is the operator's last token, and ClearedECC the count of errors
 	// that are no fault: those before the token, and contained ones.

@@ -39,7 +39,9 @@ func NewTracker(stateDir string) *Tracker {
 // Observation is one look at the node.
 type Observation struct {
 	Machine *gpu.Machine
-	BootID  string
+	// Previous is the look before, unless XIDs may have been missed since.
+	Previous *gpu.Machine
+	BootID   string
 	// Events lists what the driver reported since the last look, in order.
 	Events    []gpu.Event
 	Operator  []v1alpha1.GPUSpec
@@ -60,6 +62,9 @@ type Verdict struct {
 	Faults  Faults
 	// Missing lists the GPUs that the node had and the driver no longer counts.
 	Missing []gpu.GPU
+	// LastMIGDevices has, by GPU, the UUIDs of the instances that it had when it last
+	// answered. Pods may hold them though the GPU can no longer list them.
+	LastMIGDevices map[string][]string
 	// Unknown lists the UUIDs in the operator's instructions that are not the node's.
 	Unknown []string
 }
@@ -71,7 +76,7 @@ func (t *Tracker) Judge(o *Observation) (Verdict, error) {
 	before, lost := t.snapshot(), t.ledger.GPUs == nil
 
 	now := o.Now.UTC().Truncate(time.Second)
-	verdict := Verdict{Machine: t.identify(o.Machine), Faults: Faults{}}
+	verdict := Verdict{Machine: t.identify(o.Machine), Faults: Faults{}, LastMIGDevices: map[string][]string{}}
 	if o.BootID != "" && o.BootID != t.ledger.BootID {
 		t.ledger.BootID = o.BootID
 		for _, h := range t.ledger.GPUs {
@@ -96,6 +101,7 @@ func (t *Tracker) Judge(o *Observation) (Verdict, error) {
 		if len(h.Faults) > 0 {
 			verdict.Faults[h.UUID] = h.sorted()
 		}
+		verdict.LastMIGDevices[h.UUID] = h.MIGDevices
 	}
 
 	var saveErr error
@@ -173,6 +179,12 @@ func (t *Tracker) enrol(machine *gpu.Machine) {
 			t.ledger.GPUs = append(t.ledger.GPUs, h)
 		}
 		h.Index, h.Product, h.PCIAddress = g.Index, g.Product, g.PCI.Address
+		if !g.Lost {
+			h.MIGDevices = nil
+			for _, instance := range g.MIG.Instances {
+				h.MIGDevices = append(h.MIGDevices, instance.UUID)
+			}
+		}
 	}
 }
 
@@ -236,6 +248,7 @@ func examine(h *history, g *gpu.GPU, o *Observation, now time.Time) {
 	if !g.Lost {
 		h.judgeVitals(&g.Vitals, !o.Overrides.Ignore.HasVitals(), now)
 	}
+	h.followECC(g, o.Previous, now)
 	h.markFatal(g, now)
 	if h.ResetMark == 0 && (h.find(ReasonXID) != nil || h.ECCRestarted) {
 		h.ResetMark = o.ResetMark(g.UUID) // Persistence mode may have been turned on since the fault.

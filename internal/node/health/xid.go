@@ -8,9 +8,13 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// containedMemoryError ends the process that met it. The driver then takes the
-// page out of use, and other work goes on.
-const containedMemoryError = 94
+const (
+	// containedMemoryError ends the process that met it. The driver then takes the
+	// page out of use, and other work goes on.
+	containedMemoryError = 94
+	// doubleBitError is also raised for an error that is then contained.
+	doubleBitError = 48
+)
 
 // The lists follow the immediate actions of NVIDIA's Xid catalogue,
 // https://docs.nvidia.com/deploy/xid-errors.
@@ -84,7 +88,7 @@ func isFault(xid int, recovery gpu.RecoveryAction, overrides *config.Health) boo
 	case recovery == gpu.RecoveryUnknown:
 		return !slices.Contains(doubtfulXIDs, xid)
 	}
-	return demandsRestart(recovery)
+	return recovery.NeedsReset() || recovery == gpu.RecoveryReboot
 }
 
 func describeXID(xid int) string {
