@@ -32,6 +32,8 @@ type Request struct {
 	// MayRecur is set if the pod's replacement could meet the same end. Such
 	// evictions are also limited by workload, so that they cannot become a loop.
 	MayRecur bool
+	// MaxGraceSeconds shortens a longer grace period of the pod's. Zero means no limit.
+	MaxGraceSeconds int64
 }
 
 // Result is what became of a request.
@@ -118,7 +120,7 @@ func (e *Evictor) Check(ctx context.Context, r Request) Outcome {
 	if outcome, refused := e.refusal(r); refused {
 		return outcome
 	}
-	return e.send(ctx, r.Pod, true)
+	return e.send(ctx, r, true)
 }
 
 // Evict evicts a pod if it may. A caller may ask again for as long as the pod
@@ -151,7 +153,7 @@ func (e *Evictor) evict(ctx context.Context, r Request) Outcome {
 	if limit := e.limits.reached(r, now); limit != "" {
 		return Outcome{RateLimited, limit}
 	}
-	outcome := e.send(ctx, r.Pod, e.opts.DryRun)
+	outcome := e.send(ctx, r, e.opts.DryRun)
 	if outcome.Result == Evicted {
 		e.limits.spend(r, now)
 		if e.opts.DryRun {
@@ -177,9 +179,13 @@ func (e *Evictor) refusal(r Request) (Outcome, bool) {
 	return Outcome{}, false
 }
 
-func (e *Evictor) send(ctx context.Context, pod *corev1.Pod, dryRun bool) Outcome {
+func (e *Evictor) send(ctx context.Context, r Request, dryRun bool) Outcome {
+	pod := r.Pod
 	// A StatefulSet's next pod has the same name.
 	options := &metav1.DeleteOptions{Preconditions: metav1.NewUIDPreconditions(string(pod.UID))}
+	if own := pod.Spec.TerminationGracePeriodSeconds; r.MaxGraceSeconds > 0 && own != nil && *own > r.MaxGraceSeconds {
+		options.GracePeriodSeconds = &r.MaxGraceSeconds
+	}
 	if dryRun {
 		options.DryRun = []string{metav1.DryRunAll}
 	}

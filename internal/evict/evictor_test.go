@@ -118,6 +118,20 @@ func budgetRefusal() *apierrors.StatusError {
 	return err
 }
 
+func TestAGracePeriodIsOnlyEverShortened(t *testing.T) {
+	for _, test := range []struct {
+		own, most int64
+		want      *int64
+	}{{own: 600}, {own: 30, most: 60}, {own: 600, most: 60, want: new(int64(60))}} {
+		s, r := newServer(t, Options{}), request("pod")
+		r.Pod.Spec.TerminationGracePeriodSeconds, r.MaxGraceSeconds = &test.own, test.most
+		s.want(Evicted, r)
+		if diff := cmp.Diff(test.want, s.evictions[0].DeleteOptions.GracePeriodSeconds); diff != "" {
+			t.Errorf("%d seconds, and at most %d (-want +got):\n%s", test.own, test.most, diff)
+		}
+	}
+}
+
 func TestWhichPodsAreEvicted(t *testing.T) {
 	annotated := func(key, value string) func(*Request) {
 		return func(r *Request) { r.Pod.Annotations = map[string]string{key: value} }

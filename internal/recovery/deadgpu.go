@@ -7,6 +7,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/dynamic-resource-allocation/resourceclaim"
 	"k8s.io/utils/ptr"
 
@@ -19,6 +20,8 @@ import (
 const (
 	// confirmation gives a mass failure the time to show before the first eviction.
 	confirmation = 20 * time.Second
+	// longestGraceSeconds leaves a replacement the rest of two minutes in which to start.
+	longestGraceSeconds = 60
 
 	eventPaused  = "GPURecoveryPaused"
 	pausedFormat = "Evictions are paused for %s, as %d GPUs of the cluster failed at about the same time"
@@ -82,11 +85,23 @@ func (p *pass) evictFromDeadDevice(ctx context.Context, pod *corev1.Pod, devices
 			}
 			// What sent this pod to a GPU that was already dead may send the next one there.
 			recurs := boundAt(pod).After(dead.since)
-			p.evict(ctx, evict.Request{Pod: pod, Reason: reasonFailedGPU, Message: dead.description + " has failed", MayRecur: recurs})
+			p.evict(ctx, evict.Request{
+				Pod: pod, Reason: reasonFailedGPU, Message: dead.description + " has failed", MayRecur: recurs,
+				MaxGraceSeconds: maxGraceSeconds(pod),
+			})
 		})
 	}
 	// The node's Event must be remembered between its pods' retries.
 	p.timerOf(cause{p.node.UID, eventPaused})
+}
+
+// maxGraceSeconds bounds the wait for a program that hangs on its dead GPU. A ReplicaSet
+// replaces a pod at once, but a StatefulSet or a Job may wait until it has ended.
+func maxGraceSeconds(pod *corev1.Pod) int64 {
+	if owner := metav1.GetControllerOfNoCopy(pod); owner != nil && owner.Kind == "ReplicaSet" {
+		return 0
+	}
+	return longestGraceSeconds
 }
 
 func (p *pass) announcePause(held cause, pod *corev1.Pod, dead *deadDevice, together int) {

@@ -89,6 +89,18 @@ func TestDeadGPUOnADRANode(t *testing.T) {
 	})
 }
 
+func TestAGracePeriodDoesNotHoldUpTheReplacement(t *testing.T) {
+	for kind, want := range map[string]int64{"ReplicaSet": 0, "StatefulSet": 60, "Job": 60} {
+		w := newWorld(t, v1alpha1.ModeDevicePlugin)
+		w.addPluginPod("pod", 0).OwnerReferences = []metav1.OwnerReference{{Kind: kind, Controller: new(true)}}
+		w.kill(0)
+		w.run(time.Minute)
+		if len(w.requests) != 1 || w.requests[0].MaxGraceSeconds != want {
+			t.Errorf("a pod of a %s: got %+v, want one eviction with a limit of %d seconds", kind, w.requests, want)
+		}
+	}
+}
+
 func TestARefusedEvictionIsTriedAgain(t *testing.T) {
 	w := newWorld(t, v1alpha1.ModeDevicePlugin)
 	w.addPluginPod("pod", 0)
