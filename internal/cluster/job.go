@@ -69,6 +69,27 @@ func (j *Job) DomainsWithRoom(ctx context.Context, hosts []*Host, key string) se
 	return values
 }
 
+// Arrange places the waiting pods on paper, the largest first. For each kind of pod,
+// choose is told how many each host has room for, and returns how many each gets.
+func (j *Job) Arrange(ctx context.Context, hosts []*Host, choose func(kind *Members, room []int) []int) {
+	left := make([]*Node, len(hosts))
+	for i, host := range hosts {
+		left[i] = host.Node
+	}
+	for _, kind := range newTrial(j).kinds {
+		room := make([]int, len(hosts))
+		for i, host := range hosts {
+			room[i] = kind.roomOn(ctx, host, left[i], kind.Count)
+			if room[i] > 0 && kind.next && j.Admits != nil && !j.Admits(host) {
+				room[i] = 0
+			}
+		}
+		for i, count := range choose(kind.Members, room) {
+			left[i], _ = left[i].fill(ctx, kind.Demand, count)
+		}
+	}
+}
+
 // Together returns the nodes on which the next pod keeps the job in the tightest
 // domain that holds all of it. A domain is one node, or the nodes that have one
 // value of a label; keys lists the labels, tightest first.

@@ -40,9 +40,11 @@ type cycle struct {
 	rejectedBy sets.Set[string]
 	// follows has the pods that must reach the kubelet before this one is bound.
 	follows []*corev1.Pod
-	// preemption is set in the dry run of a gang's preemption, and request is then the pod's.
+	// preemption is set in the dry run of a gang's preemption. Only then are the pod's
+	// request and its whole gang known.
 	preemption *gangPreemption
 	request    resources
+	gang       *cluster.Job
 }
 
 // question is all that a plan depends on, apart from the node.

@@ -52,6 +52,15 @@ type requirement struct {
 	unsettled *cluster.Job
 }
 
+// domainOf returns a node's domain, and whether the pod may go there. A nil requirement allows any node.
+func (r *requirement) domainOf(node *corev1.Node) (value string, allowed bool) {
+	if r == nil {
+		return "", true
+	}
+	value, set := node.Labels[r.key]
+	return value, set && (r.values == nil || r.values.Has(value))
+}
+
 func (*jobsPlugin) Name() string { return jobsName }
 
 // PreFilter adds the pod's job to the cycle.
@@ -73,6 +82,9 @@ func (p *jobsPlugin) PreFilter(ctx context.Context, state fwk.CycleState, pod *c
 		}); job.Size()+len(job.Placed) > 1 {
 			c.together = job
 		}
+	}
+	if c.preemption != nil {
+		c.gang = m.job(ctx, kinds, m.missing(), func(*corev1.Pod) bool { return true })
 	}
 
 	key, err := cluster.Within(append([]metav1.Object{pod}, m.owners...)...)
@@ -102,10 +114,10 @@ func (*jobsPlugin) Filter(_ context.Context, state fwk.CycleState, _ *corev1.Pod
 	if c == nil || c.within == nil {
 		return fwk.AsStatus(errNoCycle)
 	}
-	switch value, set := node.Node().Labels[c.within.key]; {
-	case !set:
+	switch _, allowed := c.within.domainOf(node.Node()); {
+	case !metav1.HasLabel(node.Node().ObjectMeta, c.within.key):
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, fmt.Sprintf(reasonNoLabel, c.within.key))
-	case c.within.values != nil && !c.within.values.Has(value):
+	case !allowed:
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, c.within.refusal)
 	}
 	return nil
@@ -138,22 +150,9 @@ func (c *cycle) settleDomains(ctx context.Context, admits func(fwk.NodeInfo) boo
 			c.within.values = job.DomainsWithRoom(ctx, hosts, c.within.key)
 		})
 		if c.preemption != nil {
-			c.keepLeastHarmfulDomains(admits)
+			c.keepLeastHarmfulDomains(ctx, admits)
 		}
 	}
-}
-
-// keepLeastHarmfulDomains weighs the whole job, since its first pod settles the domain.
-func (c *cycle) keepLeastHarmfulDomains(admits func(fwk.NodeInfo) bool) {
-	nodes := map[string][]fwk.NodeInfo{}
-	for _, e := range c.view.entries {
-		if value, set := e.host.Object.Labels[c.within.key]; set && c.within.values.Has(value) && admits(e.info) {
-			nodes[value] = append(nodes[value], e.info)
-		}
-	}
-	c.within.values = sets.New(keepLeast(c.within.values.UnsortedList(), func(value string) harm {
-		return c.preemption.harmAmong(nodes[value], c.request, c.within.unsettled.Size())
-	}, harm.compare)...)
 }
 
 // nearJob returns the nodes on which the pod keeps its job closest together, or

@@ -3,7 +3,6 @@ package scorer
 import (
 	"cmp"
 	"context"
-	"maps"
 	"math"
 	"slices"
 
@@ -155,63 +154,4 @@ func (g *gangPreemption) evicted(node fwk.NodeInfo, free resources) sets.Set[*di
 		}
 	}
 	return units
-}
-
-// harmOn says what that many more pods would evict from a node, if they fit at all.
-func (g *gangPreemption) harmOn(node fwk.NodeInfo, request resources, count int) (sum harm, fit bool) {
-	free := freeOn(node)
-	// Victims that do not fit even now, as on a node that has lost a GPU, go wherever the gang does.
-	anyway := g.evicted(node, maps.Clone(free))
-	for range count {
-		if !free.take(request) {
-			return harm{}, false
-		}
-	}
-	for unit := range g.evicted(node, free).Difference(anyway) {
-		sum = sum.plus(unit.harm)
-	}
-	return sum, true
-}
-
-// leastHarmful keeps those of some feasible nodes on which the pod would evict least.
-func (g *gangPreemption) leastHarmful(nodes []fwk.NodeInfo, request resources) []fwk.NodeInfo {
-	return keepLeast(nodes, func(node fwk.NodeInfo) harm {
-		sum, _ := g.harmOn(node, request, 1) // The filters have found that it fits.
-		return sum
-	}, harm.compare)
-}
-
-// harmAmong says what some pods would evict if each took the least harmful of the nodes.
-func (g *gangPreemption) harmAmong(nodes []fwk.NodeInfo, request resources, count int) harm {
-	type choice struct {
-		node fwk.NodeInfo
-		pods int
-		// taken is the harm of the pods that the node has got, and next that of one more.
-		taken, next harm
-	}
-	var choices []*choice
-	for _, node := range nodes {
-		if next, fits := g.harmOn(node, request, 1); fits {
-			choices = append(choices, &choice{node: node, next: next})
-		}
-	}
-	var sum harm
-	for ; count > 0 && len(choices) > 0; count-- {
-		best := slices.MinFunc(choices, func(a, b *choice) int { return a.next.compare(b.next) })
-		sum, best.taken, best.pods = sum.plus(best.next), best.taken.plus(best.next), best.pods+1
-		all, fits := g.harmOn(best.node, request, best.pods+1)
-		if !fits {
-			choices = slices.DeleteFunc(choices, func(c *choice) bool { return c == best })
-		}
-		best.next = all.beyond(best.taken)
-	}
-	return sum
-}
-
-// beyond is the part of a harm that some earlier one does not include.
-func (h harm) beyond(earlier harm) harm {
-	if h == earlier {
-		return harm{}
-	}
-	return harm{h.budgetViolations - earlier.budgetViolations, h.priority, h.devices - earlier.devices, h.pods - earlier.pods}
 }

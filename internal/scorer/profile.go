@@ -144,7 +144,7 @@ func (p *packingProfile) RunScorePlugins(ctx context.Context, state fwk.CycleSta
 	defer state.SetSkipScorePlugins(skipped)
 	winners := nodes
 	if p.cycle.preemption != nil {
-		winners = p.cycle.preemption.leastHarmful(winners, p.cycle.request)
+		winners = p.cycle.leastHarmful(ctx, winners)
 	}
 	for _, round := range []sets.Set[string]{preferences, packing, all.Difference(preferences).Difference(packing)} {
 		if round.Has(packName) {

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/google/go-cmp/cmp"
+	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
 	schedulingv1 "k8s.io/api/scheduling/v1"
 	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
@@ -37,14 +38,24 @@ func (c paperCluster) gangVictims() {
 		// special goes to all pods of the nodes whose name has "special".
 		special    lab.PodOption
 		pods, gpus int
-		within     bool
-		want       []string
+		// leader is the request of one more pod, which is the oldest.
+		leader lab.PodOption
+		within bool
+		want   []string
 	}{
 		{name: "idle", running: map[string][]int{"a": {4, 4}, "b": {4, 4}, "c": {1}, "d": nil}, pods: 2, gpus: 8, want: []string{"c-0"}},
 		{name: "apart", running: map[string][]int{"a": {8}, "b": {4}, "c": {4, 1}}, pods: 2, gpus: 4, want: []string{"c-1"}},
 		{
 			name: "rack", running: map[string][]int{"a1": nil, "a2": {8}, "b1": {1}, "b2": {1}},
 			pods: 2, gpus: 8, within: true, want: []string{"b1-0", "b2-0"},
+		},
+		{
+			name: "unlike", running: map[string][]int{"a": {7, 1}, "b": nil},
+			leader: lab.GPUs(1), pods: 1, gpus: 8, want: []string{"a-1"},
+		},
+		{
+			name: "launcher", running: map[string][]int{"a1": {8}, "a2": {8}, "b1": {1}, "b2": nil, "c1": {8}, "c2": {8}},
+			leader: func(*corev1.Pod) {}, pods: 2, gpus: 8, within: true, want: []string{"b1-0"},
 		},
 		{name: "priority", running: map[string][]int{"a-special": {1}, "b": {8}}, special: withPriority(middle), pods: 1, gpus: 8, want: []string{"b-0"}},
 		{name: "budget", running: map[string][]int{"a-special": {1}, "b": {8}}, special: labelled("guarded"), pods: 1, gpus: 8, want: []string{"b-0"}},
@@ -76,12 +87,16 @@ func (c paperCluster) gangVictims() {
 	for _, test := range cases {
 		gang := objects.Gang("gang-"+test.name, test.pods)
 		gang.Spec.PriorityClassName = high
-		options := []lab.PodOption{inGroup(gang.Name), lab.GPUs(test.gpus), withPriority(high), inPool(test.name)}
+		options := []lab.PodOption{inGroup(gang.Name), withPriority(high), inPool(test.name)}
 		if test.within {
 			options = append(options, withinRack)
 		}
+		if test.leader != nil {
+			gang.Spec.SchedulingPolicy.Gang.MinCount++
+			c.addMembers("a-leader-"+test.name, 1, append(options, test.leader)...)
+		}
 		c.Create(gang)
-		c.addMembers(gang.Name, test.pods, options...)
+		c.addMembers(gang.Name, test.pods, append(options, lab.GPUs(test.gpus))...)
 	}
 	for _, test := range cases {
 		c.wantMembersIn(test.name, "gang-"+test.name, test.pods)
