@@ -88,13 +88,17 @@ func (d *Devices) hasRoom(index int, r *deviceRequest) bool {
 	return !use.whole && !slices.ContainsFunc(use.instances, device.Placement.Overlaps)
 }
 
-// IsWithdrawn reports whether an allocated device has a taint that its claim does not tolerate.
+// IsWithdrawn reports whether an allocated device has a taint that its claim does not
+// tolerate, or is left out of the slices, as it is where the cluster has no device taints.
 func (d *Devices) IsWithdrawn(result *resourceapi.DeviceRequestAllocationResult) bool {
 	if d == nil || ptr.Deref(result.AdminAccess, false) {
 		return false
 	}
-	index := d.pool.indexOf(result.Device)
-	return index >= 0 && !tolerates(result.Tolerations, d.pool.devices[index].api.Taints)
+	if index := d.pool.indexOf(result.Device); index >= 0 {
+		return !tolerates(result.Tolerations, d.pool.devices[index].api.Taints)
+	}
+	isIt := func(other otherDevice) bool { return other.current && other.api.Name == result.Device }
+	return len(d.pool.current) > 0 && !slices.ContainsFunc(d.pool.others, isIt)
 }
 
 func (d *device) isLargeEnough(r *deviceRequest) bool {

@@ -96,7 +96,8 @@ func (r *Report) offered(node *corev1.Node, name corev1.ResourceName) int {
 	}
 	healthy, known := r.healthy[name]
 	switch {
-	case !r.service.ready:
+	// A report that names no resource may be about any, as a config can rename GPUs.
+	case !r.service.ready && (known || isGPUResource(name) || len(r.healthy) == 0):
 		return 0
 	case r.AgentRuns() && (known || isGPUResource(name)) && !r.serves(node, v1alpha1.ModeDevicePlugin):
 		return 0

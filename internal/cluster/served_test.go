@@ -50,6 +50,8 @@ func TestWhoHasTheLastWord(t *testing.T) {
 		"handed to DRA":                      {status: byDRA, label: "dra", want: cluster.Unserved},
 		"a resource of the last config":      {resource: "nvidia.com/gpu.shared", want: cluster.Unserved},
 		"a network card":                     {resource: "nvidia.com/hostdev", want: cluster.Fits},
+		"a network card, and no agent":       {resource: "nvidia.com/hostdev", gone: true, want: cluster.Fits},
+		"what may be renamed GPUs":           {resource: "nvidia.com/a100", status: noDriver, want: cluster.Unserved},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := report(t, objects.Pairs, v1alpha1.ModeDevicePlugin, func(s *v1alpha1.GPUNodeStatus) {
@@ -65,6 +67,7 @@ func TestWhoHasTheLastWord(t *testing.T) {
 			}
 			node, resource := objects.Node("node", 4), schema.ResourceGPU
 			if test.resource != "" {
+				delete(node.Status.Allocatable, resource)
 				resource, node.Status.Allocatable[test.resource] = test.resource, objects.Count(4)
 			}
 			node.Labels[schema.LabelMode] = test.label

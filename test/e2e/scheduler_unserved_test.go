@@ -171,8 +171,14 @@ func (c paperCluster) claimOnWithdrawnGPU() {
 	c.Create(objects.Node("withdrawn", 0), slice, claim, holder)
 	objects.Allocate(claim, holder, "gpu-0", "80Gi")
 	c.Must(c.Client.Status().Update(c.t.Context(), claim))
+	// Where the cluster has no device taints, a sick GPU is left out of the slices.
+	unlisted, user := objects.Claim("unlisted", objects.GPUs(1)), lab.NewPod("user", lab.Claim("unlisted"), objects.BoundTo("withdrawn"))
+	c.Create(unlisted, user)
+	objects.Allocate(unlisted, user, "gpu-9", "80Gi")
+	c.Must(c.Client.Status().Update(c.t.Context(), unlisted))
 	c.Run(apicluster.Scheduler{})
 	c.wantPending("GPU that is withdrawn", "replacement", lab.Claim("withdrawn"))
+	c.wantPending("GPU that is withdrawn", "next-user", lab.Claim("unlisted"))
 
 	c.remove("holder")
 	claim.Status = resourceapi.ResourceClaimStatus{}
