@@ -288,7 +288,7 @@ type Fault struct {
 	// +optional
 	XID int32 `json:"xid,omitempty"`
 	// Fatal is set if the device is certainly dead to the pods that hold it: it
-	// is lost, had an uncontained error, or needs a reset. Such pods are evicted.
+	// is lost, had an uncontained error, or needs a reset now. Such pods are evicted.
 	// +optional
 	Fatal bool `json:"fatal,omitempty"`
 	// +optional

@@ -86,13 +86,15 @@ func (inv *inventory) driverEvents() <-chan gpu.Event {
 func (inv *inventory) refresh(ctx context.Context, cfg *config.Config, operator []v1alpha1.GPUSpec, warn func(error)) error {
 	client := inv.client.Load()
 	machine, err := client.Discover(ctx)
+	inv.collectEvents(client)
 	if err != nil {
-		// A GPU that dies can take the whole driver with it.
-		warn(inv.recordXIDs(client))
+		// A GPU that dies can take the whole driver with it, so its XIDs are judged on the last reading.
+		if inv.observed != nil {
+			warn(inv.judge())
+		}
 		inv.listening = false
 		return err
 	}
-	inv.collectEvents(client)
 	var previous *gpu.Machine
 	if inv.listening && inv.observed != nil {
 		previous = inv.observed.Machine
@@ -122,10 +124,11 @@ func (inv *inventory) collectEvents(client *nvml.Client) {
 	}
 }
 
-// judge uses up the events.
+// judge uses up the events, and the comparison with the reading before.
 func (inv *inventory) judge() error {
 	observation := *inv.observed
 	observation.Events, observation.Now, inv.events = inv.events, time.Now(), nil
+	inv.observed.Previous = nil
 	verdict, err := inv.tracker.Judge(&observation)
 	if reflect.DeepEqual(verdict.Machine, inv.verdict.Machine) {
 		verdict.Machine = inv.verdict.Machine

@@ -38,6 +38,9 @@ func (h *history) recall(fault *v1alpha1.Fault, at gpu.Placement) bool {
 	if fault == nil || !slices.Contains(unreadableAgain, Reason(fault.Reason)) {
 		return false
 	}
+	if fault.XID == doubleBitError && !fault.Fatal {
+		h.Contained = fault.Since.UTC()
+	}
 	h.Faults = append(h.Faults, storedFault{
 		Reason: Reason(fault.Reason), Message: fault.Message, XID: int(fault.XID), Since: fault.Since.UTC(),
 		FirstSlice: at.Start, Slices: at.Size,

@@ -235,12 +235,14 @@ func examine(h *history, g *gpu.GPU, o *Observation, now time.Time) {
 		case event.UUID != g.UUID:
 		case event.Kind == gpu.EventReset:
 			h.wasReset()
-		case event.Kind != gpu.EventXID:
-		case isFault(event.XID):
-			h.addXID(g, event, now)
-			h.ResetMark = o.ResetMark(g.UUID)
-		case event.XID == containedMemoryError:
-			h.Contained = now
+		case event.Kind == gpu.EventXID:
+			if event.XID == containedMemoryError {
+				h.Contained = now
+			}
+			if isFault(event.XID) {
+				h.addXID(g, event, now)
+				h.ResetMark = o.ResetMark(g.UUID)
+			}
 		}
 	}
 	// A new override mends a GPU too, as does the driver's word on an XID that is left to it.

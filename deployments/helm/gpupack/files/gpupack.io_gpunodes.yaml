@@ -208,7 +208,7 @@ spec:
                         fatal:
                           description: |-
                             Fatal is set if the device is certainly dead to the pods that hold it: it
-                            is lost, had an uncontained error, or needs a reset. Such pods are evicted.
+                            is lost, had an uncontained error, or needs a reset now. Such pods are evicted.
                           type: boolean
                         message:
                           description: Message says what happened and what brings
@@ -332,7 +332,7 @@ spec:
                               fatal:
                                 description: |-
                                   Fatal is set if the device is certainly dead to the pods that hold it: it
-                                  is lost, had an uncontained error, or needs a reset. Such pods are evicted.
+                                  is lost, had an uncontained error, or needs a reset now. Such pods are evicted.
                                 type: boolean
                               message:
                                 description: Message says what happened and what brings
