@@ -70,7 +70,8 @@ func (j *Job) DomainsWithRoom(ctx context.Context, hosts []*Host, key string) se
 }
 
 // Arrange places the waiting pods on paper, the largest first. For each kind of pod,
-// choose is told how many each host has room for, and returns how many each gets.
+// choose is told how many each host has room for, and returns how many each gets,
+// or nil to stop.
 func (j *Job) Arrange(ctx context.Context, hosts []*Host, choose func(kind *Members, room []int) []int) {
 	left := make([]*Node, len(hosts))
 	for i, host := range hosts {
@@ -84,7 +85,11 @@ func (j *Job) Arrange(ctx context.Context, hosts []*Host, choose func(kind *Memb
 				room[i] = 0
 			}
 		}
-		for i, count := range choose(kind.Members, room) {
+		taken := choose(kind.Members, room)
+		if taken == nil {
+			return
+		}
+		for i, count := range taken {
 			left[i], _ = left[i].fill(ctx, kind.Demand, count)
 		}
 	}

@@ -6,8 +6,10 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/schema"
@@ -158,13 +160,18 @@ type withdrawals struct {
 	closed, reduced []corev1.ResourceName
 	// claims is set if nobody would prepare a claim for the published GPUs.
 	claims bool
+	// allDevices is set if our DRA driver has the node, and publishes no device at all.
+	allDevices bool
 }
 
 func newWithdrawals(node *corev1.Node, report *Report, devices *Devices) withdrawals {
 	if report == nil {
 		return withdrawals{}
 	}
-	w := withdrawals{claims: devices.arePublishedByUs() && !report.serves(node, v1alpha1.ModeDRA)}
+	w := withdrawals{
+		claims:     devices.arePublishedByUs() && !report.serves(node, v1alpha1.ModeDRA),
+		allDevices: report.service.mode == v1alpha1.ModeDRA && report.service.ready && (devices == nil || len(devices.pool.current) == 0),
+	}
 	for name := range node.Status.Allocatable {
 		switch offered := report.offered(node, name); offered {
 		case allocatable(node, name):
@@ -182,6 +189,12 @@ func (d *Devices) arePublishedByUs() bool { return d.hasGPUs() && !d.pool.isNVID
 // Overstated reports whether Kubernetes offers more on the node than its agent does.
 func (n *Node) Overstated() bool {
 	return n.withdrawn.claims || len(n.withdrawn.closed)+len(n.withdrawn.reduced) > 0
+}
+
+// IsWithdrawn is [Devices.IsWithdrawn], and also knows a node that has no slices
+// because all of its GPUs are left out.
+func (n *Node) IsWithdrawn(result *resourceapi.DeviceRequestAllocationResult) bool {
+	return n.withdrawn.allDevices && !ptr.Deref(result.AdminAccess, false) || n.devices.IsWithdrawn(result)
 }
 
 func (d *Demand) hasLimitOn(names []corev1.ResourceName) bool {

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
@@ -85,5 +86,17 @@ func TestWhoHasTheLastWord(t *testing.T) {
 				t.Errorf("the verdict on a pod without GPUs is %d", got)
 			}
 		})
+	}
+}
+
+// Where the cluster has no device taints, a node whose GPUs are all sick has no slices.
+func TestAClaimOnANodeWithNoSlices(t *testing.T) {
+	result := &resourceapi.DeviceRequestAllocationResult{Driver: schema.DriverName, Pool: "node", Device: "gpu-0"}
+	node, ours := objects.Node("node", 0), report(t, objects.Pairs, v1alpha1.ModeDRA, func(*v1alpha1.GPUNodeStatus) {})
+	if !cluster.NewNode(node, nil, ours, nil).IsWithdrawn(result) {
+		t.Error("the device is not withdrawn, though our driver serves the node")
+	}
+	if cluster.NewNode(node, nil, nil, nil).IsWithdrawn(result) {
+		t.Error("the device is withdrawn, though nothing is known of the node")
 	}
 }

@@ -56,7 +56,16 @@ func (a arrangement) compare(other arrangement) int {
 	return cmp.Or(cmp.Compare(a.unplaced, other.unplaced), a.harm.compare(other.harm))
 }
 
-func (c *cycle) arrange(ctx context.Context, job *cluster.Job, hosts []*cluster.Host) arrangement {
+// extent says how much of a job is arranged.
+type extent int
+
+const (
+	wholeJob extent = iota
+	// largerPods are those that come before the one that is being placed.
+	largerPods
+)
+
+func (c *cycle) arrange(ctx context.Context, job *cluster.Job, hosts []*cluster.Host, extent extent) arrangement {
 	nodes := make([]*paperNode, len(hosts))
 	for i, host := range hosts {
 		nodes[i] = c.preemption.onPaper(c.view.byName[host.Object.Name].info)
@@ -75,6 +84,12 @@ func (c *cycle) arrange(ctx context.Context, job *cluster.Job, hosts []*cluster.
 				a.next[node.info] = harms[i]
 			}
 		}
+		if kind == &job.Waiting[0] && extent == largerPods {
+			return nil
+		}
+		// Of equal nodes the first is taken, and those that the next pod can use are best left to it.
+		usable := func(i int) bool { return job.Admits(hosts[i]) }
+		open = slices.Concat(slices.DeleteFunc(slices.Clone(open), usable), slices.DeleteFunc(open, func(i int) bool { return !usable(i) }))
 		for left := kind.Count; left > 0 && len(open) > 0; left-- {
 			best := slices.MinFunc(open, func(i, j int) int { return harms[i].compare(harms[j]) })
 			nodes[best].add(request)
@@ -92,7 +107,7 @@ func (c *cycle) arrange(ctx context.Context, job *cluster.Job, hosts []*cluster.
 
 // arrangeByDomain arranges a job in each domain that gpupack.io/within allows. With no
 // such need, the cluster is one domain.
-func (c *cycle) arrangeByDomain(ctx context.Context, job cluster.Job, admits func(fwk.NodeInfo) bool) map[string]arrangement {
+func (c *cycle) arrangeByDomain(ctx context.Context, job cluster.Job, extent extent, admits func(fwk.NodeInfo) bool) map[string]arrangement {
 	arrangements := map[string]arrangement{}
 	c.tryJob(ctx, job, admits, func(ctx context.Context, job *cluster.Job, hosts []*cluster.Host) {
 		domains := map[string][]*cluster.Host{}
@@ -102,7 +117,7 @@ func (c *cycle) arrangeByDomain(ctx context.Context, job cluster.Job, admits fun
 			}
 		}
 		for value, hosts := range domains {
-			arrangements[value] = c.arrange(ctx, job, hosts)
+			arrangements[value] = c.arrange(ctx, job, hosts, extent)
 		}
 	})
 	return arrangements
@@ -110,7 +125,7 @@ func (c *cycle) arrangeByDomain(ctx context.Context, job cluster.Job, admits fun
 
 // keepLeastHarmfulDomains weighs the whole job, since its first pod settles the domain.
 func (c *cycle) keepLeastHarmfulDomains(ctx context.Context, admits func(fwk.NodeInfo) bool) {
-	arrangements := c.arrangeByDomain(ctx, *c.within.unsettled, admits)
+	arrangements := c.arrangeByDomain(ctx, *c.within.unsettled, wholeJob, admits)
 	of := func(value string) arrangement { return arrangements[value] }
 	c.within.values = sets.New(keepLeast(c.within.values.UnsortedList(), of, arrangement.compare)...)
 }
@@ -121,7 +136,7 @@ func (c *cycle) keepLeastHarmfulDomains(ctx context.Context, admits func(fwk.Nod
 func (c *cycle) leastHarmful(ctx context.Context, nodes []fwk.NodeInfo) []fwk.NodeInfo {
 	harms := map[fwk.NodeInfo]harm{}
 	if c.gang != nil && len(c.gang.Waiting) > 1 {
-		for _, a := range c.arrangeByDomain(ctx, *c.gang, sets.New(nodes...).Has) {
+		for _, a := range c.arrangeByDomain(ctx, *c.gang, largerPods, sets.New(nodes...).Has) {
 			maps.Copy(harms, a.next)
 		}
 	}

@@ -28,8 +28,8 @@ func (p *packPlugin) joinRefusal(pod *corev1.Pod) string {
 		return err == nil && other.UID == consumer.UID && wasEvictedUnstarted(other)
 	}
 	for claim, result := range cluster.AllocatedGPUs(pod, p.view.claims()) {
-		switch {
-		case p.view.dra.inventory.Devices(result.Pool).IsWithdrawn(result):
+		switch e := p.view.byName[result.Pool]; {
+		case e != nil && e.host.Node.IsWithdrawn(result):
 			return reasonClaimWithdrawn
 		case slices.ContainsFunc(claim.Status.ReservedFor, evicted):
 			return reasonClaimUnusable

@@ -54,6 +54,11 @@ func (c paperCluster) gangVictims() {
 			leader: lab.GPUs(1), pods: 1, gpus: 8, want: []string{"a-1"},
 		},
 		{
+			name: "choosy", running: map[string][]int{"a1": {1}, "a2": {8}, "b": {1}},
+			leader: func(pod *corev1.Pod) { lab.GPUs(1)(pod); pod.Spec.NodeSelector[rackLabel] = "choosya" },
+			pods:   1, gpus: 8, want: []string{"b-0"},
+		},
+		{
 			name: "launcher", running: map[string][]int{"a1": {8}, "a2": {8}, "b1": {1}, "b2": nil, "c1": {8}, "c2": {8}},
 			leader: func(*corev1.Pod) {}, pods: 2, gpus: 8, within: true, want: []string{"b1-0"},
 		},
