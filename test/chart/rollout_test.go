@@ -7,23 +7,17 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 )
 
-func TestPluginSurgesOnlyForTheStockScheduler(t *testing.T) {
+func TestPluginSurgesByDefault(t *testing.T) {
 	t.Parallel()
-	const (
-		surge    = `{"type":"RollingUpdate","rollingUpdate":{"maxUnavailable":0,"maxSurge":1}}`
-		unrouted = "scheduler: {routing: {enabled: false}}\n"
-	)
+	const surge = `{"type":"RollingUpdate","rollingUpdate":{"maxUnavailable":0,"maxSurge":1}}`
 	for values, want := range map[string]string{
-		"":                            `{"type":"RollingUpdate"}`,
-		unrouted:                      surge,
-		"scheduler: {enabled: false}": surge,
-		"scheduler: {routing: {namespaces: [a]}}":                         surge,
-		unrouted + "updateStrategy: null":                                 surge,
-		"updateStrategy: {rollingUpdate: {maxSurge: 10%}}":                `{"type":"RollingUpdate","rollingUpdate":{"maxUnavailable":0,"maxSurge":"10%"}}`,
-		unrouted + "updateStrategy: {rollingUpdate: {maxSurge: 0}}":       `{"type":"RollingUpdate","rollingUpdate":{"maxSurge":0}}`,
-		unrouted + "updateStrategy: {rollingUpdate: {maxUnavailable: 2}}": `{"type":"RollingUpdate","rollingUpdate":{"maxUnavailable":2}}`,
-		unrouted + "updateStrategy: {type: OnDelete}":                     `{"type":"OnDelete"}`,
-		unrouted + "devicePlugin: {enableHostNetwork: true}":              `{"type":"RollingUpdate"}`,
+		"":                     surge,
+		"updateStrategy: null": surge,
+		"updateStrategy: {rollingUpdate: {maxSurge: 10%}}":     `{"type":"RollingUpdate","rollingUpdate":{"maxUnavailable":0,"maxSurge":"10%"}}`,
+		"updateStrategy: {rollingUpdate: {maxSurge: 0}}":       `{"type":"RollingUpdate","rollingUpdate":{"maxSurge":0}}`,
+		"updateStrategy: {rollingUpdate: {maxUnavailable: 2}}": `{"type":"RollingUpdate","rollingUpdate":{"maxUnavailable":2}}`,
+		"updateStrategy: {type: OnDelete}":                     `{"type":"OnDelete"}`,
+		"devicePlugin: {enableHostNetwork: true}":              `{"type":"RollingUpdate"}`,
 	} {
 		var set appsv1.DaemonSet
 		convert(t, render(t, values).find("DaemonSet", "gpupack-"+devicePlugin), &set)

@@ -127,8 +127,8 @@ gfd:
   # Leaves out nvidia.com/gfd.timestamp.
   noTimestamp: null  # @type switch
 
-# The device plugin's update strategy. Where not all namespaces are routed to the scheduler, the default is maxSurge 1,
-# unless you set maxUnavailable or the plugin is on the node's network.
+# The device plugin's update strategy. The default is maxSurge 1, unless you set maxUnavailable or the plugin is on
+# the node's network.
 updateStrategy:  # @type updateStrategy
   type: RollingUpdate
 

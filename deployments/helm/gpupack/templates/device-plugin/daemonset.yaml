@@ -11,12 +11,8 @@
 {{- fail "updateStrategy.rollingUpdate.maxSurge must be 0 with devicePlugin.enableHostNetwork: two pods of a node cannot both have metricsPort" }}
 {{- end }}
 {{- else if and (default "RollingUpdate" $strategy.type | eq "RollingUpdate") (kindIs "invalid" $rolling.maxUnavailable) }}
-{{- /*
-The kubelet fails the GPU pods that arrive while a node has no plugin. Our scheduler sends none then, so
-a surge is needed only for the stock one. It is not free: on a full node the second pod preempts another.
-*/}}
-{{- $allRouted := and (include "gpupack.scheduler.routingAPI" .) (not .Values.scheduler.routing.namespaces) }}
-{{- $surge := kindIs "invalid" $rolling.maxSurge | ternary (empty $allRouted | ternary 1 0) $rolling.maxSurge }}
+{{- /* The kubelet fails the GPU pods that arrive while a node has no plugin, and most schedulers cannot tell. */}}
+{{- $surge := kindIs "invalid" $rolling.maxSurge | ternary 1 $rolling.maxSurge }}
 {{- if toString $surge | trimSuffix "%" | ne "0" }}
 {{- $strategy = dict "type" "RollingUpdate" "rollingUpdate" (dict "maxSurge" $surge "maxUnavailable" 0) }}
 {{- end }}
