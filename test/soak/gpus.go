@@ -69,7 +69,11 @@ func (s *soak) sicken(g sickGPU) {
 	// What an earlier fault left in the GPUNode must not pass for knowledge of this one.
 	s.awaitHealthy(g)
 	s.sick = append(s.sick, g)
-	defer s.checker.Injecting(check.BrokenGPU, g.node.Name)()
+	resource := string(schema.ResourceGPU)
+	if g.index == wholeGPUs {
+		resource = schema.ResourceMIGPrefix
+	}
+	defer s.checker.BreakingGPU(g.node.Name, resource)()
 	if g.ailment != wornOut {
 		s.checker.Dying(g.node.Name, g.index)
 	}

@@ -232,6 +232,17 @@ func TestWhatExcusesAFailedPod(t *testing.T) {
 	}
 }
 
+func TestABrokenGPUExcusesOnlyItsOwnResource(t *testing.T) {
+	for prefix, excused := range map[string]bool{"nvidia.com/gpu": true, "nvidia.com/mig-": false} {
+		c, found := newChecker(limit(0))
+		c.BreakingGPU("n", prefix)()
+		c.Failed("0", "n", tooFewDevices+" for nvidia.com/gpu")
+		if (len(*found) == 0) != excused {
+			t.Errorf("with a broken %s, the violations are %v", prefix, *found)
+		}
+	}
+}
+
 func TestAnEndAfterAKubeletRestartNeedsItsMessage(t *testing.T) {
 	for _, explained := range []bool{true, false} {
 		pod := limit(0).with(withInit)

@@ -53,14 +53,24 @@ var excuses = map[Fault]excuse{
 type injection struct {
 	fault Fault
 	node  string
-	ended time.Time
+	// resource is text that the kubelet's message must have, if the fault hit only one resource.
+	resource string
+	ended    time.Time
 }
 
 // Injecting is called before a fault, and the function that it returns after it.
 func (c *Checker) Injecting(fault Fault, node string) (done func()) {
+	return c.inject(&injection{fault: fault, node: node})
+}
+
+// BreakingGPU is [Checker.Injecting] for a GPU whose resources start with a prefix.
+func (c *Checker) BreakingGPU(node, resourcePrefix string) (done func()) {
+	return c.inject(&injection{fault: BrokenGPU, node: node, resource: resourcePrefix})
+}
+
+func (c *Checker) inject(i *injection) (done func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	i := &injection{fault: fault, node: node}
 	c.injections = append(c.injections, i)
 	return func() {
 		c.mu.Lock()
@@ -70,13 +80,13 @@ func (c *Checker) Injecting(fault Fault, node string) (done func()) {
 }
 
 // suspects lists the faults of the last moments that could have cost a pod, the latest first.
-func (c *Checker) suspects(p *pod, node string) []Fault {
-	var faults []Fault
+func (c *Checker) suspects(p *pod, node string) []*injection {
+	var faults []*injection
 	for _, i := range slices.Backward(c.injections) {
 		recent := i.node == node && (i.ended.IsZero() || c.clock.Since(i.ended) < aftermath)
 		covers := excuses[i.fault].evenIfStarted
 		if recent && p.Limit && !p.byDRA && (!p.ran || covers != nil && covers(p)) {
-			faults = append(faults, i.fault)
+			faults = append(faults, i)
 		}
 	}
 	return faults
@@ -88,9 +98,10 @@ func (c *Checker) Failed(name, node, message string) {
 	defer c.mu.Unlock()
 	p := c.pods[name]
 	p.ending, p.unexplained = true, ""
-	for _, fault := range c.suspects(p, node) {
-		if slices.ContainsFunc(excuses[fault].messages, func(known string) bool { return strings.Contains(message, known) }) {
-			c.counts.Failed[fault]++
+	says := func(text string) bool { return strings.Contains(message, text) }
+	for _, i := range c.suspects(p, node) {
+		if says(i.resource) && slices.ContainsFunc(excuses[i.fault].messages, says) {
+			c.counts.Failed[i.fault]++
 			return
 		}
 	}
@@ -141,7 +152,7 @@ func (c *Checker) hadDeadGPU(p *pod) bool { return c.clock.Since(p.lastOnDeadGPU
 func (c *Checker) judgeEnd(h holder) {
 	switch {
 	case h.pod.ending, c.hadDeadGPU(h.pod):
-	case slices.Contains(c.suspects(h.pod, h.Node), KubeletKill):
+	case slices.ContainsFunc(c.suspects(h.pod, h.Node), func(i *injection) bool { return i.fault == KubeletKill }):
 		h.pod.unexplained = h.String()
 	default:
 		c.violated(Undisturbed, "the container of %s ended", h)
