@@ -56,6 +56,8 @@ type plugin struct {
 	catalog   atomic.Pointer[catalog]
 	endpoints *endpointSet
 
+	// warmKubelet is when the last kubelet started that is known to have read its pods.
+	warmKubelet     time.Time
 	warnedOfRepeats sets.Set[types.UID]
 }
 
@@ -125,7 +127,9 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 		}
 		return report
 	}
-	report.Problem = cmp.Or(tooMany, p.delivery.problem(), unregistered)
+	if report.Problem = cmp.Or(tooMany, p.delivery.problem(), unregistered); report.Problem == nil {
+		report.Problem = p.kubeletWarmUp(ctx)
+	}
 	if len(current.resources) == 0 {
 		report.Note = "there is no device to offer"
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/pflag"
 	"google.golang.org/grpc"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/record"
@@ -34,7 +35,9 @@ type Program struct {
 
 // Environment is what a service is given at the start.
 type Environment struct {
-	NodeName    string
+	NodeName string
+	// Pod is the agent's own, or zero if it was not told.
+	Pod         types.NamespacedName
 	KubeletRoot string
 	CDIRoot     string
 	// StateDir exists, and is shared by both agents.

@@ -4,13 +4,22 @@ import (
 	"context"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 )
 
+// pod is zero unless both halves of the name were given.
+func (o *options) pod() types.NamespacedName {
+	if o.podNamespace == "" || o.podName == "" {
+		return types.NamespacedName{}
+	}
+	return types.NamespacedName{Namespace: o.podNamespace, Name: o.podName}
+}
+
 // identity names the agent's own container, or is nil if it was not told its pod.
 func (a *agent) identity(ctx context.Context) *v1alpha1.Agent {
-	if a.opts.podNamespace == "" || a.opts.podName == "" {
+	if a.opts.pod().Name == "" {
 		return nil
 	}
 	pods, _ := a.apiPods(ctx)

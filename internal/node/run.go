@@ -113,6 +113,7 @@ func (a *agent) connect(ctx context.Context, program *Program) error {
 	}
 	a.service, err = program.NewService(Environment{
 		NodeName:    a.opts.nodeName,
+		Pod:         a.opts.pod(),
 		KubeletRoot: a.opts.kubeletRoot,
 		CDIRoot:     a.opts.cdiRoot,
 		StateDir:    a.opts.stateDir(),

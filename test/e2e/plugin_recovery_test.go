@@ -11,8 +11,10 @@ import (
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
 )
@@ -50,6 +52,22 @@ func TestPluginNeedsNoRestart(t *testing.T) {
 	e.waitOffers(schema.ResourceGPU, 4)
 	e.Run("new-socket", lab.GPUs(2))
 	e.wantUndisturbed(agent, before)
+}
+
+// The kubelet's checkpoint still has the ended pod's GPUs when it starts.
+func TestPodWaitsOutAKubeletRestartSkew(t *testing.T) {
+	t.Parallel()
+	e, ctx := newRestartablePluginEnv(t, lab.DefaultMachine), t.Context()
+	e.Run("ended", lab.GPUs(8))
+	e.Must(e.node.StopKubelet(ctx))
+	e.WaitGPUNode(e.node, "the kubelet's absence", func(n *v1alpha1.GPUNode) bool {
+		return meta.IsStatusConditionFalse(n.Status.Conditions, v1alpha1.ConditionReady)
+	})
+	e.Must(e.Client.Delete(ctx, e.Pod("ended"), client.GracePeriodSeconds(0)))
+	e.Create(lab.NewPod("next", lab.Packed, lab.GPUs(1)))
+	e.WaitUnschedulable("next")
+	e.Must(e.node.StartKubelet(ctx))
+	e.WaitRunning("next")
 }
 
 func TestPluginAndTheAPIServer(t *testing.T) {

@@ -35,7 +35,7 @@ func (t *Tracker) refreshClaims(ctx context.Context) (unanswered error) {
 	maps.DeleteFunc(t.asked, func(uid types.UID, _ string) bool { return active[uid] == nil })
 
 	for _, object := range t.inDoubt(active) {
-		claims, found, err := t.getClaims(ctx, object)
+		claims, found, err := t.getClaims(ctx, types.NamespacedName{Namespace: object.Namespace, Name: object.Name})
 		if err != nil {
 			return fmt.Errorf("ask the kubelet about pod %s/%s: %w", object.Namespace, object.Name, err)
 		}
@@ -83,8 +83,14 @@ func (t *Tracker) setClaims(uid types.UID, claims []string, found bool) bool {
 	return true
 }
 
+// KubeletKnows reports whether the kubelet answers that it has a pod.
+func (t *Tracker) KubeletKnows(ctx context.Context, pod types.NamespacedName) bool {
+	_, found, _ := t.getClaims(ctx, pod) // Not found on an error.
+	return found
+}
+
 // getClaims names the prepared claims that give a pod GPUs.
-func (t *Tracker) getClaims(ctx context.Context, pod *corev1.Pod) (claims []string, found bool, err error) {
+func (t *Tracker) getClaims(ctx context.Context, pod types.NamespacedName) (claims []string, found bool, err error) {
 	if err := t.limiter.Wait(ctx); err != nil {
 		return nil, false, err
 	}

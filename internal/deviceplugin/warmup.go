@@ -1,0 +1,31 @@
+package deviceplugin
+
+import (
+	"context"
+	"os"
+	"time"
+
+	"github.com/gpupack/gpupack/internal/node"
+)
+
+// longestWarmUp bounds the wait for a kubelet that cannot be asked about its pods.
+const longestWarmUp = time.Minute
+
+// kubeletWarmUp is a problem until a new kubelet has read its pods from the API server.
+// Its checkpoint has the devices of pods that have ended since its last allocation, and
+// it frees those only afterwards. So it can fail a new pod that is in that first list.
+func (p *plugin) kubeletWarmUp(ctx context.Context) *node.Problem {
+	socket, err := os.Stat(p.endpoints.kubeletSocket)
+	if err != nil || p.env.Pod.Name == "" {
+		return nil
+	}
+	started := socket.ModTime()
+	if started.Equal(p.warmKubelet) || time.Since(started) > longestWarmUp {
+		return nil
+	}
+	if !p.env.Holders.KubeletKnows(ctx, p.env.Pod) {
+		return &node.Problem{Reason: "KubeletStarting", Message: "the kubelet has started, and has not read its pods yet"}
+	}
+	p.warmKubelet = started
+	return nil
+}
