@@ -116,7 +116,7 @@ func (a *agent) pass(ctx context.Context) error {
 	}
 	a.notices.warn(ctx, "InstructionsNotStored", a.instructions.save())
 	a.loadConfig(ctx)
-	a.takeOrders(record.Next)
+	a.takeOrders(ctx, record.Next)
 
 	problem := cmp.Or(rival, a.refusal(state.OnTrial), a.leftByOther(held))
 	if problem == nil {

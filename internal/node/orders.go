@@ -12,9 +12,14 @@ import (
 	"github.com/gpupack/gpupack/internal/config"
 )
 
-// noticePeriod is how long the GPUNode says that the node takes no pod before the
-// kubelet is told. The kubelet fails for good a pod that was being bound meanwhile.
-const noticePeriod = 3 * time.Second
+const (
+	// noticePeriod is how long the GPUNode says that the node takes no pod before the
+	// kubelet is told. The kubelet fails for good a pod that was being bound meanwhile.
+	noticePeriod = 3 * time.Second
+	// admissionPatience is how much longer the kubelet is given to admit the pods that are
+	// bound. Its watch can lag by that much after the API server's restart.
+	admissionPatience = time.Minute
+)
 
 // orders is all by which an operator can take devices off a node.
 type orders struct {
@@ -57,22 +62,39 @@ type orderBook struct {
 	due    time.Time
 }
 
-// update takes the latest orders. Offering is whether a scheduler may be binding pods to the node.
-func (b *orderBook) update(wanted orders, offering bool, now time.Time) {
+// update takes the latest orders. Offering is whether a scheduler may be binding pods to the node,
+// and unadmitted whether the kubelet has yet to admit one that is bound.
+func (b *orderBook) update(wanted orders, offering bool, unadmitted func() bool, now time.Time) {
 	notice := b.inForce.withdrawal(&wanted)
 	if notice != nil && b.notice == nil && offering {
 		b.due = now.Add(noticePeriod)
 	}
-	if b.notice = notice; notice == nil || !now.Before(b.due) {
+	switch {
+	case notice != nil && now.Before(b.due):
+		b.notice = notice
+	case notice != nil && now.Before(b.due.Add(admissionPatience)) && unadmitted():
+		b.notice = &Problem{Reason: notice.Reason, Message: notice.Message + ", and for the kubelet to admit them"}
+	default:
 		*b = orderBook{inForce: wanted}
 	}
 }
 
 // takeOrders brings the order book up to date.
-func (a *agent) takeOrders(next v1alpha1.Mode) {
-	a.orders.update(orders{config: a.configs.current, spec: a.instructions.current.Spec, next: next}, a.offering, time.Now())
-	if a.orders.notice != nil {
-		time.AfterFunc(time.Until(a.orders.due), a.wake)
+func (a *agent) takeOrders(ctx context.Context, next v1alpha1.Mode) {
+	unadmitted := func() bool {
+		// A kubelet does not fail a pod for want of a DRA device.
+		if a.cluster == nil || a.mode != v1alpha1.ModeDevicePlugin {
+			return false
+		}
+		found, err := a.cluster.HasUnadmittedPods(ctx)
+		if err != nil {
+			klog.FromContext(ctx).Error(err, "Cannot tell whether the kubelet has admitted its pods")
+		}
+		return found
+	}
+	a.orders.update(orders{config: a.configs.current, spec: a.instructions.current.Spec, next: next}, a.offering, unadmitted, time.Now())
+	if left := time.Until(a.orders.due); a.orders.notice != nil && left > 0 {
+		time.AfterFunc(left, a.wake)
 	}
 }
 

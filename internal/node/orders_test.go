@@ -9,6 +9,21 @@ import (
 	"github.com/gpupack/gpupack/internal/config"
 )
 
+func admitted() bool { return false }
+
+func TestAKubeletThatAdmitsNothingDoesNotHoldOrdersForEver(t *testing.T) {
+	book, now, wanted := orderBook{}, time.Now(), orders{next: v1alpha1.ModeDRA}
+	for _, step := range []struct {
+		after time.Duration
+		held  bool
+	}{{0, true}, {noticePeriod, true}, {noticePeriod + admissionPatience, false}} {
+		book.update(wanted, step.after == 0, func() bool { return true }, now.Add(step.after))
+		if held := book.inForce.next == ""; held != step.held {
+			t.Errorf("after %v: %+v", step.after, book)
+		}
+	}
+}
+
 func TestOnlyWithdrawalsFromAnOfferingNodeWait(t *testing.T) {
 	gpus := func(specs ...v1alpha1.GPUSpec) orders { return orders{spec: v1alpha1.GPUNodeSpec{GPUs: specs}} }
 	cordoned := gpus(v1alpha1.GPUSpec{UUID: "GPU-a", Cordoned: true})
@@ -28,14 +43,14 @@ func TestOnlyWithdrawalsFromAnOfferingNodeWait(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			book, now := orderBook{inForce: tc.from}, time.Now()
-			book.update(tc.to, !tc.notOffering, now)
+			book.update(tc.to, !tc.notOffering, admitted, now)
 			if tc.wantNoticeWith != "" {
 				// The notice itself ends the offer.
-				book.update(tc.to, false, now.Add(noticePeriod/2))
+				book.update(tc.to, false, admitted, now.Add(noticePeriod/2))
 				if book.notice == nil || book.notice.Reason != tc.wantNoticeWith || !reflect.DeepEqual(book.inForce, tc.from) {
 					t.Errorf("during the notice: %+v", book)
 				}
-				book.update(tc.to, false, now.Add(noticePeriod))
+				book.update(tc.to, false, admitted, now.Add(noticePeriod))
 			}
 			if book.notice != nil || !reflect.DeepEqual(book.inForce, tc.to) {
 				t.Errorf("in the end: %+v", book)

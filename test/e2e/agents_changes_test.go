@@ -70,6 +70,24 @@ func TestPodBeingBoundOutlivesAWithdrawal(t *testing.T) {
 	}
 }
 
+// The kubelet's watch can lag for many seconds after the API server's restart.
+func TestWithdrawalWaitsForALateKubelet(t *testing.T) {
+	t.Parallel()
+	e := newRestartablePluginEnv(t, "model: T4\ncount: 1\n")
+	e.Must(e.node.PauseKubelet(t.Context()))
+	resume := func() { e.Must(e.node.ResumeKubelet(t.Context())) }
+	defer resume()
+	e.Create(lab.NewPod("bound", lab.GPUs(1), func(pod *corev1.Pod) { pod.Spec.NodeName = e.node.Name }))
+	e.setSpec(fmt.Sprintf(`{"gpus": [{"uuid": %q, "cordoned": true}]}`, e.gpus()[0].UUID))
+	e.WaitGPUNode(e.node, "the end of the notice", func(n *v1alpha1.GPUNode) bool {
+		ready := meta.FindStatusCondition(n.Status.Conditions, v1alpha1.ConditionReady)
+		return n.Status.GPUs[0].Fault != nil || strings.Contains(ready.Message, "admit")
+	})
+	resume()
+	e.WaitPod("bound", "admitted", admitted)
+	e.waitOffers(schema.ResourceGPU, 0)
+}
+
 func TestConfigChangeSparesRunningPods(t *testing.T) {
 	t.Parallel()
 	e := newRestartablePluginEnv(t, "model: L40S\ncount: 3\n")

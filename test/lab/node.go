@@ -117,6 +117,12 @@ func (n *Node) SetMachine(text string) error {
 // StopKubelet kills the kubelet. Containers keep running.
 func (n *Node) StopKubelet(ctx context.Context) error { return n.machine().Stop(ctx, "kubelet") }
 
+// PauseKubelet freezes the kubelet, with its connections open.
+func (n *Node) PauseKubelet(ctx context.Context) error { return n.machine().Pause(ctx, "kubelet") }
+
+// ResumeKubelet lets a paused kubelet go on.
+func (n *Node) ResumeKubelet(ctx context.Context) error { return n.machine().Resume(ctx, "kubelet") }
+
 // StartKubelet starts the kubelet unless it runs. It does not wait for it.
 func (n *Node) StartKubelet(ctx context.Context) error {
 	return n.machine().Start(ctx, machine.Service{Name: "kubelet", Log: "/var/log/kubelet.log", Args: []string{

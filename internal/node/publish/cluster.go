@@ -1,11 +1,12 @@
 // Package publish is a node agent's side of the API server: it watches the
 // agent's own Node, GPUNode and pods, and writes the GPUNode, the node's labels
-// and Events. Nothing in it makes its caller wait for the server.
+// and Events. Only [Cluster.HasUnadmittedPods] makes its caller wait for the server.
 package publish
 
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -134,6 +135,18 @@ func (c *Cluster) Pods(ctx context.Context) (pods []corev1.Pod, known bool) {
 		return nil, false
 	}
 	return list.Items, true
+}
+
+// HasUnadmittedPods reports whether a pod is bound to the node that the kubelet has not
+// answered for. It asks the server, briefly: if the kubelet's watch lags, ours may too.
+func (c *Cluster) HasUnadmittedPods(ctx context.Context) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	var list corev1.PodList
+	err := c.client.List(ctx, &list, client.MatchingFields{"spec.nodeName": c.nodeName, "status.phase": string(corev1.PodPending)})
+	return slices.ContainsFunc(list.Items, func(pod corev1.Pod) bool {
+		return pod.Status.StartTime == nil && pod.DeletionTimestamp == nil
+	}), err
 }
 
 func trimNode(object any) (any, error) {

@@ -74,6 +74,16 @@ func (c Client) Terminate(ctx context.Context, name string) error {
 	return c.call(ctx, "Machine.Terminate", name, new(bool))
 }
 
+// Pause freezes a service until Resume.
+func (c Client) Pause(ctx context.Context, name string) error {
+	return c.call(ctx, "Machine.Pause", name, new(bool))
+}
+
+// Resume lets a paused service go on.
+func (c Client) Resume(ctx context.Context, name string) error {
+	return c.call(ctx, "Machine.Resume", name, new(bool))
+}
+
 // Exec runs a command to its end.
 func (c Client) Exec(ctx context.Context, args []string) (Result, error) {
 	var result Result

@@ -99,21 +99,26 @@ func (s *supervisor) running(name string) bool {
 	return s.services[name] != nil
 }
 
+// signal returns the service that it has signalled, or nil if that does not run.
+func (s *supervisor) signal(name string, sig syscall.Signal) (*child, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c := s.services[name]
+	if c != nil {
+		if err := syscall.Kill(c.pid, sig); err != nil {
+			return nil, fmt.Errorf("signal %s: %w", name, err)
+		}
+	}
+	return c, nil
+}
+
 // end signals a service and waits for it.
 func (s *supervisor) end(name string, sig syscall.Signal) error {
-	s.mu.Lock()
-	c := s.services[name]
-	if c == nil {
-		s.mu.Unlock()
-		return nil
+	c, err := s.signal(name, sig)
+	if c != nil {
+		<-c.done
 	}
-	err := syscall.Kill(c.pid, sig)
-	s.mu.Unlock()
-	if err != nil {
-		return fmt.Errorf("signal %s: %w", name, err)
-	}
-	<-c.done
-	return nil
+	return err
 }
 
 func (s *supervisor) killServices() error {
@@ -159,6 +164,18 @@ func (s *supervisor) Stop(name string, _ *bool) error {
 // Terminate serves Client.Terminate.
 func (s *supervisor) Terminate(name string, _ *bool) error {
 	return s.end(name, syscall.SIGTERM)
+}
+
+// Pause serves Client.Pause.
+func (s *supervisor) Pause(name string, _ *bool) error {
+	_, err := s.signal(name, syscall.SIGSTOP)
+	return err
+}
+
+// Resume serves Client.Resume.
+func (s *supervisor) Resume(name string, _ *bool) error {
+	_, err := s.signal(name, syscall.SIGCONT)
+	return err
 }
 
 // Exec serves Client.Exec.
