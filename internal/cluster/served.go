@@ -160,7 +160,7 @@ type withdrawals struct {
 	closed, reduced []corev1.ResourceName
 	// claims is set if nobody would prepare a claim for the published GPUs.
 	claims bool
-	// allDevices is set if our DRA driver has the node, and publishes no device at all.
+	// allDevices is set if our DRA driver publishes no device at all, and some may be sick.
 	allDevices bool
 }
 
@@ -170,7 +170,7 @@ func newWithdrawals(node *corev1.Node, report *Report, devices *Devices) withdra
 	}
 	w := withdrawals{
 		claims:     devices.arePublishedByUs() && !report.serves(node, v1alpha1.ModeDRA),
-		allDevices: report.service.mode == v1alpha1.ModeDRA && report.service.ready && (devices == nil || len(devices.pool.current) == 0),
+		allDevices: (devices == nil || len(devices.pool.current) == 0) && report.hasSickDRAGPUs(),
 	}
 	for name := range node.Status.Allocatable {
 		switch offered := report.offered(node, name); offered {
@@ -184,6 +184,10 @@ func newWithdrawals(node *corev1.Node, report *Report, devices *Devices) withdra
 	return w
 }
 
+func (r *Report) hasSickDRAGPUs() bool {
+	return r.service.mode == v1alpha1.ModeDRA && !r.service.byNVIDIA && slices.ContainsFunc(r.gpus, func(g reportedGPU) bool { return g.sick })
+}
+
 func (d *Devices) arePublishedByUs() bool { return d.hasGPUs() && !d.pool.isNVIDIAs() }
 
 // Overstated reports whether Kubernetes offers more on the node than its agent does.
@@ -191,8 +195,8 @@ func (n *Node) Overstated() bool {
 	return n.withdrawn.claims || len(n.withdrawn.closed)+len(n.withdrawn.reduced) > 0
 }
 
-// IsWithdrawn is [Devices.IsWithdrawn], and also knows a node that has no slices
-// because all of its GPUs are left out.
+// IsWithdrawn is [Devices.IsWithdrawn], and also knows a node that has no slices,
+// because all of its GPUs are left out or it is draining.
 func (n *Node) IsWithdrawn(result *resourceapi.DeviceRequestAllocationResult) bool {
 	return n.withdrawn.allDevices && !ptr.Deref(result.AdminAccess, false) || n.devices.IsWithdrawn(result)
 }

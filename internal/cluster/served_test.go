@@ -89,14 +89,28 @@ func TestWhoHasTheLastWord(t *testing.T) {
 	}
 }
 
-// Where the cluster has no device taints, a node whose GPUs are all sick has no slices.
+// A node has no slices while it drains or, without device taints, if its GPUs are all sick.
 func TestAClaimOnANodeWithNoSlices(t *testing.T) {
 	result := &resourceapi.DeviceRequestAllocationResult{Driver: schema.DriverName, Pool: "node", Device: "gpu-0"}
-	node, ours := objects.Node("node", 0), report(t, objects.Pairs, v1alpha1.ModeDRA, func(*v1alpha1.GPUNodeStatus) {})
-	if !cluster.NewNode(node, nil, ours, nil).IsWithdrawn(result) {
-		t.Error("the device is not withdrawn, though our driver serves the node")
-	}
-	if cluster.NewNode(node, nil, nil, nil).IsWithdrawn(result) {
-		t.Error("the device is withdrawn, though nothing is known of the node")
+	for name, test := range map[string]struct {
+		notReady   string
+		sick, want bool
+	}{
+		"sick":              {sick: true, want: true},
+		"draining":          {notReady: v1alpha1.ReasonDraining},
+		"draining and sick": {notReady: v1alpha1.ReasonDraining, sick: true, want: true},
+		"served by NVIDIA":  {notReady: v1alpha1.ReasonNVIDIAAgentServing, sick: true},
+	} {
+		r := report(t, objects.Pairs, v1alpha1.ModeDRA, func(s *v1alpha1.GPUNodeStatus) {
+			if test.notReady != "" {
+				notReady(test.notReady)(s)
+			}
+			if test.sick {
+				s.GPUs[0].Fault = &v1alpha1.Fault{Reason: "Lost"}
+			}
+		})
+		if got := cluster.NewNode(objects.Node("node", 0), nil, r, nil).IsWithdrawn(result); got != test.want {
+			t.Errorf("%s: withdrawn is %t", name, got)
+		}
 	}
 }

@@ -30,6 +30,7 @@ func (p *packPlugin) joinRefusal(pod *corev1.Pod) string {
 	for claim, result := range cluster.AllocatedGPUs(pod, p.view.claims()) {
 		switch e := p.view.byName[result.Pool]; {
 		case e != nil && e.host.Node.IsWithdrawn(result):
+			p.view.reports.retryOnChange(e, pod)
 			return reasonClaimWithdrawn
 		case slices.ContainsFunc(claim.Status.ReservedFor, evicted):
 			return reasonClaimUnusable
