@@ -176,8 +176,18 @@ func (l *load) noteLoss(ctx context.Context, name string) (lost bool) {
 	}
 	node := l.pods[name].Spec.NodeName
 	l.env.T.Logf("%s   the kubelet of %s failed %s: %s", now(), node, name, refusal)
-	l.checker.Failed(name, node, refusal)
+	l.checker.Failed(name, node, refusal, boundAt(l.pods[name]))
 	return true
+}
+
+// boundAt is in whole seconds. Without the condition, it is the earliest that it could be.
+func boundAt(pod *corev1.Pod) time.Time {
+	for _, condition := range pod.Status.Conditions {
+		if condition.Type == corev1.PodScheduled {
+			return condition.LastTransitionTime.Time
+		}
+	}
+	return pod.CreationTimestamp.Time
 }
 
 // eventMessage is empty while a pod has no such Event, or the API server is away.

@@ -215,6 +215,8 @@ func TestWhatExcusesAFailedPod(t *testing.T) {
 		"a running pod, and no plugin": {pod: limit(0), ran: true, fault: PluginKill, node: "n", message: noHealthyDevices},
 		"a new pod, and a broken GPU":  {pod: limit(0), fault: BrokenGPU, node: "n", message: tooFewDevices, excused: true},
 		"an init container":            {pod: limit(0).with(withInit), ran: true, fault: KubeletKill, node: "n", message: noHealthyDevices, excused: true},
+		"bound as the kubelet exits":   {pod: limit(0), fault: KubeletKill, node: "n", message: tooFewDevices, excused: true},
+		"bound while it is away":       {pod: limit(0), fault: KubeletKill, node: "n", later: time.Second, message: tooFewDevices},
 		"no init container":            {pod: limit(0), ran: true, fault: KubeletKill, node: "n", message: noHealthyDevices},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -224,7 +226,7 @@ func TestWhatExcusesAFailedPod(t *testing.T) {
 			}
 			c.Injecting(test.fault, test.node)()
 			wait(c, test.later)
-			c.Failed("0", "n", "Pod was rejected: "+test.message)
+			c.Failed("0", "n", "Pod was rejected: "+test.message, c.clock.Now())
 			if counted := c.Counts().Failed[test.fault] == 1; counted != test.excused || (len(*found) == 0) != test.excused {
 				t.Errorf("counted is %t with violations %v, but excused should be %t", counted, *found, test.excused)
 			}
@@ -236,7 +238,7 @@ func TestABrokenGPUExcusesOnlyItsOwnResource(t *testing.T) {
 	for prefix, excused := range map[string]bool{"nvidia.com/gpu": true, "nvidia.com/mig-": false} {
 		c, found := newChecker(limit(0))
 		c.BreakingGPU("n", prefix)()
-		c.Failed("0", "n", tooFewDevices+" for nvidia.com/gpu")
+		c.Failed("0", "n", tooFewDevices+" for nvidia.com/gpu", c.clock.Now())
 		if (len(*found) == 0) != excused {
 			t.Errorf("with a broken %s, the violations are %v", prefix, *found)
 		}
@@ -254,7 +256,7 @@ func TestAnEndAfterAKubeletRestartNeedsItsMessage(t *testing.T) {
 			t.Fatal("the end needs no explanation")
 		}
 		if explained {
-			c.Failed("0", "n", noHealthyDevices)
+			c.Failed("0", "n", noHealthyDevices, c.clock.Now())
 		}
 		c.Deleting("0")
 		if (len(*found) == 0) != explained {

@@ -11,6 +11,9 @@ import (
 // every ten seconds.
 const aftermath = 30 * time.Second
 
+// newsDelay is how long after a fault the scheduler may not have heard of it.
+const newsDelay = 500 * time.Millisecond
+
 // Fault is a kind of injected fault for which a kubelet may fail a device plugin's pod.
 type Fault string
 
@@ -37,13 +40,19 @@ type excuse struct {
 	messages []string
 	// evenIfStarted, if set, covers some pods that have run.
 	evenIfStarted func(*pod) bool
+	// ifBoundBefore has further messages, for a pod that was bound before the scheduler could know.
+	ifBoundBefore []string
 }
 
 var excuses = map[Fault]excuse{
 	// The kubelet admits its pods again before the plugin, itself a pod, has registered.
-	Reboot: {[]string{noHealthyDevices, unregistered, notAllocatable}, func(*pod) bool { return true }},
+	Reboot: {messages: []string{noHealthyDevices, unregistered, notAllocatable}, evenIfStarted: func(*pod) bool { return true }},
 	// It then spares only running containers the check for healthy devices.
-	KubeletKill: {[]string{noHealthyDevices, notAllocatable}, func(p *pod) bool { return p.InitGPUs > 0 }},
+	KubeletKill: {
+		messages: []string{noHealthyDevices, notAllocatable}, evenIfStarted: func(p *pod) bool { return p.InitGPUs > 0 },
+		// It also takes the devices of ended pods to be in use, until it has admitted the rest.
+		ifBoundBefore: []string{tooFewDevices},
+	},
 	// These two take pods that were bound before the scheduler could know.
 	PluginKill: {messages: []string{noHealthyDevices, pluginDisconnected}},
 	BrokenGPU:  {messages: []string{tooFewDevices, noHealthyDevices, noLongerHealthy}},
@@ -54,8 +63,8 @@ type injection struct {
 	fault Fault
 	node  string
 	// resource is text that the kubelet's message must have, if the fault hit only one resource.
-	resource string
-	ended    time.Time
+	resource     string
+	began, ended time.Time
 }
 
 // Injecting is called before a fault, and the function that it returns after it.
@@ -71,6 +80,7 @@ func (c *Checker) BreakingGPU(node, resourcePrefix string) (done func()) {
 func (c *Checker) inject(i *injection) (done func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	i.began = c.clock.Now()
 	c.injections = append(c.injections, i)
 	return func() {
 		c.mu.Lock()
@@ -92,15 +102,23 @@ func (c *Checker) suspects(p *pod, node string) []*injection {
 	return faults
 }
 
+func (i *injection) explains(message string, bound time.Time) bool {
+	says := func(text string) bool { return strings.Contains(message, text) }
+	known := excuses[i.fault].messages
+	if bound.Before(i.began.Add(newsDelay)) {
+		known = slices.Concat(known, excuses[i.fault].ifBoundBefore)
+	}
+	return says(i.resource) && slices.ContainsFunc(known, says)
+}
+
 // Failed is called for a pod that a kubelet has not admitted.
-func (c *Checker) Failed(name, node, message string) {
+func (c *Checker) Failed(name, node, message string, bound time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	p := c.pods[name]
 	p.ending, p.unexplained = true, ""
-	says := func(text string) bool { return strings.Contains(message, text) }
 	for _, i := range c.suspects(p, node) {
-		if says(i.resource) && slices.ContainsFunc(excuses[i.fault].messages, says) {
+		if i.explains(message, bound) {
 			c.counts.Failed[i.fault]++
 			return
 		}
