@@ -69,15 +69,20 @@ func (j *Job) DomainsWithRoom(ctx context.Context, hosts []*Host, key string) se
 	return values
 }
 
-// Arrange places the waiting pods on paper, the largest first. For each kind of pod,
-// choose is told how many each host has room for, and returns how many each gets,
-// or nil to stop.
-func (j *Job) Arrange(ctx context.Context, hosts []*Host, choose func(kind *Members, room []int) []int) {
+// Arrange places the waiting pods on paper, the largest first, except that those like
+// the next one come after turn other kinds. For each kind of pod, choose is told how
+// many each host has room for, and returns how many each gets.
+func (j *Job) Arrange(ctx context.Context, hosts []*Host, turn int, choose func(kind *Members, room []int) []int) {
+	kinds := newTrial(j).kinds
+	at := slices.IndexFunc(kinds, func(kind memberKind) bool { return kind.next })
+	next := kinds[at]
+	kinds = slices.Insert(slices.Delete(kinds, at, at+1), turn, next)
+
 	left := make([]*Node, len(hosts))
 	for i, host := range hosts {
 		left[i] = host.Node
 	}
-	for _, kind := range newTrial(j).kinds {
+	for _, kind := range kinds {
 		room := make([]int, len(hosts))
 		for i, host := range hosts {
 			room[i] = kind.roomOn(ctx, host, left[i], kind.Count)
@@ -85,11 +90,7 @@ func (j *Job) Arrange(ctx context.Context, hosts []*Host, choose func(kind *Memb
 				room[i] = 0
 			}
 		}
-		taken := choose(kind.Members, room)
-		if taken == nil {
-			return
-		}
-		for i, count := range taken {
+		for i, count := range choose(kind.Members, room) {
 			left[i], _ = left[i].fill(ctx, kind.Demand, count)
 		}
 	}

@@ -42,13 +42,13 @@ func (n *paperNode) add(request resources) {
 	n.evicted = n.evicted.Union(n.preemption.evicted(n.info, maps.Clone(n.free)))
 }
 
-// arrangement is what comes of giving each waiting pod, the largest first, the node
-// on which it evicts least.
+// arrangement is what comes of giving each waiting pod in turn the node on which it
+// evicts least.
 type arrangement struct {
 	unplaced int
 	harm     harm
-	// next has the nodes on which the larger pods leave room for the one that is being
-	// placed, and what it would evict there.
+	// next has the nodes that the pod being placed can take at no cost to the other
+	// kinds, and what it would evict there.
 	next map[fwk.NodeInfo]harm
 }
 
@@ -56,22 +56,27 @@ func (a arrangement) compare(other arrangement) int {
 	return cmp.Or(cmp.Compare(a.unplaced, other.unplaced), a.harm.compare(other.harm))
 }
 
-// extent says how much of a job is arranged.
-type extent int
+// arrange tries the next pod after and before each other kind of pod: a large pod needs
+// first choice of the nodes, and so does a small one that few nodes suit. Of equals the
+// latest turn wins, as the last leaves the pod the most nodes to choose from.
+func (c *cycle) arrange(ctx context.Context, job *cluster.Job, hosts []*cluster.Host) arrangement {
+	turn := len(job.Waiting) - 1
+	best := c.arrangeAt(ctx, job, hosts, turn)
+	for turn--; turn >= 0 && best.compare(arrangement{}) > 0 && ctx.Err() == nil; turn-- {
+		if a := c.arrangeAt(ctx, job, hosts, turn); a.compare(best) < 0 {
+			best = a
+		}
+	}
+	return best
+}
 
-const (
-	wholeJob extent = iota
-	// largerPods are those that come before the one that is being placed.
-	largerPods
-)
-
-func (c *cycle) arrange(ctx context.Context, job *cluster.Job, hosts []*cluster.Host, extent extent) arrangement {
+func (c *cycle) arrangeAt(ctx context.Context, job *cluster.Job, hosts []*cluster.Host, turn int) arrangement {
 	nodes := make([]*paperNode, len(hosts))
 	for i, host := range hosts {
 		nodes[i] = c.preemption.onPaper(c.view.byName[host.Object.Name].info)
 	}
 	a := arrangement{unplaced: job.Size(), next: map[fwk.NodeInfo]harm{}}
-	job.Arrange(ctx, hosts, func(kind *cluster.Members, room []int) []int {
+	job.Arrange(ctx, hosts, turn, func(kind *cluster.Members, room []int) []int {
 		request := requestOf(&framework.PodInfo{Pod: kind.Pod})
 		var open []int
 		harms, taken := make([]harm, len(nodes)), make([]int, len(nodes))
@@ -83,9 +88,6 @@ func (c *cycle) arrange(ctx context.Context, job *cluster.Job, hosts []*cluster.
 			if kind == &job.Waiting[0] {
 				a.next[node.info] = harms[i]
 			}
-		}
-		if kind == &job.Waiting[0] && extent == largerPods {
-			return nil
 		}
 		// Of equal nodes the first is taken, and those that the next pod can use are best left to it.
 		usable := func(i int) bool { return job.Admits(hosts[i]) }
@@ -100,6 +102,14 @@ func (c *cycle) arrange(ctx context.Context, job *cluster.Job, hosts []*cluster.
 				open = slices.DeleteFunc(open, func(i int) bool { return i == best })
 			}
 		}
+		if kind == &job.Waiting[0] && turn < len(job.Waiting)-1 {
+			// The kinds that follow count on the other nodes.
+			for i, node := range nodes {
+				if taken[i] == 0 {
+					delete(a.next, node.info)
+				}
+			}
+		}
 		return taken
 	})
 	return a
@@ -107,7 +117,7 @@ func (c *cycle) arrange(ctx context.Context, job *cluster.Job, hosts []*cluster.
 
 // arrangeByDomain arranges a job in each domain that gpupack.io/within allows. With no
 // such need, the cluster is one domain.
-func (c *cycle) arrangeByDomain(ctx context.Context, job cluster.Job, extent extent, admits func(fwk.NodeInfo) bool) map[string]arrangement {
+func (c *cycle) arrangeByDomain(ctx context.Context, job cluster.Job, admits func(fwk.NodeInfo) bool) map[string]arrangement {
 	arrangements := map[string]arrangement{}
 	c.tryJob(ctx, job, admits, func(ctx context.Context, job *cluster.Job, hosts []*cluster.Host) {
 		domains := map[string][]*cluster.Host{}
@@ -117,7 +127,7 @@ func (c *cycle) arrangeByDomain(ctx context.Context, job cluster.Job, extent ext
 			}
 		}
 		for value, hosts := range domains {
-			arrangements[value] = c.arrange(ctx, job, hosts, extent)
+			arrangements[value] = c.arrange(ctx, job, hosts)
 		}
 	})
 	return arrangements
@@ -125,18 +135,18 @@ func (c *cycle) arrangeByDomain(ctx context.Context, job cluster.Job, extent ext
 
 // keepLeastHarmfulDomains weighs the whole job, since its first pod settles the domain.
 func (c *cycle) keepLeastHarmfulDomains(ctx context.Context, admits func(fwk.NodeInfo) bool) {
-	arrangements := c.arrangeByDomain(ctx, *c.within.unsettled, wholeJob, admits)
+	arrangements := c.arrangeByDomain(ctx, *c.within.unsettled, admits)
 	of := func(value string) arrangement { return arrangements[value] }
 	c.within.values = sets.New(keepLeast(c.within.values.UnsortedList(), of, arrangement.compare)...)
 }
 
 // leastHarmful keeps those of some feasible nodes on which the pod would evict least.
-// Upstream places a gang once, the oldest pod first, so a small pod must leave the
-// larger ones their nodes.
+// Upstream places a gang once, in an order of its own, so each pod must leave the
+// others their nodes.
 func (c *cycle) leastHarmful(ctx context.Context, nodes []fwk.NodeInfo) []fwk.NodeInfo {
 	harms := map[fwk.NodeInfo]harm{}
 	if c.gang != nil && len(c.gang.Waiting) > 1 {
-		for _, a := range c.arrangeByDomain(ctx, *c.gang, largerPods, sets.New(nodes...).Has) {
+		for _, a := range c.arrangeByDomain(ctx, *c.gang, sets.New(nodes...).Has) {
 			maps.Copy(harms, a.next)
 		}
 	}

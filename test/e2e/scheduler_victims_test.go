@@ -31,6 +31,10 @@ func (c paperCluster) gangVictims() {
 		&schedulingv1.PriorityClass{ObjectMeta: metav1.ObjectMeta{Name: high}, Value: 1000},
 		&schedulingv1.PriorityClass{ObjectMeta: metav1.ObjectMeta{Name: middle}, Value: 10})
 
+	choosy := func(pod *corev1.Pod) {
+		lab.GPUs(1)(pod)
+		pod.Spec.NodeSelector[rackLabel] = pod.Spec.NodeSelector[poolLabel] + "a"
+	}
 	cases := []struct {
 		name string
 		// running has the GPUs of each node's pods. The first letter of a node's name is its rack.
@@ -38,7 +42,7 @@ func (c paperCluster) gangVictims() {
 		// special goes to all pods of the nodes whose name has "special".
 		special    lab.PodOption
 		pods, gpus int
-		// leader is the request of one more pod, which is the oldest.
+		// leader is the request of one more pod.
 		leader lab.PodOption
 		within bool
 		want   []string
@@ -55,8 +59,11 @@ func (c paperCluster) gangVictims() {
 		},
 		{
 			name: "choosy", running: map[string][]int{"a1": {1}, "a2": {8}, "b": {1}},
-			leader: func(pod *corev1.Pod) { lab.GPUs(1)(pod); pod.Spec.NodeSelector[rackLabel] = "choosya" },
-			pods:   1, gpus: 8, want: []string{"b-0"},
+			leader: choosy, pods: 1, gpus: 8, want: []string{"b-0"},
+		},
+		{
+			name: "dearer", running: map[string][]int{"a1": {1}, "a2": {8}, "b": {2}},
+			leader: choosy, pods: 1, gpus: 8, want: []string{"b-0"},
 		},
 		{
 			name: "launcher", running: map[string][]int{"a1": {8}, "a2": {8}, "b1": {1}, "b2": nil, "c1": {8}, "c2": {8}},
@@ -68,6 +75,15 @@ func (c paperCluster) gangVictims() {
 			name: "group", running: map[string][]int{"a-special": {2}, "b-special": {8}, "c": {4}},
 			special: inGroup("whole"), pods: 1, gpus: 8, want: []string{"c-0"},
 		},
+	}
+	// Upstream's dry run takes a gang's pods in no fixed order, so unlike pods get several tries.
+	for _, test := range cases {
+		if test.leader != nil {
+			for _, name := range numbered(test.name, 3) {
+				test.name = name
+				cases = append(cases, test)
+			}
+		}
 	}
 	running := map[string][]string{}
 	for _, test := range cases {
@@ -98,7 +114,7 @@ func (c paperCluster) gangVictims() {
 		}
 		if test.leader != nil {
 			gang.Spec.SchedulingPolicy.Gang.MinCount++
-			c.addMembers("a-leader-"+test.name, 1, append(options, test.leader)...)
+			c.addMembers("leader-"+test.name, 1, append(options, test.leader)...)
 		}
 		c.Create(gang)
 		c.addMembers(gang.Name, test.pods, append(options, lab.GPUs(test.gpus))...)
