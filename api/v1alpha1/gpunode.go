@@ -87,30 +87,6 @@ const (
 	ModeDRA          Mode = "dra"
 )
 
-// ConditionReady is true while the node's agent offers GPUs to the kubelet.
-// Otherwise its reason and message say what the agent is waiting for.
-const ConditionReady = "Ready"
-
-// The reasons for a false ConditionReady that other programs act on.
-const (
-	// ReasonAgentNotRunning is written by the scheduler's leader, for an agent
-	// that ended without saying so.
-	ReasonAgentNotRunning = "AgentNotRunning"
-	// ReasonDraining says that the agent is handing the node over to the other.
-	ReasonDraining = "Draining"
-	// ReasonStopping is an agent's last word.
-	ReasonStopping = "Stopping"
-	// ReasonDriverReleased says that the agent has done as spec.releaseDriver asks.
-	ReasonDriverReleased = "DriverReleased"
-	// ReasonNVIDIAAgentServing says that NVIDIA's agent hands out the GPUs.
-	ReasonNVIDIAAgentServing = "NVIDIAAgentServing"
-)
-
-// ConditionIsolated is false if the node's container runtime lets an unprivileged
-// pod take GPUs that it was not given. Its message then has the fix. The node goes
-// on serving, since withdrawing its GPUs would not stop such a pod.
-const ConditionIsolated = "Isolated"
-
 // GPUNodeStatus is what the node's agent last saw.
 type GPUNodeStatus struct {
 	// Mode is the agent that owns the node's GPUs.

@@ -14,6 +14,7 @@ import (
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 	"tags.cncf.io/container-device-interface/specs-go"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/node"
 	"github.com/gpupack/gpupack/pkg/gpu"
@@ -135,7 +136,7 @@ func (d *delivery) problem() *node.Problem {
 	if err == nil {
 		return nil
 	}
-	return &node.Problem{Reason: node.ReasonFilesMissing, Message: err.Error()}
+	return &node.Problem{Reason: v1alpha1.ReasonDeviceFilesMissing, Message: err.Error()}
 }
 
 // respond hands devices to one container. The strategies add up.

@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/node"
 )
 
@@ -78,7 +79,7 @@ func (s *endpointSet) reconcile(ctx context.Context) *node.Problem {
 	var problem *node.Problem
 	for _, name := range slices.Sorted(maps.Keys(s.wanted)) {
 		if err := s.serveResource(ctx, name, s.wanted[name]); err != nil && problem == nil {
-			problem = &node.Problem{Reason: "NotRegistered", Message: fmt.Sprintf("%s: %v", name, err)}
+			problem = &node.Problem{Reason: v1alpha1.ReasonNotRegistered, Message: fmt.Sprintf("%s: %v", name, err)}
 		}
 	}
 	return problem

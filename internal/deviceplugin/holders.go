@@ -65,16 +65,16 @@ func heldDevices(pods []holders.Pod) []heldDevice {
 // give a pod's own GPU to another under the new name.
 func withhold(machine *gpu.Machine, offer *config.Offer, held []heldDevice, delivery *delivery) *node.Problem {
 	if offer.MIG == nil && offer.GPU.MIG.Enabled {
-		return &node.Problem{Reason: "MIGModeEnabled", Message: "CUDA cannot use a GPU in MIG mode as a whole; " +
+		return &node.Problem{Reason: v1alpha1.FaultMIGModeEnabled, Message: "CUDA cannot use a GPU in MIG mode as a whole; " +
 			"set migStrategy to single or mixed, or turn MIG mode off"}
 	}
 	if err := delivery.failure(offer); err != nil {
-		return &node.Problem{Reason: node.ReasonFilesMissing, Message: err.Error()}
+		return &node.Problem{Reason: v1alpha1.FaultDeviceFilesMissing, Message: err.Error()}
 	}
 	id := deviceID(offer, 0)
 	for _, h := range held {
 		if excludes(machine, h.id, id) && (h.id != id || h.resource != offer.Resource) {
-			return &node.Problem{Reason: "HeldUnderOldConfig", Message: fmt.Sprintf(
+			return &node.Problem{Reason: v1alpha1.FaultHeldUnderOldConfig, Message: fmt.Sprintf(
 				"%s got it as %s under another config; it returns when that pod ends", h.pod, h.resource)}
 		}
 	}

@@ -104,7 +104,7 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 	if offering {
 		// The agent could not check its first config, and a new MIG layout can outgrow any.
 		if err := p.CheckConfig(state.Config, state.Machine); err != nil {
-			tooMany = &node.Problem{Reason: "TooManyDevices", Message: err.Error()}
+			tooMany = &node.Problem{Reason: v1alpha1.ReasonTooManyDevices, Message: err.Error()}
 		} else {
 			current = newCatalog(p.catalog.Load(), state, p.delivery)
 		}

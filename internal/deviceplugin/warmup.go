@@ -5,6 +5,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/node"
 )
 
@@ -24,7 +25,7 @@ func (p *plugin) kubeletWarmUp(ctx context.Context) *node.Problem {
 		return nil
 	}
 	if !p.env.Holders.KubeletKnows(ctx, p.env.Pod) {
-		return &node.Problem{Reason: "KubeletStarting", Message: "the kubelet has started, and has not read its pods yet"}
+		return &node.Problem{Reason: v1alpha1.ReasonKubeletStarting, Message: "the kubelet has started, and has not read its pods yet"}
 	}
 	p.warmKubelet = started
 	return nil

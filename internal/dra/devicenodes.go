@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/node"
 	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/pkg/gpu"
@@ -24,8 +25,8 @@ func withoutUnreachable(state *node.State) (*node.State, map[string]*node.Proble
 			continue
 		}
 		if _, err := state.Hardware.DeviceNodes(nvml.Device{GPU: g}); err != nil {
-			missing[g.UUID] = &node.Problem{Reason: node.ReasonFilesMissing, Message: err.Error()}
-			changed.Faults[g.UUID] = append(slices.Clone(state.Faults[g.UUID]), health.Fault{Reason: node.ReasonFilesMissing, Message: err.Error()})
+			missing[g.UUID] = &node.Problem{Reason: v1alpha1.FaultDeviceFilesMissing, Message: err.Error()}
+			changed.Faults[g.UUID] = append(slices.Clone(state.Faults[g.UUID]), health.Fault{Reason: v1alpha1.FaultDeviceFilesMissing, Message: err.Error()})
 		}
 	}
 	return &changed, missing

@@ -8,6 +8,7 @@ import (
 
 	"k8s.io/dynamic-resource-allocation/kubeletplugin"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/internal/dra/prepare"
 	"github.com/gpupack/gpupack/internal/node/health"
@@ -28,9 +29,9 @@ func deviceHealth(pool string, snapshot prepare.Snapshot, faults health.Faults) 
 			grant := &claim.Grants[i]
 			device := kubeletplugin.DeviceHealth{PoolName: pool, DeviceName: grant.Device, Health: kubeletplugin.HealthStatusHealthy}
 			switch fault := grant.Fault(faults); {
-			case snapshot.Machine == nil, fault != nil && fault.Reason == health.ReasonDriverUnavailable:
+			case snapshot.Machine == nil, fault != nil && fault.Reason == v1alpha1.FaultDriverUnavailable:
 				device.Health = kubeletplugin.HealthStatusUnknown
-			case fault != nil && fault.Reason != health.ReasonCordoned: // A cordon is no fault to a running pod.
+			case fault != nil && fault.Reason != v1alpha1.FaultCordoned: // A cordon is no fault to a running pod.
 				device.Health, device.Message = kubeletplugin.HealthStatusUnhealthy, fault.Message
 			case grant.Kind != catalog.WholeGPU && uuidOf(grant, snapshot) == "":
 				device.Health, device.Message = kubeletplugin.HealthStatusUnhealthy, "The MIG instance no longer exists"

@@ -83,7 +83,7 @@ func noteEmptyMIGGPUs(uses map[string]node.Use, machine *gpu.Machine) {
 	for i := range machine.GPUs {
 		if g := &machine.GPUs[i]; g.MIG.Enabled && len(g.MIG.Instances) == 0 {
 			use := uses[g.UUID]
-			use.Withheld = &node.Problem{Reason: "NoMIGDevices", Message: "the GPU is in MIG mode with no instances, and dynamic MIG is not in use"}
+			use.Withheld = &node.Problem{Reason: v1alpha1.FaultNoMIGDevices, Message: "the GPU is in MIG mode with no instances, and dynamic MIG is not in use"}
 			uses[g.UUID] = use
 		}
 	}

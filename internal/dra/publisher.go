@@ -16,6 +16,7 @@ import (
 	"k8s.io/dynamic-resource-allocation/resourceslice"
 	"k8s.io/klog/v2"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/internal/node"
 	"github.com/gpupack/gpupack/internal/node/health"
@@ -113,9 +114,9 @@ func (p *publisher) status() publishStatus {
 	// The slice controller tells of failures only. It is then asked again at
 	// every retryInterval, so silence for longer means success.
 	case p.err != nil && (!p.published || time.Since(p.errAt) < 2*retryInterval):
-		status.problem = &node.Problem{Reason: "CannotPublish", Message: "cannot publish ResourceSlices: " + p.err.Error()}
+		status.problem = &node.Problem{Reason: v1alpha1.ReasonCannotPublish, Message: "cannot publish ResourceSlices: " + p.err.Error()}
 	case !p.published:
-		status.problem = &node.Problem{Reason: "Publishing", Message: "the ResourceSlices are not published yet"}
+		status.problem = &node.Problem{Reason: v1alpha1.ReasonPublishing, Message: "the ResourceSlices are not published yet"}
 	}
 	return status
 }

@@ -18,6 +18,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/dra/prepare"
 	"github.com/gpupack/gpupack/internal/node"
@@ -96,11 +97,11 @@ func (s *service) Sync(ctx context.Context, state *node.State) node.Report {
 			report.Busy = append(report.Busy, "the withdrawal of the ResourceSlices")
 		}
 	case snapshot.SpecsErr != nil:
-		report.Problem = &node.Problem{Reason: "CDISpecFailed", Message: snapshot.SpecsErr.Error()}
+		report.Problem = &node.Problem{Reason: v1alpha1.ReasonCDISpecFailed, Message: snapshot.SpecsErr.Error()}
 	case noneReachable(state, missing) != nil:
 		report.Problem = noneReachable(state, missing)
 	case !s.session.registered.Load():
-		report.Problem = &node.Problem{Reason: "NotRegistered", Message: "the kubelet has not registered the DRA driver"}
+		report.Problem = &node.Problem{Reason: v1alpha1.ReasonNotRegistered, Message: "the kubelet has not registered the DRA driver"}
 	default:
 		report.Problem, report.Note = status.problem, s.note(status)
 		if status.problem == nil && (!snapshot.Inventory.OnDemand || !status.features.Counters) {
@@ -123,7 +124,7 @@ func (s *service) ensureSession(ctx context.Context, state *node.State) (err err
 }
 
 func cannotServe(err error) *node.Problem {
-	return &node.Problem{Reason: "CannotServe", Message: "cannot serve the kubelet: " + err.Error()}
+	return &node.Problem{Reason: v1alpha1.ReasonCannotServe, Message: "cannot serve the kubelet: " + err.Error()}
 }
 
 func (s *service) conditions(state *node.State) prepare.Conditions {

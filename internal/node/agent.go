@@ -9,6 +9,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/node/holders"
@@ -37,6 +38,7 @@ type agent struct {
 	mode    v1alpha1.Mode
 	opts    *options
 	service Service
+	clock   clock.WithTickerAndDelayedExecution
 
 	// cluster is nil if the agent runs without one.
 	cluster      *publish.Cluster
@@ -140,7 +142,7 @@ func (a *agent) serve(ctx context.Context, state *State, held holdings, problem 
 	var blind *Problem
 	if a.mode == v1alpha1.ModeDevicePlugin && held.DevicesErr != nil {
 		// The plugin lets no container start while it cannot tell who has what.
-		blind = &Problem{Reason: "HoldersUnknown", Message: held.DevicesErr.Error()}
+		blind = &Problem{Reason: v1alpha1.ReasonHoldersUnknown, Message: held.DevicesErr.Error()}
 	}
 	if known := cmp.Or(problem, blind); known != nil && state.OnTrial {
 		return a.failTrial(ctx, known)
@@ -182,11 +184,11 @@ func (a *agent) apiPods(ctx context.Context) (pods []corev1.Pod, known bool) {
 // refusal says why the node cannot be served as it is configured.
 func (a *agent) refusal(onTrial bool) *Problem {
 	if workload := a.instructions.current.Workload; workload == "vm-vgpu" || workload == "vm-passthrough" {
-		return &Problem{Reason: "Unsupported", Message: fmt.Sprintf("label %s is %s, and gpupack does not support vGPU or passthrough", schema.LabelWorkload, workload)}
+		return &Problem{Reason: v1alpha1.ReasonUnsupported, Message: fmt.Sprintf("label %s is %s, and gpupack does not support vGPU or passthrough", schema.LabelWorkload, workload)}
 	}
 	// An upgrade that brings a bad config should stop at the first node.
 	if a.configs.err != nil && (a.configs.current == nil || onTrial) {
-		return &Problem{Reason: "InvalidConfig", Message: a.configs.err.Error()}
+		return &Problem{Reason: v1alpha1.ReasonInvalidConfig, Message: a.configs.err.Error()}
 	}
 	return nil
 }

@@ -16,6 +16,7 @@ import (
 	"k8s.io/component-base/featuregate"
 	logsapi "k8s.io/component-base/logs/api/v1"
 	"k8s.io/klog/v2"
+	"k8s.io/utils/clock"
 	ctrllog "sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
@@ -47,6 +48,8 @@ type Environment struct {
 	Events     record.EventRecorder
 	// Node is the subject of Events about the node.
 	Node *corev1.ObjectReference
+	// Clock is the agent's one clock. A service reads the time and starts its timers by it.
+	Clock clock.WithTickerAndDelayedExecution
 	// Wake asks for a Sync soon. It does not block.
 	Wake func()
 	// BootID changes at each reboot. It works from the first Sync on that is

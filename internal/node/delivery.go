@@ -114,5 +114,5 @@ func filesProblem(err error) *Problem {
 	case errors.Is(err, nvml.ErrDriverMismatch), errors.Is(err, nvml.ErrNoDriver):
 		return driverProblem(err)
 	}
-	return &Problem{Reason: ReasonFilesMissing, Message: err.Error()}
+	return &Problem{Reason: v1alpha1.ReasonDeviceFilesMissing, Message: err.Error()}
 }

@@ -83,9 +83,9 @@ func (a *agent) claim(ctx context.Context, node *corev1.Node, held holdings) (ow
 	case label != a.mode && (label != "" || record.Wanted() != a.mode):
 		return record, nil
 	case err != nil:
-		return record, &Problem{Reason: "OwnerRecordFailed", Message: err.Error()}
+		return record, &Problem{Reason: v1alpha1.ReasonOwnerRecordFailed, Message: err.Error()}
 	case len(theirs) == 0:
-		return record, &Problem{Reason: "AwaitingHandover", Message: fmt.Sprintf("waiting for the %s agent to hand the node over", other)}
+		return record, &Problem{Reason: v1alpha1.ReasonAwaitingHandover, Message: fmt.Sprintf("waiting for the %s agent to hand the node over", other)}
 	}
 	return record, awaitingPods(other, theirs)
 }
@@ -101,7 +101,7 @@ func (a *agent) leftByOther(held holdings) *Problem {
 }
 
 func awaitingPods(from v1alpha1.Mode, held []string) *Problem {
-	return &Problem{Reason: "AwaitingHandover", Message: fmt.Sprintf("taking over from %s: waiting for %s", from, summarize(held))}
+	return &Problem{Reason: v1alpha1.ReasonAwaitingHandover, Message: fmt.Sprintf("taking over from %s: waiting for %s", from, summarize(held))}
 }
 
 // drain says what a draining agent waits for, and whether that is over.

@@ -8,6 +8,8 @@ import (
 
 	"github.com/google/renameio/v2"
 	"tags.cncf.io/container-device-interface/specs-go"
+
+	"github.com/gpupack/gpupack/api/v1alpha1"
 )
 
 // hookInstaller puts the image's CDI hook on the node.
@@ -26,7 +28,7 @@ func (h *hookInstaller) install(opts *options) *Problem {
 
 func copyHook(opts *options, to string) *Problem {
 	if err := copyProgram(opts.bundledHook, to); err != nil {
-		return &Problem{Reason: "CDIHookMissing", Message: fmt.Sprintf("install the CDI hook as %s: %v", to, err)}
+		return &Problem{Reason: v1alpha1.ReasonCDIHookMissing, Message: fmt.Sprintf("install the CDI hook as %s: %v", to, err)}
 	}
 	return nil
 }

@@ -140,7 +140,7 @@ func (inv *inventory) judge() error {
 // withdrawAll gives every known GPU a fault, until the next refresh.
 func (inv *inventory) withdrawAll(problem *Problem) {
 	if inv.unavailable = cmp.Or(inv.unavailable, inv.lastUnavailable); inv.unavailable == nil {
-		inv.unavailable = &health.Fault{Reason: health.ReasonDriverUnavailable, Since: time.Now().UTC().Truncate(time.Second)}
+		inv.unavailable = &health.Fault{Reason: v1alpha1.FaultDriverUnavailable, Since: time.Now().UTC().Truncate(time.Second)}
 	}
 	inv.unavailable.Message = problem.Message
 }
@@ -216,14 +216,14 @@ func (inv *inventory) forget() {
 }
 
 func driverProblem(err error) *Problem {
-	problem := &Problem{Reason: "DriverError", Message: err.Error()}
+	problem := &Problem{Reason: v1alpha1.ReasonDriverError, Message: err.Error()}
 	switch {
 	case errors.Is(err, nvml.ErrNoDriver):
-		problem.Reason = "NoDriver"
+		problem.Reason = v1alpha1.ReasonNoDriver
 	case errors.Is(err, nvml.ErrDriverMismatch):
-		problem.Reason = "DriverMismatch"
+		problem.Reason = v1alpha1.ReasonDriverMismatch
 	case errors.Is(err, nvml.ErrUnsupported):
-		problem.Reason = "Unsupported"
+		problem.Reason = v1alpha1.ReasonUnsupported
 	}
 	return problem
 }

@@ -11,7 +11,6 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
-	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
@@ -77,7 +76,7 @@ func (n *notices) readiness(ctx context.Context, problem *Problem, otherwise str
 	case problem != nil:
 		state, kind, message = problem.Reason, corev1.EventTypeWarning, truncate(problem.Message)
 	case owner:
-		state = "Serving"
+		state = v1alpha1.ReasonServing
 	}
 	if state == n.state {
 		return
@@ -85,7 +84,7 @@ func (n *notices) readiness(ctx context.Context, problem *Problem, otherwise str
 	n.state = state
 	klog.FromContext(ctx).Info("State changed", "state", state, "message", message)
 	// A bad config has its own Event, and most nodes have an agent standing by.
-	if state != "StandingBy" && state != "InvalidConfig" {
+	if state != "StandingBy" && state != v1alpha1.ReasonInvalidConfig {
 		n.recorder.Event(n.node, kind, state, message)
 	}
 }
@@ -105,7 +104,7 @@ func (n *notices) faults(ctx context.Context, status *v1alpha1.GPUNodeStatus) {
 			case fault == nil && n.sick[device.UUID] != "":
 				n.toNode(ctx, corev1.EventTypeNormal, "GPURecovered", name+" is offered again")
 			case fault == nil:
-			case fault.Reason == string(health.ReasonDriverUnavailable):
+			case fault.Reason == v1alpha1.FaultDriverUnavailable:
 				// Readiness has said so once, for all GPUs.
 				sick[device.UUID] = n.sick[device.UUID]
 			default:
@@ -124,7 +123,7 @@ func (n *notices) faults(ctx context.Context, status *v1alpha1.GPUNodeStatus) {
 func (n *notices) withdrawn(ctx context.Context, name string, device *v1alpha1.DeviceStatus, holders []v1alpha1.Holder, told map[podFault]bool) {
 	fault := device.Fault
 	message := fmt.Sprintf("%s is withdrawn: %s: %s", name, fault.Reason, fault.Message)
-	if fault.Reason == string(health.ReasonCordoned) || !health.IsReason(fault.Reason) {
+	if fault.Reason == v1alpha1.FaultCordoned || v1alpha1.IsWithheld(fault.Reason) {
 		if n.sick[device.UUID] != fault.Reason {
 			n.toNode(ctx, corev1.EventTypeNormal, "GPUWithheld", message)
 		}

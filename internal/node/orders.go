@@ -43,11 +43,11 @@ func (o *orders) withdrawal(wanted *orders) *Problem {
 		// The other way needs no notice: a draining DRA driver prepares what was allocated.
 		return &Problem{Reason: v1alpha1.ReasonDraining, Message: "handing over to " + string(wanted.next) + ": " + waiting}
 	case wanted.spec.ReleaseDriver && !o.spec.ReleaseDriver:
-		return &Problem{Reason: "Reconfiguring", Message: "about to release the driver: " + waiting}
+		return &Problem{Reason: v1alpha1.ReasonReconfiguring, Message: "about to release the driver: " + waiting}
 	case slices.ContainsFunc(wanted.spec.GPUs, newlyCordoned):
-		return &Problem{Reason: "Reconfiguring", Message: "about to cordon a GPU: " + waiting}
+		return &Problem{Reason: v1alpha1.ReasonReconfiguring, Message: "about to cordon a GPU: " + waiting}
 	case wanted.config != o.config:
-		return &Problem{Reason: "Reconfiguring", Message: "about to change the config: " + waiting}
+		return &Problem{Reason: v1alpha1.ReasonReconfiguring, Message: "about to change the config: " + waiting}
 	}
 	return nil
 }

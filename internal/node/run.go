@@ -55,6 +55,7 @@ func run(untilSignal context.Context, program *Program, opts *options) error {
 		program:      program.Name,
 		mode:         program.Mode,
 		opts:         opts,
+		clock:        clock.RealClock{},
 		seat:         seat.New(opts.stateDir(), program.Mode),
 		claimant:     claimant,
 		configs:      newConfigStore(opts.configs, opts.stateDir()),
@@ -68,7 +69,7 @@ func run(untilSignal context.Context, program *Program, opts *options) error {
 	}
 	a.holders = holders.NewTracker(holders.Options{
 		Mode: program.Mode, StateDir: opts.stateDir(), KubeletRoot: opts.kubeletRoot, ProcRoot: opts.procRoot,
-		APIPods: a.apiPods, PodResources: podresourcesapi.NewPodResourcesListerClient(podResources), Clock: clock.RealClock{},
+		APIPods: a.apiPods, PodResources: podresourcesapi.NewPodResourcesListerClient(podResources), Clock: a.clock,
 	})
 	a.holders.SetReadOnly(true) // Until this process has the seat.
 	if err := a.connect(ctx, program); err != nil {
@@ -120,6 +121,7 @@ func (a *agent) connect(ctx context.Context, program *Program) error {
 		RESTConfig:  restConfig,
 		Events:      a.notices.recorder,
 		Node:        a.notices.node,
+		Clock:       a.clock,
 		Wake:        a.wake,
 		BootID:      a.inventory.bootID,
 		Measure:     a.monitor.Measure,

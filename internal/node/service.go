@@ -117,6 +117,3 @@ type Problem struct {
 	Reason  string
 	Message string
 }
-
-// ReasonFilesMissing is the reason of a device that no container could be given.
-const ReasonFilesMissing = "DeviceFilesMissing"

@@ -48,7 +48,7 @@ func (a *agent) tell(ctx context.Context, state *State, report *Report, problem 
 }
 
 func readiness(problem *Problem, otherwise string) metav1.Condition {
-	ready := metav1.Condition{Type: v1alpha1.ConditionReady, Status: metav1.ConditionTrue, Reason: "Serving", Message: otherwise}
+	ready := metav1.Condition{Type: v1alpha1.ConditionReady, Status: metav1.ConditionTrue, Reason: v1alpha1.ReasonServing, Message: otherwise}
 	if problem != nil {
 		ready.Status, ready.Reason, ready.Message = metav1.ConditionFalse, problem.Reason, problem.Message
 	}
@@ -93,7 +93,7 @@ func (a *agent) status(state *State, report *Report) v1alpha1.GPUNodeStatus {
 func describeGPU(status *v1alpha1.GPUStatus, g *gpu.GPU, faults health.Faults, uses map[string]Use) {
 	fault := faults.OfGPU(g.UUID)
 	if g.UUID == "" {
-		fault = &health.Fault{Reason: health.ReasonLost, Message: "the driver has never reached the GPU"}
+		fault = &health.Fault{Reason: v1alpha1.FaultLost, Message: "the driver has never reached the GPU"}
 	}
 	for i, instance := range g.MIG.Instances {
 		device := &status.MIGDevices[i].DeviceStatus
@@ -128,7 +128,7 @@ func describeDevice(status *v1alpha1.DeviceStatus, fault *health.Fault, use Use)
 	status.Resource, status.Replicas, status.Holders = string(use.Resource), int32(use.Replicas), use.Holders
 	switch {
 	case fault != nil:
-		status.Fault = &v1alpha1.Fault{Reason: string(fault.Reason), Message: fault.Message, XID: int32(fault.XID), Since: metav1.NewTime(fault.Since)}
+		status.Fault = &v1alpha1.Fault{Reason: fault.Reason, Message: fault.Message, XID: int32(fault.XID), Since: metav1.NewTime(fault.Since)}
 	case use.Withheld != nil:
 		status.Fault = &v1alpha1.Fault{Reason: use.Withheld.Reason, Message: truncate(use.Withheld.Message)}
 	}

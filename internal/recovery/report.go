@@ -16,8 +16,6 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cluster"
-	"github.com/gpupack/gpupack/internal/dra/catalog"
-	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
 	"github.com/gpupack/gpupack/pkg/gpu"
@@ -153,7 +151,7 @@ func newDeadDevice(g *v1alpha1.GPUStatus, name string, fault *v1alpha1.Fault) de
 	}
 	return deadDevice{
 		index: int(g.Index), uuid: g.UUID, description: fmt.Sprintf("%s (%.32s)", name, why), since: fault.Since.Time,
-		taint: catalog.Taint(&health.Fault{Reason: health.Reason(fault.Reason), XID: int(fault.XID)}),
+		taint: schema.FaultTaint(fault.Reason, int(fault.XID)),
 	}
 }
 

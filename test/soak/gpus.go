@@ -13,7 +13,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
-	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/soak/check"
 )
@@ -140,7 +139,7 @@ func (s *soak) awaitHealthy(g sickGPU) {
 		if err != nil || status.Fault == nil {
 			return err
 		}
-		if status.Fault.Reason == string(health.ReasonRecurring) {
+		if status.Fault.Reason == v1alpha1.FaultRecurring {
 			gpuNode := &v1alpha1.GPUNode{ObjectMeta: metav1.ObjectMeta{Name: g.node.Name}}
 			err = s.Client.Patch(ctx, gpuNode, client.RawPatch(types.MergePatchType, patch))
 		}

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
-	"github.com/gpupack/gpupack/internal/node/health"
 )
 
 // Clear uncordons some GPUs and has the agent forget their faults. It fails if
@@ -82,6 +81,6 @@ func (n *Node) forgetFaults(ctx context.Context, gpus []GPU) error {
 // recordedFaults leaves out the reasons for which an agent keeps back a GPU that is well.
 func recordedFaults(g GPU, object *v1alpha1.GPUNode) []*v1alpha1.Fault {
 	return slices.DeleteFunc(g.faultsIn(object), func(fault *v1alpha1.Fault) bool {
-		return !health.IsReason(fault.Reason) || fault.Reason == string(health.ReasonDriverUnavailable)
+		return v1alpha1.IsWithheld(fault.Reason) || fault.Reason == v1alpha1.FaultDriverUnavailable
 	})
 }

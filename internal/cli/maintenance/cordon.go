@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
-	"github.com/gpupack/gpupack/internal/node/health"
 )
 
 // Cordon keeps new pods off some GPUs.
@@ -75,7 +74,7 @@ func (n *Node) warnIfWithdrawn(g GPU) {
 	}
 }
 
-func isCordon(fault *v1alpha1.Fault) bool { return fault.Reason == string(health.ReasonCordoned) }
+func isCordon(fault *v1alpha1.Fault) bool { return fault.Reason == v1alpha1.FaultCordoned }
 
 func already(was bool, state string) string {
 	if was {

@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cli/screen"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
-	"github.com/gpupack/gpupack/internal/node/health"
 )
 
 // Kubectl is the flags that make kubectl reach the cluster that was read.
@@ -81,16 +81,16 @@ func (k Kubectl) Fixes(n *snapshot.Node) []Fix {
 	var fixes []Fix
 	if n.GPUNode.Spec.ReleaseDriver {
 		fixes = append(fixes, Fix{"When the work on " + n.Name + " is done, give the agent the driver again", k.ReleaseDriver(n.Name, false)})
-	} else if gpus := sickWith(n, health.ReasonXID, health.ReasonUncorrectableECC, health.ReasonRecoveryAction); len(gpus) > 0 {
+	} else if gpus := sickWith(n, v1alpha1.FaultXID, v1alpha1.FaultUncorrectableECC, v1alpha1.FaultRecoveryAction); len(gpus) > 0 {
 		fixes = append(fixes, k.reset(n, gpus)...)
 	}
 	for _, c := range []struct {
 		action, command string
-		reasons         []health.Reason
+		reasons         []string
 	}{
-		{"If %s is known to be well, clear the fault", "clear", []health.Reason{health.ReasonXID, health.ReasonUncorrectableECC, health.ReasonRecurring}},
-		{"If %s was taken out, forget it", "clear", []health.Reason{health.ReasonMissing}},
-		{"Uncordon %s", "uncordon", []health.Reason{health.ReasonCordoned}},
+		{"If %s is known to be well, clear the fault", "clear", []string{v1alpha1.FaultXID, v1alpha1.FaultUncorrectableECC, v1alpha1.FaultRecurring}},
+		{"If %s was taken out, forget it", "clear", []string{v1alpha1.FaultMissing}},
+		{"Uncordon %s", "uncordon", []string{v1alpha1.FaultCordoned}},
 	} {
 		if gpus := sickWith(n, c.reasons...); len(gpus) > 0 {
 			fixes = append(fixes, Fix{fmt.Sprintf(c.action, "GPU "+indexesOf(gpus)+" of "+n.Name), k.Command("gpu", c.command, n.Name, indexesOf(gpus))})
@@ -121,10 +121,10 @@ func (k Kubectl) ReleaseDriver(node string, released bool) string {
 	return k.Command("gpu", "release-driver", node, "--undo")
 }
 
-func sickWith(n *snapshot.Node, reasons ...health.Reason) []*snapshot.GPU {
+func sickWith(n *snapshot.Node, reasons ...string) []*snapshot.GPU {
 	var gpus []*snapshot.GPU
 	for i := range n.GPUs {
-		if g := &n.GPUs[i]; g.UUID != "" && g.FirstFault() != nil && slices.Contains(reasons, health.Reason(g.FirstFault().Reason)) {
+		if g := &n.GPUs[i]; g.UUID != "" && g.FirstFault() != nil && slices.Contains(reasons, g.FirstFault().Reason) {
 			gpus = append(gpus, g)
 		}
 	}

@@ -9,7 +9,6 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cluster"
-	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
@@ -48,7 +47,7 @@ func taintFault(devices []*resourceapi.Device) *v1alpha1.Fault {
 			return t.Effect == resourceapi.DeviceTaintEffectNoSchedule || t.Effect == resourceapi.DeviceTaintEffectNoExecute
 		})
 		// Without its driver the whole node is unavailable, and no GPU is sick for that.
-		if i < 0 || device.Taints[i].Value == string(health.ReasonDriverUnavailable) {
+		if i < 0 || device.Taints[i].Value == v1alpha1.FaultDriverUnavailable {
 			return nil
 		}
 		fault = &v1alpha1.Fault{Reason: "Tainted", Message: "its devices have the taint " + device.Taints[i].String()}

@@ -9,7 +9,6 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cluster"
-	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
 	"github.com/gpupack/gpupack/pkg/gpu"
@@ -44,7 +43,7 @@ func reportedDevice(status *v1alpha1.DeviceStatus, share float64, memoryBytes in
 		d.Replicas = int(status.Replicas)
 	}
 	// That is the node's problem, and the same for all of its GPUs.
-	if d.Fault != nil && d.Fault.Reason == string(health.ReasonDriverUnavailable) {
+	if d.Fault != nil && d.Fault.Reason == v1alpha1.FaultDriverUnavailable {
 		d.Fault = nil
 	}
 	users := map[[2]string]int{}

@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/dynamic-resource-allocation/resourceslice"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
@@ -202,9 +203,9 @@ func TestSharing(t *testing.T) {
 func TestFaults(t *testing.T) {
 	_, machine := simulate(t, "{model: A30, count: 4, gpus: [{index: 3, mig: [2g.12gb@0, 2g.12gb@2]}]}")
 	faults := health.Faults{
-		machine.GPUs[0].UUID: {{Reason: health.ReasonLost}},
-		machine.GPUs[1].UUID: {{Reason: health.ReasonCordoned}},
-		machine.GPUs[3].UUID: {{Reason: health.ReasonXID, XID: 94, Placement: gpu.Placement{Start: 2, Size: 2}}},
+		machine.GPUs[0].UUID: {{Reason: v1alpha1.FaultLost}},
+		machine.GPUs[1].UUID: {{Reason: v1alpha1.FaultCordoned}},
+		machine.GPUs[3].UUID: {{Reason: v1alpha1.FaultXID, XID: 94, Placement: gpu.Placement{Start: 2, Size: 2}}},
 	}
 	got := map[string]string{}
 	for _, device := range devicesIn(Inventory{Machine: machine}.Slices(faults, allFeatures)) {

@@ -3,7 +3,6 @@ package catalog
 import (
 	"fmt"
 	"slices"
-	"strconv"
 
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/dynamic-resource-allocation/resourceslice"
@@ -21,18 +20,6 @@ type Features struct {
 	Counters bool
 	// Taints is DRADeviceTaints.
 	Taints bool
-}
-
-// Taint returns the taint of a device with the given fault. It never evicts.
-func Taint(fault *health.Fault) resourceapi.DeviceTaint {
-	taint := resourceapi.DeviceTaint{Key: schema.TaintFault, Value: string(fault.Reason), Effect: resourceapi.DeviceTaintEffectNoSchedule}
-	switch fault.Reason { //nolint:exhaustive // NVIDIA has keys only for these.
-	case health.ReasonXID:
-		taint.Key, taint.Value = schema.TaintXID, strconv.Itoa(fault.XID)
-	case health.ReasonLost, health.ReasonMissing:
-		taint.Key, taint.Value = schema.TaintLost, ""
-	}
-	return taint
 }
 
 // Slices lays out the inventory with only the given features.
@@ -66,7 +53,7 @@ func (inv Inventory) Slices(faults health.Faults, features Features) []resources
 				if !features.Taints {
 					continue
 				}
-				device.Taints = []resourceapi.DeviceTaint{Taint(fault)}
+				device.Taints = []resourceapi.DeviceTaint{schema.FaultTaint(fault.Reason, fault.XID)}
 			}
 			listed = append(listed, device)
 		}

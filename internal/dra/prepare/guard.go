@@ -95,7 +95,7 @@ func (l *Ledger) checkHealth(claim *Claim, allocated *resourceapi.ResourceClaim)
 			continue
 		}
 		tolerates := func(t resourceapi.DeviceToleration) bool {
-			return resourceclaim.ToleratesTaint(t, catalog.Taint(fault))
+			return resourceclaim.ToleratesTaint(t, schema.FaultTaint(fault.Reason, fault.XID))
 		}
 		if !slices.ContainsFunc(r.Tolerations, tolerates) {
 			return fmt.Errorf("device %s is withdrawn: %s", grant.Device, fault.Message)

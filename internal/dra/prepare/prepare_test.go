@@ -13,6 +13,7 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 	"tags.cncf.io/container-device-interface/specs-go"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/gpu"
@@ -127,8 +128,8 @@ func TestSickDeviceIsRefusedUnlessTolerated(t *testing.T) {
 	n := newNode(t, twoH100s)
 	gpus := n.Snapshot().Machine.GPUs
 	n.conditions.Faults = health.Faults{
-		gpus[0].UUID: {{Reason: health.ReasonXID, XID: 94, Message: "XID 94", Placement: gpu.Placement{Start: 6, Size: 1}}},
-		gpus[1].UUID: {{Reason: health.ReasonXID, XID: 79, Message: "XID 79"}},
+		gpus[0].UUID: {{Reason: v1alpha1.FaultXID, XID: 94, Message: "XID 94", Placement: gpu.Placement{Start: 6, Size: 1}}},
+		gpus[1].UUID: {{Reason: v1alpha1.FaultXID, XID: 79, Message: "XID 79"}},
 	}
 	n.observe()
 	n.wantRefusal(claimFor("slice", mig1g), "XID 94")

@@ -13,6 +13,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/gpupack/gpupack/api/v1alpha1"
 )
 
 const (
@@ -103,7 +105,7 @@ func (c *containerdConfig) checkCDIEnabled() *Problem {
 	default:
 		return nil
 	}
-	return &Problem{"CDIDisabled", fmt.Sprintf("containerd %s %s, so pods would start without their GPUs. %s", c.version, state, fix)}
+	return &Problem{v1alpha1.ReasonCDIDisabled, fmt.Sprintf("containerd %s %s, so pods would start without their GPUs. %s", c.version, state, fix)}
 }
 
 func (c *containerdConfig) isVersion1() bool {
@@ -124,6 +126,6 @@ func (r *Runtime) checkSpecDir(dir string) *Problem {
 	}) {
 		return nil
 	}
-	return &Problem{"CDISpecsNotRead", fmt.Sprintf("containerd reads CDI specs only in %q, so no GPU container could start. "+
+	return &Problem{v1alpha1.ReasonCDISpecsNotRead, fmt.Sprintf("containerd reads CDI specs only in %q, so no GPU container could start. "+
 		"Set the chart's cdi.root to one of those, or add it to containerd's cdi_spec_dirs", dirs)}
 }

@@ -15,6 +15,8 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 	"tags.cncf.io/container-device-interface/specs-go"
+
+	"github.com/gpupack/gpupack/api/v1alpha1"
 )
 
 const hookTimeout = 10 * time.Second
@@ -31,11 +33,11 @@ type HookProver struct {
 func (p *HookProver) Check(ctx context.Context, r *Runtime, hooks []*specs.Hook) *Problem {
 	for _, hook := range hooks {
 		if r.Lacks(hook.Path) {
-			return &Problem{"CDIHookMissing", fmt.Sprintf("the node has no %s. Correct the chart's cdi.nvidiaHookPath, "+
+			return &Problem{v1alpha1.ReasonCDIHookMissing, fmt.Sprintf("the node has no %s. Correct the chart's cdi.nvidiaHookPath, "+
 				"or leave it empty for gpupack's own hook", hook.Path)}
 		}
 		if err := p.try(ctx, r, hook); err != nil {
-			return &Problem{"CDIHookFailed", fmt.Sprintf("no GPU container could start, as the CDI hook %s does not run on this node: %v. "+
+			return &Problem{v1alpha1.ReasonCDIHookFailed, fmt.Sprintf("no GPU container could start, as the CDI hook %s does not run on this node: %v. "+
 				"Set the chart's cdi.nvidiaHookPath to an nvidia-cdi-hook that does, of NVIDIA Container Toolkit 1.18 or later", hook.Path, err)}
 		}
 	}

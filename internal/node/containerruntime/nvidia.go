@@ -65,7 +65,7 @@ func (r *Runtime) Isolation() metav1.Condition {
 	if r.containerd == nil {
 		return r.isolationByFiles()
 	}
-	verdict := isolated(metav1.ConditionTrue, "NoNVIDIARuntime", "no handler of containerd runs NVIDIA's container runtime")
+	verdict := isolated(metav1.ConditionTrue, v1alpha1.ReasonNoNVIDIARuntime, "no handler of containerd runs NVIDIA's container runtime")
 	defaultName, handlers := r.containerd.Containerd.DefaultRuntimeName, r.containerd.Containerd.Runtimes
 	// The default handler comes first, as it concerns the most pods.
 	for _, name := range slices.Concat([]string{defaultName}, slices.Sorted(maps.Keys(handlers))) {
@@ -86,11 +86,11 @@ func (r *Runtime) Isolation() metav1.Condition {
 		case n.AcceptsVariable:
 			return variableAccepted(who, &n)
 		case h.passesAnnotations(n.AnnotationPrefixes):
-			return isolated(metav1.ConditionFalse, "AnnotationsAccepted", fmt.Sprintf(
+			return isolated(metav1.ConditionFalse, v1alpha1.ReasonAnnotationsAccepted, fmt.Sprintf(
 				"%s can take GPUs by naming them in an annotation. Remove what matches %s from pod_annotations of containerd's handler %q",
 				who, strings.Join(n.AnnotationPrefixes, " or "), name))
 		case verdict.Status == metav1.ConditionTrue:
-			verdict = isolated(metav1.ConditionTrue, "VariableRefused", "NVIDIA's container runtime ignores what unprivileged pods ask for")
+			verdict = isolated(metav1.ConditionTrue, v1alpha1.ReasonVariableRefused, "NVIDIA's container runtime ignores what unprivileged pods ask for")
 		}
 	}
 	return verdict
@@ -118,13 +118,13 @@ func (h *handler) passesAnnotations(prefixes []string) bool {
 }
 
 func variableAccepted(who string, n *nvidiaRuntime) metav1.Condition {
-	return isolated(metav1.ConditionFalse, "VariableAccepted", fmt.Sprintf(
+	return isolated(metav1.ConditionFalse, v1alpha1.ReasonVariableAccepted, fmt.Sprintf(
 		"%s gets every GPU if it asks for none and has NVIDIA_VISIBLE_DEVICES=all, as CUDA images do. Use the deviceListStrategy cdi-cri, and %s",
 		who, n.howToRefuseVariable()))
 }
 
 func notInspected(err error) metav1.Condition {
-	return isolated(metav1.ConditionUnknown, "RuntimeNotInspected", err.Error())
+	return isolated(metav1.ConditionUnknown, v1alpha1.ReasonRuntimeNotInspected, err.Error())
 }
 
 func isolated(status metav1.ConditionStatus, reason, message string) metav1.Condition {

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
 )
 
@@ -50,7 +51,7 @@ func (r *Runtime) checkNVIDIARuntime(strategies config.ListStrategies) *Problem 
 		}
 		why = n.file + " has NVIDIA's container runtime ignore it"
 	}
-	return &Problem{"DeviceListIgnored", fmt.Sprintf("pods would start without their GPUs under this deviceListStrategy: %s. "+
+	return &Problem{v1alpha1.ReasonDeviceListIgnored, fmt.Sprintf("pods would start without their GPUs under this deviceListStrategy: %s. "+
 		"Use cdi-cri, or configure that runtime", why)}
 }
 

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
@@ -23,16 +24,16 @@ func (h *history) markFatal(g *gpu.GPU, now time.Time) {
 	demanded := !g.Lost && endsRunningWork(g.Vitals.Recovery)
 	for i := range h.Faults {
 		switch f := &h.Faults[i]; {
-		case f.Reason == ReasonRecoveryAction && f.Transient:
+		case f.Reason == v1alpha1.FaultRecoveryAction && f.Transient:
 			f.FatalSince = time.Time{}
 		case !f.FatalSince.IsZero():
-		case f.Reason == ReasonXID && h.isFatalXID(f, now):
+		case f.Reason == v1alpha1.FaultXID && h.isFatalXID(f, now):
 			f.FatalSince = f.Since
-		case f.Reason == ReasonUncorrectableECC && h.isUncontained(h.ECCRose, now):
+		case f.Reason == v1alpha1.FaultUncorrectableECC && h.isUncontained(h.ECCRose, now):
 			f.FatalSince = h.ECCRose
-		case f.Reason == ReasonXID && demanded && isFault(f.XID, g.Vitals.Recovery, &config.Health{}),
-			f.Reason == ReasonRecoveryAction && demanded,
-			f.Reason == ReasonLost && !f.Transient:
+		case f.Reason == v1alpha1.FaultXID && demanded && isFault(f.XID, g.Vitals.Recovery, &config.Health{}),
+			f.Reason == v1alpha1.FaultRecoveryAction && demanded,
+			f.Reason == v1alpha1.FaultLost && !f.Transient:
 			f.FatalSince = now
 		}
 	}
@@ -58,7 +59,7 @@ func (h *history) wasContained(seen time.Time) bool {
 // Any other may have been contained, and the GPU may have worked ever since.
 func (h *history) followECC(g *gpu.GPU, previous *gpu.Machine, now time.Time) {
 	switch {
-	case h.find(ReasonUncorrectableECC) == nil:
+	case h.find(v1alpha1.FaultUncorrectableECC) == nil:
 		h.ECCRose = time.Time{}
 	case eccRose(g, previous) && (h.ECCRose.IsZero() || h.wasContained(h.ECCRose)):
 		h.ECCRose = now

@@ -21,7 +21,7 @@ func TestDeadSince(t *testing.T) {
 	ecc := errors(1)
 	unheard := func(o *Observation) { o.Previous = nil }
 	published48 := func(fatal bool) func(*Observation) {
-		fault := &v1alpha1.Fault{Reason: string(ReasonXID), XID: 48, Fatal: fatal, Since: metav1.NewTime(start)}
+		fault := &v1alpha1.Fault{Reason: v1alpha1.FaultXID, XID: 48, Fatal: fatal, Since: metav1.NewTime(start)}
 		return func(o *Observation) {
 			o.Published = []v1alpha1.GPUStatus{{DeviceStatus: v1alpha1.DeviceStatus{UUID: "GPU-a", Fault: fault}}}
 		}

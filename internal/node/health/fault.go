@@ -3,43 +3,18 @@
 package health
 
 import (
-	"slices"
 	"time"
 
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// Reason is the kind of a fault. It is a valid label value.
-type Reason string
-
-// The reasons.
-const (
-	ReasonXID                   Reason = "XID"
-	ReasonLost                  Reason = "Lost"
-	ReasonMissing               Reason = "Missing"
-	ReasonUncorrectableECC      Reason = "UncorrectableECC"
-	ReasonRowRemapFailed        Reason = "RowRemapFailed"
-	ReasonSRAMThresholdExceeded Reason = "SRAMThresholdExceeded"
-	ReasonRecoveryAction        Reason = "RecoveryAction"
-	ReasonFabricNotReady        Reason = "FabricNotReady"
-	ReasonRecurring             Reason = "Recurring"
-	ReasonCordoned              Reason = "Cordoned"
-	// ReasonDriverUnavailable is every GPU's while the agent cannot use NVML.
-	ReasonDriverUnavailable Reason = "DriverUnavailable"
-)
-
-// IsReason tells the reasons above from those for which an agent keeps back a
-// GPU that is well.
-func IsReason(reason string) bool {
-	return Reason(reason) == ReasonDriverUnavailable || slices.Contains(precedence, Reason(reason))
-}
-
 // Fault is why a GPU, or a part of it, is withdrawn.
 type Fault struct {
-	Reason Reason
+	// Reason is one of the API's Fault constants.
+	Reason string
 	// Message says what happened and what brings the GPU back.
 	Message string
-	// XID is set if the reason is ReasonXID.
+	// XID is set if the reason is v1alpha1.FaultXID.
 	XID   int
 	Since time.Time
 	// FatalSince is when the fault became certain death to the pods on the device,

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
@@ -46,7 +47,7 @@ type history struct {
 }
 
 type storedFault struct {
-	Reason     Reason    `json:"reason"`
+	Reason     string    `json:"reason"`
 	Message    string    `json:"message"`
 	XID        int       `json:"xid,omitempty"`
 	Since      time.Time `json:"since"`
@@ -67,13 +68,13 @@ func (s storedFault) fault() Fault {
 
 // isSickness tells a failing GPU from one that is merely not available.
 func (s storedFault) isSickness() bool {
-	return !s.Transient && s.Reason != ReasonCordoned && s.Reason != ReasonFabricNotReady && s.Reason != ReasonMissing
+	return !s.Transient && s.Reason != v1alpha1.FaultCordoned && s.Reason != v1alpha1.FaultFabricNotReady && s.Reason != v1alpha1.FaultMissing
 }
 
 // precedence puts the reason that best tells an operator what to do first.
-var precedence = []Reason{
-	ReasonRecurring, ReasonMissing, ReasonRowRemapFailed, ReasonSRAMThresholdExceeded, ReasonXID, ReasonLost,
-	ReasonUncorrectableECC, ReasonRecoveryAction, ReasonFabricNotReady, ReasonCordoned,
+var precedence = []string{
+	v1alpha1.FaultRecurring, v1alpha1.FaultMissing, v1alpha1.FaultRowRemapFailed, v1alpha1.FaultSRAMThresholdExceeded, v1alpha1.FaultXID, v1alpha1.FaultLost,
+	v1alpha1.FaultUncorrectableECC, v1alpha1.FaultRecoveryAction, v1alpha1.FaultFabricNotReady, v1alpha1.FaultCordoned,
 }
 
 func (h *history) sorted() []Fault {
@@ -91,12 +92,12 @@ func (h *history) sorted() []Fault {
 	return faults
 }
 
-func (h *history) drop(reason Reason) {
+func (h *history) drop(reason string) {
 	h.Faults = slices.DeleteFunc(h.Faults, func(f storedFault) bool { return f.Reason == reason })
 }
 
 // find returns the first fault with the reason, or nil.
-func (h *history) find(reason Reason) *storedFault {
+func (h *history) find(reason string) *storedFault {
 	if i := slices.IndexFunc(h.Faults, func(f storedFault) bool { return f.Reason == reason }); i >= 0 {
 		return &h.Faults[i]
 	}
@@ -104,7 +105,7 @@ func (h *history) find(reason Reason) *storedFault {
 }
 
 // set makes a polled fault present or absent. One that stays keeps its age.
-func (h *history) set(present bool, reason Reason, now time.Time, message string) {
+func (h *history) set(present bool, reason string, now time.Time, message string) {
 	switch fault := h.find(reason); {
 	case !present:
 		h.drop(reason)
@@ -115,7 +116,7 @@ func (h *history) set(present bool, reason Reason, now time.Time, message string
 	}
 }
 
-func (h *history) setTransient(reason Reason, transient bool) {
+func (h *history) setTransient(reason string, transient bool) {
 	if fault := h.find(reason); fault != nil {
 		fault.Transient = transient
 	}
@@ -123,13 +124,13 @@ func (h *history) setTransient(reason Reason, transient bool) {
 
 // wasReset forgets what a reset or a reboot mends.
 func (h *history) wasReset() {
-	h.drop(ReasonXID)
+	h.drop(v1alpha1.FaultXID)
 	h.ResetMark, h.ResetAsked, h.ECC, h.ClearedECC, h.ECCRestarted = 0, false, 0, 0, false
 	h.Contained = time.Time{}
 }
 
 func (h *history) clear(token string) {
-	h.Faults = slices.DeleteFunc(h.Faults, func(f storedFault) bool { return f.Reason != ReasonCordoned })
+	h.Faults = slices.DeleteFunc(h.Faults, func(f storedFault) bool { return f.Reason != v1alpha1.FaultCordoned })
 	h.Onsets, h.Cleared, h.ClearedECC, h.ECCRestarted = nil, token, h.ECC, false
 }
 
@@ -142,7 +143,7 @@ func (h *history) cure() string {
 }
 
 func (h *history) addXID(g *gpu.GPU, event gpu.Event, now time.Time) {
-	fault := storedFault{Reason: ReasonXID, XID: event.XID, Since: now}
+	fault := storedFault{Reason: v1alpha1.FaultXID, XID: event.XID, Since: now}
 	// An instance that is not known may be any, so it costs the whole GPU.
 	for _, instance := range g.MIG.Instances {
 		if instance.GPUInstanceID == event.GPUInstanceID {
@@ -151,7 +152,7 @@ func (h *history) addXID(g *gpu.GPU, event gpu.Event, now time.Time) {
 	}
 	fault.Message = describeXID(event.XID) + "; it returns " + h.cure()
 	if !slices.ContainsFunc(h.Faults, func(f storedFault) bool {
-		return f.Reason == ReasonXID && f.XID == fault.XID && f.FirstSlice == fault.FirstSlice && f.Slices == fault.Slices
+		return f.Reason == v1alpha1.FaultXID && f.XID == fault.XID && f.FirstSlice == fault.FirstSlice && f.Slices == fault.Slices
 	}) {
 		h.Faults = append(h.Faults, fault)
 	}
@@ -171,12 +172,12 @@ func (h *history) fellSick(limit int, now time.Time) {
 		return
 	}
 	last := h.Faults[slices.IndexFunc(h.Faults, storedFault.isSickness)]
-	cause := string(last.Reason)
-	if last.Reason == ReasonXID {
+	cause := last.Reason
+	if last.Reason == v1alpha1.FaultXID {
 		cause = describeXID(last.XID)
 	}
 	h.Faults = append(h.Faults, storedFault{
-		Reason: ReasonRecurring, Since: now, FirstSlice: last.FirstSlice, Slices: last.Slices,
+		Reason: v1alpha1.FaultRecurring, Since: now, FirstSlice: last.FirstSlice, Slices: last.Slices,
 		Message: fmt.Sprintf("fell sick %d times in a day, last with %s; it stays out until cleared in the GPUNode's spec", len(h.Onsets), cause),
 	})
 }

@@ -22,7 +22,7 @@ func (t *Tracker) recall(o *Observation) {
 			}
 		}
 		if now, _ := o.Machine.Find(g.UUID); now.Vitals.NoPersistence && g.Fault != nil {
-			h.ECCRestarted = Reason(g.Fault.Reason) == ReasonUncorrectableECC
+			h.ECCRestarted = g.Fault.Reason == v1alpha1.FaultUncorrectableECC
 		}
 		if h.isSick() {
 			h.ResetMark = o.ResetMark(g.UUID)
@@ -31,18 +31,18 @@ func (t *Tracker) recall(o *Observation) {
 }
 
 // unreadableAgain lists the faults that a poll may not find a second time.
-var unreadableAgain = []Reason{ReasonXID, ReasonRecurring, ReasonRowRemapFailed, ReasonSRAMThresholdExceeded}
+var unreadableAgain = []string{v1alpha1.FaultXID, v1alpha1.FaultRecurring, v1alpha1.FaultRowRemapFailed, v1alpha1.FaultSRAMThresholdExceeded}
 
 // recall reports whether the fault is of a kind that only the record keeps.
 func (h *history) recall(fault *v1alpha1.Fault, at gpu.Placement) bool {
-	if fault == nil || !slices.Contains(unreadableAgain, Reason(fault.Reason)) {
+	if fault == nil || !slices.Contains(unreadableAgain, fault.Reason) {
 		return false
 	}
 	if fault.XID == doubleBitError && !fault.Fatal {
 		h.Contained = fault.Since.UTC()
 	}
 	h.Faults = append(h.Faults, storedFault{
-		Reason: Reason(fault.Reason), Message: fault.Message, XID: int(fault.XID), Since: fault.Since.UTC(),
+		Reason: fault.Reason, Message: fault.Message, XID: int(fault.XID), Since: fault.Since.UTC(),
 		FirstSlice: at.Start, Slices: at.Size,
 	})
 	return true

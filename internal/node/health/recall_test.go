@@ -7,18 +7,18 @@ import (
 )
 
 func TestLostRecordIsRecalledFromTheGPUNode(t *testing.T) {
-	with := func(reason Reason) v1alpha1.DeviceStatus {
-		return v1alpha1.DeviceStatus{UUID: "GPU-a", Fault: &v1alpha1.Fault{Reason: string(reason), XID: 79}}
+	with := func(reason string) v1alpha1.DeviceStatus {
+		return v1alpha1.DeviceStatus{UUID: "GPU-a", Fault: &v1alpha1.Fault{Reason: reason, XID: 79}}
 	}
-	sickSlice := []v1alpha1.MIGDeviceStatus{{Start: 0, Size: 4}, {Start: 4, Size: 4, DeviceStatus: with(ReasonXID)}}
+	sickSlice := []v1alpha1.MIGDeviceStatus{{Start: 0, Size: 4}, {Start: 4, Size: 4, DeviceStatus: with(v1alpha1.FaultXID)}}
 	for name, test := range map[string]struct {
 		published        v1alpha1.GPUStatus
 		want, afterReset string
 		leftIsWell       bool
 	}{
-		"an XID":         {published: v1alpha1.GPUStatus{DeviceStatus: with(ReasonXID), MIGDevices: sickSlice}, want: "a:XID"},
-		"a recurrence":   {published: v1alpha1.GPUStatus{DeviceStatus: with(ReasonRecurring)}, want: "a:Recurring", afterReset: "a:Recurring"},
-		"a polled fault": {published: v1alpha1.GPUStatus{DeviceStatus: with(ReasonLost)}, leftIsWell: true},
+		"an XID":         {published: v1alpha1.GPUStatus{DeviceStatus: with(v1alpha1.FaultXID), MIGDevices: sickSlice}, want: "a:XID"},
+		"a recurrence":   {published: v1alpha1.GPUStatus{DeviceStatus: with(v1alpha1.FaultRecurring)}, want: "a:Recurring", afterReset: "a:Recurring"},
+		"a polled fault": {published: v1alpha1.GPUStatus{DeviceStatus: with(v1alpha1.FaultLost)}, leftIsWell: true},
 		"another GPU":    {published: v1alpha1.GPUStatus{DeviceStatus: v1alpha1.DeviceStatus{UUID: "GPU-z"}, MIGDevices: sickSlice}, leftIsWell: true},
 		"an instance": {
 			published: v1alpha1.GPUStatus{DeviceStatus: v1alpha1.DeviceStatus{UUID: "GPU-a"}, MIGDevices: sickSlice}, want: "a:XID", leftIsWell: true,

@@ -93,8 +93,8 @@ func (t *Tracker) Judge(o *Observation) (Verdict, error) {
 		if g, present := verdict.Machine.Find(h.UUID); present {
 			examine(h, &g, o, now)
 		} else {
-			h.set(true, ReasonMissing, now, "the GPU is no longer on the bus; if it was taken out, clear it")
-			missing := h.find(ReasonMissing)
+			h.set(true, v1alpha1.FaultMissing, now, "the GPU is no longer on the bus; if it was taken out, clear it")
+			missing := h.find(v1alpha1.FaultMissing)
 			missing.FatalSince = missing.Since
 			verdict.Missing = append(verdict.Missing, h.gpu())
 		}
@@ -194,7 +194,7 @@ func (t *Tracker) obey(instructions []v1alpha1.GPUSpec, machine *gpu.Machine, no
 		if i := slices.IndexFunc(instructions, func(s v1alpha1.GPUSpec) bool { return strings.EqualFold(s.UUID, h.UUID) }); i >= 0 {
 			spec = instructions[i]
 		}
-		h.set(spec.Cordoned, ReasonCordoned, now, "cordoned in the GPUNode's spec")
+		h.set(spec.Cordoned, v1alpha1.FaultCordoned, now, "cordoned in the GPUNode's spec")
 		if spec.Clear == "" || spec.Clear == h.Cleared {
 			h.Cleared = spec.Clear
 			return false
@@ -224,7 +224,7 @@ func (t *Tracker) unknown(instructions []v1alpha1.GPUSpec) []string {
 
 func examine(h *history, g *gpu.GPU, o *Observation, now time.Time) {
 	wasSick := h.isSick()
-	h.drop(ReasonMissing)
+	h.drop(v1alpha1.FaultMissing)
 	h.judgeReach(g, now)
 	if !g.Lost {
 		h.followCounters(&g.Vitals)
@@ -246,13 +246,13 @@ func examine(h *history, g *gpu.GPU, o *Observation, now time.Time) {
 		}
 	}
 	// A new override mends a GPU too, as does the driver's word on an XID that is left to it.
-	h.Faults = slices.DeleteFunc(h.Faults, func(f storedFault) bool { return f.Reason == ReasonXID && !isFault(f.XID) })
+	h.Faults = slices.DeleteFunc(h.Faults, func(f storedFault) bool { return f.Reason == v1alpha1.FaultXID && !isFault(f.XID) })
 	if !g.Lost {
 		h.judgeVitals(&g.Vitals, !o.Overrides.Ignore.HasVitals(), now)
 	}
 	h.followECC(g, o.Previous, now)
 	h.markFatal(g, now)
-	if h.ResetMark == 0 && (h.find(ReasonXID) != nil || h.ECCRestarted) {
+	if h.ResetMark == 0 && (h.find(v1alpha1.FaultXID) != nil || h.ECCRestarted) {
 		h.ResetMark = o.ResetMark(g.UUID) // Persistence mode may have been turned on since the fault.
 	}
 	if !wasSick && h.isSick() && !driverHangs(o.Machine) {

@@ -3,6 +3,7 @@ package health
 import (
 	"time"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
@@ -25,8 +26,8 @@ func (h *history) judgeReach(g *gpu.GPU, now time.Time) {
 	if g.Stale {
 		message = "the GPU has stopped answering; it returns when it answers again"
 	}
-	h.set(g.Lost, ReasonLost, now, message)
-	h.setTransient(ReasonLost, g.Stale)
+	h.set(g.Lost, v1alpha1.FaultLost, now, message)
+	h.setTransient(v1alpha1.FaultLost, g.Stale)
 }
 
 // followCounters looks for a reset that happened while nobody watched. The
@@ -52,9 +53,9 @@ func (h *history) followCounters(v *gpu.Vitals) {
 func (h *history) judgeVitals(v *gpu.Vitals, checked bool, now time.Time) {
 	if !v.RecoveryUnread || !checked {
 		action, asked := recoveryActions[v.Recovery]
-		h.set(checked && asked, ReasonRecoveryAction, now,
+		h.set(checked && asked, v1alpha1.FaultRecoveryAction, now,
 			"the driver asks for "+action+"; the GPU returns when it no longer does")
-		h.setTransient(ReasonRecoveryAction, v.Recovery == gpu.RecoveryDrainP2P)
+		h.setTransient(v1alpha1.FaultRecoveryAction, v.Recovery == gpu.RecoveryDrainP2P)
 	}
 
 	count := v.UncorrectableECC
@@ -64,26 +65,26 @@ func (h *history) judgeVitals(v *gpu.Vitals, checked bool, now time.Time) {
 	if h.justContained(now) {
 		h.ClearedECC = count
 	}
-	h.set(checked && (count > h.ClearedECC || h.ECCRestarted), ReasonUncorrectableECC, now,
+	h.set(checked && (count > h.ClearedECC || h.ECCRestarted), v1alpha1.FaultUncorrectableECC, now,
 		"uncorrectable memory errors; the GPU returns "+h.cure())
 
-	lasting := func(reason Reason, found, unread bool, cause string) {
+	lasting := func(reason string, found, unread bool, cause string) {
 		if unread {
 			found = h.find(reason) != nil
 		}
 		h.set(checked && found, reason, now, cause+"; the GPU needs replacing")
 	}
-	lasting(ReasonRowRemapFailed, v.RowRemapFailed, v.RowRemapUnread, "bad memory could not be remapped")
-	lasting(ReasonSRAMThresholdExceeded, v.SRAMThresholdExceeded, v.SRAMUnread, "too many uncorrectable SRAM errors")
+	lasting(v1alpha1.FaultRowRemapFailed, v.RowRemapFailed, v.RowRemapUnread, "bad memory could not be remapped")
+	lasting(v1alpha1.FaultSRAMThresholdExceeded, v.SRAMThresholdExceeded, v.SRAMUnread, "too many uncorrectable SRAM errors")
 
-	h.set(checked && v.FabricPending, ReasonFabricNotReady, now,
+	h.set(checked && v.FabricPending, v1alpha1.FaultFabricNotReady, now,
 		"the GPU has not joined its NVSwitch fabric; check the fabric manager")
 }
 
 // justContained reports whether a contained error explains the ECC count. It does
 // not explain errors that were a fault before it.
 func (h *history) justContained(now time.Time) bool {
-	fault := h.find(ReasonUncorrectableECC)
+	fault := h.find(v1alpha1.FaultUncorrectableECC)
 	return now.Sub(h.Contained) <= containmentWindow &&
 		(fault == nil || h.Contained.Sub(fault.Since) <= containmentWindow)
 }

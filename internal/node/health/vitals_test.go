@@ -91,16 +91,16 @@ func TestSickGPUsStayOut(t *testing.T) {
 }
 
 func TestLostRecordOfFaultsThatCannotBeReadAgain(t *testing.T) {
-	for reason, now := range map[Reason]gpu.Vitals{
-		ReasonUncorrectableECC: {NoPersistence: true},
-		ReasonRowRemapFailed:   {RowRemapUnread: true},
+	for reason, now := range map[string]gpu.Vitals{
+		v1alpha1.FaultUncorrectableECC: {NoPersistence: true},
+		v1alpha1.FaultRowRemapFailed:   {RowRemapUnread: true},
 	} {
 		o := newObservation()
 		o.Machine.GPUs[0].Vitals = now
 		o.Published = []v1alpha1.GPUStatus{{
-			DeviceStatus: v1alpha1.DeviceStatus{UUID: "GPU-a", Fault: &v1alpha1.Fault{Reason: string(reason)}},
+			DeviceStatus: v1alpha1.DeviceStatus{UUID: "GPU-a", Fault: &v1alpha1.Fault{Reason: reason}},
 		}}
-		if verdict, err := NewTracker(t.TempDir()).Judge(o); err != nil || describe(verdict.Faults) != "a:"+string(reason) {
+		if verdict, err := NewTracker(t.TempDir()).Judge(o); err != nil || describe(verdict.Faults) != "a:"+reason {
 			t.Errorf("%s: got %q and %v", reason, describe(verdict.Faults), err)
 		}
 	}

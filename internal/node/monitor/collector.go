@@ -5,7 +5,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
-	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
@@ -71,9 +70,9 @@ func stateOf(g *v1alpha1.GPUStatus) string {
 	state := "free"
 	for _, device := range schema.Devices(g) {
 		switch {
-		case device.Fault != nil && device.Fault.Reason == string(health.ReasonCordoned):
+		case device.Fault != nil && device.Fault.Reason == v1alpha1.FaultCordoned:
 			return "cordoned"
-		case device.Fault != nil && health.IsReason(device.Fault.Reason):
+		case device.Fault != nil && !v1alpha1.IsWithheld(device.Fault.Reason):
 			return "sick"
 		case len(device.Holders) > 0:
 			state = "allocated"

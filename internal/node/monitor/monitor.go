@@ -45,7 +45,7 @@ type pass struct {
 // New returns a monitor that is not ready.
 func New(mode v1alpha1.Mode) *Monitor {
 	m := &Monitor{registry: prometheus.NewRegistry()}
-	m.Set(metav1.Condition{Status: metav1.ConditionFalse, Reason: "Starting", Message: "the first look at the node is not done"}, nil)
+	m.Set(metav1.Condition{Status: metav1.ConditionFalse, Reason: v1alpha1.ReasonStarting, Message: "the first look at the node is not done"}, nil)
 	m.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), nodeCollector{m})
 	factory := promauto.With(m.registry)
 	factory.NewGauge(prometheus.GaugeOpts{
