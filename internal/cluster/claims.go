@@ -204,7 +204,7 @@ func (p *planner) tolerate(o option) {
 	p.free = p.free.Clone()
 	for _, index := range slices.Concat(o.gpus, o.instances) {
 		if p.devices.hasRoom(index, o.deviceRequest) {
-			p.free.GPUs[p.devices.pool.devices[index].gpu].Sick = false
+			p.free.GPUs[p.devices.pool.devices[index].gpu].Unhealthy = false
 		}
 	}
 }
@@ -305,9 +305,9 @@ func (p *planner) bestInstance(o option, allowed func(int) bool) int {
 		d := &p.devices.pool.devices[index]
 		use := &p.devices.uses[d.gpu]
 		cost, _ := allocator.MIGCost(p.devices.pool.gpus[d.gpu].profiles, use.instances, d.Placement) // hasRoom has checked the place.
-		rank := [2]int64{int64(cost), int64(use.free)}
+		rank := [2]int64{cost, int64(use.free)}
 		if p.Policy == allocator.Spread {
-			rank = [2]int64{-int64(use.free), int64(cost)}
+			rank = [2]int64{-int64(use.free), cost}
 		}
 		if best < 0 || slices.Compare(rank[:], bestRank[:]) < 0 {
 			best, bestRank = index, rank

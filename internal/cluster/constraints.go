@@ -40,7 +40,7 @@ func (p *planner) search(steps []step, pins []pin, next int, attempts *int) bool
 		*attempts--
 		trial := *p
 		pins[next].value = value
-		if trial.search(steps, pins, next+1, attempts) && (best == nil || trial.plan.Cost < best.plan.Cost) {
+		if trial.search(steps, pins, next+1, attempts) && (best == nil || trial.plan.Cost.Compare(best.plan.Cost) < 0) {
 			best = &trial
 		}
 	}

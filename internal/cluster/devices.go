@@ -65,7 +65,7 @@ func (d *Devices) freeGPUs() []allocator.GPU {
 	gpus := make([]allocator.GPU, len(d.uses))
 	for i := range gpus {
 		g := &d.pool.gpus[i]
-		gpus[i] = allocator.GPU{Model: g.model, Free: d.uses[i].free, MemoryBytes: g.memoryBytes, Sick: !g.usable}
+		gpus[i] = allocator.GPU{Model: g.model, Free: d.uses[i].free, MemoryBytes: g.memoryBytes, Unhealthy: !g.usable}
 	}
 	return gpus
 }

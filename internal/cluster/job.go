@@ -7,8 +7,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
-
-	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
 // Job is pods that belong together.
@@ -26,9 +24,8 @@ type Job struct {
 type Host struct {
 	Object *corev1.Node
 	Node   *Node
-	// Cost is that of the next pod's plan. It ranks the nodes that hold a whole
-	// job.
-	Cost allocator.Cost
+	// Plan is the next pod's. It ranks the nodes that hold a whole job.
+	Plan Plan
 }
 
 // Size counts the waiting pods.
@@ -135,7 +132,7 @@ func (j *Job) candidates(hosts []*Host, keys []string) []*domain {
 	domains := split(hosts, keys)
 	slices.SortFunc(domains, func(a, b *domain) int {
 		if len(keys) == 0 {
-			return cmp.Or(cmp.Compare(a.hosts[0].Cost, b.hosts[0].Cost), cmp.Compare(a.name.value, b.name.value))
+			return cmp.Or(a.hosts[0].Plan.Compare(&b.hosts[0].Plan), cmp.Compare(a.name.value, b.name.value))
 		}
 		return cmp.Or(cmp.Compare(a.idle, b.idle), cmp.Compare(a.name.value, b.name.value))
 	})
@@ -191,7 +188,7 @@ func split(hosts []*Host, keys []string) []*domain {
 			d = &domain{name: name}
 			byName[name], domains = d, append(domains, d)
 		}
-		d.hosts, d.idle = append(d.hosts, host), d.idle+host.Node.free.Idle()
+		d.hosts, d.idle = append(d.hosts, host), d.idle+host.Node.free.FreeShare()
 	}
 	return domains
 }

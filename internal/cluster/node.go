@@ -119,7 +119,7 @@ func (n *Node) offerReported(report *Report) {
 	for name, gpus := range report.whole {
 		n.offers = append(n.offers, offer{name, gpus, report.healthy[name]})
 		for i := range gpus.All() {
-			n.free.GPUs[i] = allocator.GPU{Model: report.gpus[i].model, Free: allocator.Whole, Sick: report.gpus[i].sick}
+			n.free.GPUs[i] = allocator.GPU{Model: report.gpus[i].model, Free: allocator.Whole, Unhealthy: report.gpus[i].sick}
 		}
 	}
 }
@@ -227,7 +227,7 @@ func (n *Node) untaken() allocator.Set {
 }
 
 func (n *Node) usable() allocator.Set {
-	return n.gpusWhere(func(g *allocator.GPU) bool { return g.Free == allocator.Whole && !g.Sick })
+	return n.gpusWhere(func(g *allocator.GPU) bool { return g.Free == allocator.Whole && !g.Unhealthy })
 }
 
 func (n *Node) gpusWhere(keep func(*allocator.GPU) bool) allocator.Set {

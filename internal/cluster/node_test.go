@@ -101,7 +101,7 @@ func TestWhichGPUsAreFree(t *testing.T) {
 			node := cluster.NewNode(objects.Node("node", 4-test.missing), test.pods, report(t, objects.Pairs, v1alpha1.ModeDevicePlugin, test.status), nil)
 			var got []int
 			for i, g := range node.Free().GPUs {
-				if g.Free > 0 && !g.Sick {
+				if g.Free > 0 && !g.Unhealthy {
 					got = append(got, i)
 				}
 			}
@@ -190,12 +190,12 @@ func TestPlanOnDevicePluginNode(t *testing.T) {
 
 func TestPodWithoutGPUsAvoidsThem(t *testing.T) {
 	d := demand(t, pod("web"))
-	cost := func(gpus, taken int) allocator.Cost {
+	cost := func(gpus, taken int) cluster.Plan {
 		node := cluster.NewNode(objects.Node("node", gpus), []*corev1.Pod{pod("a", lab.GPUs(taken), cpus(gpus))}, nil, nil)
-		return node.Plan(t.Context(), d, bestFit).Cost
+		return node.Plan(t.Context(), d, bestFit)
 	}
-	if none, busy, idle := cost(0, 0), cost(4, 4), cost(4, 3); none >= busy || busy >= idle {
-		t.Errorf("costs with no GPUs, busy ones and an idle one are %d, %d and %d: want them to rise", none, busy, idle)
+	if none, busy, idle := cost(0, 0), cost(4, 4), cost(4, 3); none.Compare(&busy) >= 0 || busy.Compare(&idle) >= 0 {
+		t.Errorf("costs with no GPUs, busy ones and an idle one are %v, %v and %v: want them to rise", none, busy, idle)
 	}
 }
 
@@ -207,8 +207,8 @@ func TestPoorlyLinkedSetsAreRanked(t *testing.T) {
 		node := cluster.NewNode(objects.Node("node", 4), []*corev1.Pod{pod("a", lab.GPUs(2))}, r, nil)
 		return node.Plan(t.Context(), demand(t, pod("p", lab.GPUs(2))), bestFit).Cost
 	}
-	if weak, none := cost(0, 2), cost(0, 1); weak >= none {
-		t.Errorf("a weak link costs %d and none %d", weak, none)
+	if weak, none := cost(0, 2), cost(0, 1); weak.Compare(none) >= 0 {
+		t.Errorf("a weak link costs %v and none %v", weak, none)
 	}
 }
 

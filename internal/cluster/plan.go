@@ -1,8 +1,8 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
-	"math"
 	"slices"
 
 	"github.com/gpupack/gpupack/pkg/allocator"
@@ -29,13 +29,6 @@ const (
 	Unserved
 )
 
-const (
-	// maxCost leaves the highest for a node that has no plan.
-	maxCost = math.MaxInt64 - 1
-	// onGPUNode is more than any cost of a pod without GPUs.
-	onGPUNode = 1 << 62
-)
-
 // Plan is what a pod would get on a node.
 type Plan struct {
 	Verdict Verdict
@@ -46,6 +39,8 @@ type Plan struct {
 	GPUs allocator.Set
 	// UsesGPUs is set if the pod would get a GPU or any part of one.
 	UsesGPUs bool
+	// OnGPUNode is set if the pod would use none of the GPUs that the node has.
+	OnGPUNode bool
 	// UsesDRA is set if the pod asks for GPUs that DRA hands out here.
 	UsesDRA bool
 	// Repeats is set if a container would get several time-sliced replicas of one device.
@@ -60,6 +55,22 @@ type Plan struct {
 
 // Placed reports whether the plan has all the GPUs that the pod needs.
 func (p *Plan) Placed() bool { return p.Verdict <= Crowded }
+
+// Compare orders the plans of one pod, the best first and those without GPUs for it last. A pod
+// that needs no GPU prefers a node without any to one whose GPUs are taken, as those come free again.
+func (p *Plan) Compare(other *Plan) int {
+	switch {
+	case p.Placed() != other.Placed():
+		return cmp.Compare(p.Verdict, other.Verdict)
+	case !p.Placed():
+		return 0
+	case p.OnGPUNode == other.OnGPUNode:
+		return p.Cost.Compare(other.Cost)
+	case p.OnGPUNode:
+		return 1
+	}
+	return -1
+}
 
 // Allocates reports whether the plan chooses DRA devices.
 func (p *Plan) Allocates() bool { return len(p.devices) > 0 }
@@ -127,10 +138,7 @@ func (p *planner) planOn(ctx context.Context, n *Node) Plan {
 
 	plan := p.plan
 	plan.UsesGPUs = p.whole+p.parts > 0
-	// A node without GPUs comes before one with none idle, as they come free again.
-	if !plan.UsesGPUs && n.HasGPUs() {
-		plan.Cost += min(onGPUNode, maxCost-plan.Cost)
-	}
+	plan.OnGPUNode = !plan.UsesGPUs && n.HasGPUs()
 	switch {
 	case d.nvlink && p.whole+p.parts > 1 && (p.parts > 0 || !n.free.Wiring.NVLinked(plan.GPUs)):
 		plan.Verdict = Unlinked
@@ -194,7 +202,7 @@ func (p *planner) place(policy allocator.Policy, request allocator.Request) (all
 	}
 	p.last, p.lastGPUs, p.placed = request, placement.GPUs, true
 	p.plan.GPUs |= placement.GPUs
-	p.plan.Cost += min(placement.Cost, maxCost-p.plan.Cost)
+	p.plan.Cost = p.plan.Cost.Add(placement.Cost)
 	return placement.GPUs, true
 }
 

@@ -56,7 +56,7 @@ func (t *trial) run(ctx context.Context, hosts []*Host, admits func(*Host) bool)
 	}
 	// Unlike pods try the fullest nodes first, and failing that the emptiest.
 	hosts = slices.SortedFunc(slices.Values(hosts), func(a, b *Host) int {
-		return cmp.Or(cmp.Compare(a.Node.free.Idle(), b.Node.free.Idle()), cmp.Compare(a.Object.Name, b.Object.Name))
+		return cmp.Or(cmp.Compare(a.Node.free.FreeShare(), b.Node.free.FreeShare()), cmp.Compare(a.Object.Name, b.Object.Name))
 	})
 	if held, ofNext = t.inOrder(ctx, hosts, admits); held < t.size && len(hosts) > 1 {
 		slices.Reverse(hosts)

@@ -1,6 +1,7 @@
 package replay
 
 import (
+	"cmp"
 	"encoding/binary"
 	"slices"
 
@@ -120,13 +121,13 @@ func (c *cluster) choose(r *allocator.Request) Placement {
 		return c.stock.choose(c, r)
 	}
 	question := c.question(r)
-	best, bestCost := Placement{Node: unplaced}, allocator.Cost(0)
+	best, bestCost := Placement{Node: unplaced}, allocator.Cost{}
 	for _, s := range c.states {
 		if s.widest < r.Share {
 			continue // Most nodes of a packed cluster end here.
 		}
 		a := c.ask(s, r, question)
-		if a.fits && (best.Node == unplaced || a.cost < bestCost || a.cost == bestCost && s.nodes[0] < best.Node) {
+		if a.fits && (best.Node == unplaced || cmp.Or(a.cost.Compare(bestCost), s.nodes[0]-best.Node) < 0) {
 			best, bestCost = Placement{s.nodes[0], a.gpus}, a.cost
 		}
 	}

@@ -143,7 +143,7 @@ func (t *timeline) requests(gpus int) []*allocator.Request {
 func (t *timeline) room() int {
 	wholeNodes, rest := 0, 0
 	for _, s := range t.cluster.states {
-		if free := s.free.Idle() / allocator.Whole; free == t.podGPUs {
+		if free := s.free.FreeShare() / allocator.Whole; free == t.podGPUs {
 			wholeNodes += len(s.nodes)
 		} else {
 			rest = max(rest, free)

@@ -119,10 +119,10 @@ func TestGroupingAndCachingChangeNoDecision(t *testing.T) {
 		for i := range pods {
 			r := &pods[i].Request
 			c.observe(r)
-			want, least := Placement{Node: unplaced}, allocator.Cost(0)
+			want, least := Placement{Node: unplaced}, allocator.Cost{}
 			for node, s := range c.byNode {
 				p, fits := allocator.Policy(policy).Place(s.free, r, c.forecast)
-				if fits && (want.Node == unplaced || p.Cost < least) {
+				if fits && (want.Node == unplaced || p.Cost.Compare(least) < 0) {
 					want, least = Placement{node, p.GPUs}, p.Cost
 				}
 			}

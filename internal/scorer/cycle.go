@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"iter"
-	"math"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -13,7 +12,6 @@ import (
 	fwk "k8s.io/kube-scheduler/framework"
 
 	"github.com/gpupack/gpupack/internal/cluster"
-	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
 const cycleKey fwk.StateKey = packName
@@ -93,15 +91,6 @@ func (c *cycle) plan(ctx context.Context, info fwk.NodeInfo) (*cluster.Node, clu
 	return node, c.view.answer(ctx, node, q)
 }
 
-// rankingCost puts the nodes that have no plan last. They stay candidates, since
-// the filters decide what fits.
-func rankingCost(plan *cluster.Plan) allocator.Cost {
-	if !plan.Placed() {
-		return math.MaxInt64
-	}
-	return plan.Cost
-}
-
 // bestFirst yields the nodes that the pod is expected to fit. Most pods take the
 // first, so the rest are sorted only when asked for.
 func bestFirst(entries []*entry) iter.Seq[fwk.NodeInfo] {
@@ -132,7 +121,7 @@ func (c *cycle) asGoodAs(info fwk.NodeInfo) sets.Set[string] {
 		return names
 	}
 	for _, e := range c.view.entries {
-		if e.plan.Verdict == cluster.Fits && e.plan.Cost == best.plan.Cost {
+		if e.plan.Verdict == cluster.Fits && e.plan.Compare(&best.plan) == 0 {
 			names.Insert(e.name)
 		}
 	}

@@ -177,7 +177,7 @@ func (c *cycle) tryJob(ctx context.Context, job cluster.Job, admits func(fwk.Nod
 	defer cancel()
 	hosts := make([]*cluster.Host, len(c.view.entries))
 	for i, e := range c.view.entries {
-		e.host.Cost, hosts[i] = rankingCost(&e.plan), &e.host
+		e.host.Plan, hosts[i] = e.plan, &e.host
 	}
 	admitted := map[*cluster.Host]bool{}
 	job.Admits = func(host *cluster.Host) bool {

@@ -79,8 +79,8 @@ func compareEntries(a, b *entry) int {
 	if a.handicap != b.handicap {
 		return a.handicap.compare(&b.handicap)
 	}
-	if a.plan.Cost != b.plan.Cost {
-		return cmp.Compare(a.plan.Cost, b.plan.Cost)
+	if order := a.plan.Compare(&b.plan); order != 0 {
+		return order
 	}
 	return cmp.Compare(a.name, b.name)
 }

@@ -91,38 +91,40 @@ func (p *packPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *core
 	return nil
 }
 
-// Score returns the cost of the pod's plan, which NormalizeScore turns around.
-func (p *packPlugin) Score(ctx context.Context, state fwk.CycleState, _ *corev1.Pod, node fwk.NodeInfo) (int64, *fwk.Status) {
-	c := readCycle(state)
-	if c == nil {
-		return 0, fwk.AsStatus(errNoCycle)
-	}
-	_, plan := c.plan(ctx, node)
-	return int64(rankingCost(&plan)), nil
+// Score leaves the work to NormalizeScore, since plans have an order but no number.
+func (p *packPlugin) Score(context.Context, fwk.CycleState, *corev1.Pod, fwk.NodeInfo) (int64, *fwk.Status) {
+	return 0, nil
 }
 
 func (p *packPlugin) ScoreExtensions() fwk.ScoreExtensions { return p }
 
 // NormalizeScore scores by rank, as only the order of costs has meaning. A GPU
 // pod takes the first of equal nodes by name: random ties fragment the cluster.
-func (p *packPlugin) NormalizeScore(_ context.Context, state fwk.CycleState, _ *corev1.Pod, scores fwk.NodeScoreList) *fwk.Status {
+func (p *packPlugin) NormalizeScore(ctx context.Context, state fwk.CycleState, _ *corev1.Pod, scores fwk.NodeScoreList) *fwk.Status {
 	c := readCycle(state)
 	if c == nil {
 		return fwk.AsStatus(errNoCycle)
 	}
-	ranked := make([]*fwk.NodeScore, len(scores))
-	for i := range scores {
-		ranked[i] = &scores[i]
+	type rankedNode struct {
+		*fwk.NodeScore
+		plan cluster.Plan
 	}
-	slices.SortFunc(ranked, func(a, b *fwk.NodeScore) int {
-		return cmp.Or(cmp.Compare(a.Score, b.Score), cmp.Compare(a.Name, b.Name))
+	ranked := make([]*rankedNode, len(scores))
+	for i := range scores {
+		ranked[i] = &rankedNode{&scores[i], cluster.Plan{Verdict: cluster.NoPlan}}
+		if e := c.view.byName[scores[i].Name]; e != nil {
+			_, ranked[i].plan = c.plan(ctx, e.info)
+		}
+	}
+	slices.SortFunc(ranked, func(a, b *rankedNode) int {
+		return cmp.Or(a.plan.Compare(&b.plan), cmp.Compare(a.Name, b.Name))
 	})
-	score, lastCost := fwk.MaxScore, int64(0)
+	score := fwk.MaxScore
 	for i, node := range ranked {
-		if i > 0 && (c.usesGPUs || node.Score != lastCost) {
+		if i > 0 && (c.usesGPUs || node.plan.Compare(&ranked[i-1].plan) != 0) {
 			score = max(score-1, fwk.MinScore)
 		}
-		lastCost, node.Score = node.Score, score
+		node.Score = score
 	}
 	return nil
 }

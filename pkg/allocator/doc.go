@@ -10,7 +10,7 @@
 // get, and at what [Cost]. The cheapest node wins:
 //
 //	placement, fits := allocator.BestFit.Place(node, request, nil)
-//	if fits && placement.Cost < best.Cost {
+//	if fits && placement.Cost.Compare(best.Cost) < 0 {
 //		best = placement
 //	}
 //

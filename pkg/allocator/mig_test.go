@@ -47,7 +47,7 @@ func TestMIGCostKeepsLargeProfilesPossible(t *testing.T) {
 			var used [2][]gpu.Placement
 			var got []spot
 			for _, name := range test.profiles {
-				best, least := spot{}, Cost(math.MaxInt64)
+				best, least := spot{}, int64(math.MaxInt64)
 				for i := range used {
 					for _, p := range placements[name] {
 						if cost, ok := MIGCost(profiles, used[i], p); ok && cost < least {

@@ -41,8 +41,8 @@ type GPU struct {
 	Free int
 	// MemoryBytes is the GPU's size. Only Request.ShareBytes needs it.
 	MemoryBytes int64
-	// Sick is set for a GPU that takes no new work.
-	Sick bool
+	// Unhealthy is set for a GPU that takes no new work.
+	Unhealthy bool
 }
 
 // Slots is a number of interchangeable devices, such as fixed MIG instances or
@@ -57,25 +57,25 @@ type Slots struct {
 
 func (n *Node) gpus() []GPU { return n.GPUs[:min(len(n.GPUs), gpu.MaxGPUs)] }
 
-// Idle sums the free shares of the node's healthy GPUs and of its slots.
-func (n *Node) Idle() int {
-	idle := 0
+// FreeShare sums the free shares of the node's healthy GPUs and of its slots.
+func (n *Node) FreeShare() int {
+	free := 0
 	for i := range n.gpus() {
-		if g := &n.GPUs[i]; !g.Sick {
-			idle += max(g.Free, 0)
+		if g := &n.GPUs[i]; !g.Unhealthy {
+			free += max(g.Free, 0)
 		}
 	}
 	for _, s := range n.Slots {
-		idle += max(s.Count, 0) * s.Share
+		free += max(s.Count, 0) * s.Share
 	}
-	return idle
+	return free
 }
 
 // eligible returns the GPUs that could each serve the request.
 func (n *Node) eligible(r *Request) Set {
 	var s Set
 	for i := range n.gpus() {
-		if g := &n.GPUs[i]; !g.Sick && g.Free >= r.shareOn(g.MemoryBytes) && r.allows(g.Model) {
+		if g := &n.GPUs[i]; !g.Unhealthy && g.Free >= r.shareOn(g.MemoryBytes) && r.allows(g.Model) {
 			s |= 1 << i
 		}
 	}

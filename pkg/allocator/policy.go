@@ -27,11 +27,6 @@ func ParsePolicy(name string) (Policy, error) {
 	return "", fmt.Errorf("unknown policy %q: want %s, %s or %s", name, BestFit, Lookahead, Spread)
 }
 
-// Cost ranks the placements of one request under one policy and forecast. Lower
-// is better. Only the order has meaning. It is never negative but takes all 63
-// bits, so a sum of two can overflow.
-type Cost int64
-
 // Placement is what a request would get on a node.
 type Placement struct {
 	// GPUs holds those of all containers.
@@ -59,21 +54,21 @@ func (p Policy) Place(n *Node, r *Request, f *Forecast) (placement Placement, fi
 	}
 	c := p.chooseGPUs(n, r, eligible)
 
-	var rank rank
+	var cost Cost
 	switch {
 	case p == Spread:
-		rank = spreadRank(n, r, c.gpus, slotsLeft)
+		cost = spreadCost(n, r, c.gpus, slotsLeft)
 	case p == Lookahead && f != nil && len(r.Slots) == 0:
 		c.gpus = f.chooseShared(n, r, eligible, c.gpus)
-		rank = lookaheadRank(n, r, c.gpus, f)
+		cost = lookaheadCost(n, r, c.gpus, f)
 	default:
-		rank = bestFitRank(n, r, c.gpus, slotsLeft)
+		cost = bestFitCost(n, r, c.gpus, slotsLeft)
 	}
 	if p != Spread {
-		rank.linkShortfall = int64(math.Ceil((1 - c.linkage) * 100))
+		cost.linkShortfall = int8(math.Ceil((1 - c.linkage) * 100))
 	}
-	rank.noNVLink = !c.nvlinked
-	return Placement{GPUs: c.gpus, Cost: rank.cost()}, true
+	cost.placed, cost.noNVLink = true, !c.nvlinked
+	return Placement{GPUs: c.gpus, Cost: cost}, true
 }
 
 // leftOn sums what the request leaves free on its GPUs.

@@ -1,7 +1,6 @@
 package allocator
 
 import (
-	"math"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -65,7 +64,7 @@ func wantCheapest(t *testing.T, policy Policy, nodes []*Node, r *Request, f *For
 		t.Fatal("the request does not fit the last node")
 	}
 	for i, n := range nodes[:len(nodes)-1] {
-		if got, fits := policy.Place(n, r, f); !fits || got.Cost <= want.Cost {
+		if got, fits := policy.Place(n, r, f); !fits || got.Cost.Compare(want.Cost) <= 0 {
 			t.Errorf("node %d gives %+v and fits = %t; want a fit that costs more than %+v", i, got, fits, want)
 		}
 	}
@@ -102,7 +101,7 @@ func TestCheapestNode(t *testing.T) {
 func TestPlace(t *testing.T) {
 	pairs := NewWiring(pairsMachine(4))
 	sick := wholeNode(2)
-	sick.GPUs[0].Sick = true
+	sick.GPUs[0].Unhealthy = true
 	for name, test := range map[string]struct {
 		node    *Node
 		request Request
@@ -143,7 +142,7 @@ func randomNode(random *rand.Rand) *Node {
 			Model:       []string{"A", "B"}[random.IntN(2)],
 			Free:        min(random.IntN(2*Whole), Whole),
 			MemoryBytes: []int64{0, 16 * gib, 80 * gib}[random.IntN(3)],
-			Sick:        random.IntN(10) == 0,
+			Unhealthy:   random.IntN(10) == 0,
 		})
 	}
 	return n
@@ -181,7 +180,7 @@ func TestPlaceAcceptsExactlyWhatFits(t *testing.T) {
 			fits := usable.Len() >= r.gpuCount() && (r.CPU == 0 || r.CPU <= n.CPU) && r.Memory <= n.Memory
 			for _, policy := range policies {
 				got, placed := policy.Place(n, r, forecast)
-				if placed != fits || fits && (got.GPUs.Len() != r.gpuCount() || got.GPUs&^usable != 0 || got.Cost < 0) {
+				if placed != fits || fits && (got.GPUs.Len() != r.gpuCount() || got.GPUs&^usable != 0 || got.Cost.Compare(Cost{}) < 0) {
 					t.Fatalf("%s.Place(%+v, %+v) = %+v, %t", policy, n, r, got, placed)
 				}
 				after := n.Clone()
@@ -202,7 +201,7 @@ func usableGPUs(n *Node, r *Request) Set {
 		if r.Share+int(r.ShareBytes) > 0 {
 			need = r.Share + ShareOf(r.ShareBytes, g.MemoryBytes)
 		}
-		if !g.Sick && g.Free >= need && r.ShareBytes <= g.MemoryBytes && (r.Models == nil || g.Model == r.Models[0]) {
+		if !g.Unhealthy && g.Free >= need && r.ShareBytes <= g.MemoryBytes && (r.Models == nil || g.Model == r.Models[0]) {
 			usable |= SetOf(i)
 		}
 	}
@@ -232,16 +231,6 @@ func TestKeysOfDifferentRequestsDiffer(t *testing.T) {
 			t.Errorf("%+v and %+v have one key", r, other)
 		}
 		seen[r.Key()] = r
-	}
-}
-
-func TestTheWorstLinksCostMostWithoutOverflow(t *testing.T) {
-	const most = math.MaxInt64
-	nearly := rank{linkShortfall: 99, major: most, minor: most, noNVLink: true, starves: true, cpuLeft: most}
-	worst := nearly
-	worst.linkShortfall = 100
-	if first := (&rank{linkShortfall: 100}).cost(); nearly.cost() >= first || first >= worst.cost() {
-		t.Errorf("the costs %d, %d and %d do not rise", nearly.cost(), first, worst.cost())
 	}
 }
 

@@ -171,3 +171,10 @@ func fromOneParent(tier []*unit, held Set, need int) []*unit {
 	}
 	return best[:min(need, len(best))]
 }
+
+func oneIf(b bool) int64 {
+	if b {
+		return 1
+	}
+	return 0
+}

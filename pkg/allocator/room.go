@@ -16,7 +16,7 @@ func (k kind) takes(r *Request) bool { return r.allows(k.model) && r.shareOn(k.m
 func (n *Node) healthy() Set {
 	var s Set
 	for i := range n.gpus() {
-		if !n.GPUs[i].Sick {
+		if !n.GPUs[i].Unhealthy {
 			s |= 1 << i
 		}
 	}

@@ -139,7 +139,7 @@ func onDemandDevices(g *gpu.GPU) []Device {
 	left := countersLeft(g)
 	var devices []Device
 	for _, profile := range profiles {
-		costs := map[gpu.Placement]allocator.Cost{}
+		costs := map[gpu.Placement]int64{}
 		first := len(devices)
 		for _, at := range profile.Placements {
 			instance := gpu.MIGInstance{Profile: profile.Name, ProfileID: profile.ID, Placement: at, Resources: profile.Resources}
