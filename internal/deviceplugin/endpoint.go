@@ -124,7 +124,7 @@ func (e *endpoint) register(ctx context.Context, kubeletSocket string) error {
 	}); err != nil {
 		return fmt.Errorf("register with the kubelet: %w", err)
 	}
-	e.registeredAt, e.kubelet, e.kubeletFile = time.Now(), kubeletSocket, kubeletFile
+	e.registeredAt, e.kubelet, e.kubeletFile = e.server.clock.Now(), kubeletSocket, kubeletFile
 	klog.FromContext(ctx).Info("Registered with the kubelet", "resource", e.server.resource)
 	return nil
 }
@@ -143,7 +143,8 @@ func (e *endpoint) broken() bool {
 		return false
 	}
 	watched, watching := e.server.list.watchers()
-	return !sameFile(e.kubelet, e.kubeletFile) || !watching && (watched || time.Since(e.registeredAt) > watchTimeout)
+	streamLost := !watching && (watched || e.server.clock.Since(e.registeredAt) > watchTimeout)
+	return streamLost || !sameFile(e.kubelet, e.kubeletFile)
 }
 
 func (e *endpoint) stop() {

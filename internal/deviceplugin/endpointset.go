@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc"
 	corev1 "k8s.io/api/core/v1"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/node"
@@ -32,6 +33,7 @@ type endpointSet struct {
 	// kubeletSocket is empty if the endpoints are not to be registered.
 	kubeletSocket string
 	newServer     func(name corev1.ResourceName, guarded bool) *server
+	clock         clock.Clock
 	measure       grpc.UnaryServerInterceptor
 	wake          func()
 	// hangUps has a value when the kubelet has closed a stream.
@@ -63,7 +65,7 @@ func (s *endpointSet) serve(ctx context.Context, wanted map[corev1.ResourceName]
 
 // reconcile starts, mends and stops endpoints. The caller holds the mutex.
 func (s *endpointSet) reconcile(ctx context.Context) *node.Problem {
-	s.stopRetired(time.Now().Add(-retireAfter))
+	s.stopRetired(s.clock.Now().Add(-retireAfter))
 	for name, e := range s.endpoints {
 		switch want, ok := s.wanted[name]; {
 		case !ok || e.broken():
@@ -71,7 +73,7 @@ func (s *endpointSet) reconcile(ctx context.Context) *node.Problem {
 			delete(s.endpoints, name)
 		case s.superseded || e.server.guarded != want.guarded:
 			// The kubelet goes by the last to register, and reads its options only then.
-			s.retiring[e] = time.Now()
+			s.retiring[e] = s.clock.Now()
 			delete(s.endpoints, name)
 		}
 	}
@@ -127,7 +129,7 @@ func (s *endpointSet) suspend() {
 func (s *endpointSet) stop() {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
-	s.stopRetired(time.Now())
+	s.stopRetired(s.clock.Now())
 	for _, e := range s.endpoints {
 		e.stop()
 	}

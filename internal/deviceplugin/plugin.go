@@ -15,7 +15,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
-	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
@@ -63,11 +62,12 @@ type plugin struct {
 
 func newPlugin(env node.Environment) *plugin {
 	socketDir := filepath.Join(env.KubeletRoot, "device-plugins")
-	p := &plugin{env: env, guard: newGuard(env.Holders, clock.RealClock{})}
+	p := &plugin{env: env, guard: newGuard(env.Holders, env.Clock)}
 	p.guard.suspend() // An earlier process may be serving until the first Sync.
 	p.endpoints = &endpointSet{
 		dir:           socketDir,
 		kubeletSocket: filepath.Join(socketDir, filepath.Base(pluginapi.KubeletSocket)),
+		clock:         env.Clock,
 		measure:       env.Measure,
 		wake:          env.Wake,
 		hangUps:       make(chan struct{}, 1),
@@ -76,7 +76,7 @@ func newPlugin(env node.Environment) *plugin {
 		newServer: func(name corev1.ResourceName, guarded bool) *server {
 			return &server{
 				resource: name, catalog: &p.catalog, guard: p.guard, guarded: guarded,
-				apiPods: env.APIPods, wake: env.Wake, hungUp: p.endpoints.hungUp,
+				clock: env.Clock, apiPods: env.APIPods, wake: env.Wake, hungUp: p.endpoints.hungUp,
 			}
 		},
 	}

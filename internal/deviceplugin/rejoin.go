@@ -67,7 +67,7 @@ func watchFolder(ctx context.Context, dir string) (*fsnotify.Watcher, error) {
 }
 
 func (s *endpointSet) follow(ctx context.Context, events <-chan fsnotify.Event) {
-	limiter := flowcontrol.NewTokenBucketRateLimiter(rejoinQPS, rejoinBurst)
+	limiter := flowcontrol.NewTokenBucketRateLimiterWithClock(rejoinQPS, rejoinBurst, s.clock)
 	for {
 		select {
 		case <-ctx.Done():
@@ -75,7 +75,7 @@ func (s *endpointSet) follow(ctx context.Context, events <-chan fsnotify.Event) 
 		case <-s.hangUps:
 			// A kubelet before 1.37 hangs up on us when an earlier endpoint of the resource closes.
 			if limiter.TryAccept() {
-				time.Sleep(rejoinInterval)
+				s.clock.Sleep(rejoinInterval)
 				s.rejoin(ctx)
 			}
 			s.wake()

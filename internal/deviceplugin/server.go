@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	corev1 "k8s.io/api/core/v1"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+	"k8s.io/utils/clock"
 )
 
 // allocateEcho is about how long the kubelet takes to list what it was given.
@@ -25,6 +26,7 @@ type server struct {
 	resource corev1.ResourceName
 	catalog  *atomic.Pointer[catalog]
 	guard    *guard
+	clock    clock.WithDelayedExecution
 	apiPods  func(context.Context) (pods []corev1.Pod, known bool)
 	// guarded has the kubelet ask before it starts a container. The kubelet reads
 	// this once, when it connects.
@@ -96,7 +98,7 @@ func (s *server) Allocate(_ context.Context, request *pluginapi.AllocateRequest)
 		}
 		response.ContainerResponses = append(response.ContainerResponses, current.delivery.respond(offers))
 	}
-	time.AfterFunc(allocateEcho, s.wake)
+	s.clock.AfterFunc(allocateEcho, s.wake)
 	return response, nil
 }
 

@@ -10,6 +10,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/internal/node"
 	"github.com/gpupack/gpupack/test/fakenode"
@@ -114,7 +115,7 @@ func TestSuspendedGuardPicksNeitherOfTwoPods(t *testing.T) {
 func TestRegistersAgainWithoutAPass(t *testing.T) {
 	t.Parallel()
 	b := newBench(t, fourT4s)
-	p := newPlugin(node.Environment{KubeletRoot: b.root, Wake: func() {}})
+	p := newPlugin(node.Environment{KubeletRoot: b.root, Clock: clock.RealClock{}, Wake: func() {}})
 	t.Cleanup(p.Stop)
 	devices := []*pluginapi.Device{{ID: "GPU-0", Health: pluginapi.Healthy}}
 	if problem := p.endpoints.serve(t.Context(), map[corev1.ResourceName]listing{gpuResource: {devices: devices}}); problem != nil {

@@ -21,7 +21,7 @@ func (p *plugin) kubeletWarmUp(ctx context.Context) *node.Problem {
 		return nil
 	}
 	started := socket.ModTime()
-	if started.Equal(p.warmKubelet) || time.Since(started) > longestWarmUp {
+	if started.Equal(p.warmKubelet) || p.env.Clock.Since(started) > longestWarmUp {
 		return nil
 	}
 	if !p.env.Holders.KubeletKnows(ctx, p.env.Pod) {

@@ -8,7 +8,9 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/grpc"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/tools/record"
 	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
@@ -31,6 +33,18 @@ const (
 // errNoGPUs says that the node has nothing to serve.
 var errNoGPUs = errors.New("the node has no NVIDIA GPU")
 
+// cluster is what an agent needs of the API server. [publish.Cluster] implements it.
+type cluster interface {
+	Run(ctx context.Context, events record.EventBroadcaster)
+	WaitForCacheSync(ctx context.Context, timeout time.Duration)
+	Node(ctx context.Context) *corev1.Node
+	GPUNode(ctx context.Context) *v1alpha1.GPUNode
+	Pods(ctx context.Context) (pods []corev1.Pod, known bool)
+	HasUnadmittedPods(ctx context.Context) (bool, error)
+	Publish(p *publish.Publication)
+	PublishStopping() bool
+}
+
 // agent converges on what the node should be. Each pass looks at everything
 // afresh, so no change needs code of its own and none needs a restart.
 type agent struct {
@@ -41,7 +55,8 @@ type agent struct {
 	clock   clock.WithTickerAndDelayedExecution
 
 	// cluster is nil if the agent runs without one.
-	cluster      *publish.Cluster
+	cluster      cluster
+	podResources *grpc.ClientConn
 	seat         *seat.Seat
 	claimant     *owner.Claimant
 	configs      *configStore
@@ -87,12 +102,12 @@ func (a *agent) loop(ctx context.Context) error {
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-time.After(minPassGap):
+		case <-a.clock.After(minPassGap):
 		}
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-time.After(pollInterval - minPassGap):
+		case <-a.clock.After(pollInterval - minPassGap):
 		case <-a.wakeups:
 		case event := <-a.inventory.driverEvents():
 			a.inventory.events = append(a.inventory.events, event)
@@ -108,24 +123,24 @@ func (a *agent) pass(ctx context.Context) error {
 	held := holdings{Snapshot: a.holders.Refresh(ctx), podsKnown: podsKnown}
 	a.notices.warn(ctx, "HoldersRecordFailed", held.RecordErr)
 	state.Pods = held.Pods
-	rival := a.rivals.check(ctx, pods, time.Now())
-	state.Displaced = a.rivals.displaces(time.Now())
+	rival := a.rivals.check(ctx, pods, a.clock.Now())
+	state.Displaced = a.rivals.displaces(a.clock.Now())
 
-	record, waiting := a.claim(ctx, state.Node, held)
-	if record.Owner != a.mode {
+	ownership, waiting := a.claim(ctx, state.Node, held)
+	if ownership.Owner != a.mode {
 		a.standBy(ctx, state, waiting, "the node belongs to the other agent")
 		return nil
 	}
 	a.notices.warn(ctx, "InstructionsNotStored", a.instructions.save())
 	a.loadConfig(ctx)
-	a.takeOrders(ctx, record.Next)
+	a.takeOrders(ctx, ownership.Next)
 
 	problem := cmp.Or(rival, a.refusal(state.OnTrial), a.leftByOther(held))
 	if problem == nil {
 		var err error
 		if problem, err = a.activate(ctx, state); errors.Is(err, errNoGPUs) {
 			a.standBy(ctx, &State{Node: state.Node, Pods: state.Pods}, nil, err.Error())
-			a.releaseIfAsked(ctx, record.Next)
+			a.releaseIfAsked(ctx, ownership.Next)
 			return nil
 		} else if err != nil {
 			return err

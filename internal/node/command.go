@@ -85,7 +85,7 @@ func NewCommand(program Program) *cobra.Command {
 			// NVIDIA's sidecar asks for a reload this way. The config is followed anyway.
 			signal.Ignore(syscall.SIGHUP)
 			klog.FromContext(ctx).Info("Starting", "program", program.Name, "version", version.String(), "node", opts.nodeName)
-			return run(ctx, &program, &opts)
+			return run(ctx, &program, &opts, clock.RealClock{})
 		},
 	}
 	cmd.CompletionOptions.DisableDefaultCmd = true

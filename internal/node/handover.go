@@ -75,7 +75,7 @@ func (h holdings) blocking(mode v1alpha1.Mode) []string {
 func (a *agent) claim(ctx context.Context, node *corev1.Node, held holdings) (owner.Record, *Problem) {
 	other := owner.Other(a.mode)
 	label, theirs := a.modeLabel(ctx, node), held.blocking(other)
-	record, err := a.claimant.Claim(owner.Facts{Label: label, OursHeld: len(held.through(a.mode)) > 0, TheirsFree: len(theirs) == 0, Now: time.Now()})
+	record, err := a.claimant.Claim(owner.Facts{Label: label, OursHeld: len(held.through(a.mode)) > 0, TheirsFree: len(theirs) == 0, Now: a.clock.Now()})
 	a.notices.warn(ctx, "OwnerRecordFailed", err)
 	switch {
 	case record.Owner == a.mode:
@@ -113,10 +113,10 @@ func (a *agent) drain(next v1alpha1.Mode, busy []string) (problem *Problem, done
 		return problem, false
 	}
 	if a.idleSince.IsZero() {
-		a.idleSince = time.Now()
+		a.idleSince = a.clock.Now()
 	}
 	problem.Message += fmt.Sprintf("waiting for the %s agent to start", next)
-	return problem, time.Since(a.idleSince) >= drainSettle
+	return problem, a.clock.Since(a.idleSince) >= drainSettle
 }
 
 func summarize(items []string) string {

@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"k8s.io/utils/clock"
+
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/node/health"
@@ -19,6 +21,7 @@ import (
 // inventory follows the hardware and its health.
 type inventory struct {
 	opts    *options
+	clock   clock.PassiveClock
 	tracker *health.Tracker
 
 	// client is read by the service's goroutines, for the boot ID.
@@ -47,6 +50,11 @@ type inventory struct {
 	unavailable *health.Fault
 	// lastUnavailable is that of the pass before, so that a lasting problem keeps its age.
 	lastUnavailable *health.Fault
+}
+
+func newInventory(opts *options, clock clock.PassiveClock) *inventory {
+	stateDir := opts.stateDir()
+	return &inventory{opts: opts, clock: clock, tracker: health.NewTracker(stateDir), links: newLinkStore(stateDir)}
 }
 
 // configure makes the client that the config calls for. It does not open NVML.
@@ -127,7 +135,7 @@ func (inv *inventory) collectEvents(client *nvml.Client) {
 // judge uses up the events, and the comparison with the reading before.
 func (inv *inventory) judge() error {
 	observation := *inv.observed
-	observation.Events, observation.Now, inv.events = inv.events, time.Now(), nil
+	observation.Events, observation.Now, inv.events = inv.events, inv.clock.Now(), nil
 	inv.observed.Previous = nil
 	verdict, err := inv.tracker.Judge(&observation)
 	if reflect.DeepEqual(verdict.Machine, inv.verdict.Machine) {
@@ -140,7 +148,7 @@ func (inv *inventory) judge() error {
 // withdrawAll gives every known GPU a fault, until the next refresh.
 func (inv *inventory) withdrawAll(problem *Problem) {
 	if inv.unavailable = cmp.Or(inv.unavailable, inv.lastUnavailable); inv.unavailable == nil {
-		inv.unavailable = &health.Fault{Reason: v1alpha1.FaultDriverUnavailable, Since: time.Now().UTC().Truncate(time.Second)}
+		inv.unavailable = &health.Fault{Reason: v1alpha1.FaultDriverUnavailable, Since: inv.clock.Now().UTC().Truncate(time.Second)}
 	}
 	inv.unavailable.Message = problem.Message
 }

@@ -11,9 +11,9 @@ import (
 	"github.com/google/renameio/v2"
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/internal/config"
-	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/pkg/gpu"
 	"github.com/gpupack/gpupack/pkg/nvml"
 	"github.com/gpupack/gpupack/pkg/nvml/nvmltest"
@@ -22,9 +22,7 @@ import (
 // The driver tells of an XID once, so it must not be lost with the client that heard it.
 func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
 	cfg := config.NewSource(pflag.NewFlagSet("", pflag.ContinueOnError)).Defaults
-	start := func(opts *options) *inventory {
-		return &inventory{opts: opts, tracker: health.NewTracker(opts.stateDir()), links: newLinkStore(opts.stateDir())}
-	}
+	start := func(opts *options) *inventory { return newInventory(opts, clock.RealClock{}) }
 	for name, replace := range map[string]func(*inventory, *nvmltest.ShutdownWatcher) (*inventory, error){
 		"the agent stops": func(inv *inventory, _ *nvmltest.ShutdownWatcher) (*inventory, error) {
 			return start(inv.opts), inv.letGo()
@@ -93,7 +91,7 @@ func TestAnXIDIsJudgedWhileTheDriverFails(t *testing.T) {
 	const machine = "model: T4\ncount: 1\n"
 	must(os.MkdirAll(opts.stateDir(), 0o750))
 	must(os.WriteFile(opts.simulate, []byte(machine), 0o600))
-	inv := &inventory{opts: opts, tracker: health.NewTracker(opts.stateDir())}
+	inv := newInventory(opts, clock.RealClock{})
 	must(inv.configure(t.Context(), cfg))
 	must(inv.refresh(t.Context(), cfg, nil, must))
 	defer func() { must(inv.letGo()) }()

@@ -92,9 +92,9 @@ func (a *agent) takeOrders(ctx context.Context, next v1alpha1.Mode) {
 		}
 		return found
 	}
-	a.orders.update(orders{config: a.configs.current, spec: a.instructions.current.Spec, next: next}, a.offering, unadmitted, time.Now())
-	if left := time.Until(a.orders.due); a.orders.notice != nil && left > 0 {
-		time.AfterFunc(left, a.wake)
+	a.orders.update(orders{config: a.configs.current, spec: a.instructions.current.Spec, next: next}, a.offering, unadmitted, a.clock.Now())
+	if left := a.orders.due.Sub(a.clock.Now()); a.orders.notice != nil && left > 0 {
+		a.clock.AfterFunc(left, a.wake)
 	}
 }
 
@@ -106,6 +106,6 @@ func (a *agent) giveNotice(ctx context.Context) {
 	klog.FromContext(ctx).Info("Stopping, once the pods that are being bound have arrived", "wait", noticePeriod)
 	select {
 	case <-ctx.Done():
-	case <-time.After(noticePeriod):
+	case <-a.clock.After(noticePeriod):
 	}
 }

@@ -16,7 +16,6 @@ import (
 	podresourcesapi "k8s.io/kubelet/pkg/apis/podresources/v1"
 	"k8s.io/utils/clock"
 
-	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/node/holders"
 	"github.com/gpupack/gpupack/internal/node/monitor"
 	"github.com/gpupack/gpupack/internal/node/owner"
@@ -29,49 +28,19 @@ import (
 const firstContact = 5 * time.Second
 
 // run puts an agent together and runs it until shortly after the context ends.
-func run(untilSignal context.Context, program *Program, opts *options) error {
+func run(untilSignal context.Context, program *Program, opts *options, clock clock.WithTickerAndDelayedExecution) error {
 	ctx, stop := context.WithCancel(context.WithoutCancel(untilSignal))
 	defer stop()
-	if err := os.MkdirAll(opts.stateDir(), 0o750); err != nil {
-		return fmt.Errorf("create the state folder: %w", err)
-	}
-	claimant, err := owner.New(opts.stateDir(), program.Mode)
-	if err != nil {
-		return fmt.Errorf("open the owner record: %w", err)
-	}
-	defer claimant.Close()
-	podResources, err := DialPodResources(opts.kubeletRoot)
-	if err != nil {
-		return err
-	}
-	defer podResources.Close()
-
 	// The default budget of 25 Events an object is less than one bad hour needs.
 	broadcaster := record.NewBroadcaster(record.WithCorrelatorOptions(record.CorrelatorOptions{BurstSize: 500, QPS: 0.1, MaxEvents: 100}))
 	defer broadcaster.Shutdown()
 	recorder := broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "gpupack-" + program.Name, Host: opts.nodeName})
 
-	a := &agent{
-		program:      program.Name,
-		mode:         program.Mode,
-		opts:         opts,
-		clock:        clock.RealClock{},
-		seat:         seat.New(opts.stateDir(), program.Mode),
-		claimant:     claimant,
-		configs:      newConfigStore(opts.configs, opts.stateDir()),
-		inventory:    &inventory{opts: opts, tracker: health.NewTracker(opts.stateDir())},
-		instructions: newInstructionStore(opts.stateDir()),
-		rivals:       &rivalWatch{kubeletRoot: opts.kubeletRoot, mode: program.Mode},
-		// Like the kubelet's, the reference has the name for a UID, which kubectl describe knows.
-		notices: newNotices(recorder, &corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: opts.nodeName, UID: types.UID(opts.nodeName)}),
-		monitor: monitor.New(program.Mode),
-		wakeups: make(chan struct{}, 1),
+	a, err := newAgent(program, opts, clock, recorder)
+	if err != nil {
+		return err
 	}
-	a.holders = holders.NewTracker(holders.Options{
-		Mode: program.Mode, StateDir: opts.stateDir(), KubeletRoot: opts.kubeletRoot, ProcRoot: opts.procRoot,
-		APIPods: a.apiPods, PodResources: podresourcesapi.NewPodResourcesListerClient(podResources), Clock: a.clock,
-	})
-	a.holders.SetReadOnly(true) // Until this process has the seat.
+	defer a.close()
 	if err := a.connect(ctx, program); err != nil {
 		return err
 	}
@@ -86,13 +55,62 @@ func run(untilSignal context.Context, program *Program, opts *options) error {
 	group.Go(func() error {
 		if a.cluster != nil {
 			a.notices.warn(ctx, "ProcessesHidden", a.holders.CheckProcesses())
-			a.cluster.Await(ctx, firstContact)
+			a.cluster.WaitForCacheSync(ctx, firstContact)
 		}
 		return a.loop(ctx)
 	})
 	defer context.AfterFunc(untilSignal, func() { a.giveNotice(ctx); stop() })()
 	err = group.Wait()
 	return errors.Join(err, a.seat.Leave())
+}
+
+// newAgent returns an agent that has no cluster and no service yet. The caller must close it.
+func newAgent(
+	program *Program, opts *options, clock clock.WithTickerAndDelayedExecution, recorder record.EventRecorder,
+) (*agent, error) {
+	if err := os.MkdirAll(opts.stateDir(), 0o750); err != nil {
+		return nil, fmt.Errorf("create the state folder: %w", err)
+	}
+	claimant, err := owner.New(opts.stateDir(), program.Mode)
+	if err != nil {
+		return nil, fmt.Errorf("open the owner record: %w", err)
+	}
+	podResources, err := DialPodResources(opts.kubeletRoot)
+	if err != nil {
+		return nil, errors.Join(err, claimant.Close())
+	}
+	// The kubelet too uses the Node's name as its UID in Events, and kubectl describe looks for that.
+	nodeRef := &corev1.ObjectReference{
+		APIVersion: "v1", Kind: "Node", Name: opts.nodeName, UID: types.UID(opts.nodeName),
+	}
+	a := &agent{
+		program:      program.Name,
+		mode:         program.Mode,
+		opts:         opts,
+		clock:        clock,
+		podResources: podResources,
+		seat:         seat.New(opts.stateDir(), program.Mode),
+		claimant:     claimant,
+		configs:      newConfigStore(opts.configs, opts.stateDir()),
+		inventory:    newInventory(opts, clock),
+		instructions: newInstructionStore(opts.stateDir()),
+		rivals:       &rivalWatch{kubeletRoot: opts.kubeletRoot, mode: program.Mode},
+		notices:      newNotices(recorder, nodeRef),
+		monitor:      monitor.New(program.Mode, clock),
+		wakeups:      make(chan struct{}, 1),
+	}
+	a.holders = holders.NewTracker(holders.Options{
+		Mode: program.Mode, StateDir: opts.stateDir(), KubeletRoot: opts.kubeletRoot, ProcRoot: opts.procRoot,
+		APIPods: a.apiPods, PodResources: podresourcesapi.NewPodResourcesListerClient(podResources), Clock: clock,
+	})
+	a.holders.SetReadOnly(true) // Until this process has the seat.
+	return a, nil
+}
+
+// close ignores errors, since the process is about to end.
+func (a *agent) close() {
+	_ = a.podResources.Close()
+	_ = a.claimant.Close()
 }
 
 // connect gives the agent its cluster, if there is one, and its service.
@@ -103,8 +121,12 @@ func (a *agent) connect(ctx context.Context, program *Program) error {
 	}
 	if restConfig == nil {
 		klog.FromContext(ctx).Info("No cluster is configured; serving the kubelet alone")
-	} else if a.cluster, err = publish.NewCluster(ctx, restConfig, a.opts.nodeName, a.wake); err != nil {
-		return err
+	} else {
+		cluster, err := publish.NewCluster(ctx, restConfig, a.opts.nodeName, a.clock, a.wake)
+		if err != nil {
+			return err
+		}
+		a.cluster = cluster
 	}
 	if a.opts.simulate != "" {
 		// A bad machine file should stop the start, whoever owns the node.

@@ -33,7 +33,7 @@ func (a *agent) takeTurn(ctx context.Context) (bool, error) {
 		if a.seat.Asked() {
 			return false, nil
 		}
-	case canSurge && time.Now().After(a.nextTrial):
+	case canSurge && a.clock.Now().After(a.nextTrial):
 		if err := a.seat.Ask(); err != nil {
 			return false, err
 		}
@@ -87,7 +87,7 @@ func (a *agent) leaveSeat(ctx context.Context) error {
 	a.notices.warn(ctx, "DriverNotReleased", a.inventory.letGo())
 	a.inventory.forget()
 	a.stopWriting(ctx)
-	a.nextTrial, a.offering = time.Now().Add(retrialInterval), false
+	a.nextTrial, a.offering = a.clock.Now().Add(retrialInterval), false
 	return a.seat.Leave()
 }
 

@@ -7,6 +7,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/testutil"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 )
@@ -17,7 +18,7 @@ func TestNodeMetrics(t *testing.T) {
 		holder = v1alpha1.Holder
 	)
 	share := holder{Namespace: "shares", Claim: "one", Memory: new(resource.MustParse("20Gi"))}
-	m := New(v1alpha1.ModeDRA)
+	m := New(v1alpha1.ModeDRA, clock.RealClock{})
 	m.Set(metav1.Condition{Status: metav1.ConditionTrue, Reason: "Serving"}, &v1alpha1.GPUNodeStatus{GPUs: []v1alpha1.GPUStatus{
 		{},
 		{Hidden: true},

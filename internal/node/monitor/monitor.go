@@ -18,6 +18,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"google.golang.org/grpc"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/version"
@@ -29,6 +30,7 @@ const stuckAfter = 5 * time.Minute
 
 // Monitor holds what the agent's last pass found. It is safe for concurrent use.
 type Monitor struct {
+	clock    clock.PassiveClock
 	last     atomic.Pointer[pass]
 	registry *prometheus.Registry
 	duration *prometheus.HistogramVec
@@ -43,8 +45,8 @@ type pass struct {
 }
 
 // New returns a monitor that is not ready.
-func New(mode v1alpha1.Mode) *Monitor {
-	m := &Monitor{registry: prometheus.NewRegistry()}
+func New(mode v1alpha1.Mode, clock clock.PassiveClock) *Monitor {
+	m := &Monitor{clock: clock, registry: prometheus.NewRegistry()}
 	m.Set(metav1.Condition{Status: metav1.ConditionFalse, Reason: v1alpha1.ReasonStarting, Message: "the first look at the node is not done"}, nil)
 	m.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), nodeCollector{m})
 	factory := promauto.With(m.registry)
@@ -64,7 +66,7 @@ func New(mode v1alpha1.Mode) *Monitor {
 
 // Set records a pass. The status must not change afterwards.
 func (m *Monitor) Set(ready metav1.Condition, status *v1alpha1.GPUNodeStatus) {
-	m.last.Store(&pass{at: time.Now(), ready: ready, status: status})
+	m.last.Store(&pass{at: m.clock.Now(), ready: ready, status: status})
 }
 
 // Ready returns what was last set.
@@ -72,9 +74,9 @@ func (m *Monitor) Ready() metav1.Condition { return m.last.Load().ready }
 
 // Measure is a [grpc.UnaryServerInterceptor].
 func (m *Monitor) Measure(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	method, start := path.Base(info.FullMethod), time.Now()
+	method, start := path.Base(info.FullMethod), m.clock.Now()
 	response, err := handler(ctx, request)
-	m.duration.WithLabelValues(method).Observe(time.Since(start).Seconds())
+	m.duration.WithLabelValues(method).Observe(m.clock.Since(start).Seconds())
 	// The series must exist before the first failure for a rate to show it.
 	if failures := m.failures.WithLabelValues(method); err != nil {
 		failures.Inc()
@@ -100,7 +102,7 @@ func (m *Monitor) handler(profiling bool) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{DisableCompression: true}))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
-		age := time.Since(m.last.Load().at)
+		age := m.clock.Since(m.last.Load().at)
 		answer(w, age < stuckAfter, fmt.Sprintf("last looked at the node %s ago", age.Round(time.Second)))
 	})
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {

@@ -21,6 +21,8 @@ import (
 	"k8s.io/client-go/rest"
 	toolscache "k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/record"
+	"k8s.io/client-go/util/workqueue"
+	"k8s.io/utils/clock"
 	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -39,15 +41,22 @@ type Cluster struct {
 
 	desired  atomic.Pointer[Publication]
 	stopping atomic.Bool
-	// stale has a value when the API objects may differ from the publication.
-	stale chan struct{}
+
+	clock clock.Clock
+	// queue has one key, the node's name, whenever the API objects may differ from the publication.
+	queue workqueue.TypedRateLimitingInterface[string]
+	// syncHandler is sync, except in tests.
+	syncHandler func(context.Context) error
 }
 
 // NewCluster prepares the watches. They call changed whenever they see something.
-func NewCluster(ctx context.Context, config *rest.Config, nodeName string, changed func()) (*Cluster, error) {
+func NewCluster(
+	ctx context.Context, config *rest.Config, nodeName string, clock clock.WithTicker, changed func(),
+) (*Cluster, error) {
 	scheme, mapper := newScheme()
 	byName := fields.OneTermEqualSelector("metadata.name", nodeName)
-	c := &Cluster{nodeName: nodeName, stale: make(chan struct{}, 1)}
+	c := &Cluster{nodeName: nodeName, clock: clock, queue: newQueue(clock)}
+	c.syncHandler = c.sync
 	var err error
 	c.cache, err = cache.New(config, cache.Options{Scheme: scheme, Mapper: mapper, ByObject: map[client.Object]cache.ByObject{
 		&corev1.Node{}:      {Field: byName, Transform: trimNode},
@@ -66,17 +75,31 @@ func NewCluster(ctx context.Context, config *rest.Config, nodeName string, chang
 	}
 	c.events = &typedcorev1.EventSinkImpl{Interface: core.Events("")}
 
-	notify := func(any) { c.markStale(); changed() }
-	handler := toolscache.ResourceEventHandlerFuncs{AddFunc: notify, DeleteFunc: notify, UpdateFunc: func(_, object any) { notify(object) }}
-	for informer, object := range map[*cache.Informer]client.Object{&c.nodes: &corev1.Node{}, &c.gpuNodes: &v1alpha1.GPUNode{}, &c.pods: &corev1.Pod{}} {
-		if *informer, err = c.cache.GetInformer(ctx, object); err == nil {
-			_, err = (*informer).AddEventHandler(handler)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("watch %T: %w", object, err)
-		}
+	notify := func(any) { c.enqueue(); changed() }
+	if c.nodes, err = c.watch(ctx, &corev1.Node{}, notify); err != nil {
+		return nil, err
+	}
+	if c.gpuNodes, err = c.watch(ctx, &v1alpha1.GPUNode{}, notify); err != nil {
+		return nil, err
+	}
+	if c.pods, err = c.watch(ctx, &corev1.Pod{}, notify); err != nil {
+		return nil, err
 	}
 	return c, nil
+}
+
+// watch returns the informer of the object's kind, which calls notify at every change.
+func (c *Cluster) watch(ctx context.Context, object client.Object, notify func(any)) (cache.Informer, error) {
+	informer, err := c.cache.GetInformer(ctx, object)
+	if err == nil {
+		_, err = informer.AddEventHandler(toolscache.ResourceEventHandlerFuncs{
+			AddFunc: notify, DeleteFunc: notify, UpdateFunc: func(_, object any) { notify(object) },
+		})
+	}
+	if err != nil {
+		return nil, fmt.Errorf("watch %T: %w", object, err)
+	}
+	return informer, nil
 }
 
 // newScheme spells out the mapping that discovery would find, so that the agent
@@ -97,14 +120,14 @@ func newScheme() (*runtime.Scheme, meta.RESTMapper) {
 func (c *Cluster) Run(ctx context.Context, events record.EventBroadcaster) {
 	events.StartRecordingToSink(c.events)
 	var running sync.WaitGroup
-	running.Go(func() { c.write(ctx) })
+	running.Go(func() { c.runWorker(ctx) })
 	utilruntime.Must(c.cache.Start(ctx)) // It fails only if started twice.
 	running.Wait()
 }
 
-// Await gives the API server some time to tell of the Node, its GPUNode and pods.
-func (c *Cluster) Await(ctx context.Context, patience time.Duration) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+// WaitForCacheSync waits until the Node, its GPUNode and its pods have been listed, or the timeout has passed.
+func (c *Cluster) WaitForCacheSync(ctx context.Context, timeout time.Duration) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	toolscache.WaitForCacheSync(ctx.Done(), c.nodes.HasSynced, c.gpuNodes.HasSynced, c.pods.HasSynced)
 }

@@ -18,7 +18,9 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	corev1ac "k8s.io/client-go/applyconfigurations/core/v1"
+	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
+	"k8s.io/utils/clock"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
@@ -30,9 +32,11 @@ const (
 	fieldManager = "gpupack"
 
 	writeTimeout = 15 * time.Second
-	// Writes are spaced out, so that a burst of pods costs few of them.
+	// minWriteGap spaces out the writes, so that a burst of pods costs few of them.
 	minWriteGap = 200 * time.Millisecond
-	maxWriteGap = 10 * time.Second
+	// A failed write is retried with exponential backoff between these bounds, or sooner if something changes.
+	minRetryDelay = 400 * time.Millisecond
+	maxRetryDelay = 10 * time.Second
 )
 
 // Publication is what the API server should say about a node.
@@ -51,8 +55,9 @@ type Publication struct {
 // Publish has p written, and restored whenever something else changes it. Nil
 // stops that.
 func (c *Cluster) Publish(p *Publication) {
-	if !reflect.DeepEqual(c.desired.Swap(p), p) {
-		c.markStale()
+	previous := c.desired.Swap(p)
+	if !reflect.DeepEqual(previous, p) {
+		c.enqueue()
 	}
 }
 
@@ -60,42 +65,52 @@ func (c *Cluster) Publish(p *Publication) {
 // is given. It reports whether anything is being published.
 func (c *Cluster) PublishStopping() bool {
 	c.stopping.Store(true)
-	c.markStale()
+	c.enqueue()
 	return c.desired.Load() != nil
 }
 
-func (c *Cluster) markStale() {
-	select {
-	case c.stale <- struct{}{}:
-	default:
-	}
+func newQueue(clock clock.WithTicker) workqueue.TypedRateLimitingInterface[string] {
+	return workqueue.NewTypedRateLimitingQueueWithConfig(
+		workqueue.NewTypedItemExponentialFailureRateLimiter[string](minRetryDelay, maxRetryDelay),
+		workqueue.TypedRateLimitingQueueConfig[string]{Clock: clock})
 }
 
-func (c *Cluster) write(ctx context.Context) {
-	for gap := minWriteGap; ; {
+func (c *Cluster) enqueue() { c.queue.Add(c.nodeName) }
+
+// runWorker writes the publication whenever it is queued, until the context ends.
+func (c *Cluster) runWorker(ctx context.Context) {
+	context.AfterFunc(ctx, c.queue.ShutDown)
+	for c.processNextWorkItem(ctx) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-c.stale:
-		}
-		if err := c.writeOnce(ctx); err == nil {
-			gap = minWriteGap
-		} else {
-			// These two only say that the cache is behind.
-			if !apierrors.IsConflict(err) && !apierrors.IsAlreadyExists(err) && ctx.Err() == nil {
-				klog.FromContext(ctx).Error(err, "Cannot publish the node's GPUs; will try again")
-			}
-			gap = min(2*gap, maxWriteGap)
-			c.markStale()
-		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(gap):
+		case <-c.clock.After(minWriteGap):
 		}
 	}
 }
 
-func (c *Cluster) writeOnce(ctx context.Context) error {
+// processNextWorkItem returns false once the queue has shut down.
+func (c *Cluster) processNextWorkItem(ctx context.Context) bool {
+	key, shutDown := c.queue.Get()
+	if shutDown {
+		return false
+	}
+	defer c.queue.Done(key)
+	err := c.syncHandler(ctx)
+	if err == nil {
+		c.queue.Forget(key)
+		return true
+	}
+	// Conflict and AlreadyExists only mean that the cache is behind.
+	if !apierrors.IsConflict(err) && !apierrors.IsAlreadyExists(err) && ctx.Err() == nil {
+		klog.FromContext(ctx).Error(err, "Cannot publish the node's GPUs; will try again")
+	}
+	c.queue.AddRateLimited(key)
+	return true
+}
+
+// sync makes the GPUNode and the Node's labels match the publication.
+func (c *Cluster) sync(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
 	defer cancel()
 	p, node := c.desired.Load(), c.Node(ctx)
@@ -148,7 +163,7 @@ func (c *Cluster) writeLabels(ctx context.Context, node *corev1.Node, p *Publica
 	if p.Timestamp && len(labels) > 0 {
 		stamp, stamped := node.Labels[gfd.LabelTimestamp]
 		if !stamped || !hasLabels(node, labels) {
-			stamp = strconv.FormatInt(time.Now().Unix(), 10)
+			stamp = strconv.FormatInt(c.clock.Now().Unix(), 10)
 		}
 		labels[gfd.LabelTimestamp] = stamp
 	}
