@@ -26,9 +26,9 @@ type catalog struct {
 	delivery  *delivery
 	offers    []config.Offer
 	resources map[corev1.ResourceName]*resource
-	// out holds the devices that are not handed out, by UUID. The value is nil
+	// withdrawn holds the devices that are not handed out, by UUID. The value is nil
 	// for one with a fault.
-	out map[string]*node.Problem
+	withdrawn map[string]*node.Problem
 	// undeliverable is why a container that started now would not get its devices.
 	undeliverable *node.Problem
 }
@@ -56,17 +56,17 @@ func newCatalog(previous *catalog, state *node.State, delivery *delivery) *catal
 	if c.config != state.Config {
 		c.config, c.offers, c.resources = state.Config, state.Config.Offers(state.Machine), nil
 	}
-	c.out = map[string]*node.Problem{}
+	c.withdrawn = map[string]*node.Problem{}
 	held := heldDevices(state.Pods)
 	for i := range c.offers {
 		offer := &c.offers[i]
 		if hasFault(state, offer) {
-			c.out[offer.UUID()] = nil
+			c.withdrawn[offer.UUID()] = nil
 		} else if problem := withhold(c.machine, offer, held, delivery); problem != nil {
-			c.out[offer.UUID()] = problem
+			c.withdrawn[offer.UUID()] = problem
 		}
 	}
-	if c.resources == nil || !maps.EqualFunc(c.out, previous.out, func(_, _ *node.Problem) bool { return true }) {
+	if c.resources == nil || !maps.EqualFunc(c.withdrawn, previous.withdrawn, func(_, _ *node.Problem) bool { return true }) {
 		c.resources = map[corev1.ResourceName]*resource{}
 		for i := range c.offers {
 			c.add(&c.offers[i])
@@ -89,7 +89,7 @@ func (c *catalog) add(offer *config.Offer) {
 		c.resources[offer.Resource] = r
 	}
 	health := pluginapi.Healthy
-	if _, out := c.out[offer.UUID()]; out {
+	if _, withdrawn := c.withdrawn[offer.UUID()]; withdrawn {
 		health = pluginapi.Unhealthy
 	}
 	at := allocator.Device{GPU: offer.GPU.Index, Instance: allocator.WholeGPU}
@@ -131,7 +131,7 @@ func (c *catalog) resolve(name corev1.ResourceName, ids []string) ([]*config.Off
 		if !ok {
 			return nil, fmt.Errorf("unknown device %q", id)
 		}
-		if _, out := c.out[d.offer.UUID()]; out {
+		if _, withdrawn := c.withdrawn[d.offer.UUID()]; withdrawn {
 			return nil, fmt.Errorf("device %s has just been withdrawn; the node's GPUNode says why", id)
 		}
 		if len(ids) > 1 && d.offer.Replicas > 0 && c.config.Sharing.TimeSlicing.FailRequestsGreaterThanOne {

@@ -36,8 +36,8 @@ type endpointSet struct {
 	clock         clock.Clock
 	measure       grpc.UnaryServerInterceptor
 	wake          func()
-	// hangUps has a value when the kubelet has closed a stream.
-	hangUps chan struct{}
+	// disconnects has a value when the kubelet has closed a stream.
+	disconnects chan struct{}
 
 	mutex     sync.Mutex
 	wanted    map[corev1.ResourceName]listing

@@ -20,9 +20,9 @@ import (
 )
 
 const (
-	// guardPatience ends before the kubelet's own wait, so that the pod's Event
+	// guardTimeout ends before the kubelet's own wait, so that the pod's Event
 	// gives our reason. The kubelet then tries again.
-	guardPatience = (pluginapi.KubeletPreStartContainerRPCTimeoutInSecs - 5) * time.Second
+	guardTimeout  = (pluginapi.KubeletPreStartContainerRPCTimeoutInSecs - 5) * time.Second
 	guardInterval = 500 * time.Millisecond
 	// startLimit is how long the kubelet gives the runtime, by default, to create
 	// a container and then to start it.
@@ -76,18 +76,18 @@ func (g *guard) resume() {
 // await returns nil as soon as a container may start with the devices.
 func (g *guard) await(ctx context.Context, machine *gpu.Machine, resource corev1.ResourceName, ids []string) error {
 	var (
-		rivals  []holders.Pod
-		refusal error
+		conflicting []holders.Pod
+		lastErr     error
 	)
 	// The refusal says more than the timeout would.
-	_ = wait.PollUntilContextTimeout(ctx, guardInterval, guardPatience, true, func(ctx context.Context) (bool, error) {
-		rivals, refusal = g.admit(ctx, machine, resource, ids)
-		return refusal == nil, nil
+	_ = wait.PollUntilContextTimeout(ctx, guardInterval, guardTimeout, true, func(ctx context.Context) (bool, error) {
+		conflicting, lastErr = g.admit(ctx, machine, resource, ids)
+		return lastErr == nil, nil
 	})
-	if refusal != nil {
-		klog.FromContext(ctx).Error(refusal, "Holding a container back", "devices", ids, "holders", fmt.Sprint(rivals))
+	if lastErr != nil {
+		klog.FromContext(ctx).Error(lastErr, "Holding a container back", "devices", ids, "holders", fmt.Sprint(conflicting))
 	}
-	return refusal
+	return lastErr
 }
 
 // admit lets one container through, or returns the pods that share its devices.
@@ -98,22 +98,22 @@ func (g *guard) admit(ctx context.Context, machine *gpu.Machine, resource corev1
 	if err != nil {
 		return nil, err
 	}
-	excluded := func(held holders.Device) bool {
-		return slices.ContainsFunc(ids, func(id string) bool { return excludes(machine, held.ID, id) })
+	conflictsWithRequest := func(held holders.Device) bool {
+		return slices.ContainsFunc(ids, func(id string) bool { return conflicts(machine, held.ID, id) })
 	}
-	asked := func(held holders.Device) bool { return held.Resource == resource && slices.Contains(ids, held.ID) }
-	rivals := slices.DeleteFunc(slices.Clone(pods), func(pod holders.Pod) bool { return !slices.ContainsFunc(pod.Devices, excluded) })
+	requested := func(held holders.Device) bool { return held.Resource == resource && slices.Contains(ids, held.ID) }
+	conflicting := slices.DeleteFunc(slices.Clone(pods), func(pod holders.Pod) bool { return !slices.ContainsFunc(pod.Devices, conflictsWithRequest) })
 
 	switch {
-	case slices.ContainsFunc(rivals, func(pod holders.Pod) bool { return !pod.Allocated }):
-		return rivals, errHeldByDeletedPod
-	case len(rivals) == 0:
+	case slices.ContainsFunc(conflicting, func(pod holders.Pod) bool { return !pod.Allocated }):
+		return conflicting, errHeldByDeletedPod
+	case len(conflicting) == 0:
 		// The devices are shared.
-	case len(rivals) == 1 && slices.ContainsFunc(rivals[0].Devices, asked) && !g.holders.GivenTwice(excluded):
+	case len(conflicting) == 1 && slices.ContainsFunc(conflicting[0].Devices, requested) && !g.holders.GivenTwice(conflictsWithRequest):
 		// Their one holder is the pod that asks.
-	case g.suspended, g.mayBeStarting(rivals, excluded), g.holders.AnyRuns(rivals, excluded):
+	case g.suspended, g.mayBeStarting(conflicting, conflictsWithRequest), g.holders.AnyRuns(conflicting, conflictsWithRequest):
 		// Any of the pods may be asking, so they take turns.
-		return rivals, errGivenTwice
+		return conflicting, errGivenTwice
 	}
 	for _, id := range ids {
 		uuid, _ := splitID(id)

@@ -58,8 +58,8 @@ func (n *guardedNode) want(want error, when string, ids ...string) {
 
 func TestGuardWaitsForAForgottenPod(t *testing.T) {
 	for name, tc := range map[string]struct {
-		held, asked string
-		want        error
+		held, requested string
+		want            error
 	}{
 		"the same GPU":             {"GPU-0", "GPU-0", errHeldByDeletedPod},
 		"another GPU":              {"GPU-0", "GPU-1", nil},
@@ -77,12 +77,12 @@ func TestGuardWaitsForAForgottenPod(t *testing.T) {
 			n.want(nil, "the first pod", tc.held)
 
 			// The first may still be creating its container.
-			n.Allocate(fakenode.Entry(podB, "main", gpuResource, tc.asked))
-			n.want(tc.want, "the second pod", tc.asked)
+			n.Allocate(fakenode.Entry(podB, "main", gpuResource, tc.requested))
+			n.want(tc.want, "the second pod", tc.requested)
 			n.restart()
-			n.want(tc.want, "after a restart of the plugin", tc.asked)
+			n.want(tc.want, "after a restart of the plugin", tc.requested)
 			end()
-			n.want(nil, "after the first has ended", tc.asked)
+			n.want(nil, "after the first has ended", tc.requested)
 		})
 	}
 }
@@ -158,7 +158,7 @@ func TestNeverPrefersAnActivePodsGPU(t *testing.T) {
 	offerOf := func(uuid string) *config.Offer { return &config.Offer{GPU: gpu.GPU{UUID: uuid}} }
 	r := &resource{byID: map[string]device{"GPU-0": {offer: offerOf("GPU-0")}, "GPU-1": {offer: offerOf("GPU-1"), at: allocator.Device{GPU: 1}}}}
 	pods := []holders.Pod{{Active: true, Devices: []holders.Device{{ID: "GPU-0"}}}, {Devices: []holders.Device{{ID: "GPU-0"}}}}
-	if free, vacating := c.available(r, []string{"GPU-0", "GPU-1"}, pods); !slices.Equal(free, []allocator.Device{{GPU: 1}}) || len(vacating) > 0 {
-		t.Errorf("free are %v and vacating %v, want only GPU 1", free, vacating)
+	if free, terminating := c.available(r, []string{"GPU-0", "GPU-1"}, pods); !slices.Equal(free, []allocator.Device{{GPU: 1}}) || len(terminating) > 0 {
+		t.Errorf("free are %v and vacating %v, want only GPU 1", free, terminating)
 	}
 }

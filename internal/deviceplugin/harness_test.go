@@ -112,8 +112,8 @@ func (b *bench) await(resource string, healthy, unhealthy int) *registrar.Plugin
 	var p *registrar.Plugin
 	b.eventually(func() error {
 		p = b.kubelet.Plugin(resource)
-		if well, sick := len(p.IDs(pluginapi.Healthy)), len(p.IDs(pluginapi.Unhealthy)); well != healthy || sick != unhealthy {
-			return fmt.Errorf("%s has %d healthy and %d unhealthy devices, want %d and %d", resource, well, sick, healthy, unhealthy)
+		if gotHealthy, gotUnhealthy := len(p.IDs(pluginapi.Healthy)), len(p.IDs(pluginapi.Unhealthy)); gotHealthy != healthy || gotUnhealthy != unhealthy {
+			return fmt.Errorf("%s has %d healthy and %d unhealthy devices, want %d and %d", resource, gotHealthy, gotUnhealthy, healthy, unhealthy)
 		}
 		return nil
 	})

@@ -31,7 +31,7 @@ func TestStallCostsNothing(t *testing.T) {
 
 func TestRestartIsNoReset(t *testing.T) {
 	t.Parallel()
-	const sick = "gpus: [{index: 0, xids: [119]}, {index: 1, uncorrectableECC: 1}, {index: 2, xids: [95], recovery: reset}]\n"
+	const unhealthy = "gpus: [{index: 0, xids: [119]}, {index: 1, uncorrectableECC: 1}, {index: 2, xids: [95], recovery: reset}]\n"
 	for mode, provenByReset := range map[string]int{"true": 3, "false": 1} {
 		t.Run("persistenceMode "+mode, func(t *testing.T) {
 			t.Parallel()
@@ -50,9 +50,9 @@ func TestRestartIsNoReset(t *testing.T) {
 			}
 			b.start()
 			b.await(gpuResource, 5, 0)
-			b.write("machine.yaml", machine+sick)
+			b.write("machine.yaml", machine+unhealthy)
 			b.await(gpuResource, 2, 3)
-			restart(machine+sick, 2)
+			restart(machine+unhealthy, 2)
 			// All three are reset while no agent runs. Without persistence mode, only
 			// the driver's recovery action shows that.
 			restart(machine, 2+provenByReset)

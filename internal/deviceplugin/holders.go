@@ -20,9 +20,9 @@ func splitID(id string) (uuid string, replica bool) {
 	return uuid, replica
 }
 
-// excludes reports whether two pods cannot have these device IDs at once. Only
+// conflicts reports whether two pods cannot have these device IDs at once. Only
 // replicas share a device, and a whole GPU includes its MIG devices.
-func excludes(machine *gpu.Machine, a, b string) bool {
+func conflicts(machine *gpu.Machine, a, b string) bool {
 	uuidA, replicaA := splitID(a)
 	uuidB, replicaB := splitID(b)
 	if uuidA == uuidB {
@@ -73,7 +73,7 @@ func withhold(machine *gpu.Machine, offer *config.Offer, held []heldDevice, deli
 	}
 	id := deviceID(offer, 0)
 	for _, h := range held {
-		if excludes(machine, h.id, id) && (h.id != id || h.resource != offer.Resource) {
+		if conflicts(machine, h.id, id) && (h.id != id || h.resource != offer.Resource) {
 			return &node.Problem{Reason: v1alpha1.FaultHeldUnderOldConfig, Message: fmt.Sprintf(
 				"%s got it as %s under another config; it returns when that pod ends", h.pod, h.resource)}
 		}
@@ -86,7 +86,7 @@ func (c *catalog) uses(pods []holders.Pod) map[string]node.Use {
 	uses := map[string]node.Use{}
 	for i := range c.offers {
 		offer := &c.offers[i]
-		uses[offer.UUID()] = node.Use{Resource: offer.Resource, Replicas: offer.Replicas, Withheld: c.out[offer.UUID()]}
+		uses[offer.UUID()] = node.Use{Resource: offer.Resource, Replicas: offer.Replicas, Withheld: c.withdrawn[offer.UUID()]}
 	}
 	for _, h := range heldDevices(pods) {
 		if h.pod.Name == "" {

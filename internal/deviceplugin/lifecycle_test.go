@@ -124,8 +124,8 @@ func TestEachFaultCostsOneGPUUntilItIsOver(t *testing.T) {
 			id := b.await(gpuResource, 4, 0).IDs(pluginapi.Healthy)
 			b.write("machine.yaml", fourT4s+"gpus: [{index: 1, "+setting+"}, {index: 2, xids: [13, 31, 43]}]\n")
 			p := b.await(gpuResource, 3, 1)
-			if sick := p.IDs(pluginapi.Unhealthy); sick[0] != id[1] {
-				t.Errorf("%s is unhealthy, want %s", sick[0], id[1])
+			if unhealthy := p.IDs(pluginapi.Unhealthy); unhealthy[0] != id[1] {
+				t.Errorf("%s is unhealthy, want %s", unhealthy[0], id[1])
 			}
 			b.awaitHTTP("/metrics", http.StatusOK, `gpupack_gpu_faults{reason="`+reason+`"} 1`)
 			b.awaitHTTP("/readyz", http.StatusOK, "serving 3 of 4")

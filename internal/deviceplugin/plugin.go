@@ -55,9 +55,9 @@ type plugin struct {
 	catalog   atomic.Pointer[catalog]
 	endpoints *endpointSet
 
-	// warmKubelet is when the last kubelet started that is known to have read its pods.
-	warmKubelet     time.Time
-	warnedOfRepeats sets.Set[types.UID]
+	// warmKubeletStart is when the last kubelet started that is known to have read its pods.
+	warmKubeletStart   time.Time
+	warnedOfDuplicates sets.Set[types.UID]
 }
 
 func newPlugin(env node.Environment) *plugin {
@@ -70,13 +70,13 @@ func newPlugin(env node.Environment) *plugin {
 		clock:         env.Clock,
 		measure:       env.Measure,
 		wake:          env.Wake,
-		hangUps:       make(chan struct{}, 1),
+		disconnects:   make(chan struct{}, 1),
 		endpoints:     map[corev1.ResourceName]*endpoint{},
 		retiring:      map[*endpoint]time.Time{},
 		newServer: func(name corev1.ResourceName, guarded bool) *server {
 			return &server{
 				resource: name, catalog: &p.catalog, guard: p.guard, guarded: guarded,
-				clock: env.Clock, apiPods: env.APIPods, wake: env.Wake, hungUp: p.endpoints.hungUp,
+				clock: env.Clock, apiPods: env.APIPods, wake: env.Wake, disconnected: p.endpoints.disconnected,
 			}
 		},
 	}
@@ -86,7 +86,7 @@ func newPlugin(env node.Environment) *plugin {
 
 // Sync implements [node.Service].
 func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
-	if state.Displaced {
+	if state.NameConflict {
 		p.Stop()
 		p.delivery = nil
 		return node.Report{}
@@ -109,7 +109,7 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 			current = newCatalog(p.catalog.Load(), state, p.delivery)
 		}
 	}
-	if state.OnTrial && offering {
+	if state.Preflight && offering {
 		if problem := cmp.Or(tooMany, p.delivery.problem()); problem != nil {
 			return node.Report{Problem: problem}
 		}
@@ -119,7 +119,7 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 	p.guard.resume()
 	unregistered := p.endpoints.serve(ctx, p.wanted(current, state))
 
-	p.warnOfRepeats(state.Pods)
+	p.warnOfDuplicates(state.Pods)
 	report := node.Report{Devices: current.uses(state.Pods)}
 	if !offering {
 		if unregistered != nil {

@@ -31,8 +31,8 @@ func (c *catalog) prefer(name corev1.ResourceName, request *pluginapi.ContainerP
 			preference.Size--
 		}
 	}
-	free, vacating := c.available(r, request.GetAvailableDeviceIDs(), pods)
-	for _, at := range c.choose(preference, free, vacating) {
+	free, terminating := c.available(r, request.GetAvailableDeviceIDs(), pods)
+	for _, at := range c.choose(preference, free, terminating) {
 		ids = append(ids, r.ids[at])
 	}
 	return ids
@@ -40,7 +40,7 @@ func (c *catalog) prefer(name corev1.ResourceName, request *pluginapi.ContainerP
 
 // available sorts out what the kubelet calls available. A vacating device is one
 // whose pod has been deleted, but has not ended.
-func (c *catalog) available(r *resource, ids []string, pods []holders.Pod) (free, vacating []allocator.Device) {
+func (c *catalog) available(r *resource, ids []string, pods []holders.Pod) (free, terminating []allocator.Device) {
 	holderOf := map[string]*holders.Pod{}
 	for _, h := range heldDevices(pods) {
 		if _, replica := splitID(h.id); !replica && (holderOf[h.id] == nil || h.pod.Active) {
@@ -52,26 +52,26 @@ func (c *catalog) available(r *resource, ids []string, pods []holders.Pod) (free
 		if !ok {
 			continue
 		}
-		switch _, out := c.out[d.offer.UUID()]; {
-		case out:
+		switch _, withdrawn := c.withdrawn[d.offer.UUID()]; {
+		case withdrawn:
 		case holderOf[id] == nil:
 			free = append(free, d.at)
 		case !holderOf[id].Active:
-			vacating = append(vacating, d.at)
+			terminating = append(terminating, d.at)
 		}
 	}
-	return free, vacating
+	return free, terminating
 }
 
 // choose spares a pod the wait for a vacating device, unless that would cost it
 // its NVLinks, which the scheduler may have promised.
-func (c *catalog) choose(preference allocator.Preference, free, vacating []allocator.Device) []allocator.Device {
+func (c *catalog) choose(preference allocator.Preference, free, terminating []allocator.Device) []allocator.Device {
 	preference.Available = free
 	now := c.wiring.Prefer(preference)
-	if len(vacating) == 0 {
+	if len(terminating) == 0 {
 		return now
 	}
-	preference.Available = slices.Concat(free, vacating)
+	preference.Available = slices.Concat(free, terminating)
 	later := c.wiring.Prefer(preference)
 	if len(now) < len(later) || c.nvlinked(later) && !c.nvlinked(now) {
 		return later

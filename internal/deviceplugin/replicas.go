@@ -19,7 +19,7 @@ import (
 // agent's watch holds up the kubelet, so it is short.
 const (
 	arrivalInterval = 5 * time.Millisecond
-	arrivalPatience = 100 * time.Millisecond
+	arrivalTimeout  = 100 * time.Millisecond
 )
 
 // gpusOfReplicas returns the GPUs on which the pod that is being admitted has fellow
@@ -38,7 +38,7 @@ func (s *server) gpusOfReplicas(ctx context.Context, r *resource, held []holders
 	}
 	var arriving *corev1.Pod
 	// With no pod found in time, nothing is avoided.
-	_ = wait.PollUntilContextTimeout(ctx, arrivalInterval, arrivalPatience, true, func(ctx context.Context) (bool, error) {
+	_ = wait.PollUntilContextTimeout(ctx, arrivalInterval, arrivalTimeout, true, func(ctx context.Context) (bool, error) {
 		pods, _ := s.apiPods(ctx)
 		arriving = firstArrival(pods, held, s.resource)
 		return arriving != nil, nil

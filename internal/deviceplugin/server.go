@@ -16,8 +16,8 @@ import (
 	"k8s.io/utils/clock"
 )
 
-// allocateEcho is about how long the kubelet takes to list what it was given.
-const allocateEcho = 100 * time.Millisecond
+// allocateResyncDelay is about how long the kubelet takes to list what it was given.
+const allocateResyncDelay = 100 * time.Millisecond
 
 // server answers the kubelet's calls about one resource.
 type server struct {
@@ -32,8 +32,8 @@ type server struct {
 	// this once, when it connects.
 	guarded bool
 	list    deviceList
-	// wake asks for a pass, and hungUp tells that the kubelet has closed its stream.
-	wake, hungUp func()
+	// wake asks for a pass, and disconnected tells that the kubelet has closed its stream.
+	wake, disconnected func()
 }
 
 func (s *server) options() *pluginapi.DevicePluginOptions {
@@ -60,7 +60,7 @@ func (s *server) PreStartContainer(ctx context.Context, request *pluginapi.PreSt
 func (s *server) ListAndWatch(_ *pluginapi.Empty, stream grpc.ServerStreamingServer[pluginapi.ListAndWatchResponse]) error {
 	s.list.addWatcher(1)
 	// The kubelet never calls again by itself.
-	defer s.hungUp()
+	defer s.disconnected()
 	defer s.list.addWatcher(-1)
 	for {
 		devices, changed := s.list.get()
@@ -98,7 +98,7 @@ func (s *server) Allocate(_ context.Context, request *pluginapi.AllocateRequest)
 		}
 		response.ContainerResponses = append(response.ContainerResponses, current.delivery.respond(offers))
 	}
-	s.clock.AfterFunc(allocateEcho, s.wake)
+	s.clock.AfterFunc(allocateResyncDelay, s.wake)
 	return response, nil
 }
 

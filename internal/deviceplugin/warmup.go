@@ -9,8 +9,8 @@ import (
 	"github.com/gpupack/gpupack/internal/node"
 )
 
-// longestWarmUp bounds the wait for a kubelet that cannot be asked about its pods.
-const longestWarmUp = time.Minute
+// maxWarmUp bounds the wait for a kubelet that cannot be asked about its pods.
+const maxWarmUp = time.Minute
 
 // kubeletWarmUp is a problem until a new kubelet has read its pods from the API server.
 // Its checkpoint has the devices of pods that have ended since its last allocation, and
@@ -21,12 +21,12 @@ func (p *plugin) kubeletWarmUp(ctx context.Context) *node.Problem {
 		return nil
 	}
 	started := socket.ModTime()
-	if started.Equal(p.warmKubelet) || p.env.Clock.Since(started) > longestWarmUp {
+	if started.Equal(p.warmKubeletStart) || p.env.Clock.Since(started) > maxWarmUp {
 		return nil
 	}
 	if !p.env.Holders.KubeletKnows(ctx, p.env.Pod) {
 		return &node.Problem{Reason: v1alpha1.ReasonKubeletStarting, Message: "the kubelet has started, and has not read its pods yet"}
 	}
-	p.warmKubelet = started
+	p.warmKubeletStart = started
 	return nil
 }

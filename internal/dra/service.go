@@ -68,7 +68,7 @@ func (s *service) hasServed() bool {
 func (s *service) Sync(ctx context.Context, state *node.State) node.Report {
 	// A pod cannot end unless someone answers its Unprepare, even if its Prepare
 	// failed. So the sockets stay open on a node that the driver has once served.
-	if state.Displaced || state.Role == node.Standby && !s.hasServed() {
+	if state.NameConflict || state.Role == node.Standby && !s.hasServed() {
 		s.Stop()
 		return node.Report{}
 	}

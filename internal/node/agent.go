@@ -15,10 +15,10 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/node/holders"
+	"github.com/gpupack/gpupack/internal/node/leader"
 	"github.com/gpupack/gpupack/internal/node/monitor"
 	"github.com/gpupack/gpupack/internal/node/owner"
 	"github.com/gpupack/gpupack/internal/node/publish"
-	"github.com/gpupack/gpupack/internal/node/seat"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/nvml"
 )
@@ -26,8 +26,8 @@ import (
 const (
 	// pollInterval bounds how long anything that sends no event goes unnoticed.
 	pollInterval = 2 * time.Second
-	// minPassGap makes one pass of a burst of changes.
-	minPassGap = 200 * time.Millisecond
+	// minReconcileGap makes one pass of a burst of changes.
+	minReconcileGap = 200 * time.Millisecond
 )
 
 // errNoGPUs says that the node has nothing to serve.
@@ -57,26 +57,26 @@ type agent struct {
 	// cluster is nil if the agent runs without one.
 	cluster      cluster
 	podResources *grpc.ClientConn
-	seat         *seat.Seat
-	claimant     *owner.Claimant
+	leader       *leader.Lock
+	ownership    *owner.Candidate
 	configs      *configStore
 	inventory    *inventory
 	instructions *instructionStore
 	holders      *holders.Tracker
-	rivals       *rivalWatch
-	notices      *notices
+	conflicts    *conflictDetector
+	events       *eventReporter
 	monitor      *monitor.Monitor
 	wakeups      chan struct{}
 
-	orders   orderBook
+	settings stagedSettings
 	delivery deliveryCheck
 
 	// offering is set while the GPUNode tells schedulers that the node takes pods.
 	offering bool
-	// onTrial is set for the first pass beside a spare. One that fails is not
-	// repeated before nextTrial.
-	onTrial   bool
-	nextTrial time.Time
+	// preflight is set for the first pass beside a spare. One that fails is not
+	// repeated before nextPreflight.
+	preflight     bool
+	nextPreflight time.Time
 
 	triedDriver bool
 	// idleSince is when a draining agent last saw something held.
@@ -93,21 +93,21 @@ func (a *agent) wake() {
 func (a *agent) loop(ctx context.Context) error {
 	defer func() {
 		a.service.Stop()
-		a.notices.warn(ctx, "DriverNotReleased", a.inventory.letGo())
+		a.events.warn(ctx, "DriverNotReleased", a.inventory.closeNVML())
 	}()
 	for {
-		if err := a.turn(ctx); err != nil && ctx.Err() == nil {
+		if err := a.runOnce(ctx); err != nil && ctx.Err() == nil {
 			return err
 		}
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-a.clock.After(minPassGap):
+		case <-a.clock.After(minReconcileGap):
 		}
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-a.clock.After(pollInterval - minPassGap):
+		case <-a.clock.After(pollInterval - minReconcileGap):
 		case <-a.wakeups:
 		case event := <-a.inventory.driverEvents():
 			a.inventory.events = append(a.inventory.events, event)
@@ -115,32 +115,32 @@ func (a *agent) loop(ctx context.Context) error {
 	}
 }
 
-// pass returns an error only if the process should end.
-func (a *agent) pass(ctx context.Context) error {
+// reconcile returns an error only if the process should end.
+func (a *agent) reconcile(ctx context.Context) error {
 	pods, podsKnown := a.apiPods(ctx)
-	state := &State{Node: a.listen(ctx), APIPods: pods, OnTrial: a.onTrial}
-	a.onTrial = false
-	held := holdings{Snapshot: a.holders.Refresh(ctx), podsKnown: podsKnown}
-	a.notices.warn(ctx, "HoldersRecordFailed", held.RecordErr)
+	state := &State{Node: a.readAPIObjects(ctx), APIPods: pods, Preflight: a.preflight}
+	a.preflight = false
+	held := holderSnapshot{Snapshot: a.holders.Refresh(ctx), podsKnown: podsKnown}
+	a.events.warn(ctx, "HoldersRecordFailed", held.RecordErr)
 	state.Pods = held.Pods
-	rival := a.rivals.check(ctx, pods, a.clock.Now())
-	state.Displaced = a.rivals.displaces(a.clock.Now())
+	conflict := a.conflicts.check(ctx, pods, a.clock.Now())
+	state.NameConflict = a.conflicts.hasNameConflict(a.clock.Now())
 
-	ownership, waiting := a.claim(ctx, state.Node, held)
-	if ownership.Owner != a.mode {
+	current, waiting := a.acquireOwnership(ctx, state.Node, held)
+	if current.Owner != a.mode {
 		a.standBy(ctx, state, waiting, "the node belongs to the other agent")
 		return nil
 	}
-	a.notices.warn(ctx, "InstructionsNotStored", a.instructions.save())
+	a.events.warn(ctx, "InstructionsNotStored", a.instructions.save())
 	a.loadConfig(ctx)
-	a.takeOrders(ctx, ownership.Next)
+	a.updateSettings(ctx, current.Next)
 
-	problem := cmp.Or(rival, a.refusal(state.OnTrial), a.leftByOther(held))
+	problem := cmp.Or(conflict, a.configProblem(state.Preflight), a.otherModeInUse(held))
 	if problem == nil {
 		var err error
 		if problem, err = a.activate(ctx, state); errors.Is(err, errNoGPUs) {
 			a.standBy(ctx, &State{Node: state.Node, Pods: state.Pods}, nil, err.Error())
-			a.releaseIfAsked(ctx, ownership.Next)
+			a.releaseIfAsked(ctx, current.Next)
 			return nil
 		} else if err != nil {
 			return err
@@ -153,29 +153,29 @@ func (a *agent) pass(ctx context.Context) error {
 }
 
 // serve is the second half of an owner's pass. The problem is what the first found.
-func (a *agent) serve(ctx context.Context, state *State, held holdings, problem *Problem) error {
-	var blind *Problem
+func (a *agent) serve(ctx context.Context, state *State, held holderSnapshot, problem *Problem) error {
+	var holdersUnknown *Problem
 	if a.mode == v1alpha1.ModeDevicePlugin && held.DevicesErr != nil {
 		// The plugin lets no container start while it cannot tell who has what.
-		blind = &Problem{Reason: v1alpha1.ReasonHoldersUnknown, Message: held.DevicesErr.Error()}
+		holdersUnknown = &Problem{Reason: v1alpha1.ReasonHoldersUnknown, Message: held.DevicesErr.Error()}
 	}
-	if known := cmp.Or(problem, blind); known != nil && state.OnTrial {
-		return a.failTrial(ctx, known)
+	if known := cmp.Or(problem, holdersUnknown); known != nil && state.Preflight {
+		return a.failPreflight(ctx, known)
 	}
 	report := a.sync(ctx, state)
-	if problem = cmp.Or(problem, report.Problem, blind); problem != nil && state.OnTrial {
-		return a.failTrial(ctx, problem)
+	if problem = cmp.Or(problem, report.Problem, holdersUnknown); problem != nil && state.Preflight {
+		return a.failPreflight(ctx, problem)
 	}
 	if a.mode == v1alpha1.ModeDRA {
-		a.notices.warn(ctx, "KubeletPurgeFailed", a.holders.PurgeEndedPods(ctx))
+		a.events.warn(ctx, "KubeletPurgeFailed", a.holders.PurgeEndedPods(ctx))
 	}
 
-	if next := a.orders.inForce.next; next == "" {
+	if next := a.settings.applied.next; next == "" {
 		a.idleSince = time.Time{}
 	} else {
 		var drained bool
-		if problem, drained = a.drain(next, slices.Concat(report.Busy, held.blocking(a.mode))); drained {
-			last := a.standBy(ctx, &State{Displaced: state.Displaced, Node: state.Node, Pods: state.Pods}, nil, "the node was handed over")
+		if problem, drained = a.drain(next, slices.Concat(report.Busy, held.blockers(a.mode))); drained {
+			last := a.standBy(ctx, &State{NameConflict: state.NameConflict, Node: state.Node, Pods: state.Pods}, nil, "the node was handed over")
 			// Until it stood by, the service could still hand something out.
 			if len(last.Busy) == 0 {
 				a.releaseIfAsked(ctx, next)
@@ -183,7 +183,7 @@ func (a *agent) serve(ctx context.Context, state *State, held holdings, problem 
 			return nil
 		}
 	}
-	a.tell(ctx, state, &report, problem)
+	a.publishStatus(ctx, state, &report, problem)
 	return nil
 }
 
@@ -196,13 +196,13 @@ func (a *agent) apiPods(ctx context.Context) (pods []corev1.Pod, known bool) {
 	return a.cluster.Pods(ctx)
 }
 
-// refusal says why the node cannot be served as it is configured.
-func (a *agent) refusal(onTrial bool) *Problem {
+// configProblem says why the node cannot be served as it is configured.
+func (a *agent) configProblem(preflight bool) *Problem {
 	if workload := a.instructions.current.Workload; workload == "vm-vgpu" || workload == "vm-passthrough" {
 		return &Problem{Reason: v1alpha1.ReasonUnsupported, Message: fmt.Sprintf("label %s is %s, and gpupack does not support vGPU or passthrough", schema.LabelWorkload, workload)}
 	}
 	// An upgrade that brings a bad config should stop at the first node.
-	if a.configs.err != nil && (a.configs.current == nil || onTrial) {
+	if a.configs.err != nil && (a.configs.current == nil || preflight) {
 		return &Problem{Reason: v1alpha1.ReasonInvalidConfig, Message: a.configs.err.Error()}
 	}
 	return nil
@@ -210,8 +210,8 @@ func (a *agent) refusal(onTrial bool) *Problem {
 
 // activate gives an owner's state its role, config and hardware.
 func (a *agent) activate(ctx context.Context, state *State) (*Problem, error) {
-	state.Role, state.Config = Serving, a.orders.inForce.config
-	if a.orders.inForce.next != "" {
+	state.Role, state.Config = Serving, a.settings.applied.config
+	if a.settings.applied.next != "" {
 		state.Role = Draining
 	}
 	problem, err := a.readHardware(ctx)
@@ -220,14 +220,14 @@ func (a *agent) activate(ctx context.Context, state *State) (*Problem, error) {
 		state.Undeliverable = problem
 	}
 	if problem != nil {
-		a.inventory.withdrawAll(problem)
+		a.inventory.markUnavailable(problem)
 	}
-	a.inventory.fill(state)
+	a.inventory.fillState(state)
 	return problem, err
 }
 
 func (a *agent) readHardware(ctx context.Context) (*Problem, error) {
-	cfg, spec := a.orders.inForce.config, &a.orders.inForce.spec
+	cfg, spec := a.settings.applied.config, &a.settings.applied.spec
 	if err := a.inventory.configure(ctx, cfg); err != nil {
 		return nil, err
 	}
@@ -236,8 +236,8 @@ func (a *agent) readHardware(ctx context.Context) (*Problem, error) {
 	if spec.ReleaseDriver {
 		return &Problem{Reason: v1alpha1.ReasonDriverReleased, Message: "NVML is closed, as the GPUNode's spec.releaseDriver asks"}, nil
 	}
-	err := a.inventory.refresh(ctx, cfg, spec.GPUs, func(err error) { a.notices.warn(ctx, "HealthRecordFailed", err) })
-	noGPUs := errors.Is(err, nvml.ErrNoDriver) && a.inventory.verdict.Machine == nil && !a.inventory.client.Load().HasGPUs()
+	err := a.inventory.refresh(ctx, cfg, spec.GPUs, func(err error) { a.events.warn(ctx, "HealthRecordFailed", err) })
+	noGPUs := errors.Is(err, nvml.ErrNoDriver) && a.inventory.evaluation.Machine == nil && !a.inventory.client.Load().HasGPUs()
 	switch {
 	case err == nil:
 		return nil, nil
@@ -259,12 +259,12 @@ func (a *agent) sync(ctx context.Context, state *State) Report {
 	report := a.service.Sync(ctx, state)
 	err := a.inventory.closeRetired()
 	// A driver that merely failed stays open, so that its events still arrive.
-	if state.Role == Standby || a.orders.inForce.spec.ReleaseDriver {
-		err = errors.Join(err, a.inventory.letGo())
+	if state.Role == Standby || a.settings.applied.spec.ReleaseDriver {
+		err = errors.Join(err, a.inventory.closeNVML())
 	}
-	a.notices.warn(ctx, "DriverNotReleased", err)
+	a.events.warn(ctx, "DriverNotReleased", err)
 	if state.Role == Standby {
-		a.inventory.forget()
+		a.inventory.reset()
 	}
 	return report
 }
@@ -277,13 +277,13 @@ func (a *agent) standBy(ctx context.Context, state *State, problem *Problem, why
 	}
 	report := a.sync(ctx, state)
 	a.idleSince, a.offering = time.Time{}, false
-	a.notices.readiness(ctx, problem, "standing by: "+why, false)
+	a.events.readiness(ctx, problem, "standing by: "+why, false)
 	a.monitor.Set(readiness(problem, "standing by: "+why), nil)
 	return report
 }
 
 func (a *agent) releaseIfAsked(ctx context.Context, next v1alpha1.Mode) {
 	if next != "" {
-		a.notices.warn(ctx, "NodeNotReleased", a.claimant.Release(next))
+		a.events.warn(ctx, "NodeNotReleased", a.ownership.Release(next))
 	}
 }

@@ -83,12 +83,12 @@ func (s *configStore) restore() (*config.Config, error) {
 
 func (a *agent) loadConfig(ctx context.Context) {
 	var check func(*config.Config) error
-	if machine := a.inventory.verdict.Machine; machine != nil {
+	if machine := a.inventory.evaluation.Machine; machine != nil {
 		check = func(cfg *config.Config) error { return a.service.CheckConfig(cfg, machine) }
 	}
 	before, label := a.configs.current, a.instructions.current.Config
-	a.notices.warn(ctx, "ConfigRecordFailed", a.configs.load(label, check))
-	a.notices.warn(ctx, "InvalidConfig", a.configs.err)
+	a.events.warn(ctx, "ConfigRecordFailed", a.configs.load(label, check))
+	a.events.warn(ctx, "InvalidConfig", a.configs.err)
 	if a.configs.current != before {
 		klog.FromContext(ctx).Info("Config loaded", "label", label, "lastGood", a.configs.err != nil)
 	}

@@ -20,9 +20,9 @@ import (
 // deliveryCheck finds what would keep every container of the node from its GPUs,
 // although the driver answers. Its zero value is ready for use.
 type deliveryCheck struct {
-	hook      hookInstaller
-	inspector containerruntime.Inspector
-	prover    containerruntime.HookProver
+	hook        hookInstaller
+	inspector   containerruntime.Inspector
+	hookChecker containerruntime.HookChecker
 
 	// deviceHooks are the hooks that a GPU adds to the common ones, as found by
 	// the client deviceHooksOf.
@@ -36,7 +36,7 @@ type deliveryCheck struct {
 // run is called in each pass in which the inventory has been refreshed.
 func (c *deliveryCheck) run(ctx context.Context, opts *options, mode v1alpha1.Mode, state *State, inv *inventory) *Problem {
 	// The previous process's containers go on running the installed hook, so the new one is tried beside it first.
-	if state.OnTrial && opts.bundledHook != "" {
+	if state.Preflight && opts.bundledHook != "" {
 		candidate := opts.installedHook() + ".new"
 		defer func() { _ = os.Remove(candidate) }() // The next trial replaces one that stays.
 		if problem := copyHook(opts, candidate); problem != nil {
@@ -83,7 +83,7 @@ func (c *deliveryCheck) check(ctx context.Context, opts *options, mode v1alpha1.
 	}
 	c.findDeviceHooks(ctx, client, inv.gpus())
 	hooks := withProgram(slices.Concat(common.Hooks, c.deviceHooks), opts.installedHook(), ownHook)
-	return (*Problem)(c.prover.Check(ctx, runtime, hooks))
+	return (*Problem)(c.hookChecker.Check(ctx, runtime, hooks))
 }
 
 // findDeviceHooks asks for one GPU's hooks, as all have the same commands.
@@ -99,8 +99,8 @@ func (c *deliveryCheck) findDeviceHooks(ctx context.Context, client *nvml.Client
 	}
 }
 
-// exposure returns why pods can take GPUs that they were not given, if they can.
-func (c *deliveryCheck) exposure() error {
+// isolationError returns why pods can take GPUs that they were not given, if they can.
+func (c *deliveryCheck) isolationError() error {
 	if c.isolation == nil || c.isolation.Status != metav1.ConditionFalse {
 		return nil
 	}

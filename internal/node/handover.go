@@ -15,9 +15,9 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
-// drainSettle is how long nothing must be held before the node is handed over.
+// drainQuietPeriod is how long nothing must be held before the node is handed over.
 // The kubelet records a pod only some time after it has asked for its GPUs.
-const drainSettle = 5 * time.Second
+const drainQuietPeriod = 5 * time.Second
 
 // modeLabel returns the mode that the node's label asks for, or "" if that is
 // not known.
@@ -32,19 +32,19 @@ func (a *agent) modeLabel(ctx context.Context, node *corev1.Node) v1alpha1.Mode 
 	if err != nil {
 		err = fmt.Errorf("%w; the node keeps its owner", err)
 	}
-	a.notices.warn(ctx, "InvalidMode", err)
+	a.events.warn(ctx, "InvalidMode", err)
 	return mode
 }
 
-// holdings is what one pass knows of who holds the GPUs.
-type holdings struct {
+// holderSnapshot is what one pass knows of who holds the GPUs.
+type holderSnapshot struct {
 	holders.Snapshot
 
 	podsKnown bool
 }
 
-// through names the pods that hold GPUs through one of the two APIs.
-func (h holdings) through(mode v1alpha1.Mode) []string {
+// podsUsing names the pods that hold GPUs through one of the two APIs.
+func (h holderSnapshot) podsUsing(mode v1alpha1.Mode) []string {
 	var names []string
 	for _, pod := range h.Pods {
 		if mode == v1alpha1.ModeDRA && len(pod.Claims) > 0 || mode == v1alpha1.ModeDevicePlugin && len(pod.Devices) > 0 {
@@ -54,29 +54,29 @@ func (h holdings) through(mode v1alpha1.Mode) []string {
 	return names
 }
 
-// blocking adds whatever keeps us from knowing that there are no more.
-func (h holdings) blocking(mode v1alpha1.Mode) []string {
-	names, doubt := h.through(mode), h.ClaimsErr
+// blockers adds whatever keeps us from knowing that there are no more.
+func (h holderSnapshot) blockers(mode v1alpha1.Mode) []string {
+	names, unknown := h.podsUsing(mode), h.ClaimsErr
 	if mode == v1alpha1.ModeDevicePlugin {
-		doubt = h.DevicesErr
+		unknown = h.DevicesErr
 		// Only the API server tells a pod that has yet to start from one that has ended.
 		if !h.podsKnown {
 			names = append(names, "an answer from the API server")
 		}
 	}
-	if doubt != nil {
-		names = append(names, fmt.Sprintf("an answer (%v)", doubt))
+	if unknown != nil {
+		names = append(names, fmt.Sprintf("an answer (%v)", unknown))
 	}
 	return names
 }
 
-// claim settles who owns the node. For an agent that should and does not yet,
+// acquireOwnership settles who owns the node. For an agent that should and does not yet,
 // it also says why.
-func (a *agent) claim(ctx context.Context, node *corev1.Node, held holdings) (owner.Record, *Problem) {
+func (a *agent) acquireOwnership(ctx context.Context, node *corev1.Node, held holderSnapshot) (owner.Record, *Problem) {
 	other := owner.Other(a.mode)
-	label, theirs := a.modeLabel(ctx, node), held.blocking(other)
-	record, err := a.claimant.Claim(owner.Facts{Label: label, OursHeld: len(held.through(a.mode)) > 0, TheirsFree: len(theirs) == 0, Now: a.clock.Now()})
-	a.notices.warn(ctx, "OwnerRecordFailed", err)
+	label, otherPods := a.modeLabel(ctx, node), held.blockers(other)
+	record, err := a.ownership.Acquire(owner.Facts{Label: label, OwnModeInUse: len(held.podsUsing(a.mode)) > 0, OtherModeIdle: len(otherPods) == 0, Now: a.clock.Now()})
+	a.events.warn(ctx, "OwnerRecordFailed", err)
 	switch {
 	case record.Owner == a.mode:
 		return record, nil
@@ -84,18 +84,18 @@ func (a *agent) claim(ctx context.Context, node *corev1.Node, held holdings) (ow
 		return record, nil
 	case err != nil:
 		return record, &Problem{Reason: v1alpha1.ReasonOwnerRecordFailed, Message: err.Error()}
-	case len(theirs) == 0:
+	case len(otherPods) == 0:
 		return record, &Problem{Reason: v1alpha1.ReasonAwaitingHandover, Message: fmt.Sprintf("waiting for the %s agent to hand the node over", other)}
 	}
-	return record, awaitingPods(other, theirs)
+	return record, awaitingPods(other, otherPods)
 }
 
-// leftByOther keeps an owner from offering GPUs that went out through the other
+// otherModeInUse keeps an owner from offering GPUs that went out through the other
 // API. NVIDIA's agent may have handed them out after the record was written.
-func (a *agent) leftByOther(held holdings) *Problem {
+func (a *agent) otherModeInUse(held holderSnapshot) *Problem {
 	other := owner.Other(a.mode)
-	if theirs := held.through(other); len(theirs) > 0 {
-		return awaitingPods(other, theirs)
+	if otherPods := held.podsUsing(other); len(otherPods) > 0 {
+		return awaitingPods(other, otherPods)
 	}
 	return nil
 }
@@ -116,7 +116,7 @@ func (a *agent) drain(next v1alpha1.Mode, busy []string) (problem *Problem, done
 		a.idleSince = a.clock.Now()
 	}
 	problem.Message += fmt.Sprintf("waiting for the %s agent to start", next)
-	return problem, a.clock.Since(a.idleSince) >= drainSettle
+	return problem, a.clock.Since(a.idleSince) >= drainQuietPeriod
 }
 
 func summarize(items []string) string {

@@ -42,8 +42,8 @@ func (s *instructionStore) load() (err error) {
 	return err
 }
 
-// hear takes in the objects that are known. Either may be nil.
-func (s *instructionStore) hear(node *corev1.Node, gpuNode *v1alpha1.GPUNode) {
+// update takes in the objects that are known. Either may be nil.
+func (s *instructionStore) update(node *corev1.Node, gpuNode *v1alpha1.GPUNode) {
 	if node != nil {
 		s.current.Config, s.current.Workload = node.Labels[schema.LabelConfig], node.Labels[schema.LabelWorkload]
 	}
@@ -64,15 +64,15 @@ func (s *instructionStore) save() error {
 	return nil
 }
 
-// listen returns the Node as last seen, or nil, and updates the instructions.
-func (a *agent) listen(ctx context.Context) *corev1.Node {
+// readAPIObjects returns the Node as last seen, or nil, and updates the instructions.
+func (a *agent) readAPIObjects(ctx context.Context) *corev1.Node {
 	if a.cluster == nil {
 		return nil
 	}
 	node, gpuNode := a.cluster.Node(ctx), a.cluster.GPUNode(ctx)
-	a.instructions.hear(node, gpuNode)
+	a.instructions.update(node, gpuNode)
 	if gpuNode != nil {
-		a.inventory.published, a.notices.gpuNodeUID = gpuNode.Status.GPUs, gpuNode.UID
+		a.inventory.published, a.events.gpuNodeUID = gpuNode.Status.GPUs, gpuNode.UID
 	}
 	return node
 }

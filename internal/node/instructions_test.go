@@ -16,7 +16,7 @@ func TestReleasedInstructionsOpenWhole(t *testing.T) {
 	if err := errors.Join(err, os.WriteFile(store.file.Path, fixture, 0o600), store.load()); err != nil {
 		t.Fatal(err)
 	}
-	store.hear(nil, nil)
+	store.update(nil, nil)
 	want := instructions{Config: "time-sliced", Workload: "container", Spec: v1alpha1.GPUNodeSpec{
 		GPUs: []v1alpha1.GPUSpec{{UUID: "GPU-a", Cordoned: true, Clear: "ticket-1"}}, ReleaseDriver: true,
 	}}

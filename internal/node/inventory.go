@@ -44,8 +44,8 @@ type inventory struct {
 	observed *health.Observation
 	events   []gpu.Event
 	// listening is set if NVML has been open since that reading, so that no XID was missed.
-	listening bool
-	verdict   health.Verdict
+	listening  bool
+	evaluation health.Evaluation
 	// unavailable is every GPU's fault while NVML cannot be used.
 	unavailable *health.Fault
 	// lastUnavailable is that of the pass before, so that a lasting problem keeps its age.
@@ -91,14 +91,14 @@ func (inv *inventory) driverEvents() <-chan gpu.Event {
 
 // refresh reads the hardware and judges it. A failure to store the judgement is
 // passed to warn.
-func (inv *inventory) refresh(ctx context.Context, cfg *config.Config, operator []v1alpha1.GPUSpec, warn func(error)) error {
+func (inv *inventory) refresh(ctx context.Context, cfg *config.Config, specs []v1alpha1.GPUSpec, warn func(error)) error {
 	client := inv.client.Load()
 	machine, err := client.Discover(ctx)
 	inv.collectEvents(client)
 	if err != nil {
 		// A GPU that dies can take the whole driver with it, so its XIDs are judged on the last reading.
 		if inv.observed != nil {
-			warn(inv.judge())
+			warn(inv.evaluateHealth())
 		}
 		inv.listening = false
 		return err
@@ -110,11 +110,11 @@ func (inv *inventory) refresh(ctx context.Context, cfg *config.Config, operator 
 	// Without a boot ID faults merely outlive a reboot.
 	bootID, bootErr := client.BootID()
 	inv.observed = &health.Observation{
-		Machine: machine, Previous: previous, BootID: bootID, Operator: operator, Overrides: &cfg.Health,
+		Machine: machine, Previous: previous, BootID: bootID, Specs: specs, Overrides: &cfg.Health,
 		Published: inv.published, ResetMark: client.ResetMark,
 	}
 	inv.listening = true
-	err = inv.judge()
+	err = inv.evaluateHealth()
 	if inv.marked != client {
 		inv.marked = client
 		for uuid, mark := range inv.tracker.ResetMarks() {
@@ -132,46 +132,46 @@ func (inv *inventory) collectEvents(client *nvml.Client) {
 	}
 }
 
-// judge uses up the events, and the comparison with the reading before.
-func (inv *inventory) judge() error {
+// evaluateHealth uses up the events, and the comparison with the reading before.
+func (inv *inventory) evaluateHealth() error {
 	observation := *inv.observed
 	observation.Events, observation.Now, inv.events = inv.events, inv.clock.Now(), nil
 	inv.observed.Previous = nil
-	verdict, err := inv.tracker.Judge(&observation)
-	if reflect.DeepEqual(verdict.Machine, inv.verdict.Machine) {
-		verdict.Machine = inv.verdict.Machine
+	evaluation, err := inv.tracker.Evaluate(&observation)
+	if reflect.DeepEqual(evaluation.Machine, inv.evaluation.Machine) {
+		evaluation.Machine = inv.evaluation.Machine
 	}
-	inv.verdict = verdict
+	inv.evaluation = evaluation
 	return err
 }
 
-// withdrawAll gives every known GPU a fault, until the next refresh.
-func (inv *inventory) withdrawAll(problem *Problem) {
+// markUnavailable gives every known GPU a fault, until the next refresh.
+func (inv *inventory) markUnavailable(problem *Problem) {
 	if inv.unavailable = cmp.Or(inv.unavailable, inv.lastUnavailable); inv.unavailable == nil {
 		inv.unavailable = &health.Fault{Reason: v1alpha1.FaultDriverUnavailable, Since: inv.clock.Now().UTC().Truncate(time.Second)}
 	}
 	inv.unavailable.Message = problem.Message
 }
 
-// fill gives the state its hardware.
-func (inv *inventory) fill(state *State) {
-	state.Machine, state.Faults = inv.verdict.Machine, inv.verdict.Faults
+// fillState gives the state its hardware.
+func (inv *inventory) fillState(state *State) {
+	state.Machine, state.Faults = inv.evaluation.Machine, inv.evaluation.Faults
 	if inv.unavailable == nil {
 		state.Hardware = inv.client.Load()
 		return
 	}
 	state.Faults = health.Faults{}
 	for _, g := range inv.gpus() {
-		state.Faults[g.UUID] = append(append([]health.Fault{}, inv.verdict.Faults[g.UUID]...), *inv.unavailable)
+		state.Faults[g.UUID] = append(append([]health.Fault{}, inv.evaluation.Faults[g.UUID]...), *inv.unavailable)
 	}
 }
 
 // gpus lists the GPUs last seen, and then the missing ones.
 func (inv *inventory) gpus() []gpu.GPU {
-	if inv.verdict.Machine == nil {
+	if inv.evaluation.Machine == nil {
 		return nil
 	}
-	return append(append([]gpu.GPU{}, inv.verdict.Machine.GPUs...), inv.verdict.Missing...)
+	return append(append([]gpu.GPU{}, inv.evaluation.Machine.GPUs...), inv.evaluation.Missing...)
 }
 
 // closeRetired is called once the service has been told of the new client.
@@ -184,9 +184,9 @@ func (inv *inventory) closeRetired() error {
 	return retired.Close()
 }
 
-// letGo closes NVML. The next refresh opens it again, but may be another
+// closeNVML closes NVML. The next refresh opens it again, but may be another
 // process's, so an XID that came since the last one is recorded now.
-func (inv *inventory) letGo() error {
+func (inv *inventory) closeNVML() error {
 	client := inv.client.Load()
 	if client == nil {
 		return nil
@@ -203,12 +203,12 @@ func (inv *inventory) recordXIDs(client *nvml.Client) error {
 	if inv.observed == nil || !slices.ContainsFunc(inv.events, func(e gpu.Event) bool { return e.Kind == gpu.EventXID }) {
 		return nil
 	}
-	return inv.judge()
+	return inv.evaluateHealth()
 }
 
-// stopJudging brings the health record up to date, and leaves it alone until the
+// flushHealth brings the health record up to date, and leaves it alone until the
 // next refresh. NVML stays open, so that refresh misses no XID.
-func (inv *inventory) stopJudging() (err error) {
+func (inv *inventory) flushHealth() (err error) {
 	if client := inv.client.Load(); client != nil {
 		err = inv.recordXIDs(client)
 	}
@@ -216,10 +216,10 @@ func (inv *inventory) stopJudging() (err error) {
 	return err
 }
 
-// forget drops what another owner may change meanwhile.
-func (inv *inventory) forget() {
-	inv.outdated = inv.outdated || inv.verdict.Machine != nil
-	inv.verdict, inv.observed, inv.events = health.Verdict{}, nil, nil
+// reset drops what another owner may change meanwhile.
+func (inv *inventory) reset() {
+	inv.outdated = inv.outdated || inv.evaluation.Machine != nil
+	inv.evaluation, inv.observed, inv.events = health.Evaluation{}, nil, nil
 	inv.unavailable, inv.lastUnavailable = nil, nil
 }
 

@@ -25,18 +25,18 @@ func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
 	start := func(opts *options) *inventory { return newInventory(opts, clock.RealClock{}) }
 	for name, replace := range map[string]func(*inventory, *nvmltest.ShutdownWatcher) (*inventory, error){
 		"the agent stops": func(inv *inventory, _ *nvmltest.ShutdownWatcher) (*inventory, error) {
-			return start(inv.opts), inv.letGo()
+			return start(inv.opts), inv.closeNVML()
 		},
 		"the agent is killed while NVML closes": func(inv *inventory, driver *nvmltest.ShutdownWatcher) (*inventory, error) {
 			left := &options{kubeletRoot: t.TempDir(), simulate: inv.opts.simulate}
 			var copyErr error
 			driver.BeforeShutdown = func() { copyErr = os.CopyFS(left.kubeletRoot, os.DirFS(inv.opts.kubeletRoot)) }
-			err := inv.letGo()
+			err := inv.closeNVML()
 			return start(left), errors.Join(err, copyErr)
 		},
 		"the agent stops as its client is replaced": func(inv *inventory, _ *nvmltest.ShutdownWatcher) (*inventory, error) {
 			inv.outdated = true
-			return start(inv.opts), errors.Join(inv.configure(t.Context(), cfg), inv.letGo())
+			return start(inv.opts), errors.Join(inv.configure(t.Context(), cfg), inv.closeNVML())
 		},
 		"the client is replaced": func(inv *inventory, _ *nvmltest.ShutdownWatcher) (*inventory, error) {
 			inv.outdated = true
@@ -51,7 +51,7 @@ func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
 				}
 			}
 			opts := &options{kubeletRoot: t.TempDir(), simulate: filepath.Join(t.TempDir(), "machine.yaml")}
-			pass := func(inv *inventory) {
+			reconcile := func(inv *inventory) {
 				must(inv.configure(t.Context(), cfg))
 				must(inv.refresh(t.Context(), cfg, nil, must))
 				must(inv.closeRetired())
@@ -64,17 +64,17 @@ func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
 			driver := &nvmltest.ShutdownWatcher{Backend: backend}
 			inv := start(opts)
 			inv.client.Store(nvml.New(driver))
-			pass(inv)
+			reconcile(inv)
 
 			raiseXID79(t, inv, machine)
 			inv, err = replace(inv, driver)
 			must(err)
-			pass(inv)
-			pass(inv)
-			if fault := inv.verdict.Faults.OfGPU(inv.gpus()[0].UUID); fault == nil || fault.XID != 79 {
+			reconcile(inv)
+			reconcile(inv)
+			if fault := inv.evaluation.Faults.OfGPU(inv.gpus()[0].UUID); fault == nil || fault.XID != 79 {
 				t.Errorf("the GPU's fault is %+v, want XID 79", fault)
 			}
-			must(inv.letGo())
+			must(inv.closeNVML())
 		})
 	}
 }
@@ -94,15 +94,15 @@ func TestAnXIDIsJudgedWhileTheDriverFails(t *testing.T) {
 	inv := newInventory(opts, clock.RealClock{})
 	must(inv.configure(t.Context(), cfg))
 	must(inv.refresh(t.Context(), cfg, nil, must))
-	defer func() { must(inv.letGo()) }()
+	defer func() { must(inv.closeNVML()) }()
 
 	raiseXID79(t, inv, machine)
 	must(renameio.WriteFile(opts.simulate, []byte(machine+"driver: absent\n"), 0o600))
 	if err := inv.refresh(t.Context(), cfg, nil, must); err == nil {
 		t.Fatal("the driver still answers")
 	}
-	if inv.verdict.Faults.DeadSince(inv.gpus()[0].UUID, gpu.Placement{}).IsZero() {
-		t.Errorf("the faults are %+v, want a fatal one", inv.verdict.Faults)
+	if inv.evaluation.Faults.DeadSince(inv.gpus()[0].UUID, gpu.Placement{}).IsZero() {
+		t.Errorf("the faults are %+v, want a fatal one", inv.evaluation.Faults)
 	}
 }
 

@@ -27,7 +27,7 @@ func (a *agent) labels(ctx context.Context, state *State) map[string]string {
 	for _, key := range slices.Sorted(maps.Keys(held)) {
 		errs = append(errs, fmt.Errorf("label %s is out of date, and stays so until the pods that require it have ended: %s", key, summarize(held[key])))
 	}
-	a.notices.warn(ctx, "LabelHeldBack", errors.Join(errs...))
+	a.events.warn(ctx, "LabelHeldBack", errors.Join(errs...))
 	return labels
 }
 

@@ -17,15 +17,15 @@ import (
 	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/internal/node/holders"
+	"github.com/gpupack/gpupack/internal/node/leader"
 	"github.com/gpupack/gpupack/internal/node/monitor"
 	"github.com/gpupack/gpupack/internal/node/owner"
 	"github.com/gpupack/gpupack/internal/node/publish"
-	"github.com/gpupack/gpupack/internal/node/seat"
 )
 
-// firstContact is how long a starting agent waits to learn the node's labels and
+// cacheSyncTimeout is how long a starting agent waits to learn the node's labels and
 // pods before it serves without them.
-const firstContact = 5 * time.Second
+const cacheSyncTimeout = 5 * time.Second
 
 // run puts an agent together and runs it until shortly after the context ends.
 func run(untilSignal context.Context, program *Program, opts *options, clock clock.WithTickerAndDelayedExecution) error {
@@ -54,14 +54,14 @@ func run(untilSignal context.Context, program *Program, opts *options, clock clo
 	}
 	group.Go(func() error {
 		if a.cluster != nil {
-			a.notices.warn(ctx, "ProcessesHidden", a.holders.CheckProcesses())
-			a.cluster.WaitForCacheSync(ctx, firstContact)
+			a.events.warn(ctx, "ProcessesHidden", a.holders.CheckProcesses())
+			a.cluster.WaitForCacheSync(ctx, cacheSyncTimeout)
 		}
 		return a.loop(ctx)
 	})
-	defer context.AfterFunc(untilSignal, func() { a.giveNotice(ctx); stop() })()
+	defer context.AfterFunc(untilSignal, func() { a.announceShutdown(ctx); stop() })()
 	err = group.Wait()
-	return errors.Join(err, a.seat.Leave())
+	return errors.Join(err, a.leader.Release())
 }
 
 // newAgent returns an agent that has no cluster and no service yet. The caller must close it.
@@ -71,13 +71,13 @@ func newAgent(
 	if err := os.MkdirAll(opts.stateDir(), 0o750); err != nil {
 		return nil, fmt.Errorf("create the state folder: %w", err)
 	}
-	claimant, err := owner.New(opts.stateDir(), program.Mode)
+	ownership, err := owner.New(opts.stateDir(), program.Mode)
 	if err != nil {
 		return nil, fmt.Errorf("open the owner record: %w", err)
 	}
 	podResources, err := DialPodResources(opts.kubeletRoot)
 	if err != nil {
-		return nil, errors.Join(err, claimant.Close())
+		return nil, errors.Join(err, ownership.Close())
 	}
 	// The kubelet too uses the Node's name as its UID in Events, and kubectl describe looks for that.
 	nodeRef := &corev1.ObjectReference{
@@ -89,13 +89,13 @@ func newAgent(
 		opts:         opts,
 		clock:        clock,
 		podResources: podResources,
-		seat:         seat.New(opts.stateDir(), program.Mode),
-		claimant:     claimant,
+		leader:       leader.New(opts.stateDir(), program.Mode),
+		ownership:    ownership,
 		configs:      newConfigStore(opts.configs, opts.stateDir()),
 		inventory:    newInventory(opts, clock),
 		instructions: newInstructionStore(opts.stateDir()),
-		rivals:       &rivalWatch{kubeletRoot: opts.kubeletRoot, mode: program.Mode},
-		notices:      newNotices(recorder, nodeRef),
+		conflicts:    &conflictDetector{kubeletRoot: opts.kubeletRoot, mode: program.Mode},
+		events:       newEventReporter(recorder, nodeRef),
 		monitor:      monitor.New(program.Mode, clock),
 		wakeups:      make(chan struct{}, 1),
 	}
@@ -110,7 +110,7 @@ func newAgent(
 // close ignores errors, since the process is about to end.
 func (a *agent) close() {
 	_ = a.podResources.Close()
-	_ = a.claimant.Close()
+	_ = a.ownership.Close()
 }
 
 // connect gives the agent its cluster, if there is one, and its service.
@@ -141,8 +141,8 @@ func (a *agent) connect(ctx context.Context, program *Program) error {
 		CDIRoot:     a.opts.cdiRoot,
 		StateDir:    a.opts.stateDir(),
 		RESTConfig:  restConfig,
-		Events:      a.notices.recorder,
-		Node:        a.notices.node,
+		Events:      a.events.recorder,
+		Node:        a.events.node,
 		Clock:       a.clock,
 		Wake:        a.wake,
 		BootID:      a.inventory.bootID,

@@ -57,12 +57,12 @@ const (
 // State is a read-only snapshot of the node.
 type State struct {
 	Role Role
-	// Displaced is set, on standby, while NVIDIA's counterpart of this agent serves
+	// NameConflict is set, on standby, while NVIDIA's counterpart of this agent serves
 	// the node. Ours registers under the same names, and must then hold no socket.
-	Displaced bool
-	// OnTrial is set while an earlier process of the agent still serves the kubelet.
+	NameConflict bool
+	// Preflight is set while an earlier process of the agent still serves the kubelet.
 	// A service that has a problem must then report it without registering.
-	OnTrial bool
+	Preflight bool
 	// Config is the same pointer until the config changes. It is nil only on
 	// standby.
 	Config *config.Config

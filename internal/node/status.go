@@ -16,8 +16,8 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// tell makes an owner's pass known: to the probes, in Events and in the API.
-func (a *agent) tell(ctx context.Context, state *State, report *Report, problem *Problem) {
+// publishStatus makes an owner's pass known: to the probes, in Events and in the API.
+func (a *agent) publishStatus(ctx context.Context, state *State, report *Report, problem *Problem) {
 	status := a.status(state, report)
 	status.Agent = a.identity(ctx)
 	notes := []string{fmt.Sprintf("serving %d of %d GPUs", countServed(status.GPUs), status.Summary.Total)}
@@ -30,15 +30,15 @@ func (a *agent) tell(ctx context.Context, state *State, report *Report, problem 
 	ready := readiness(problem, strings.Join(notes, "; "))
 
 	a.monitor.Set(ready, &status)
-	a.notices.readiness(ctx, problem, ready.Message, true)
-	a.notices.faults(ctx, &status)
-	a.notices.warn(ctx, "GPUsNotIsolated", a.delivery.exposure())
-	a.notices.unknownGPUs(ctx, a.inventory.verdict.Unknown)
+	a.events.readiness(ctx, problem, ready.Message, true)
+	a.events.faults(ctx, &status)
+	a.events.warn(ctx, "GPUsNotIsolated", a.delivery.isolationError())
+	a.events.unknownGPUs(ctx, a.inventory.evaluation.Unknown)
 	if a.cluster == nil {
 		return
 	}
-	if problem == nil && a.orders.notice != nil {
-		ready = readiness(a.orders.notice, "")
+	if problem == nil && a.settings.pending != nil {
+		ready = readiness(a.settings.pending, "")
 	}
 	a.offering = ready.Status == metav1.ConditionTrue
 	a.cluster.Publish(&publish.Publication{
@@ -83,7 +83,7 @@ func (a *agent) status(state *State, report *Report) v1alpha1.GPUNodeStatus {
 		status.GPUs[i].Hidden = i < len(state.Machine.GPUs) && state.Config.Hides(g)
 		describeGPU(&status.GPUs[i], &g, state.Faults, report.Devices)
 		if g.Lost && len(g.MIG.Instances) == 0 {
-			addHolders(&status.GPUs[i], a.inventory.verdict.LastMIGDevices[g.UUID], report.Devices)
+			addHolders(&status.GPUs[i], a.inventory.evaluation.LastMIGDevices[g.UUID], report.Devices)
 		}
 	}
 	status.Summary = a.summarizeGPUs(status.GPUs, state.Role)

@@ -18,8 +18,8 @@ import (
 )
 
 const (
-	askTimeout = 5 * time.Second
-	runcShim   = "io.containerd.runc.v2"
+	queryTimeout = 5 * time.Second
+	runcShim     = "io.containerd.runc.v2"
 )
 
 // containerdConfig is part of what `crictl info` prints. That is the config in
@@ -60,8 +60,8 @@ func (h *handler) isPlain() bool {
 		(h.Options.BinaryName == "" || program == "runc" || program == "crun")
 }
 
-func askContainerd(ctx context.Context, socket string) (*containerdConfig, error) {
-	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+func queryContainerd(ctx context.Context, socket string) (*containerdConfig, error) {
+	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
 	defer cancel()
 	conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {

@@ -21,16 +21,16 @@ import (
 
 const hookTimeout = 10 * time.Second
 
-// HookProver tries CDI hooks where the runtime will run them: on the node, with
+// HookChecker tries CDI hooks where the runtime will run them: on the node, with
 // its C library and its mount options. Its zero value is ready for use.
-type HookProver struct {
+type HookChecker struct {
 	// tried holds the program with which each command last gave no cause to object.
 	tried map[string]fs.FileInfo
 }
 
 // Check objects if one of the hooks would fail every container. It runs a hook
 // again only after a failure, or if its program has changed.
-func (p *HookProver) Check(ctx context.Context, r *Runtime, hooks []*specs.Hook) *Problem {
+func (p *HookChecker) Check(ctx context.Context, r *Runtime, hooks []*specs.Hook) *Problem {
 	for _, hook := range hooks {
 		if r.Lacks(hook.Path) {
 			return &Problem{v1alpha1.ReasonCDIHookMissing, fmt.Sprintf("the node has no %s. Correct the chart's cdi.nvidiaHookPath, "+
@@ -44,7 +44,7 @@ func (p *HookProver) Check(ctx context.Context, r *Runtime, hooks []*specs.Hook)
 	return nil
 }
 
-func (p *HookProver) try(ctx context.Context, r *Runtime, hook *specs.Hook) error {
+func (p *HookChecker) try(ctx context.Context, r *Runtime, hook *specs.Hook) error {
 	path, program, err := r.stat(hook.Path)
 	if err != nil {
 		return nil //nolint:nilerr // That we cannot see it says nothing of the runtime.
@@ -64,7 +64,7 @@ func (p *HookProver) try(ctx context.Context, r *Runtime, hook *specs.Hook) erro
 	if isUnchanged(p.tried[key], program) {
 		return nil
 	}
-	if err := r.askForHelp(ctx, hook, command); err != nil {
+	if err := r.runWithHelp(ctx, hook, command); err != nil {
 		return err
 	}
 	if p.tried == nil {
@@ -83,10 +83,10 @@ func commandOf(hook *specs.Hook) []string {
 	return words
 }
 
-// askForHelp runs a hook's command with --help, which changes nothing. That fails
+// runWithHelp runs a hook's command with --help, which changes nothing. That fails
 // if the program cannot be loaded, or if it is too old to know the command or to
 // pass over it.
-func (r *Runtime) askForHelp(ctx context.Context, hook *specs.Hook, command []string) error {
+func (r *Runtime) runWithHelp(ctx context.Context, hook *specs.Hook, command []string) error {
 	ctx, cancel := context.WithTimeout(ctx, hookTimeout)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, hook.Path, slices.Concat(command, []string{"--help"})...)

@@ -67,20 +67,20 @@ func TestHooksThatCannotRun(t *testing.T) {
 		{"absent", "update-ldcache", "CDIHookMissing: cdi.nvidiaHookPath"},
 	} {
 		hooks := hookOf(filepath.Join(dir, test.program), test.command, "--folder", "/usr/lib64")
-		wantProblem(t, new(HookProver).Check(t.Context(), r, hooks), test.want)
-		wantProblem(t, new(HookProver).Check(t.Context(), &Runtime{unknown: os.ErrPermission}, hooks), "")
+		wantProblem(t, new(HookChecker).Check(t.Context(), r, hooks), test.want)
+		wantProblem(t, new(HookChecker).Check(t.Context(), &Runtime{unknown: os.ErrPermission}, hooks), "")
 	}
 
 	write("counted", "#!/bin/sh\necho >>\"$0.runs\"", 0o755)
-	var prover HookProver
+	var checker HookChecker
 	for range 3 {
-		wantProblem(t, prover.Check(t.Context(), r, hookOf(dir+"/counted", "update-ldcache")), "")
+		wantProblem(t, checker.Check(t.Context(), r, hookOf(dir+"/counted", "update-ldcache")), "")
 	}
 	if runs, err := os.ReadFile(dir + "/counted.runs"); len(runs) != 1 {
 		t.Errorf("a hook that works ran %d times (%v), want once", len(runs), err)
 	}
 	(&node{t: t}).must(os.Rename(dir+"/new", dir+"/counted"))
-	wantProblem(t, prover.Check(t.Context(), r, hookOf(dir+"/counted", "update-ldcache")), "CDIHookFailed: GLIBC_99")
+	wantProblem(t, checker.Check(t.Context(), r, hookOf(dir+"/counted", "update-ldcache")), "CDIHookFailed: GLIBC_99")
 }
 
 func TestNVIDIAsHookPassesOverWhatItDoesNotKnow(t *testing.T) {
@@ -91,6 +91,6 @@ func TestNVIDIAsHookPassesOverWhatItDoesNotKnow(t *testing.T) {
 		t.Skip("nvidia-cdi-hook is not on the PATH; `make tools` builds it")
 	}
 	for _, command := range []string{"update-ldcache", "apply-cuda-memory-limits", "of-a-later-release"} {
-		wantProblem(t, new(HookProver).Check(t.Context(), r, hookOf(path, command, "--flag")), "")
+		wantProblem(t, new(HookChecker).Check(t.Context(), r, hookOf(path, command, "--flag")), "")
 	}
 }

@@ -65,14 +65,14 @@ func (r *Runtime) Isolation() metav1.Condition {
 	if r.containerd == nil {
 		return r.isolationByFiles()
 	}
-	verdict := isolated(metav1.ConditionTrue, v1alpha1.ReasonNoNVIDIARuntime, "no handler of containerd runs NVIDIA's container runtime")
+	condition := isolated(metav1.ConditionTrue, v1alpha1.ReasonNoNVIDIARuntime, "no handler of containerd runs NVIDIA's container runtime")
 	defaultName, handlers := r.containerd.Containerd.DefaultRuntimeName, r.containerd.Containerd.Runtimes
 	// The default handler comes first, as it concerns the most pods.
 	for _, name := range slices.Concat([]string{defaultName}, slices.Sorted(maps.Keys(handlers))) {
 		h := handlers[name]
 		if !h.isNVIDIAs() {
 			if h.Type == runcShim && !h.isPlain() {
-				verdict = notInspected(fmt.Errorf("containerd's handler %q has a program or base spec of its own, which may add GPUs", name))
+				condition = notInspected(fmt.Errorf("containerd's handler %q has a program or base spec of its own, which may add GPUs", name))
 			}
 			continue
 		}
@@ -82,18 +82,18 @@ func (r *Runtime) Isolation() metav1.Condition {
 		}
 		switch n := r.nvidiaRuntimeIn(filepath.Dir(h.Options.BinaryName)); {
 		case n.err != nil:
-			verdict = notInspected(n.err)
+			condition = notInspected(n.err)
 		case n.AcceptsVariable:
 			return variableAccepted(who, &n)
 		case h.passesAnnotations(n.AnnotationPrefixes):
 			return isolated(metav1.ConditionFalse, v1alpha1.ReasonAnnotationsAccepted, fmt.Sprintf(
 				"%s can take GPUs by naming them in an annotation. Remove what matches %s from pod_annotations of containerd's handler %q",
 				who, strings.Join(n.AnnotationPrefixes, " or "), name))
-		case verdict.Status == metav1.ConditionTrue:
-			verdict = isolated(metav1.ConditionTrue, v1alpha1.ReasonVariableRefused, "NVIDIA's container runtime ignores what unprivileged pods ask for")
+		case condition.Status == metav1.ConditionTrue:
+			condition = isolated(metav1.ConditionTrue, v1alpha1.ReasonVariableRefused, "NVIDIA's container runtime ignores what unprivileged pods ask for")
 		}
 	}
-	return verdict
+	return condition
 }
 
 // isolationByFiles is for a runtime that does not list its handlers.

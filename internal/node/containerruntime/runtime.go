@@ -82,7 +82,7 @@ func (i *Inspector) refresh(ctx context.Context, r *Runtime, address string) err
 	if err != nil || isUnchanged(i.socket, socket) {
 		return err
 	}
-	config, err := askContainerd(ctx, path)
+	config, err := queryContainerd(ctx, path)
 	if err == nil {
 		i.config, i.socket = config, socket
 	}

@@ -146,7 +146,7 @@ func TestContainerdIsAskedOnceInEachLife(t *testing.T) {
 	}
 	n.start("2.0.0", configOf(`"enableCDI": true,`, "runc", runc))
 	// A restart takes longer than a tick of the file system's clock.
-	later := n.socket.ModTime().Add(askTimeout)
+	later := n.socket.ModTime().Add(queryTimeout)
 	n.must(os.Chtimes(n.path("run/c.sock"), later, later))
 	wantProblem(t, n.check(config.ListCDICRI), "")
 }

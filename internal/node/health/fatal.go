@@ -9,9 +9,9 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// eccDoubt is how long a memory error is given to turn out contained. The XID that
+// containmentDelay is how long a memory error is given to turn out contained. The XID that
 // says so may be seen a poll or two later.
-const eccDoubt = 5 * time.Second
+const containmentDelay = 5 * time.Second
 
 // endsRunningWork leaves out drain-and-reset, under which NVIDIA lets work finish.
 func endsRunningWork(action gpu.RecoveryAction) bool {
@@ -21,7 +21,7 @@ func endsRunningWork(action gpu.RecoveryAction) bool {
 // markFatal notes which faults have become certain death to the GPU's pods. It goes
 // only by the driver's word: silence, a doubt or an operator's list evicts no pod.
 func (h *history) markFatal(g *gpu.GPU, now time.Time) {
-	demanded := !g.Lost && endsRunningWork(g.Vitals.Recovery)
+	resetDemanded := !g.Lost && endsRunningWork(g.Vitals.Recovery)
 	for i := range h.Faults {
 		switch f := &h.Faults[i]; {
 		case f.Reason == v1alpha1.FaultRecoveryAction && f.Transient:
@@ -31,8 +31,8 @@ func (h *history) markFatal(g *gpu.GPU, now time.Time) {
 			f.FatalSince = f.Since
 		case f.Reason == v1alpha1.FaultUncorrectableECC && h.isUncontained(h.ECCRose, now):
 			f.FatalSince = h.ECCRose
-		case f.Reason == v1alpha1.FaultXID && demanded && isFault(f.XID, g.Vitals.Recovery, &config.Health{}),
-			f.Reason == v1alpha1.FaultRecoveryAction && demanded,
+		case f.Reason == v1alpha1.FaultXID && resetDemanded && isFault(f.XID, g.Vitals.Recovery, &config.Health{}),
+			f.Reason == v1alpha1.FaultRecoveryAction && resetDemanded,
 			f.Reason == v1alpha1.FaultLost && !f.Transient:
 			f.FatalSince = now
 		}
@@ -48,16 +48,16 @@ func (h *history) isFatalXID(f *storedFault, now time.Time) bool {
 
 // isUncontained judges a memory error that was seen at a certain time, if any was.
 func (h *history) isUncontained(seen, now time.Time) bool {
-	return !seen.IsZero() && now.Sub(seen) >= eccDoubt && !h.wasContained(seen)
+	return !seen.IsZero() && now.Sub(seen) >= containmentDelay && !h.wasContained(seen)
 }
 
 func (h *history) wasContained(seen time.Time) bool {
 	return !h.Contained.Before(seen.Add(-containmentWindow))
 }
 
-// followECC notes a rise of the ECC count that happened while XIDs were being heard.
+// trackECCRise notes a rise of the ECC count that happened while XIDs were being heard.
 // Any other may have been contained, and the GPU may have worked ever since.
-func (h *history) followECC(g *gpu.GPU, previous *gpu.Machine, now time.Time) {
+func (h *history) trackECCRise(g *gpu.GPU, previous *gpu.Machine, now time.Time) {
 	switch {
 	case h.find(v1alpha1.FaultUncorrectableECC) == nil:
 		h.ECCRose = time.Time{}

@@ -85,11 +85,11 @@ func TestDeadSince(t *testing.T) {
 					o.Previous = &gpu.Machine{GPUs: slices.Clone(o.Machine.GPUs)}
 				}
 				change(o)
-				verdict, err := NewTracker(dir).Judge(o)
+				evaluation, err := NewTracker(dir).Evaluate(o)
 				if err != nil {
 					t.Fatal(err)
 				}
-				got = verdict.Faults.DeadSince("GPU-a", test.at)
+				got = evaluation.Faults.DeadSince("GPU-a", test.at)
 			}
 			if test.want != never {
 				want = at(test.want)

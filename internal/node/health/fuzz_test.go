@@ -22,7 +22,7 @@ func FuzzRecord(f *testing.F) {
 		if err := os.WriteFile(filepath.Join(dir, "health.json"), []byte(content), 0o600); err != nil {
 			t.Fatal(err)
 		}
-		verdict, _ := health.NewTracker(dir).Judge(&health.Observation{
+		evaluation, _ := health.NewTracker(dir).Evaluate(&health.Observation{
 			Machine:   &gpu.Machine{GPUs: []gpu.GPU{{UUID: "GPU-a"}, {Index: 1, Lost: true}}},
 			BootID:    "boot",
 			Events:    []gpu.Event{{Kind: gpu.EventXID, UUID: "GPU-a", XID: 79, GPUInstanceID: gpu.WholeGPU}},
@@ -30,8 +30,8 @@ func FuzzRecord(f *testing.F) {
 			ResetMark: func(string) uint64 { return 0 },
 			Now:       time.Date(2026, 1, 1, 1, 0, 0, 0, time.UTC),
 		})
-		if verdict.Faults.OfSlices("GPU-a", gpu.Placement{Size: 1}) == nil {
-			t.Errorf("XID 79 left the faults %+v", verdict.Faults)
+		if evaluation.Faults.OfSlices("GPU-a", gpu.Placement{Size: 1}) == nil {
+			t.Errorf("XID 79 left the faults %+v", evaluation.Faults)
 		}
 	})
 }

@@ -66,8 +66,8 @@ func (s storedFault) fault() Fault {
 	}
 }
 
-// isSickness tells a failing GPU from one that is merely not available.
-func (s storedFault) isSickness() bool {
+// isHardwareFault tells a failing GPU from one that is merely not available.
+func (s storedFault) isHardwareFault() bool {
 	return !s.Transient && s.Reason != v1alpha1.FaultCordoned && s.Reason != v1alpha1.FaultFabricNotReady && s.Reason != v1alpha1.FaultMissing
 }
 
@@ -122,8 +122,8 @@ func (h *history) setTransient(reason string, transient bool) {
 	}
 }
 
-// wasReset forgets what a reset or a reboot mends.
-func (h *history) wasReset() {
+// forgetResettableFaults forgets what a reset or a reboot mends.
+func (h *history) forgetResettableFaults() {
 	h.drop(v1alpha1.FaultXID)
 	h.ResetMark, h.ResetAsked, h.ECC, h.ClearedECC, h.ECCRestarted = 0, false, 0, 0, false
 	h.Contained = time.Time{}
@@ -134,8 +134,8 @@ func (h *history) clear(token string) {
 	h.Onsets, h.Cleared, h.ClearedECC, h.ECCRestarted = nil, token, h.ECC, false
 }
 
-// cure says what ends a fault that needs a reset.
-func (h *history) cure() string {
+// remedy says what ends a fault that needs a reset.
+func (h *history) remedy() string {
 	if h.NoPersistence {
 		return "after a reboot, or when cleared in the GPUNode's spec after a reset (persistence mode is off)"
 	}
@@ -150,7 +150,7 @@ func (h *history) addXID(g *gpu.GPU, event gpu.Event, now time.Time) {
 			fault.FirstSlice, fault.Slices = instance.Placement.Start, instance.Placement.Size
 		}
 	}
-	fault.Message = describeXID(event.XID) + "; it returns " + h.cure()
+	fault.Message = describeXID(event.XID) + "; it returns " + h.remedy()
 	if !slices.ContainsFunc(h.Faults, func(f storedFault) bool {
 		return f.Reason == v1alpha1.FaultXID && f.XID == fault.XID && f.FirstSlice == fault.FirstSlice && f.Slices == fault.Slices
 	}) {
@@ -158,12 +158,12 @@ func (h *history) addXID(g *gpu.GPU, event gpu.Event, now time.Time) {
 	}
 }
 
-func (h *history) isSick() bool {
-	return slices.ContainsFunc(h.Faults, storedFault.isSickness)
+func (h *history) isUnhealthy() bool {
+	return slices.ContainsFunc(h.Faults, storedFault.isHardwareFault)
 }
 
-// fellSick counts an onset, and keeps the GPU out if that is one too many.
-func (h *history) fellSick(limit int, now time.Time) {
+// recordOnset counts an onset, and keeps the GPU out if that is one too many.
+func (h *history) recordOnset(limit int, now time.Time) {
 	h.Onsets = slices.DeleteFunc(h.Onsets, func(onset time.Time) bool { return now.Sub(onset) > recurrenceWindow })
 	if limit == 0 {
 		return
@@ -171,7 +171,7 @@ func (h *history) fellSick(limit int, now time.Time) {
 	if h.Onsets = append(h.Onsets, now); len(h.Onsets) < limit {
 		return
 	}
-	last := h.Faults[slices.IndexFunc(h.Faults, storedFault.isSickness)]
+	last := h.Faults[slices.IndexFunc(h.Faults, storedFault.isHardwareFault)]
 	cause := last.Reason
 	if last.Reason == v1alpha1.FaultXID {
 		cause = describeXID(last.XID)

@@ -15,8 +15,8 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// ledger is the stored health of a node.
-type ledger struct {
+// state is the stored health of a node.
+type state struct {
 	BootID string     `json:"bootID"`
 	GPUs   []*history `json:"gpus"`
 	// Forgotten lists the missing GPUs that were cleared, while the spec still names them.
@@ -25,15 +25,15 @@ type ledger struct {
 
 // Tracker keeps the health record of a node. Only the node's owner uses one.
 type Tracker struct {
-	file   record.File[ledger]
-	ledger ledger
+	file  record.File[state]
+	state state
 	// unsaved is set while the ledger is newer than the file.
 	unsaved bool
 }
 
 // NewTracker returns a tracker whose record is in the given folder.
 func NewTracker(stateDir string) *Tracker {
-	return &Tracker{file: record.File[ledger]{Path: filepath.Join(stateDir, "health.json"), Version: 1}}
+	return &Tracker{file: record.File[state]{Path: filepath.Join(stateDir, "health.json"), Version: 1}}
 }
 
 // Observation is one look at the node.
@@ -44,7 +44,7 @@ type Observation struct {
 	BootID   string
 	// Events lists what the driver reported since the last look, in order.
 	Events    []gpu.Event
-	Operator  []v1alpha1.GPUSpec
+	Specs     []v1alpha1.GPUSpec
 	Overrides *config.Health
 	// Published is the GPUNode's list, which stands in for a lost record.
 	Published []v1alpha1.GPUStatus
@@ -54,8 +54,8 @@ type Observation struct {
 	Now       time.Time
 }
 
-// Verdict is the health of a node's GPUs.
-type Verdict struct {
+// Evaluation is the health of a node's GPUs.
+type Evaluation struct {
 	// Machine is the observed one, but a GPU that was lost before it could be
 	// asked has the identity that it had earlier.
 	Machine *gpu.Machine
@@ -69,53 +69,53 @@ type Verdict struct {
 	Unknown []string
 }
 
-// Judge takes an observation into the record. An error is about storing that,
+// Evaluate takes an observation into the record. An error is about storing that,
 // and the verdict holds all the same.
-func (t *Tracker) Judge(o *Observation) (Verdict, error) {
+func (t *Tracker) Evaluate(o *Observation) (Evaluation, error) {
 	loadErr := t.reload()
-	before, lost := t.snapshot(), t.ledger.GPUs == nil
+	before, lost := t.snapshot(), t.state.GPUs == nil
 
 	now := o.Now.UTC().Truncate(time.Second)
-	verdict := Verdict{Machine: t.identify(o.Machine), Faults: Faults{}, LastMIGDevices: map[string][]string{}}
-	if o.BootID != "" && o.BootID != t.ledger.BootID {
-		t.ledger.BootID = o.BootID
-		for _, h := range t.ledger.GPUs {
-			h.wasReset()
+	evaluation := Evaluation{Machine: t.identifyLostGPUs(o.Machine), Faults: Faults{}, LastMIGDevices: map[string][]string{}}
+	if o.BootID != "" && o.BootID != t.state.BootID {
+		t.state.BootID = o.BootID
+		for _, h := range t.state.GPUs {
+			h.forgetResettableFaults()
 		}
 	}
-	t.enrol(verdict.Machine)
-	t.obey(o.Operator, verdict.Machine, now)
-	verdict.Unknown = t.unknown(o.Operator)
+	t.addGPUs(evaluation.Machine)
+	t.applySpecs(o.Specs, evaluation.Machine, now)
+	evaluation.Unknown = t.unknownUUIDs(o.Specs)
 	if lost {
-		t.recall(o)
+		t.restore(o)
 	}
-	for _, h := range t.ledger.GPUs {
-		if g, present := verdict.Machine.Find(h.UUID); present {
-			examine(h, &g, o, now)
+	for _, h := range t.state.GPUs {
+		if g, present := evaluation.Machine.Find(h.UUID); present {
+			evaluateGPU(h, &g, o, now)
 		} else {
 			h.set(true, v1alpha1.FaultMissing, now, "the GPU is no longer on the bus; if it was taken out, clear it")
 			missing := h.find(v1alpha1.FaultMissing)
 			missing.FatalSince = missing.Since
-			verdict.Missing = append(verdict.Missing, h.gpu())
+			evaluation.Missing = append(evaluation.Missing, h.gpu())
 		}
 		if len(h.Faults) > 0 {
-			verdict.Faults[h.UUID] = h.sorted()
+			evaluation.Faults[h.UUID] = h.sorted()
 		}
-		verdict.LastMIGDevices[h.UUID] = h.MIGDevices
+		evaluation.LastMIGDevices[h.UUID] = h.MIGDevices
 	}
 
 	var saveErr error
 	if t.unsaved || !bytes.Equal(before, t.snapshot()) {
-		saveErr = t.file.Save(t.ledger)
+		saveErr = t.file.Save(t.state)
 		t.unsaved = saveErr != nil
 	}
-	return verdict, errors.Join(loadErr, saveErr)
+	return evaluation, errors.Join(loadErr, saveErr)
 }
 
 // ResetMarks returns the stored marks, by GPU UUID.
 func (t *Tracker) ResetMarks() map[string]uint64 {
 	marks := map[string]uint64{}
-	for _, h := range t.ledger.GPUs {
+	for _, h := range t.state.GPUs {
 		if h.ResetMark != 0 {
 			marks[h.UUID] = h.ResetMark
 		}
@@ -132,25 +132,25 @@ func (t *Tracker) reload() error {
 	stored, err := t.file.Load()
 	if stored.GPUs == nil {
 		// What is in memory is better than nothing.
-		t.unsaved = len(t.ledger.GPUs) > 0
+		t.unsaved = len(t.state.GPUs) > 0
 		return err
 	}
 	stored.GPUs = slices.DeleteFunc(stored.GPUs, func(h *history) bool { return h == nil })
-	t.ledger = stored
+	t.state = stored
 	return err
 }
 
 func (t *Tracker) snapshot() []byte {
-	content, _ := json.Marshal(t.ledger) // Save reports the same error.
+	content, _ := json.Marshal(t.state) // Save reports the same error.
 	return content
 }
 
-func (t *Tracker) identify(machine *gpu.Machine) *gpu.Machine {
+func (t *Tracker) identifyLostGPUs(machine *gpu.Machine) *gpu.Machine {
 	known := *machine
 	known.GPUs = slices.Clone(machine.GPUs)
 	for i := range known.GPUs {
 		g := &known.GPUs[i]
-		for _, h := range t.ledger.GPUs {
+		for _, h := range t.state.GPUs {
 			if g.UUID != "" {
 				break
 			}
@@ -163,20 +163,20 @@ func (t *Tracker) identify(machine *gpu.Machine) *gpu.Machine {
 	return &known
 }
 
-// enrol adds new GPUs to the ledger, and forgets those that they replace.
-func (t *Tracker) enrol(machine *gpu.Machine) {
+// addGPUs adds new GPUs to the ledger, and forgets those that they replace.
+func (t *Tracker) addGPUs(machine *gpu.Machine) {
 	for _, g := range machine.GPUs {
 		if g.UUID == "" {
 			continue
 		}
 		h := t.find(g.UUID)
 		if h == nil {
-			t.ledger.GPUs = slices.DeleteFunc(t.ledger.GPUs, func(old *history) bool {
+			t.state.GPUs = slices.DeleteFunc(t.state.GPUs, func(old *history) bool {
 				_, present := machine.Find(old.UUID)
 				return !present && old.PCIAddress == g.PCI.Address
 			})
 			h = &history{UUID: g.UUID}
-			t.ledger.GPUs = append(t.ledger.GPUs, h)
+			t.state.GPUs = append(t.state.GPUs, h)
 		}
 		h.Index, h.Product, h.PCIAddress = g.Index, g.Product, g.PCI.Address
 		if !g.Lost {
@@ -188,11 +188,11 @@ func (t *Tracker) enrol(machine *gpu.Machine) {
 	}
 }
 
-func (t *Tracker) obey(instructions []v1alpha1.GPUSpec, machine *gpu.Machine, now time.Time) {
-	t.ledger.GPUs = slices.DeleteFunc(t.ledger.GPUs, func(h *history) (forget bool) {
+func (t *Tracker) applySpecs(specs []v1alpha1.GPUSpec, machine *gpu.Machine, now time.Time) {
+	t.state.GPUs = slices.DeleteFunc(t.state.GPUs, func(h *history) (forget bool) {
 		var spec v1alpha1.GPUSpec
-		if i := slices.IndexFunc(instructions, func(s v1alpha1.GPUSpec) bool { return strings.EqualFold(s.UUID, h.UUID) }); i >= 0 {
-			spec = instructions[i]
+		if i := slices.IndexFunc(specs, func(s v1alpha1.GPUSpec) bool { return strings.EqualFold(s.UUID, h.UUID) }); i >= 0 {
+			spec = specs[i]
 		}
 		h.set(spec.Cordoned, v1alpha1.FaultCordoned, now, "cordoned in the GPUNode's spec")
 		if spec.Clear == "" || spec.Clear == h.Cleared {
@@ -202,39 +202,39 @@ func (t *Tracker) obey(instructions []v1alpha1.GPUSpec, machine *gpu.Machine, no
 		h.clear(spec.Clear)
 		_, present := machine.Find(h.UUID)
 		if !present {
-			t.ledger.Forgotten = append(t.ledger.Forgotten, spec.UUID)
+			t.state.Forgotten = append(t.state.Forgotten, spec.UUID)
 		}
 		return !present
 	})
-	t.ledger.Forgotten = slices.DeleteFunc(t.ledger.Forgotten, func(uuid string) bool {
-		return !slices.ContainsFunc(instructions, func(s v1alpha1.GPUSpec) bool { return s.UUID == uuid })
+	t.state.Forgotten = slices.DeleteFunc(t.state.Forgotten, func(uuid string) bool {
+		return !slices.ContainsFunc(specs, func(s v1alpha1.GPUSpec) bool { return s.UUID == uuid })
 	})
 }
 
-func (t *Tracker) unknown(instructions []v1alpha1.GPUSpec) []string {
+func (t *Tracker) unknownUUIDs(specs []v1alpha1.GPUSpec) []string {
 	var uuids []string
-	for _, spec := range instructions {
-		isOurs := slices.ContainsFunc(t.ledger.GPUs, func(h *history) bool { return strings.EqualFold(h.UUID, spec.UUID) })
-		if !isOurs && !slices.Contains(t.ledger.Forgotten, spec.UUID) {
+	for _, spec := range specs {
+		isOurs := slices.ContainsFunc(t.state.GPUs, func(h *history) bool { return strings.EqualFold(h.UUID, spec.UUID) })
+		if !isOurs && !slices.Contains(t.state.Forgotten, spec.UUID) {
 			uuids = append(uuids, spec.UUID)
 		}
 	}
 	return uuids
 }
 
-func examine(h *history, g *gpu.GPU, o *Observation, now time.Time) {
-	wasSick := h.isSick()
+func evaluateGPU(h *history, g *gpu.GPU, o *Observation, now time.Time) {
+	wasUnhealthy := h.isUnhealthy()
 	h.drop(v1alpha1.FaultMissing)
-	h.judgeReach(g, now)
+	h.evaluateReachability(g, now)
 	if !g.Lost {
-		h.followCounters(&g.Vitals)
+		h.detectReset(&g.Vitals)
 	}
 	isFault := func(xid int) bool { return isFault(xid, g.Vitals.Recovery, o.Overrides) }
 	for _, event := range o.Events {
 		switch {
 		case event.UUID != g.UUID:
 		case event.Kind == gpu.EventReset:
-			h.wasReset()
+			h.forgetResettableFaults()
 		case event.Kind == gpu.EventXID:
 			if event.XID == containedMemoryError {
 				h.Contained = now
@@ -248,15 +248,15 @@ func examine(h *history, g *gpu.GPU, o *Observation, now time.Time) {
 	// A new override mends a GPU too, as does the driver's word on an XID that is left to it.
 	h.Faults = slices.DeleteFunc(h.Faults, func(f storedFault) bool { return f.Reason == v1alpha1.FaultXID && !isFault(f.XID) })
 	if !g.Lost {
-		h.judgeVitals(&g.Vitals, !o.Overrides.Ignore.HasVitals(), now)
+		h.evaluateVitals(&g.Vitals, !o.Overrides.Ignore.HasVitals(), now)
 	}
-	h.followECC(g, o.Previous, now)
+	h.trackECCRise(g, o.Previous, now)
 	h.markFatal(g, now)
 	if h.ResetMark == 0 && (h.find(v1alpha1.FaultXID) != nil || h.ECCRestarted) {
 		h.ResetMark = o.ResetMark(g.UUID) // Persistence mode may have been turned on since the fault.
 	}
-	if !wasSick && h.isSick() && !driverHangs(o.Machine) {
-		h.fellSick(o.Overrides.RecurrenceLimit, now)
+	if !wasUnhealthy && h.isUnhealthy() && !driverHangs(o.Machine) {
+		h.recordOnset(o.Overrides.RecurrenceLimit, now)
 	}
 }
 
@@ -267,8 +267,8 @@ func driverHangs(machine *gpu.Machine) bool {
 }
 
 func (t *Tracker) find(uuid string) *history {
-	if i := slices.IndexFunc(t.ledger.GPUs, func(h *history) bool { return h.UUID == uuid }); i >= 0 {
-		return t.ledger.GPUs[i]
+	if i := slices.IndexFunc(t.state.GPUs, func(h *history) bool { return h.UUID == uuid }); i >= 0 {
+		return t.state.GPUs[i]
 	}
 	return nil
 }

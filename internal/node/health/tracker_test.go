@@ -55,7 +55,7 @@ func lost(is bool) func(*Observation) {
 }
 
 func operator(spec v1alpha1.GPUSpec) func(*Observation) {
-	return func(o *Observation) { o.Operator = []v1alpha1.GPUSpec{spec} }
+	return func(o *Observation) { o.Specs = []v1alpha1.GPUSpec{spec} }
 }
 
 func reset(o *Observation) {
@@ -135,8 +135,8 @@ func runSteps(t *testing.T, cases map[string][]step) {
 				o.Events = nil
 				step.change(o)
 				// A new tracker for each step shows that all it needs is stored.
-				verdict, err := NewTracker(dir).Judge(o)
-				if got := describe(verdict.Faults); err != nil || got != step.want {
+				evaluation, err := NewTracker(dir).Evaluate(o)
+				if got := describe(evaluation.Faults); err != nil || got != step.want {
 					t.Fatalf("step %d: got %q and %v, want %q", i, got, err, step.want)
 				}
 			}
@@ -157,11 +157,11 @@ func describe(faults Faults) string {
 func TestXIDOfAnInstanceSparesItsNeighbour(t *testing.T) {
 	o := newObservation()
 	o.Events = []gpu.Event{{Kind: gpu.EventXID, UUID: "GPU-a", XID: 95, GPUInstanceID: 2}}
-	verdict, err := NewTracker(t.TempDir()).Judge(o)
+	evaluation, err := NewTracker(t.TempDir()).Evaluate(o)
 	if err != nil {
 		t.Fatal(err)
 	}
-	f := verdict.Faults
+	f := evaluation.Faults
 	if f.OfSlices("GPU-a", left) != nil || f.OfSlices("GPU-a", right) == nil || f.OfSlices("GPU-a", gpu.Placement{Start: 6, Size: 1}) == nil || f.OfGPU("GPU-a") == nil {
 		t.Errorf("faults = %+v, want one that touches the right half only", f)
 	}
@@ -177,8 +177,8 @@ func TestUnknownGPUsInTheSpec(t *testing.T) {
 		{clearB, "GPU-b"},
 	} {
 		step.change(o)
-		if verdict, err := NewTracker(dir).Judge(o); err != nil || strings.Join(verdict.Unknown, " ") != step.want {
-			t.Fatalf("step %d: got %q and %v, want %q", i, verdict.Unknown, err, step.want)
+		if evaluation, err := NewTracker(dir).Evaluate(o); err != nil || strings.Join(evaluation.Unknown, " ") != step.want {
+			t.Fatalf("step %d: got %q and %v, want %q", i, evaluation.Unknown, err, step.want)
 		}
 	}
 }
@@ -186,24 +186,24 @@ func TestUnknownGPUsInTheSpec(t *testing.T) {
 func TestFaultsHoldWhenTheFileDoesNot(t *testing.T) {
 	dir, o := filepath.Join(t.TempDir(), "not-yet"), newObservation()
 	tracker := NewTracker(dir)
-	judge := func(tracker *Tracker, wantErr error) {
+	evaluate := func(tracker *Tracker, wantErr error) {
 		t.Helper()
-		if verdict, err := tracker.Judge(o); !errors.Is(err, wantErr) || describe(verdict.Faults) != "a:XID" {
-			t.Fatalf("got %q and %v, want the XID and %v", describe(verdict.Faults), err, wantErr)
+		if evaluation, err := tracker.Evaluate(o); !errors.Is(err, wantErr) || describe(evaluation.Faults) != "a:XID" {
+			t.Fatalf("got %q and %v, want the XID and %v", describe(evaluation.Faults), err, wantErr)
 		}
 		o.Events = nil
 	}
 	xid(79)(o)
-	judge(tracker, os.ErrNotExist)
+	evaluate(tracker, os.ErrNotExist)
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		t.Fatal(err)
 	}
-	judge(tracker, nil)
+	evaluate(tracker, nil)
 	if err := os.WriteFile(tracker.file.Path, []byte("{"), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	judge(tracker, record.ErrDamaged)
-	judge(NewTracker(dir), nil)
+	evaluate(tracker, record.ErrDamaged)
+	evaluate(NewTracker(dir), nil)
 }
 
 func TestReleasedRecordOpensWhole(t *testing.T) {

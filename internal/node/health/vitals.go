@@ -21,7 +21,7 @@ var recoveryActions = map[gpu.RecoveryAction]string{
 	gpu.RecoveryDrainAndReset: "a drain and a GPU reset",
 }
 
-func (h *history) judgeReach(g *gpu.GPU, now time.Time) {
+func (h *history) evaluateReachability(g *gpu.GPU, now time.Time) {
 	message := "the driver cannot reach the GPU; it returns when it answers again"
 	if g.Stale {
 		message = "the GPU has stopped answering; it returns when it answers again"
@@ -30,13 +30,13 @@ func (h *history) judgeReach(g *gpu.GPU, now time.Time) {
 	h.setTransient(v1alpha1.FaultLost, g.Stale)
 }
 
-// followCounters looks for a reset that happened while nobody watched. The
+// detectReset looks for a reset that happened while nobody watched. The
 // client reports one that it sees itself as an event.
-func (h *history) followCounters(v *gpu.Vitals) {
+func (h *history) detectReset(v *gpu.Vitals) {
 	fell := !v.ECCUnread && v.UncorrectableECC < h.ECC
 	switch {
 	case h.ResetAsked && v.Recovery == gpu.RecoveryNone, fell && !h.NoPersistence && !v.NoPersistence:
-		h.wasReset()
+		h.forgetResettableFaults()
 	case fell:
 		h.ECCRestarted, h.ClearedECC = h.ECCRestarted || h.ECC > h.ClearedECC, 0
 	}
@@ -49,8 +49,8 @@ func (h *history) followCounters(v *gpu.Vitals) {
 	h.ResetAsked = h.ResetAsked || v.Recovery.NeedsReset()
 }
 
-// judgeVitals keeps the faults whose reading cannot be had.
-func (h *history) judgeVitals(v *gpu.Vitals, checked bool, now time.Time) {
+// evaluateVitals keeps the faults whose reading cannot be had.
+func (h *history) evaluateVitals(v *gpu.Vitals, checked bool, now time.Time) {
 	if !v.RecoveryUnread || !checked {
 		action, asked := recoveryActions[v.Recovery]
 		h.set(checked && asked, v1alpha1.FaultRecoveryAction, now,
@@ -66,7 +66,7 @@ func (h *history) judgeVitals(v *gpu.Vitals, checked bool, now time.Time) {
 		h.ClearedECC = count
 	}
 	h.set(checked && (count > h.ClearedECC || h.ECCRestarted), v1alpha1.FaultUncorrectableECC, now,
-		"uncorrectable memory errors; the GPU returns "+h.cure())
+		"uncorrectable memory errors; the GPU returns "+h.remedy())
 
 	lasting := func(reason string, found, unread bool, cause string) {
 		if unread {

@@ -100,8 +100,8 @@ func TestLostRecordOfFaultsThatCannotBeReadAgain(t *testing.T) {
 		o.Published = []v1alpha1.GPUStatus{{
 			DeviceStatus: v1alpha1.DeviceStatus{UUID: "GPU-a", Fault: &v1alpha1.Fault{Reason: reason}},
 		}}
-		if verdict, err := NewTracker(t.TempDir()).Judge(o); err != nil || describe(verdict.Faults) != "a:"+reason {
-			t.Errorf("%s: got %q and %v", reason, describe(verdict.Faults), err)
+		if evaluation, err := NewTracker(t.TempDir()).Evaluate(o); err != nil || describe(evaluation.Faults) != "a:"+reason {
+			t.Errorf("%s: got %q and %v", reason, describe(evaluation.Faults), err)
 		}
 	}
 }
@@ -123,8 +123,8 @@ func TestReleasedRecordOfMisjudgedGPUs(t *testing.T) {
 		{together(silent(false), operator(v1alpha1.GPUSpec{UUID: "GPU-b", Clear: "1"})), ""},
 	} {
 		step.change(o)
-		if verdict, err := tracker.Judge(o); err != nil || describe(verdict.Faults) != step.want {
-			t.Fatalf("step %d: got %q and %v, want %q", i, describe(verdict.Faults), err, step.want)
+		if evaluation, err := tracker.Evaluate(o); err != nil || describe(evaluation.Faults) != step.want {
+			t.Fatalf("step %d: got %q and %v, want %q", i, describe(evaluation.Faults), err, step.want)
 		}
 	}
 }

@@ -37,10 +37,10 @@ var (
 	// secondaryXIDs say nothing alone. 45 is the clean-up after another error,
 	// and 154 announces a new recovery action, which polling finds.
 	secondaryXIDs = []int{45, 154}
-	// doubtfulXIDs are faults only if the driver says so. The catalogue asks for
+	// ambiguousXIDs are faults only if the driver says so. The catalogue asks for
 	// a reset after 109, a context switch that timed out. But applications cause
 	// it too, and NVIDIA's own plugin ignores it.
-	doubtfulXIDs = []int{109}
+	ambiguousXIDs = []int{109}
 	// fatalXIDs need a reset, a reboot or a repair.
 	fatalXIDs = []int{46, 48, 54, 62, 64, 74, 78, 79, 95, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158}
 )
@@ -86,7 +86,7 @@ func isFault(xid int, recovery gpu.RecoveryAction, overrides *config.Health) boo
 	case slices.Contains(fatalXIDs, xid):
 		return true
 	case recovery == gpu.RecoveryUnknown:
-		return !slices.Contains(doubtfulXIDs, xid)
+		return !slices.Contains(ambiguousXIDs, xid)
 	}
 	return recovery.NeedsReset() || recovery == gpu.RecoveryReboot
 }

@@ -20,13 +20,13 @@ func span(first, last int) []int {
 }
 
 func TestEveryXIDOfTheCatalogue(t *testing.T) {
-	// verdicts says whether an XID is a fault, by what the driver asks for.
-	type verdicts struct{ tooOldToSay, nothing, reset bool }
-	never, always, byDriver := verdicts{}, verdicts{true, true, true}, verdicts{tooOldToSay: true, reset: true}
+	// outcomes says whether an XID is a fault, by what the driver asks for.
+	type outcomes struct{ tooOldToSay, nothing, reset bool }
+	never, always, byDriver := outcomes{}, outcomes{true, true, true}, outcomes{tooOldToSay: true, reset: true}
 	seen := map[int]bool{}
 	for action, tc := range map[string]struct {
 		xids []int
-		want verdicts
+		want outcomes
 	}{
 		"RESTART_APP": {slices.Concat(
 			[]int{8, 11, 13, 25, 31, 32, 60, 80, 88, 89, 94, 139},
@@ -35,7 +35,7 @@ func TestEveryXIDOfTheCatalogue(t *testing.T) {
 		"follow the other XID":   {[]int{45, 154}, never},
 		"none, power smoothing":  {span(162, 165), never},
 		"RESET_GPU":              {[]int{46, 62, 64, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158}, always},
-		"RESET_GPU, but common":  {[]int{109}, verdicts{reset: true}},
+		"RESET_GPU, but common":  {[]int{109}, outcomes{reset: true}},
 		"RESTART_BM, RESTART_VM": {[]int{79, 151}, always},
 		"a repair or a workflow": {[]int{48, 54, 74, 78}, always},
 		"WORKFLOW_NVLINK5_ERR":   {span(144, 150), byDriver},
@@ -52,8 +52,8 @@ func TestEveryXIDOfTheCatalogue(t *testing.T) {
 				t.Errorf("XID %d is listed twice", xid)
 			}
 			seen[xid] = true
-			judge := func(recovery gpu.RecoveryAction) bool { return isFault(xid, recovery, &config.Health{}) }
-			if got := (verdicts{judge(gpu.RecoveryUnknown), judge(gpu.RecoveryNone), judge(gpu.RecoveryReset)}); got != tc.want {
+			evaluate := func(recovery gpu.RecoveryAction) bool { return isFault(xid, recovery, &config.Health{}) }
+			if got := (outcomes{evaluate(gpu.RecoveryUnknown), evaluate(gpu.RecoveryNone), evaluate(gpu.RecoveryReset)}); got != tc.want {
 				t.Errorf("XID %d (%s) is a fault: %+v, want %+v", xid, action, got, tc.want)
 			}
 		}

@@ -32,15 +32,15 @@ const (
 func (t *Tracker) refreshClaims(ctx context.Context) (unanswered error) {
 	objects, _ := t.opts.APIPods(ctx)
 	active := activePods(objects)
-	maps.DeleteFunc(t.asked, func(uid types.UID, _ string) bool { return active[uid] == nil })
+	maps.DeleteFunc(t.queriedVersions, func(uid types.UID, _ string) bool { return active[uid] == nil })
 
-	for _, object := range t.inDoubt(active) {
+	for _, object := range t.podsToQuery(active) {
 		claims, found, err := t.getClaims(ctx, types.NamespacedName{Namespace: object.Namespace, Name: object.Name})
 		if err != nil {
 			return fmt.Errorf("ask the kubelet about pod %s/%s: %w", object.Namespace, object.Name, err)
 		}
 		if t.setClaims(object.UID, claims, found) {
-			t.asked[object.UID] = object.ResourceVersion
+			t.queriedVersions[object.UID] = object.ResourceVersion
 		} else {
 			unanswered = fmt.Errorf("the kubelet has not heard of pod %s/%s yet", object.Namespace, object.Name)
 		}
@@ -48,9 +48,9 @@ func (t *Tracker) refreshClaims(ctx context.Context) (unanswered error) {
 	return unanswered
 }
 
-// inDoubt lists the pods to ask about. A pod gets no claim without a change of its
+// podsToQuery lists the pods to ask about. A pod gets no claim without a change of its
 // status, and loses none while it runs.
-func (t *Tracker) inDoubt(active map[types.UID]*corev1.Pod) []*corev1.Pod {
+func (t *Tracker) podsToQuery(active map[types.UID]*corev1.Pod) []*corev1.Pod {
 	t.mutex.Lock()
 	defer t.mutex.Unlock()
 	running := t.processes()
@@ -59,7 +59,7 @@ func (t *Tracker) inDoubt(active map[types.UID]*corev1.Pod) []*corev1.Pod {
 		if len(object.Spec.ResourceClaims) == 0 && object.Status.ExtendedResourceClaimStatus == nil {
 			continue
 		}
-		if t.asked[uid] != object.ResourceVersion || len(t.pods[uid].Claims) > 0 && !running.podRuns(uid) {
+		if t.queriedVersions[uid] != object.ResourceVersion || len(t.pods[uid].Claims) > 0 && !running.podRuns(uid) {
 			objects = append(objects, object)
 		}
 	}

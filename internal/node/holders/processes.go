@@ -51,7 +51,7 @@ func podOf(cgroups string) types.UID {
 
 // containerOf names the container that the processes of one cgroup belong to. A
 // process that is exiting no longer tells, though it may still have its GPU open.
-func (root procFS) containerOf(pids []int) (pod types.UID, name string, told bool) {
+func (root procFS) containerOf(pids []int) (pod types.UID, name string, readable bool) {
 	for _, pid := range pids {
 		mounts, err := root.read(pid, "mountinfo")
 		if err != nil {
@@ -110,26 +110,26 @@ func (root procFS) scan() map[types.UID][]cgroup {
 // processes answers questions about one moment, with at most one scan.
 type processes struct {
 	root procFS
-	// witnesses has a cgroup of each pod as of the last scan. While its first
+	// knownCgroups has a cgroup of each pod as of the last scan. While its first
 	// process lives, no scan is needed to know that the pod runs.
-	witnesses map[types.UID]cgroup
-	scanned   map[types.UID][]cgroup
+	knownCgroups map[types.UID]cgroup
+	scanned      map[types.UID][]cgroup
 }
 
 func (p *processes) of(pod types.UID) []cgroup {
 	if p.scanned == nil {
 		p.scanned = p.root.scan()
-		clear(p.witnesses)
+		clear(p.knownCgroups)
 		for uid, groups := range p.scanned {
-			p.witnesses[uid] = groups[0]
+			p.knownCgroups[uid] = groups[0]
 		}
 	}
 	return p.scanned[pod]
 }
 
 func (p *processes) podRuns(pod types.UID) bool {
-	if witness, ok := p.witnesses[pod]; ok {
-		if paths, _ := p.root.read(witness.pids[0], "cgroup"); paths == witness.paths {
+	if known, ok := p.knownCgroups[pod]; ok {
+		if paths, _ := p.root.read(known.pids[0], "cgroup"); paths == known.paths {
 			return true
 		}
 	}
@@ -139,7 +139,7 @@ func (p *processes) podRuns(pod types.UID) bool {
 // containerRuns errs towards yes.
 func (p *processes) containerRuns(pod types.UID, container string) bool {
 	return slices.ContainsFunc(p.of(pod), func(c cgroup) bool {
-		_, name, told := p.root.containerOf(c.pids)
-		return name == container || !told
+		_, name, readable := p.root.containerOf(c.pids)
+		return name == container || !readable
 	})
 }

@@ -30,8 +30,8 @@ func TestFindsAPodsProcesses(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			node := fakenode.New(t, t.TempDir())
 			end := node.Spawn(tc.cgroups, fakenode.Mounts(tc.pod, "main"))
-			witnesses := map[types.UID]cgroup{}
-			now := func() *processes { return &processes{root: procFS(node.ProcRoot), witnesses: witnesses} }
+			knownCgroups := map[types.UID]cgroup{}
+			now := func() *processes { return &processes{root: procFS(node.ProcRoot), knownCgroups: knownCgroups} }
 			if p := now(); !p.podRuns(tc.pod) || !p.containerRuns(tc.pod, "main") {
 				t.Error("the container was not found")
 			}
@@ -55,7 +55,7 @@ func TestProcessesThatAreEnding(t *testing.T) {
 		t.Fatal(err)
 	}
 	node.Spawn("0::/kubepods/pod"+string(zombie)+"/id (deleted)\n", "")
-	p := &processes{root: procFS(node.ProcRoot), witnesses: map[types.UID]cgroup{}}
+	p := &processes{root: procFS(node.ProcRoot), knownCgroups: map[types.UID]cgroup{}}
 	if !p.containerRuns(exiting, "main") {
 		t.Error("a container that hangs while exiting does not count")
 	}

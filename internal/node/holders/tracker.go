@@ -44,22 +44,22 @@ type stored struct {
 type Tracker struct {
 	opts    Options
 	limiter flowcontrol.RateLimiter
-	// asked has the resource version at which the kubelet last answered for each
+	// queriedVersions has the resource version at which the kubelet last answered for each
 	// pod with claims. It and lastPurge belong to the goroutine that calls Refresh.
-	asked     map[types.UID]string
-	lastPurge time.Time
+	queriedVersions map[types.UID]string
+	lastPurge       time.Time
 
-	mutex      sync.Mutex
-	checkpoint checkpoint
-	pods       map[types.UID]Pod
-	witnesses  map[types.UID]cgroup
+	mutex        sync.Mutex
+	checkpoint   checkpoint
+	pods         map[types.UID]Pod
+	knownCgroups map[types.UID]cgroup
 	// ended has the pods that are gone but still in the checkpoint, so that they
 	// do not cost a scan at every look.
 	ended sets.Set[types.UID]
 	// saved is what the record holds, and nil if there is none.
 	saved *stored
-	// remembers is set if a record was found, or the API server has answered.
-	remembers bool
+	// initialized is set if a record was found, or the API server has answered.
+	initialized bool
 	// recordErr is a failure to read or write a record that Refresh has yet to report.
 	recordErr error
 	readOnly  bool
@@ -68,13 +68,13 @@ type Tracker struct {
 // NewTracker reads the records of both agents, so that one can stand in for the other.
 func NewTracker(opts Options) *Tracker {
 	t := &Tracker{
-		opts:       opts,
-		limiter:    flowcontrol.NewTokenBucketRateLimiter(kubeletQPS, kubeletBurst),
-		asked:      map[types.UID]string{},
-		checkpoint: checkpoint{path: filepath.Join(opts.KubeletRoot, CheckpointFile)},
-		pods:       map[types.UID]Pod{},
-		witnesses:  map[types.UID]cgroup{},
-		ended:      sets.New[types.UID](),
+		opts:            opts,
+		limiter:         flowcontrol.NewTokenBucketRateLimiter(kubeletQPS, kubeletBurst),
+		queriedVersions: map[types.UID]string{},
+		checkpoint:      checkpoint{path: filepath.Join(opts.KubeletRoot, CheckpointFile)},
+		pods:            map[types.UID]Pod{},
+		knownCgroups:    map[types.UID]cgroup{},
+		ended:           sets.New[types.UID](),
 	}
 	t.load(owner.Other(opts.Mode))
 	t.load(opts.Mode)
@@ -85,7 +85,7 @@ func (t *Tracker) load(mode v1alpha1.Mode) {
 	found, err := t.file(mode).Load()
 	t.saved, t.recordErr = found, errors.Join(t.recordErr, err)
 	if found != nil {
-		t.remembers = true
+		t.initialized = true
 		for _, pod := range found.Pods {
 			t.pods[pod.UID] = pod
 		}
@@ -133,7 +133,7 @@ func (t *Tracker) Refresh(ctx context.Context) Snapshot {
 	if !t.readOnly {
 		snapshot.RecordErr, t.recordErr = t.recordErr, nil
 	}
-	if !t.remembers {
+	if !t.initialized {
 		snapshot.ClaimsErr = errors.New("the API server has not answered")
 	}
 	return snapshot
@@ -174,7 +174,7 @@ func (t *Tracker) update(ctx context.Context) ([]Pod, error) {
 	err := t.checkpoint.read()
 	objects, known := t.opts.APIPods(ctx)
 	active := activePods(objects)
-	t.remembers = t.remembers || known
+	t.initialized = t.initialized || known
 
 	maps.DeleteFunc(t.ended, func(uid types.UID, _ sets.Empty) bool {
 		return t.checkpoint.devices[uid] == nil || active[uid] != nil
@@ -210,7 +210,7 @@ func (t *Tracker) update(ctx context.Context) ([]Pod, error) {
 func (t *Tracker) save(pods []Pod) {
 	current := &stored{Pods: pods}
 	// An empty record would vouch for what has never been heard.
-	if t.readOnly || reflect.DeepEqual(current, t.saved) || len(pods) == 0 && !t.remembers {
+	if t.readOnly || reflect.DeepEqual(current, t.saved) || len(pods) == 0 && !t.initialized {
 		return
 	}
 	if err := t.file(t.opts.Mode).Save(current); err != nil {
@@ -221,7 +221,7 @@ func (t *Tracker) save(pods []Pod) {
 }
 
 func (t *Tracker) processes() *processes {
-	return &processes{root: procFS(t.opts.ProcRoot), witnesses: t.witnesses}
+	return &processes{root: procFS(t.opts.ProcRoot), knownCgroups: t.knownCgroups}
 }
 
 // AnyRuns reports whether the node has a process of a container that was given

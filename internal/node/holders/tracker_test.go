@@ -166,8 +166,8 @@ func TestClaims(t *testing.T) {
 	if err := n.want("train").ClaimsErr; err != nil {
 		t.Error(err)
 	}
-	asked := n.gets
-	if n.want("train"); n.gets != asked {
+	gets := n.gets
+	if n.want("train"); n.gets != gets {
 		t.Error("the kubelet was asked again, though nothing had changed")
 	}
 

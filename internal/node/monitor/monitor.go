@@ -31,13 +31,13 @@ const stuckAfter = 5 * time.Minute
 // Monitor holds what the agent's last pass found. It is safe for concurrent use.
 type Monitor struct {
 	clock    clock.PassiveClock
-	last     atomic.Pointer[pass]
+	last     atomic.Pointer[result]
 	registry *prometheus.Registry
 	duration *prometheus.HistogramVec
 	failures *prometheus.CounterVec
 }
 
-type pass struct {
+type result struct {
 	at    time.Time
 	ready metav1.Condition
 	// status is nil if the agent does not own the node.
@@ -66,7 +66,7 @@ func New(mode v1alpha1.Mode, clock clock.PassiveClock) *Monitor {
 
 // Set records a pass. The status must not change afterwards.
 func (m *Monitor) Set(ready metav1.Condition, status *v1alpha1.GPUNodeStatus) {
-	m.last.Store(&pass{at: m.clock.Now(), ready: ready, status: status})
+	m.last.Store(&result{at: m.clock.Now(), ready: ready, status: status})
 }
 
 // Ready returns what was last set.

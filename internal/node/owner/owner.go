@@ -44,15 +44,15 @@ func Other(mode v1alpha1.Mode) v1alpha1.Mode {
 type Facts struct {
 	// Label is the mode that the node's label asks for, and empty when unknown.
 	Label v1alpha1.Mode
-	// OursHeld is set if pods are known to hold GPUs through this agent's API.
-	OursHeld bool
-	// TheirsFree is set if no pod can be holding one through the other's.
-	TheirsFree bool
-	Now        time.Time
+	// OwnModeInUse is set if pods are known to hold GPUs through this agent's API.
+	OwnModeInUse bool
+	// OtherModeIdle is set if no pod can be holding one through the other's.
+	OtherModeIdle bool
+	Now           time.Time
 }
 
-// Claimant is one agent's access to the record.
-type Claimant struct {
+// Candidate is one agent's access to the record.
+type Candidate struct {
 	mode        v1alpha1.Mode
 	dir         string
 	file        record.File[Record]
@@ -61,21 +61,21 @@ type Claimant struct {
 }
 
 // New returns a claimant, which counts as running until it is closed.
-func New(stateDir string, mode v1alpha1.Mode) (*Claimant, error) {
-	c := &Claimant{mode: mode, dir: stateDir, file: record.File[Record]{Path: filepath.Join(stateDir, "owner.json"), Version: 1}}
+func New(stateDir string, mode v1alpha1.Mode) (*Candidate, error) {
+	c := &Candidate{mode: mode, dir: stateDir, file: record.File[Record]{Path: filepath.Join(stateDir, "owner.json"), Version: 1}}
 	c.running = c.runningLock(mode)
 	// The lock is shared, as a rolling update runs two instances.
 	return c, c.running.RLock()
 }
 
 // Close leaves the record as it is.
-func (c *Claimant) Close() error {
+func (c *Candidate) Close() error {
 	return c.running.Close()
 }
 
-// Claim takes the node if that is right and safe, and returns the record that
+// Acquire takes the node if that is right and safe, and returns the record that
 // holds. That is so even with an error.
-func (c *Claimant) Claim(facts Facts) (Record, error) {
+func (c *Candidate) Acquire(facts Facts) (Record, error) {
 	return c.update(func(r Record) Record {
 		wanted := cmp.Or(facts.Label, r.Wanted())
 		mine := Record{Owner: c.mode}
@@ -86,9 +86,9 @@ func (c *Claimant) Claim(facts Facts) (Record, error) {
 		switch {
 		case r.Owner == c.mode:
 			return mine
-		case wanted == c.mode && facts.TheirsFree && (r.Owner == "" || abandoned):
+		case wanted == c.mode && facts.OtherModeIdle && (r.Owner == "" || abandoned):
 			return mine
-		case wanted != c.mode && facts.OursHeld && r.Owner == "":
+		case wanted != c.mode && facts.OwnModeInUse && r.Owner == "":
 			// The record was lost, or NVIDIA's agent came before: see the pods out.
 			return mine
 		}
@@ -97,7 +97,7 @@ func (c *Claimant) Claim(facts Facts) (Record, error) {
 }
 
 // Release gives up a node that should go to the other agent.
-func (c *Claimant) Release(next v1alpha1.Mode) error {
+func (c *Candidate) Release(next v1alpha1.Mode) error {
 	_, err := c.update(func(r Record) Record {
 		if r.Owner == c.mode {
 			return Record{Next: next}
@@ -107,7 +107,7 @@ func (c *Claimant) Release(next v1alpha1.Mode) error {
 	return err
 }
 
-func (c *Claimant) update(change func(Record) Record) (Record, error) {
+func (c *Candidate) update(change func(Record) Record) (Record, error) {
 	lock := flock.New(filepath.Join(c.dir, "owner.lock"))
 	if err := lock.Lock(); err != nil {
 		return Record{}, err
@@ -130,7 +130,7 @@ func (c *Claimant) update(change func(Record) Record) (Record, error) {
 	return changed, errors.Join(loadErr, err)
 }
 
-func (c *Claimant) abandoned(r Record, now time.Time) bool {
+func (c *Candidate) abandoned(r Record, now time.Time) bool {
 	other := Other(c.mode)
 	lock := c.runningLock(other)
 	defer lock.Close()
@@ -144,6 +144,6 @@ func (c *Claimant) abandoned(r Record, now time.Time) bool {
 	return now.Sub(c.absentSince) >= abandonedAfter
 }
 
-func (c *Claimant) runningLock(mode v1alpha1.Mode) *flock.Flock {
+func (c *Candidate) runningLock(mode v1alpha1.Mode) *flock.Flock {
 	return flock.New(filepath.Join(c.dir, string(mode)+".running"))
 }

@@ -17,7 +17,7 @@ const (
 	dra    = v1alpha1.ModeDRA
 )
 
-func newClaimant(t *testing.T, dir string, mode v1alpha1.Mode) *Claimant {
+func newClaimant(t *testing.T, dir string, mode v1alpha1.Mode) *Candidate {
 	t.Helper()
 	c, err := New(dir, mode)
 	if err != nil {
@@ -27,9 +27,9 @@ func newClaimant(t *testing.T, dir string, mode v1alpha1.Mode) *Claimant {
 	return c
 }
 
-func claim(t *testing.T, c *Claimant, facts Facts, want Record) {
+func claim(t *testing.T, c *Candidate, facts Facts, want Record) {
 	t.Helper()
-	if got, err := c.Claim(facts); err != nil || got != want {
+	if got, err := c.Acquire(facts); err != nil || got != want {
 		t.Fatalf("%s with %+v: got %+v and %v, want %+v", c.mode, facts, got, err, want)
 	}
 }
@@ -37,10 +37,10 @@ func claim(t *testing.T, c *Claimant, facts Facts, want Record) {
 func TestHandoverWithTheAPIServerAway(t *testing.T) {
 	dir := t.TempDir()
 	p, d := newClaimant(t, dir, plugin), newClaimant(t, dir, dra)
-	free := Facts{TheirsFree: true}
+	free := Facts{OtherModeIdle: true}
 	claim(t, d, free, Record{})
 	claim(t, p, free, Record{Owner: plugin})
-	claim(t, d, Facts{Label: dra, TheirsFree: true}, Record{Owner: plugin})
+	claim(t, d, Facts{Label: dra, OtherModeIdle: true}, Record{Owner: plugin})
 	claim(t, p, Facts{Label: dra}, Record{Owner: plugin, Next: dra})
 
 	claim(t, newClaimant(t, dir, plugin), free, Record{Owner: plugin, Next: dra})
@@ -58,9 +58,9 @@ func TestAnUninstalledOwnerLosesTheNode(t *testing.T) {
 	p, d := newClaimant(t, dir, plugin), newClaimant(t, dir, dra)
 	later := func(free bool) Facts {
 		now = now.Add(abandonedAfter)
-		return Facts{Label: dra, TheirsFree: free, Now: now}
+		return Facts{Label: dra, OtherModeIdle: free, Now: now}
 	}
-	claim(t, p, Facts{TheirsFree: true}, Record{Owner: plugin})
+	claim(t, p, Facts{OtherModeIdle: true}, Record{Owner: plugin})
 	claim(t, d, later(true), Record{Owner: plugin})
 	claim(t, d, later(true), Record{Owner: plugin})
 	if err := p.Close(); err != nil {
@@ -77,20 +77,20 @@ func TestADamagedRecordGoesToTheAgentWithPods(t *testing.T) {
 	if err := os.WriteFile(p.file.Path, []byte("{"), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	if got, err := p.Claim(Facts{Label: plugin}); !errors.Is(err, record.ErrDamaged) || got.Owner != "" {
+	if got, err := p.Acquire(Facts{Label: plugin}); !errors.Is(err, record.ErrDamaged) || got.Owner != "" {
 		t.Fatalf("got %+v and %v, want no owner and ErrDamaged", got, err)
 	}
-	claim(t, d, Facts{Label: plugin, OursHeld: true}, Record{Owner: dra, Next: plugin})
+	claim(t, d, Facts{Label: plugin, OwnModeInUse: true}, Record{Owner: dra, Next: plugin})
 }
 
 // Each agent may have heard of any label, or of none.
 func TestOnlyAReleaseChangesARunningOwner(t *testing.T) {
 	random, dir := rand.New(rand.NewPCG(1, 2)), t.TempDir()
-	agents := []*Claimant{newClaimant(t, dir, plugin), newClaimant(t, dir, dra)}
+	agents := []*Candidate{newClaimant(t, dir, plugin), newClaimant(t, dir, dra)}
 	var owner v1alpha1.Mode
 	for range 300 {
 		c := agents[random.IntN(2)]
-		got, err := c.Claim(Facts{Label: []v1alpha1.Mode{"", plugin, dra}[random.IntN(3)], OursHeld: random.IntN(2) == 0, TheirsFree: random.IntN(2) == 0})
+		got, err := c.Acquire(Facts{Label: []v1alpha1.Mode{"", plugin, dra}[random.IntN(3)], OwnModeInUse: random.IntN(2) == 0, OtherModeIdle: random.IntN(2) == 0})
 		if err != nil || owner != "" && got.Owner != owner {
 			t.Fatalf("got %+v and %v while %s owned the node", got, err, owner)
 		}

@@ -17,17 +17,17 @@ import (
 // the plugin registers again at once, from what it last offered, and does not wait
 // for a pass, which may be waiting for NVML.
 const (
-	// rejoinInterval lets the kubelet finish with a closed stream, or begin to listen.
-	rejoinInterval = 10 * time.Millisecond
-	// rejoinPatience is how long a new kubelet is tried. The passes try on after that.
-	rejoinPatience = time.Second
+	// reregisterInterval lets the kubelet finish with a closed stream, or begin to listen.
+	reregisterInterval = 10 * time.Millisecond
+	// reregisterTimeout is how long a new kubelet is tried. The passes try on after that.
+	reregisterTimeout = time.Second
 	// A kubelet that keeps hanging up is answered only so often.
-	rejoinQPS, rejoinBurst = 1, 5
+	reregisterQPS, reregisterBurst = 1, 5
 )
 
-func (s *endpointSet) hungUp() {
+func (s *endpointSet) disconnected() {
 	select {
-	case s.hangUps <- struct{}{}:
+	case s.disconnects <- struct{}{}:
 	default:
 	}
 }
@@ -41,7 +41,7 @@ func (s *endpointSet) watchKubelet(ctx context.Context) bool {
 	} else {
 		klog.FromContext(ctx).Error(err, "Cannot watch the kubelet's socket; polling will find a new one")
 	}
-	go s.follow(ctx, events)
+	go s.handleKubeletEvents(ctx, events)
 	return err == nil
 }
 
@@ -66,17 +66,17 @@ func watchFolder(ctx context.Context, dir string) (*fsnotify.Watcher, error) {
 	return watcher, nil
 }
 
-func (s *endpointSet) follow(ctx context.Context, events <-chan fsnotify.Event) {
-	limiter := flowcontrol.NewTokenBucketRateLimiterWithClock(rejoinQPS, rejoinBurst, s.clock)
+func (s *endpointSet) handleKubeletEvents(ctx context.Context, events <-chan fsnotify.Event) {
+	limiter := flowcontrol.NewTokenBucketRateLimiterWithClock(reregisterQPS, reregisterBurst, s.clock)
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case <-s.hangUps:
+		case <-s.disconnects:
 			// A kubelet before 1.37 hangs up on us when an earlier endpoint of the resource closes.
 			if limiter.TryAccept() {
-				s.clock.Sleep(rejoinInterval)
-				s.rejoin(ctx)
+				s.clock.Sleep(reregisterInterval)
+				s.reregister(ctx)
 			}
 			s.wake()
 		case event := <-events:
@@ -93,15 +93,15 @@ func (s *endpointSet) socketAppeared(ctx context.Context, path string) {
 	s.mutex.Unlock()
 	if path == filepath.Clean(s.kubeletSocket) {
 		// The next pass reports a failure.
-		_ = wait.PollUntilContextTimeout(ctx, rejoinInterval, rejoinPatience, true, func(context.Context) (bool, error) {
-			return s.rejoin(ctx), nil
+		_ = wait.PollUntilContextTimeout(ctx, reregisterInterval, reregisterTimeout, true, func(context.Context) (bool, error) {
+			return s.reregister(ctx), nil
 		})
 		s.wake()
 	}
 }
 
-// rejoin mends the endpoints, and reports whether nothing is left to do.
-func (s *endpointSet) rejoin(ctx context.Context) bool {
+// reregister mends the endpoints, and reports whether nothing is left to do.
+func (s *endpointSet) reregister(ctx context.Context) bool {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
 	return s.suspended || s.reconcile(ctx) == nil

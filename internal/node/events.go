@@ -14,9 +14,9 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
-// notices turns what each pass finds into log lines and Events, once for each
+// events turns what each pass finds into log lines and Events, once for each
 // change.
-type notices struct {
+type eventReporter struct {
 	recorder record.EventRecorder
 	node     *corev1.ObjectReference
 	// gpuNodeUID is that of the GPUNode as last seen.
@@ -26,9 +26,9 @@ type notices struct {
 	warnings map[string]string
 	// state is the last reason for not serving, or what was done instead.
 	state string
-	// sick holds the reason for which each device is out, by UUID.
-	sick map[string]string
-	told map[podFault]bool
+	// faulted holds the reason for which each device is out, by UUID.
+	faulted  map[string]string
+	reported map[podFault]bool
 }
 
 // podFault is a pod that has been told of a device's fault.
@@ -37,40 +37,40 @@ type podFault struct {
 	device, reason string
 }
 
-func newNotices(recorder record.EventRecorder, node *corev1.ObjectReference) *notices {
-	return &notices{recorder: recorder, node: node, warnings: map[string]string{}}
+func newEventReporter(recorder record.EventRecorder, node *corev1.ObjectReference) *eventReporter {
+	return &eventReporter{recorder: recorder, node: node, warnings: map[string]string{}}
 }
 
 // warn reports an error that is new for its reason. Nil says that it is over.
-func (n *notices) warn(ctx context.Context, reason string, err error) {
+func (e *eventReporter) warn(ctx context.Context, reason string, err error) {
 	if err == nil {
-		delete(n.warnings, reason)
+		delete(e.warnings, reason)
 		return
 	}
-	if message := truncate(err.Error()); n.warnings[reason] != message {
-		n.warnings[reason] = message
+	if message := truncate(err.Error()); e.warnings[reason] != message {
+		e.warnings[reason] = message
 		klog.FromContext(ctx).Error(err, "Carrying on", "reason", reason)
-		n.recorder.Event(n.node, corev1.EventTypeWarning, reason, message)
+		e.recorder.Event(e.node, corev1.EventTypeWarning, reason, message)
 	}
 }
 
 // unknownGPUs reports UUIDs in the GPUNode's spec that are not the node's.
-func (n *notices) unknownGPUs(ctx context.Context, uuids []string) {
+func (e *eventReporter) unknownGPUs(ctx context.Context, uuids []string) {
 	const reason = "UnknownGPU"
 	if len(uuids) == 0 {
-		n.warn(ctx, reason, nil)
+		e.warn(ctx, reason, nil)
 		return
 	}
-	before := n.warnings[reason]
-	n.warn(ctx, reason, fmt.Errorf("the GPUNode's spec.gpus names GPUs that node %s does not have, to no effect: %q", n.node.Name, uuids))
-	if message := n.warnings[reason]; message != before {
-		gpuNode := &corev1.ObjectReference{APIVersion: v1alpha1.GroupVersion.String(), Kind: "GPUNode", Name: n.node.Name, UID: n.gpuNodeUID}
-		n.recorder.Event(gpuNode, corev1.EventTypeWarning, reason, message)
+	before := e.warnings[reason]
+	e.warn(ctx, reason, fmt.Errorf("the GPUNode's spec.gpus names GPUs that node %s does not have, to no effect: %q", e.node.Name, uuids))
+	if message := e.warnings[reason]; message != before {
+		gpuNode := &corev1.ObjectReference{APIVersion: v1alpha1.GroupVersion.String(), Kind: "GPUNode", Name: e.node.Name, UID: e.gpuNodeUID}
+		e.recorder.Event(gpuNode, corev1.EventTypeWarning, reason, message)
 	}
 }
 
 // readiness reports a change between serving, standing by, and each problem.
-func (n *notices) readiness(ctx context.Context, problem *Problem, otherwise string, owner bool) {
+func (e *eventReporter) readiness(ctx context.Context, problem *Problem, otherwise string, owner bool) {
 	state, kind, message := "StandingBy", corev1.EventTypeNormal, otherwise
 	switch {
 	case problem != nil:
@@ -78,20 +78,20 @@ func (n *notices) readiness(ctx context.Context, problem *Problem, otherwise str
 	case owner:
 		state = v1alpha1.ReasonServing
 	}
-	if state == n.state {
+	if state == e.state {
 		return
 	}
-	n.state = state
+	e.state = state
 	klog.FromContext(ctx).Info("State changed", "state", state, "message", message)
 	// A bad config has its own Event, and most nodes have an agent standing by.
 	if state != "StandingBy" && state != v1alpha1.ReasonInvalidConfig {
-		n.recorder.Event(n.node, kind, state, message)
+		e.recorder.Event(e.node, kind, state, message)
 	}
 }
 
 // faults reports devices that left or returned, to the node and to their pods.
-func (n *notices) faults(ctx context.Context, status *v1alpha1.GPUNodeStatus) {
-	sick, told := map[string]string{}, map[podFault]bool{}
+func (e *eventReporter) faults(ctx context.Context, status *v1alpha1.GPUNodeStatus) {
+	faulted, reported := map[string]string{}, map[podFault]bool{}
 	for i := range status.GPUs {
 		g := &status.GPUs[i]
 		for j, device := range schema.Devices(g) {
@@ -101,31 +101,31 @@ func (n *notices) faults(ctx context.Context, status *v1alpha1.GPUNodeStatus) {
 			}
 			switch fault := device.Fault; {
 			case j > 0 && g.Fault != nil: // The GPU speaks for its slices.
-			case fault == nil && n.sick[device.UUID] != "":
-				n.toNode(ctx, corev1.EventTypeNormal, "GPURecovered", name+" is offered again")
+			case fault == nil && e.faulted[device.UUID] != "":
+				e.nodeEvent(ctx, corev1.EventTypeNormal, "GPURecovered", name+" is offered again")
 			case fault == nil:
 			case fault.Reason == v1alpha1.FaultDriverUnavailable:
 				// Readiness has said so once, for all GPUs.
-				sick[device.UUID] = n.sick[device.UUID]
+				faulted[device.UUID] = e.faulted[device.UUID]
 			default:
-				sick[device.UUID] = fault.Reason
+				faulted[device.UUID] = fault.Reason
 				holders := device.Holders
 				if j == 0 {
 					holders = allHolders(g)
 				}
-				n.withdrawn(ctx, name, device, holders, told)
+				e.withdrawn(ctx, name, device, holders, reported)
 			}
 		}
 	}
-	n.sick, n.told = sick, told
+	e.faulted, e.reported = faulted, reported
 }
 
-func (n *notices) withdrawn(ctx context.Context, name string, device *v1alpha1.DeviceStatus, holders []v1alpha1.Holder, told map[podFault]bool) {
+func (e *eventReporter) withdrawn(ctx context.Context, name string, device *v1alpha1.DeviceStatus, holders []v1alpha1.Holder, reported map[podFault]bool) {
 	fault := device.Fault
 	message := fmt.Sprintf("%s is withdrawn: %s: %s", name, fault.Reason, fault.Message)
 	if fault.Reason == v1alpha1.FaultCordoned || v1alpha1.IsWithheld(fault.Reason) {
-		if n.sick[device.UUID] != fault.Reason {
-			n.toNode(ctx, corev1.EventTypeNormal, "GPUWithheld", message)
+		if e.faulted[device.UUID] != fault.Reason {
+			e.nodeEvent(ctx, corev1.EventTypeNormal, "GPUWithheld", message)
 		}
 		return
 	}
@@ -134,23 +134,23 @@ func (n *notices) withdrawn(ctx context.Context, name string, device *v1alpha1.D
 		pods = append(pods, holder.Namespace+"/"+holder.Name)
 		key := podFault{pod: holder.UID, device: device.UUID, reason: fault.Reason}
 		// Without its UID, an Event would not show under the pod.
-		if holder.UID != "" && !n.told[key] && !told[key] {
+		if holder.UID != "" && !e.reported[key] && !reported[key] {
 			pod := &corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: holder.Namespace, Name: holder.Name, UID: holder.UID}
-			n.recorder.Event(pod, corev1.EventTypeWarning, "GPUUnhealthy", fmt.Sprintf("On node %s, this pod's %s", n.node.Name, message))
+			e.recorder.Event(pod, corev1.EventTypeWarning, "GPUUnhealthy", fmt.Sprintf("On node %s, this pod's %s", e.node.Name, message))
 		}
-		told[key] = true
+		reported[key] = true
 	}
-	if n.sick[device.UUID] != fault.Reason {
+	if e.faulted[device.UUID] != fault.Reason {
 		if len(pods) > 0 {
 			message += "; affected pods: " + summarize(pods)
 		}
-		n.toNode(ctx, corev1.EventTypeWarning, "GPUUnhealthy", message)
+		e.nodeEvent(ctx, corev1.EventTypeWarning, "GPUUnhealthy", message)
 	}
 }
 
-func (n *notices) toNode(ctx context.Context, kind, reason, message string) {
+func (e *eventReporter) nodeEvent(ctx context.Context, kind, reason, message string) {
 	klog.FromContext(ctx).Info("Health changed", "reason", reason, "message", message)
-	n.recorder.Event(n.node, kind, reason, message)
+	e.recorder.Event(e.node, kind, reason, message)
 }
 
 func allHolders(g *v1alpha1.GPUStatus) []v1alpha1.Holder {

@@ -8,29 +8,29 @@ import (
 	"github.com/gpupack/gpupack/internal/node/holders"
 )
 
-// warnOfRepeats gives an Event to each pod that has got several time-sliced replicas of
+// warnOfDuplicates gives an Event to each pod that has got several time-sliced replicas of
 // one device for a container. Its author is likely to expect as many GPUs as replicas.
-func (p *plugin) warnOfRepeats(pods []holders.Pod) {
+func (p *plugin) warnOfDuplicates(pods []holders.Pod) {
 	warned := sets.New[types.UID]()
 	for _, pod := range pods {
-		first, replicas, devices := firstRepeat(pod.Devices)
+		first, replicas, devices := firstDuplicate(pod.Devices)
 		if replicas == 0 || pod.ObjectUID == "" {
 			continue
 		}
 		warned.Insert(pod.ObjectUID)
-		if !p.warnedOfRepeats.Has(pod.ObjectUID) {
+		if !p.warnedOfDuplicates.Has(pod.ObjectUID) {
 			subject := &corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.ObjectUID}
 			p.env.Events.Eventf(subject, corev1.EventTypeWarning, "ReplicasOfOneGPU",
 				"Container %s asked for %d of %s and sees only %d: node %s time-slices its GPUs, and had no free replica of another one",
 				first.Container, replicas, first.Resource, devices, p.env.NodeName)
 		}
 	}
-	p.warnedOfRepeats = warned
+	p.warnedOfDuplicates = warned
 }
 
-// firstRepeat finds a container that has fewer devices of a resource than replicas, and
+// firstDuplicate finds a container that has fewer devices of a resource than replicas, and
 // counts both. The counts are zero if there is none.
-func firstRepeat(held []holders.Device) (first holders.Device, replicas, devices int) {
+func firstDuplicate(held []holders.Device) (first holders.Device, replicas, devices int) {
 	uuids, counts := map[holders.Device]sets.Set[string]{}, map[holders.Device]int{}
 	limitOf := func(d holders.Device) holders.Device {
 		return holders.Device{Container: d.Container, Resource: d.Resource}

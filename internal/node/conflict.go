@@ -14,12 +14,12 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
-// rivalGrace covers the moment in which NVIDIA's agent restarts its servers, as
+// conflictGracePeriod covers the moment in which NVIDIA's agent restarts its servers, as
 // it does for a new config or a new kubelet.
-const rivalGrace = 10 * time.Second
+const conflictGracePeriod = 10 * time.Second
 
-// rival is one of NVIDIA's agents.
-type rival struct {
+// nvidiaAgent is one of NVIDIA's agents.
+type nvidiaAgent struct {
 	name string
 	// dir, under the kubelet's root, and sockets say where it listens.
 	dir, sockets string
@@ -31,7 +31,7 @@ type rival struct {
 	mode v1alpha1.Mode
 }
 
-var rivals = []rival{
+var nvidiaAgents = []nvidiaAgent{
 	{
 		name: "device plugin",
 		// GKE's own plugin has the socket nvidiaGPU-*.sock, and the last container name.
@@ -51,52 +51,54 @@ var rivals = []rival{
 
 // find returns a sign of the agent. Its pod counts too, because after a reboot
 // or in a rollout that may take minutes to listen.
-func (r *rival) find(ctx context.Context, kubeletRoot string, pods []corev1.Pod) string {
-	if socket := liveSocket(ctx, filepath.Join(kubeletRoot, r.dir), r.sockets); socket != "" {
+func (n *nvidiaAgent) find(ctx context.Context, kubeletRoot string, pods []corev1.Pod) string {
+	if socket := liveSocket(ctx, filepath.Join(kubeletRoot, n.dir), n.sockets); socket != "" {
 		return "on " + socket
 	}
 	var names []string
 	for i := range pods {
-		if r.runsIn(&pods[i]) {
+		if n.runsIn(&pods[i]) {
 			names = append(names, "from pod "+pods[i].Namespace+"/"+pods[i].Name)
 		}
 	}
 	return summarize(names)
 }
 
-func (r *rival) runsIn(pod *corev1.Pod) bool {
+func (n *nvidiaAgent) runsIn(pod *corev1.Pod) bool {
 	return pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed &&
-		slices.ContainsFunc(pod.Spec.Containers, func(c corev1.Container) bool { return slices.Contains(r.containers, c.Name) }) &&
-		slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool { return v.HostPath != nil && filepath.Base(v.HostPath.Path) == r.registry })
+		slices.ContainsFunc(pod.Spec.Containers, func(c corev1.Container) bool { return slices.Contains(n.containers, c.Name) }) &&
+		slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool { return v.HostPath != nil && filepath.Base(v.HostPath.Path) == n.registry })
 }
 
-// rivalWatch tells whether one of NVIDIA's agents serves the node.
-type rivalWatch struct {
+// conflictDetector tells whether one of NVIDIA's agents serves the node.
+type conflictDetector struct {
 	kubeletRoot string
 	mode        v1alpha1.Mode
 	last        *Problem
 	lastSeen    time.Time
-	// namesakeSeen is when one with our name last was among them.
-	namesakeSeen time.Time
+	// nameConflictSeen is when one with our name last was among them.
+	nameConflictSeen time.Time
 }
 
-// displaces reports whether the one that has our agent's names is there.
-func (w *rivalWatch) displaces(now time.Time) bool { return now.Sub(w.namesakeSeen) <= rivalGrace }
+// hasNameConflict reports whether the one that has our agent's names is there.
+func (d *conflictDetector) hasNameConflict(now time.Time) bool {
+	return now.Sub(d.nameConflictSeen) <= conflictGracePeriod
+}
 
-func (w *rivalWatch) check(ctx context.Context, pods []corev1.Pod, now time.Time) *Problem {
-	for _, r := range rivals {
-		if sign := r.find(ctx, w.kubeletRoot, pods); sign != "" {
-			w.lastSeen = now
-			w.last = &Problem{Reason: v1alpha1.ReasonNVIDIAAgentServing, Message: "standing back while NVIDIA's " + r.name + " serves this node, " + sign}
-			if r.mode == w.mode {
-				w.namesakeSeen = now
+func (d *conflictDetector) check(ctx context.Context, pods []corev1.Pod, now time.Time) *Problem {
+	for _, n := range nvidiaAgents {
+		if evidence := n.find(ctx, d.kubeletRoot, pods); evidence != "" {
+			d.lastSeen = now
+			d.last = &Problem{Reason: v1alpha1.ReasonNVIDIAAgentServing, Message: "standing back while NVIDIA's " + n.name + " serves this node, " + evidence}
+			if n.mode == d.mode {
+				d.nameConflictSeen = now
 			}
 		}
 	}
-	if now.Sub(w.lastSeen) > rivalGrace {
-		w.last = nil
+	if now.Sub(d.lastSeen) > conflictGracePeriod {
+		d.last = nil
 	}
-	return w.last
+	return d.last
 }
 
 // liveSocket returns a socket that is listened on. A killed agent leaves its

@@ -13,16 +13,16 @@ import (
 )
 
 const (
-	// noticePeriod is how long the GPUNode says that the node takes no pod before the
+	// withdrawalDelay is how long the GPUNode says that the node takes no pod before the
 	// kubelet is told. The kubelet fails for good a pod that was being bound meanwhile.
-	noticePeriod = 3 * time.Second
-	// admissionPatience is how much longer the kubelet is given to admit the pods that are
+	withdrawalDelay = 3 * time.Second
+	// admissionTimeout is how much longer the kubelet is given to admit the pods that are
 	// bound. Its watch can lag by that much after the API server's restart.
-	admissionPatience = time.Minute
+	admissionTimeout = time.Minute
 )
 
-// orders is all by which an operator can take devices off a node.
-type orders struct {
+// settings is all by which an operator can take devices off a node.
+type settings struct {
 	config *config.Config
 	spec   v1alpha1.GPUNodeSpec
 	// next is the agent that the node should go to, if that is not this one.
@@ -31,7 +31,7 @@ type orders struct {
 
 // withdrawal says why a change to the wanted orders may take away a device that a
 // scheduler has just counted on, or is nil if it cannot.
-func (o *orders) withdrawal(wanted *orders) *Problem {
+func (o *settings) withdrawal(wanted *settings) *Problem {
 	newlyCordoned := func(g v1alpha1.GPUSpec) bool {
 		return g.Cordoned && !slices.ContainsFunc(o.spec.GPUs, func(old v1alpha1.GPUSpec) bool {
 			return old.Cordoned && strings.EqualFold(old.UUID, g.UUID)
@@ -52,35 +52,35 @@ func (o *orders) withdrawal(wanted *orders) *Problem {
 	return nil
 }
 
-// orderBook puts orders in force, after a notice if they withdraw devices. The old
+// stagedSettings puts orders in force, after a notice if they withdraw devices. The old
 // ones hold whole meanwhile, so a GPUNode never shows a GPU as withdrawn that the
 // kubelet can still hand out. Faults do not come this way, and so wait for nothing.
-type orderBook struct {
-	inForce orders
-	// notice is why the GPUNode is not ready until due, if that is so.
-	notice *Problem
-	due    time.Time
+type stagedSettings struct {
+	applied settings
+	// pending is why the GPUNode is not ready until due, if that is so.
+	pending *Problem
+	due     time.Time
 }
 
 // update takes the latest orders. Offering is whether a scheduler may be binding pods to the node,
 // and unadmitted whether the kubelet has yet to admit one that is bound.
-func (b *orderBook) update(wanted orders, offering bool, unadmitted func() bool, now time.Time) {
-	notice := b.inForce.withdrawal(&wanted)
-	if notice != nil && b.notice == nil && offering {
-		b.due = now.Add(noticePeriod)
+func (b *stagedSettings) update(wanted settings, offering bool, unadmitted func() bool, now time.Time) {
+	pending := b.applied.withdrawal(&wanted)
+	if pending != nil && b.pending == nil && offering {
+		b.due = now.Add(withdrawalDelay)
 	}
 	switch {
-	case notice != nil && now.Before(b.due):
-		b.notice = notice
-	case notice != nil && now.Before(b.due.Add(admissionPatience)) && unadmitted():
-		b.notice = &Problem{Reason: notice.Reason, Message: notice.Message + ", and for the kubelet to admit them"}
+	case pending != nil && now.Before(b.due):
+		b.pending = pending
+	case pending != nil && now.Before(b.due.Add(admissionTimeout)) && unadmitted():
+		b.pending = &Problem{Reason: pending.Reason, Message: pending.Message + ", and for the kubelet to admit them"}
 	default:
-		*b = orderBook{inForce: wanted}
+		*b = stagedSettings{applied: wanted}
 	}
 }
 
-// takeOrders brings the order book up to date.
-func (a *agent) takeOrders(ctx context.Context, next v1alpha1.Mode) {
+// updateSettings brings the order book up to date.
+func (a *agent) updateSettings(ctx context.Context, next v1alpha1.Mode) {
 	unadmitted := func() bool {
 		// A kubelet does not fail a pod for want of a DRA device.
 		if a.cluster == nil || a.mode != v1alpha1.ModeDevicePlugin {
@@ -92,20 +92,20 @@ func (a *agent) takeOrders(ctx context.Context, next v1alpha1.Mode) {
 		}
 		return found
 	}
-	a.orders.update(orders{config: a.configs.current, spec: a.instructions.current.Spec, next: next}, a.offering, unadmitted, a.clock.Now())
-	if left := a.orders.due.Sub(a.clock.Now()); a.orders.notice != nil && left > 0 {
+	a.settings.update(settings{config: a.configs.current, spec: a.instructions.current.Spec, next: next}, a.offering, unadmitted, a.clock.Now())
+	if left := a.settings.due.Sub(a.clock.Now()); a.settings.pending != nil && left > 0 {
 		a.clock.AfterFunc(left, a.wake)
 	}
 }
 
-// giveNotice tells schedulers that the process is ending, and waits while it goes on serving.
-func (a *agent) giveNotice(ctx context.Context) {
+// announceShutdown tells schedulers that the process is ending, and waits while it goes on serving.
+func (a *agent) announceShutdown(ctx context.Context) {
 	if a.cluster == nil || !a.cluster.PublishStopping() {
 		return
 	}
-	klog.FromContext(ctx).Info("Stopping, once the pods that are being bound have arrived", "wait", noticePeriod)
+	klog.FromContext(ctx).Info("Stopping, once the pods that are being bound have arrived", "wait", withdrawalDelay)
 	select {
 	case <-ctx.Done():
-	case <-a.clock.After(noticePeriod):
+	case <-a.clock.After(withdrawalDelay):
 	}
 }

@@ -7,35 +7,35 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// recall takes from the GPUNode what a lost record held and no poll can find
+// restore takes from the GPUNode what a lost record held and no poll can find
 // again. It errs towards sickness: a reset while the record was lost goes unseen.
-func (t *Tracker) recall(o *Observation) {
+func (t *Tracker) restore(o *Observation) {
 	for i := range o.Published {
 		g := &o.Published[i]
 		h := t.find(g.UUID)
 		if h == nil {
 			continue
 		}
-		if !h.recall(g.Fault, gpu.Placement{}) {
+		if !h.restore(g.Fault, gpu.Placement{}) {
 			for _, device := range g.MIGDevices {
-				h.recall(device.Fault, gpu.Placement{Start: int(device.Start), Size: int(device.Size)})
+				h.restore(device.Fault, gpu.Placement{Start: int(device.Start), Size: int(device.Size)})
 			}
 		}
 		if now, _ := o.Machine.Find(g.UUID); now.Vitals.NoPersistence && g.Fault != nil {
 			h.ECCRestarted = g.Fault.Reason == v1alpha1.FaultUncorrectableECC
 		}
-		if h.isSick() {
+		if h.isUnhealthy() {
 			h.ResetMark = o.ResetMark(g.UUID)
 		}
 	}
 }
 
-// unreadableAgain lists the faults that a poll may not find a second time.
-var unreadableAgain = []string{v1alpha1.FaultXID, v1alpha1.FaultRecurring, v1alpha1.FaultRowRemapFailed, v1alpha1.FaultSRAMThresholdExceeded}
+// restoredReasons lists the faults that a poll may not find a second time.
+var restoredReasons = []string{v1alpha1.FaultXID, v1alpha1.FaultRecurring, v1alpha1.FaultRowRemapFailed, v1alpha1.FaultSRAMThresholdExceeded}
 
-// recall reports whether the fault is of a kind that only the record keeps.
-func (h *history) recall(fault *v1alpha1.Fault, at gpu.Placement) bool {
-	if fault == nil || !slices.Contains(unreadableAgain, fault.Reason) {
+// restore reports whether the fault is of a kind that only the record keeps.
+func (h *history) restore(fault *v1alpha1.Fault, at gpu.Placement) bool {
+	if fault == nil || !slices.Contains(restoredReasons, fault.Reason) {
 		return false
 	}
 	if fault.XID == doubleBitError && !fault.Fatal {
