@@ -273,11 +273,6 @@ func (p *planner) placeInstances(o option, allowed func(int) bool) bool {
 	if len(o.parts) == 0 {
 		count = len(o.instances)
 	}
-	// A forecast is about whole and shared GPUs.
-	policy := allocator.BestFit
-	if p.Policy == allocator.Spread {
-		policy = allocator.Spread
-	}
 	for range count {
 		index := p.bestInstance(o, allowed)
 		if index < 0 {
@@ -285,7 +280,8 @@ func (p *planner) placeInstances(o option, allowed func(int) bool) bool {
 		}
 		d := &p.devices.pool.devices[index]
 		share := min(d.share, p.devices.uses[d.gpu].free)
-		if _, ok := p.place(policy, allocator.Request{GPUs: []int{1}, Share: max(share, 1), Exclude: ^allocator.SetOf(d.gpu)}); !ok {
+		request := allocator.Request{GPUs: []int{1}, Share: max(share, 1), MIG: true, Exclude: ^allocator.SetOf(d.gpu)}
+		if _, ok := p.place(p.Policy, request); !ok {
 			return false
 		}
 		p.parts++

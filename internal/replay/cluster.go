@@ -3,6 +3,7 @@ package replay
 import (
 	"cmp"
 	"encoding/binary"
+	"fmt"
 	"slices"
 
 	"github.com/gpupack/gpupack/pkg/allocator"
@@ -92,7 +93,7 @@ func (c *cluster) observe(r *allocator.Request) {
 }
 
 func (c *cluster) question(r *allocator.Request) int {
-	key := r.Key()
+	key := requestKey(r)
 	if c.questions[key] == 0 {
 		c.lastQuestion++
 		c.questions[key] = c.lastQuestion
@@ -136,7 +137,7 @@ func (c *cluster) choose(r *allocator.Request) Placement {
 
 // place gives a request its place, if it has one.
 func (c *cluster) place(r *allocator.Request) Placement {
-	key, p := r.Key(), Placement{Node: unplaced}
+	key, p := requestKey(r), Placement{Node: unplaced}
 	if !c.refused[key] {
 		p = c.choose(r)
 	}
@@ -182,6 +183,10 @@ func (c *cluster) enter(node int, free *allocator.Node) {
 	i, _ := slices.BinarySearch(s.nodes, node)
 	s.nodes = slices.Insert(s.nodes, i, node)
 	c.byNode[node] = s
+}
+
+func requestKey(r *allocator.Request) string {
+	return fmt.Sprint(r.CPU, r.Memory, r.GPUs, r.Share, r.Models)
 }
 
 func stateKey(n *allocator.Node) string {

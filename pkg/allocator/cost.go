@@ -38,7 +38,7 @@ func (c Cost) Compare(other Cost) int {
 	// cmp.Or would evaluate every field, and this runs for each node of each pod.
 	switch {
 	case c.placed != other.placed:
-		return falseFirst(c.placed)
+		return compareBools(c.placed, other.placed)
 	case c.linkShortfall != other.linkShortfall:
 		return cmp.Compare(c.linkShortfall, other.linkShortfall)
 	case c.waste != other.waste:
@@ -50,16 +50,19 @@ func (c Cost) Compare(other Cost) int {
 	case c.freeShare != other.freeShare:
 		return cmp.Compare(c.freeShare, other.freeShare)
 	case c.noNVLink != other.noNVLink:
-		return falseFirst(c.noNVLink)
+		return compareBools(c.noNVLink, other.noNVLink)
 	case c.strandsGPU != other.strandsGPU:
-		return falseFirst(c.strandsGPU)
+		return compareBools(c.strandsGPU, other.strandsGPU)
 	}
 	return cmp.Compare(c.cpuLeft, other.cpuLeft)
 }
 
-// falseFirst compares a flag with its opposite.
-func falseFirst(flag bool) int {
-	if flag {
+// compareBools orders false before true.
+func compareBools(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case a:
 		return 1
 	}
 	return -1
@@ -111,10 +114,14 @@ func spreadCost(n *Node, r *Request, gpus Set, slotsLeft int) Cost {
 	return Cost{load: -bounded(n.FreeShare()), leftOver: -bounded(n.leftOn(r, gpus) + slotsLeft)}
 }
 
-// lookaheadCost leaves ties to best fit.
-func lookaheadCost(n *Node, r *Request, gpus Set, f *Forecast) Cost {
+// lookaheadCost ranks by waste, and leaves ties to best fit.
+func lookaheadCost(n *Node, r *Request, gpus Set, slotsLeft int, f *Forecast) Cost {
 	const stepsPerThousandth, maxWaste = 16, 1 << 25
-	cost := bestFitCost(n, r, gpus, 0)
-	cost.waste, cost.leftOver = int64(min(max(f.cost(n, r, gpus)*stepsPerThousandth, -maxWaste), maxWaste)), 0
+	cost := bestFitCost(n, r, gpus, slotsLeft)
+	cost.waste = int64(min(max(f.addedWaste(n, r, gpus)*stepsPerThousandth, -maxWaste), maxWaste))
+	if !r.MIG {
+		// The waste has already priced what a share leaves of its GPU.
+		cost.leftOver = bounded(slotsLeft)
+	}
 	return cost
 }

@@ -23,15 +23,15 @@ func TestLookahead(t *testing.T) {
 		request Request
 		nodes   []*Node
 	}{
-		"keeps a gap that a common share fills": {
+		"keeps a fragment that a common share fills": {
 			slices.Concat(times(20, share(400)), times(1, share(300))), share(300),
 			[]*Node{nodeOf(400), nodeOf(700)},
 		},
-		"leaves the CPU that idle GPUs need": {
+		"leaves the CPU that free GPUs need": {
 			times(20, one(10)), one(30),
 			[]*Node{withCPU(wholeNode(2), 32), wholeNode(3)},
 		},
-		"leaves the CPU that a gap needs": {
+		"leaves the CPU that a fragment needs": {
 			times(20, Request{GPUs: []int{1}, Share: 500, CPU: 8000}), one(8),
 			[]*Node{withCPU(nodeOf(500, Whole), 10), nodeOf(500, Whole, Whole)},
 		},
@@ -43,7 +43,7 @@ func TestLookahead(t *testing.T) {
 			times(20, one(1)), one(1),
 			[]*Node{withModel(wholeNode(8), "B200"), nodeOf(append([]int{0}, slices.Repeat([]int{Whole}, 15)...)...)},
 		},
-		"keeps a pod without GPUs from idle ones": {
+		"keeps a pod without GPUs from free ones": {
 			times(20, one(1)), Request{CPU: 1000},
 			[]*Node{wholeNode(1), nodeOf(0)},
 		},
@@ -71,7 +71,8 @@ func TestAPodThatFitsFewNodesDoesNotBreakUpTheOthers(t *testing.T) {
 			slices.Repeat([]*Node{withCPU(wholeNode(8), 128)}, roomy),
 		)
 		forecast := forecastOf(nodes, slices.Concat(times(1000, small), times(20, large), []*Request{tooLarge})...)
-		wantCheapest(t, Lookahead, []*Node{nodes[0], withCPU(nodeOf(0, 0, 0, 0, Whole, Whole, Whole, Whole), 64)}, &small, forecast)
+		halfFull := withCPU(nodeOf(0, 0, 0, 0, Whole, Whole, Whole, Whole), 64)
+		wantCheapest(t, Lookahead, []*Node{nodes[0], halfFull}, &small, forecast)
 	}
 }
 
@@ -79,7 +80,7 @@ func TestLookaheadChoosesTheGPUOfAShare(t *testing.T) {
 	node, request := nodeOf(400, 700), Request{GPUs: []int{1}, Share: 300}
 	forecast := forecastOf([]*Node{node}, append(times(20, Request{GPUs: []int{1}, Share: 400}), &request)...)
 	if got, _ := Lookahead.Place(node, &request, forecast); got.GPUs != SetOf(1) {
-		t.Errorf("the share went to GPU %v, want 1, which leaves two gaps of 400", indexes(got.GPUs))
+		t.Errorf("the share went to GPU %v, want 1, which leaves two fragments of 400", indexes(got.GPUs))
 	}
 }
 
@@ -99,7 +100,8 @@ func TestForecastDoesNotDependOnOrder(t *testing.T) {
 	first := forecastOf(nodes, seen...)
 	slices.Reverse(nodes)
 	slices.Reverse(seen)
-	if diff := cmp.Diff(first, forecastOf(nodes, seen...), cmp.AllowUnexported(Forecast{}, outlook{}, kind{}, need{}, size{})); diff != "" {
+	fields := cmp.AllowUnexported(Forecast{}, typeCosts{}, gpuType{}, shapeCosts{}, shapeSize{})
+	if diff := cmp.Diff(first, forecastOf(nodes, seen...), fields); diff != "" {
 		t.Errorf("forecasts differ (-first +reversed):\n%s", diff)
 	}
 }
@@ -107,7 +109,7 @@ func TestForecastDoesNotDependOnOrder(t *testing.T) {
 // Every pod is different and tiny, and every node is of another model.
 func TestForecastIsBoundedAndFinite(t *testing.T) {
 	var nodes []*Node
-	for i := range 2 * maxKinds {
+	for i := range 2 * maxGPUTypes {
 		nodes = append(nodes, withModel(wholeNode(8), strconv.Itoa(i)))
 	}
 	var mix Mix
@@ -124,17 +126,37 @@ func TestForecastIsBoundedAndFinite(t *testing.T) {
 			mix.Observe(common)
 		}
 	}
-	if len(mix.shapes) != maxShapes || mix.shapes[common.Key()] == nil {
-		t.Errorf("the mix has %d shapes; want %d, with the commonest", len(mix.shapes), maxShapes)
+	if len(mix.shapes) != maxShapes || mix.shapes[shapeKey(common)] == nil {
+		t.Errorf("the mix has %d shapes; want %d, with the most common", len(mix.shapes), maxShapes)
 	}
 	forecast := mix.Forecast(slices.Values(nodes))
-	if len(forecast.outlooks) != maxKinds {
-		t.Errorf("the forecast has %d kinds, want %d", len(forecast.outlooks), maxKinds)
+	if len(forecast.types) != maxGPUTypes {
+		t.Errorf("the forecast has %d types, want %d", len(forecast.types), maxGPUTypes)
 	}
 	for _, n := range nodes {
-		if cost := forecast.cost(n, &Request{GPUs: []int{1}, Share: 1}, SetOf(0)); math.IsNaN(cost) || math.IsInf(cost, 0) {
+		cost := forecast.addedWaste(n, &Request{GPUs: []int{1}, Share: 1}, SetOf(0))
+		if math.IsNaN(cost) || math.IsInf(cost, 0) {
 			t.Errorf("the cost on model %s is %v", n.GPUs[0].Model, cost)
 		}
+	}
+}
+
+func TestMixTellsShapesApart(t *testing.T) {
+	one := []int{1}
+	shapes := []Request{
+		{}, {CPU: 1}, {Memory: 1}, {GPUs: one}, {GPUs: []int{2}}, {GPUs: one, Share: 1}, {GPUs: one, ShareBytes: 1},
+		{GPUs: one, Models: []string{"ab"}}, {GPUs: one, Models: []string{"a", "b"}},
+	}
+	notNew := []Request{
+		{GPUs: []int{1, 1}}, {GPUs: one, Exclude: 1}, {GPUs: one, Models: []string{"b", "a"}},
+		{GPUs: one, Share: 125, MIG: true}, {CPU: 2, Slots: []Slots{{Name: "a", Count: 1}}},
+	}
+	var mix Mix
+	for _, r := range slices.Concat(shapes, notNew) {
+		mix.Observe(&r)
+	}
+	if len(mix.shapes) != len(shapes) {
+		t.Errorf("the mix has %d shapes, want %d", len(mix.shapes), len(shapes))
 	}
 }
 
@@ -144,7 +166,7 @@ func TestMixForgets(t *testing.T) {
 	for _, r := range slices.Concat(times(2*halfLife, old), times(halfLife, recent)) {
 		mix.Observe(r)
 	}
-	if mix.shapes[old.Key()].weight >= mix.shapes[recent.Key()].weight {
+	if mix.shapes[shapeKey(&old)].weight >= mix.shapes[shapeKey(&recent)].weight {
 		t.Error("twice as many old pods still outweigh the recent ones")
 	}
 }

@@ -6,9 +6,9 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// MIGCost says what a new MIG instance at a placement would take from a GPU
-// that has the given profiles and the used placements. It reports false if the
-// place is taken.
+// MIGCost ranks a placement for a new MIG instance, on a GPU that has the given
+// profiles and whose instances occupy the used placements. It reports false if
+// the placement overlaps a used one.
 //
 // The cost counts the placements that become impossible, where one of a larger
 // profile outweighs all those of smaller ones. Costs of different GPUs compare,

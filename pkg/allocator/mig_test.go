@@ -28,15 +28,17 @@ func h100Profiles() []gpu.MIGProfile {
 }
 
 func TestMIGCostKeepsLargeProfilesPossible(t *testing.T) {
-	type spot struct{ GPU, Start int }
+	type location struct{ GPU, Start int }
 	for name, test := range map[string]struct {
 		profiles []string
-		want     []spot
+		want     []location
 	}{
-		"three 1g leave a 4g":   {[]string{"1g", "1g", "1g", "4g"}, []spot{{0, 6}, {0, 4}, {0, 5}, {0, 0}}},
-		"a 3g leaves a 4g":      {[]string{"3g", "4g"}, []spot{{0, 4}, {0, 0}}},
-		"2g and 1g leave a 4g":  {[]string{"2g", "1g", "4g"}, []spot{{0, 4}, {0, 6}, {0, 0}}},
-		"one GPU is kept whole": {[]string{"3g", "2g", "1g", "1g", "7g"}, []spot{{0, 4}, {0, 0}, {0, 2}, {0, 3}, {1, 0}}},
+		"three 1g leave a 4g":  {[]string{"1g", "1g", "1g", "4g"}, []location{{0, 6}, {0, 4}, {0, 5}, {0, 0}}},
+		"a 3g leaves a 4g":     {[]string{"3g", "4g"}, []location{{0, 4}, {0, 0}}},
+		"2g and 1g leave a 4g": {[]string{"2g", "1g", "4g"}, []location{{0, 4}, {0, 6}, {0, 0}}},
+		"one GPU is kept whole": {
+			[]string{"3g", "2g", "1g", "1g", "7g"}, []location{{0, 4}, {0, 0}, {0, 2}, {0, 3}, {1, 0}},
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			profiles := h100Profiles()
@@ -45,17 +47,18 @@ func TestMIGCostKeepsLargeProfilesPossible(t *testing.T) {
 				placements[p.Name] = p.Placements
 			}
 			var used [2][]gpu.Placement
-			var got []spot
+			var got []location
 			for _, name := range test.profiles {
-				best, least := spot{}, int64(math.MaxInt64)
+				best, least := location{}, int64(math.MaxInt64)
 				for i := range used {
 					for _, p := range placements[name] {
 						if cost, ok := MIGCost(profiles, used[i], p); ok && cost < least {
-							best, least = spot{i, p.Start}, cost
+							best, least = location{i, p.Start}, cost
 						}
 					}
 				}
-				used[best.GPU] = append(used[best.GPU], gpu.Placement{Start: best.Start, Size: placements[name][0].Size})
+				placement := gpu.Placement{Start: best.Start, Size: placements[name][0].Size}
+				used[best.GPU] = append(used[best.GPU], placement)
 				got = append(got, best)
 			}
 			if diff := cmp.Diff(test.want, got); diff != "" {

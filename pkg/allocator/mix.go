@@ -2,29 +2,31 @@ package allocator
 
 import (
 	"cmp"
+	"encoding/binary"
 	"slices"
 )
 
 const (
-	// maxShapes bounds a Mix's memory. The rarest shape makes way for a new one.
+	// maxShapes bounds a Mix's memory. The rarest shape is dropped for a new one.
 	maxShapes = 512
 	// halfLife is the number of requests after which older ones count half.
 	halfLife = 16384
 
-	// A forecast is stale once requests have touched one in staleShare of the
-	// GPUs that were idle, within these bounds on their number.
-	staleShare  = 24
-	minRequests = 32
-	maxRequests = 512
+	// A forecast is stale once pods have asked for 1/staleDivisor of the GPUs that were free
+	// when it was made. It serves at least minRequests pods, and at most maxRequests.
+	staleDivisor = 24
+	minRequests  = 32
+	maxRequests  = 512
 )
 
-// Mix counts the shapes of the requests seen so far, in bounded memory. The zero
-// value is an empty mix. It is not safe for concurrent use.
+// Mix counts the shapes of the requests seen so far, in bounded memory. A shape is
+// a request's CPU, memory, number of GPUs, share and models. The zero value is an
+// empty mix. It is not safe for concurrent use.
 type Mix struct {
 	shapes map[string]*shape
 	seen   int
 
-	// These count from the last forecast.
+	// requestsSince and gpusUntilStale are reset by each forecast, and say when the next is due.
 	requestsSince, gpusUntilStale int
 }
 
@@ -36,17 +38,17 @@ type shape struct {
 
 // Observe adds one pod's request. It reports whether a new Forecast is due:
 // after 1, 2, 4... requests, and then every 32 to 512, the more often the fewer
-// GPUs are idle.
+// GPUs are free.
 func (m *Mix) Observe(r *Request) (stale bool) {
-	if len(r.Slots) > 0 {
-		return false // These do not compete for the GPUs that a forecast is about.
+	if len(r.Slots) > 0 || r.MIG {
+		return false // A forecast is about whole and shared GPUs only.
 	}
 	request := Request{CPU: r.CPU, Memory: r.Memory}
 	if count := r.gpuCount(); count > 0 {
 		request.GPUs, request.Share, request.ShareBytes = []int{count}, r.Share, r.ShareBytes
 		request.Models = slices.Compact(slices.Sorted(slices.Values(r.Models)))
 	}
-	key := request.Key()
+	key := shapeKey(&request)
 	if m.shapes[key] == nil {
 		m.makeRoom()
 		m.shapes[key] = &shape{key: key, request: request}
@@ -65,6 +67,21 @@ func (m *Mix) Observe(r *Request) (stale bool) {
 		m.requestsSince >= minRequests && m.gpusUntilStale < 0
 }
 
+// shapeKey identifies a shape, and orders those of equal weight so that forecasts are deterministic.
+func shapeKey(r *Request) string {
+	key := make([]byte, 0, 64)
+	for _, n := range [...]int64{
+		r.CPU, r.Memory, int64(r.Share), r.ShareBytes, int64(len(r.GPUs)), int64(len(r.Models)), int64(r.gpuCount()),
+	} {
+		key = binary.AppendVarint(key, n)
+	}
+	for _, model := range r.Models {
+		key = append(binary.AppendVarint(key, int64(len(model))), model...)
+	}
+	return string(key)
+}
+
+// makeRoom drops the rarest shape if the mix is full.
 func (m *Mix) makeRoom() {
 	if m.shapes == nil {
 		m.shapes = map[string]*shape{}
@@ -74,13 +91,13 @@ func (m *Mix) makeRoom() {
 	}
 	var rarest *shape
 	for _, s := range m.shapes {
-		if rarest == nil || commonestFirst(s, rarest) > 0 {
+		if rarest == nil || mostCommonFirst(s, rarest) > 0 {
 			rarest = s
 		}
 	}
 	delete(m.shapes, rarest.key)
 }
 
-func commonestFirst(a, b *shape) int {
+func mostCommonFirst(a, b *shape) int {
 	return cmp.Or(cmp.Compare(b.weight, a.weight), cmp.Compare(a.key, b.key))
 }

@@ -9,8 +9,8 @@ import (
 // Whole is one GPU in the unit of shares, which is thousandths.
 const Whole = 1000
 
-// ShareOf converts an amount of a GPU's memory to a share. It keeps order, so
-// bytes that fit into the free bytes also fit as a share.
+// ShareOf converts an amount of a GPU's memory to a share. It is monotonic, so
+// an amount that fits into a GPU's free memory also fits into its free share.
 func ShareOf(bytes, total int64) int {
 	switch {
 	case bytes <= 0:
@@ -25,9 +25,9 @@ func ShareOf(bytes, total int64) int {
 type Node struct {
 	// CPU is in millicores and Memory in bytes.
 	CPU, Memory int64
-	// GPUs is by index. Any past gpu.MaxGPUs are not used.
+	// GPUs is indexed by GPU index. Any past gpu.MaxGPUs are not used.
 	GPUs []GPU
-	// Wiring is nil for a node that is packed by counts.
+	// Wiring is nil if the links between the GPUs are unknown.
 	Wiring *Wiring
 	// Slots holds the devices that are only counted. A GPU that is divided
 	// into them has nothing free in GPUs.
@@ -51,7 +51,7 @@ type Slots struct {
 	// Name is the resource, such as "nvidia.com/mig-1g.10gb".
 	Name  string
 	Count int
-	// Share is the part of a GPU that one stands for. Requests leave it out.
+	// Share is the part of a GPU that one slot stands for. Requests leave it out.
 	Share int
 }
 

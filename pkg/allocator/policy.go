@@ -38,8 +38,8 @@ type Placement struct {
 // fits. Only Lookahead reads the forecast, and without one it acts as BestFit.
 //
 // Whole GPUs are those that Wiring.Best picks, whatever the policy, since that
-// is what the node's agent does. BestFit and Lookahead put a set as well linked
-// as its machine can give ahead of any other.
+// is what the node's agent does. Under BestFit and Lookahead, a set that is as well
+// linked as its machine's best costs less than any set that is not.
 //
 // Place changes nothing and depends on its arguments alone, so it may be called
 // concurrently and its result cached.
@@ -58,14 +58,14 @@ func (p Policy) Place(n *Node, r *Request, f *Forecast) (placement Placement, fi
 	switch {
 	case p == Spread:
 		cost = spreadCost(n, r, c.gpus, slotsLeft)
-	case p == Lookahead && f != nil && len(r.Slots) == 0:
+	case p == Lookahead && f != nil:
 		c.gpus = f.chooseShared(n, r, eligible, c.gpus)
-		cost = lookaheadCost(n, r, c.gpus, f)
+		cost = lookaheadCost(n, r, c.gpus, slotsLeft, f)
 	default:
 		cost = bestFitCost(n, r, c.gpus, slotsLeft)
 	}
 	if p != Spread {
-		cost.linkShortfall = int8(math.Ceil((1 - c.linkage) * 100))
+		cost.linkShortfall = int8(math.Ceil((1 - c.linkRatio) * 100))
 	}
 	cost.placed, cost.noNVLink = true, !c.nvlinked
 	return Placement{GPUs: c.gpus, Cost: cost}, true
@@ -80,6 +80,7 @@ func (n *Node) leftOn(r *Request, gpus Set) int {
 	return left
 }
 
+// slotsLeft sums the share that stays free in the slots that the request takes from.
 func (n *Node) slotsLeft(r *Request) (left int, ok bool) {
 	for _, want := range r.Slots {
 		if want.Count <= 0 {
@@ -89,20 +90,21 @@ func (n *Node) slotsLeft(r *Request) (left int, ok bool) {
 		if have == nil || have.Count < want.Count {
 			return 0, false
 		}
-		left += have.Count - want.Count
+		// A slot of unknown size still counts, so that the node with fewer left is the tighter.
+		left += (have.Count - want.Count) * max(have.Share, 1)
 	}
 	return left, true
 }
 
-// choice is the GPUs of all containers, and the links of the one that fares worst.
+// choice has the GPUs of all containers. Its links are those of the container with the worst.
 type choice struct {
-	gpus     Set
-	linkage  float64
-	nvlinked bool
+	gpus      Set
+	linkRatio float64
+	nvlinked  bool
 }
 
 func (p Policy) chooseGPUs(n *Node, r *Request, eligible Set) choice {
-	c := choice{linkage: 1, nvlinked: true}
+	c := choice{linkRatio: 1, nvlinked: true}
 	for _, count := range r.GPUs {
 		var set Set
 		if r.wantsShare() {
@@ -113,19 +115,19 @@ func (p Policy) chooseGPUs(n *Node, r *Request, eligible Set) choice {
 		eligible &^= set
 		c.gpus |= set
 		if count > 1 {
-			c.linkage = min(c.linkage, n.Wiring.linkage(set))
+			c.linkRatio = min(c.linkRatio, n.Wiring.linkRatio(set))
 			c.nvlinked = c.nvlinked && n.Wiring.NVLinked(set)
 		}
 	}
 	return c
 }
 
-// chooseShared takes the fullest GPUs, or under Spread the emptiest. The wiring
-// decides among equals.
+// chooseShared takes the fullest GPUs, or under Spread the emptiest. Among
+// equally full ones, it takes the best linked.
 func (p Policy) chooseShared(n *Node, r *Request, eligible Set, count int) Set {
 	var chosen Set
 	for chosen.Len() < count {
-		var tier Set
+		var tied Set
 		best := math.MaxInt
 		for i := range (eligible &^ chosen).All() {
 			left := n.leftOn(r, SetOf(i))
@@ -133,13 +135,13 @@ func (p Policy) chooseShared(n *Node, r *Request, eligible Set, count int) Set {
 				left = -left
 			}
 			if left < best {
-				tier, best = 0, left
+				tied, best = 0, left
 			}
 			if left == best {
-				tier |= SetOf(i)
+				tied |= SetOf(i)
 			}
 		}
-		chosen |= n.Wiring.Best(tier, count-chosen.Len())
+		chosen |= n.Wiring.Best(tied, count-chosen.Len())
 	}
 	return chosen
 }

@@ -79,20 +79,28 @@ func TestCheapestNode(t *testing.T) {
 		request Request
 		nodes   []*Node
 	}{
-		"the least GPU left":              {BestFit, two, []*Node{wholeNode(8), wholeNode(4), wholeNode(3)}},
-		"the tightest device":             {BestFit, share, []*Node{nodeOf(500), nodeOf(Whole, 350, Whole)}},
-		"the linked pair":                 {BestFit, two, []*Node{wiredNode(pairs, 0, 1), wiredNode(pairs, 0, 2)}},
-		"links before tightness":          {BestFit, two, []*Node{wiredNode(pairs, 0, 1), wiredNode(pairs, 0, 1, 2, 3)}},
-		"NUMA does not open a node":       {BestFit, two, []*Node{wiredNode(nvswitch, 0, 1, 2), wiredNode(nvswitch, 0, 7)}},
-		"NVLink among equals":             {BestFit, two, []*Node{withCPU(wiredNode(pcie, 0, 1), 8), withCPU(wholeNode(2), 8), wiredNode(pairs, 0, 2)}},
-		"the least CPU that starves none": {BestFit, one, []*Node{withCPU(wholeNode(2), 12), wholeNode(2), withCPU(wholeNode(2), 24)}},
-		"no GPUs, away from idle ones":    {BestFit, Request{CPU: 1000}, []*Node{wholeNode(1), nodeOf(200), nodeOf(0)}},
-		"the fewest slots":                {BestFit, slot, []*Node{slotNode(7), slotNode(2)}},
-		"lookahead with no forecast":      {Lookahead, two, []*Node{wholeNode(8), wholeNode(3)}},
-		"spread: the emptiest node":       {Spread, two, []*Node{wholeNode(3), wholeNode(8)}},
-		"spread: the emptiest device":     {Spread, share, []*Node{nodeOf(500, 500), nodeOf(Whole, 0)}},
-		"spread: the most slots":          {Spread, slot, []*Node{slotNode(2), slotNode(7)}},
-		"spread: the most CPU":            {Spread, Request{CPU: 1000}, []*Node{withCPU(nodeOf(), 4), nodeOf()}},
+		"the least GPU left":  {BestFit, two, []*Node{wholeNode(8), wholeNode(4), wholeNode(3)}},
+		"the tightest device": {BestFit, share, []*Node{nodeOf(500), nodeOf(Whole, 350, Whole)}},
+		"the linked pair":     {BestFit, two, []*Node{wiredNode(pairs, 0, 1), wiredNode(pairs, 0, 2)}},
+		"links before tightness": {
+			BestFit, two, []*Node{wiredNode(pairs, 0, 1), wiredNode(pairs, 0, 1, 2, 3)},
+		},
+		"NUMA does not open a node": {
+			BestFit, two, []*Node{wiredNode(nvswitch, 0, 1, 2), wiredNode(nvswitch, 0, 7)},
+		},
+		"NVLink among equals": {
+			BestFit, two, []*Node{withCPU(wiredNode(pcie, 0, 1), 8), withCPU(wholeNode(2), 8), wiredNode(pairs, 0, 2)},
+		},
+		"the least CPU that strands none": {
+			BestFit, one, []*Node{withCPU(wholeNode(2), 12), wholeNode(2), withCPU(wholeNode(2), 24)},
+		},
+		"no GPUs, away from free ones": {BestFit, Request{CPU: 1000}, []*Node{wholeNode(1), nodeOf(200), nodeOf(0)}},
+		"the fewest slots":             {BestFit, slot, []*Node{slotNode(7), slotNode(2)}},
+		"lookahead with no forecast":   {Lookahead, two, []*Node{wholeNode(8), wholeNode(3)}},
+		"spread: the emptiest node":    {Spread, two, []*Node{wholeNode(3), wholeNode(8)}},
+		"spread: the emptiest device":  {Spread, share, []*Node{nodeOf(500, 500), nodeOf(Whole, 0)}},
+		"spread: the most slots":       {Spread, slot, []*Node{slotNode(2), slotNode(7)}},
+		"spread: the most CPU":         {Spread, Request{CPU: 1000}, []*Node{withCPU(nodeOf(), 4), nodeOf()}},
 	} {
 		t.Run(name, func(t *testing.T) { wantCheapest(t, test.policy, test.nodes, &test.request, nil) })
 	}
@@ -100,28 +108,44 @@ func TestCheapestNode(t *testing.T) {
 
 func TestPlace(t *testing.T) {
 	pairs := NewWiring(pairsMachine(4))
-	sick := wholeNode(2)
-	sick.GPUs[0].Unhealthy = true
+	unhealthy := wholeNode(2)
+	unhealthy.GPUs[0].Unhealthy = true
 	for name, test := range map[string]struct {
 		node    *Node
 		request Request
 		want    []int
 		refused bool
 	}{
-		"a share takes the fullest GPU": {node: nodeOf(Whole, 200, 400, 600), request: Request{GPUs: []int{1}, Share: 300}, want: []int{2}},
-		"a share spares a pair":         {node: wiredNode(pairs, 0, 2, 3), request: Request{GPUs: []int{1}, Share: 300}, want: []int{3}},
-		"a share in bytes":              {node: nodeOf(374, 375), request: Request{GPUs: []int{1}, ShareBytes: 30 * gib}, want: []int{1}},
-		"a pair for each container":     {node: wiredNode(pairs, 0, 1, 2, 3), request: Request{GPUs: []int{2, 2}}, want: []int{0, 1, 2, 3}},
-		"a sick GPU":                    {node: sick, request: Request{GPUs: []int{1}}, want: []int{1}},
-		"an excluded GPU":               {node: wholeNode(2), request: Request{GPUs: []int{1}, Exclude: SetOf(0)}, want: []int{1}},
-		"no CPU on an overbooked node":  {node: withCPU(wholeNode(1), -1), request: Request{GPUs: []int{1}}, want: []int{0}},
+		"a share takes the fullest GPU": {
+			node: nodeOf(Whole, 200, 400, 600), request: Request{GPUs: []int{1}, Share: 300}, want: []int{2},
+		},
+		"a share spares a pair": {
+			node: wiredNode(pairs, 0, 2, 3), request: Request{GPUs: []int{1}, Share: 300}, want: []int{3},
+		},
+		"a share in bytes": {
+			node: nodeOf(374, 375), request: Request{GPUs: []int{1}, ShareBytes: 30 * gib}, want: []int{1},
+		},
+		"a pair for each container": {
+			node: wiredNode(pairs, 0, 1, 2, 3), request: Request{GPUs: []int{2, 2}}, want: []int{0, 1, 2, 3},
+		},
+		"an unhealthy GPU": {node: unhealthy, request: Request{GPUs: []int{1}}, want: []int{1}},
+		"an excluded GPU": {
+			node: wholeNode(2), request: Request{GPUs: []int{1}, Exclude: SetOf(0)}, want: []int{1},
+		},
+		"no CPU on an overbooked node": {
+			node: withCPU(wholeNode(1), -1), request: Request{GPUs: []int{1}}, want: []int{0},
+		},
 
 		"partly used GPUs": {node: nodeOf(999, Whole), request: Request{GPUs: []int{2}}, refused: true},
-		"another model":    {node: wholeNode(1), request: Request{GPUs: []int{1}, Models: []string{"T4"}}, refused: true},
-		"too small a GPU":  {node: wholeNode(1), request: Request{GPUs: []int{1}, ShareBytes: 81 * gib}, refused: true},
-		"too few slots":    {node: slotNode(1), request: Request{Slots: []Slots{{Name: "mig-1g", Count: 2}}}, refused: true},
-		"CPU":              {node: wholeNode(1), request: Request{CPU: 96_001}, refused: true},
-		"memory":           {node: wholeNode(1), request: Request{Memory: 1025 * gib}, refused: true},
+		"another model": {
+			node: wholeNode(1), request: Request{GPUs: []int{1}, Models: []string{"T4"}}, refused: true,
+		},
+		"too small a GPU": {node: wholeNode(1), request: Request{GPUs: []int{1}, ShareBytes: 81 * gib}, refused: true},
+		"too few slots": {
+			node: slotNode(1), request: Request{Slots: []Slots{{Name: "mig-1g", Count: 2}}}, refused: true,
+		},
+		"CPU":    {node: wholeNode(1), request: Request{CPU: 96_001}, refused: true},
+		"memory": {node: wholeNode(1), request: Request{Memory: 1025 * gib}, refused: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			got, fits := BestFit.Place(test.node, &test.request, nil)
@@ -180,7 +204,7 @@ func TestPlaceAcceptsExactlyWhatFits(t *testing.T) {
 			fits := usable.Len() >= r.gpuCount() && (r.CPU == 0 || r.CPU <= n.CPU) && r.Memory <= n.Memory
 			for _, policy := range policies {
 				got, placed := policy.Place(n, r, forecast)
-				if placed != fits || fits && (got.GPUs.Len() != r.gpuCount() || got.GPUs&^usable != 0 || got.Cost.Compare(Cost{}) < 0) {
+				if placed != fits || fits && (got.GPUs.Len() != r.gpuCount() || got.GPUs&^usable != 0) {
 					t.Fatalf("%s.Place(%+v, %+v) = %+v, %t", policy, n, r, got, placed)
 				}
 				after := n.Clone()
@@ -201,7 +225,8 @@ func usableGPUs(n *Node, r *Request) Set {
 		if r.Share+int(r.ShareBytes) > 0 {
 			need = r.Share + ShareOf(r.ShareBytes, g.MemoryBytes)
 		}
-		if !g.Unhealthy && g.Free >= need && r.ShareBytes <= g.MemoryBytes && (r.Models == nil || g.Model == r.Models[0]) {
+		allowed := r.Models == nil || g.Model == r.Models[0]
+		if allowed && !g.Unhealthy && g.Free >= need && r.ShareBytes <= g.MemoryBytes {
 			usable |= SetOf(i)
 		}
 	}
@@ -220,20 +245,6 @@ func TestBytesThatFitAlsoFitAsAShare(t *testing.T) {
 	}
 }
 
-func TestKeysOfDifferentRequestsDiffer(t *testing.T) {
-	seen := map[string]Request{}
-	for _, r := range []Request{
-		{}, {CPU: 1}, {Memory: 1}, {Share: 1}, {ShareBytes: 1}, {Exclude: 1},
-		{GPUs: []int{2}}, {GPUs: []int{1, 1}}, {Models: []string{"ab"}}, {Models: []string{"a", "b"}},
-		{Slots: []Slots{{Name: "a", Count: 1}}}, {Slots: []Slots{{Name: "a", Count: 2}}}, {Slots: []Slots{{Name: "b", Count: 1}}},
-	} {
-		if other, ok := seen[r.Key()]; ok {
-			t.Errorf("%+v and %+v have one key", r, other)
-		}
-		seen[r.Key()] = r
-	}
-}
-
 func TestParsePolicy(t *testing.T) {
 	_, err := ParsePolicy("tight")
 	for _, want := range policies {
@@ -246,7 +257,7 @@ func TestParsePolicy(t *testing.T) {
 	}
 }
 
-func busyScene() (*Node, *Request, *Forecast) {
+func busyNode() (*Node, *Request, *Forecast) {
 	random := rand.New(rand.NewPCG(7, 7))
 	node := wiredNode(NewWiring(pairsMachine(8)), 0, 2, 3, 5, 6)
 	node.GPUs[1].Free = 400
@@ -258,7 +269,7 @@ func busyScene() (*Node, *Request, *Forecast) {
 }
 
 func TestPlaceDoesNotAllocate(t *testing.T) {
-	node, whole, forecast := busyScene()
+	node, whole, forecast := busyNode()
 	for _, policy := range policies {
 		for _, r := range []*Request{whole, {GPUs: []int{1}, Share: 300}} {
 			if allocs := testing.AllocsPerRun(10, func() { policy.Place(node, r, forecast) }); allocs != 0 {
@@ -269,7 +280,7 @@ func TestPlaceDoesNotAllocate(t *testing.T) {
 }
 
 func BenchmarkPlace(b *testing.B) {
-	node, request, forecast := busyScene()
+	node, request, forecast := busyNode()
 	for _, policy := range policies {
 		b.Run(string(policy), func(b *testing.B) {
 			for b.Loop() {

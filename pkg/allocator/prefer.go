@@ -33,7 +33,7 @@ const (
 	Packed
 )
 
-// Preference is the kubelet's question: which Size of these devices?
+// Preference is a GetPreferredAllocation request: it asks for Size of the available devices.
 type Preference struct {
 	Available, MustInclude []Device
 	Size                   int
@@ -50,19 +50,19 @@ type Preference struct {
 // Replicas come from different devices as long as there are any.
 func (w *Wiring) Prefer(p Preference) []Device {
 	chosen := sortedDevices(p.MustInclude)
-	units := groupUnits(sortedDevices(p.Available), chosen)
+	devices := groupReplicas(sortedDevices(p.Available), chosen)
 	for len(chosen) < p.Size {
-		tier := nextTier(units, p.Sharing, p.Avoid)
-		if len(tier) == 0 {
+		candidates := nextCandidates(devices, p.Sharing, p.Avoid)
+		if len(candidates) == 0 {
 			break
 		}
-		if need := p.Size - len(chosen); need < len(tier) {
-			tier = w.narrow(tier, chosen, need)
+		if need := p.Size - len(chosen); need < len(candidates) {
+			candidates = w.breakTie(candidates, chosen, need)
 		}
-		for _, u := range tier {
-			chosen = append(chosen, u.free[0])
-			u.free = u.free[1:]
-			u.taken++
+		for _, d := range candidates {
+			chosen = append(chosen, d.free[0])
+			d.free = d.free[1:]
+			d.taken++
 		}
 	}
 	slices.SortFunc(chosen, compareDevices)
@@ -75,16 +75,16 @@ func sortedDevices(devices []Device) []Device {
 	return slices.Compact(sorted)
 }
 
-// unit is a GPU or MIG instance, with its replicas.
-type unit struct {
+// physicalDevice is a GPU or MIG instance, with its replicas.
+type physicalDevice struct {
 	gpu, instance int
 	free          []Device
-	// taken counts the replicas in this answer.
+	// taken counts its replicas that have been chosen so far.
 	taken int
 }
 
-// groupUnits takes sorted devices, and overwrites those available.
-func groupUnits(available, chosen []Device) []unit {
+// groupReplicas groups the available replicas by device. Both lists must be sorted, and it overwrites the first.
+func groupReplicas(available, chosen []Device) []physicalDevice {
 	available = slices.DeleteFunc(available, func(d Device) bool {
 		_, found := slices.BinarySearchFunc(chosen, d, compareDevices)
 		return found
@@ -93,88 +93,83 @@ func groupUnits(available, chosen []Device) []unit {
 	for _, d := range chosen {
 		taken[[2]int{d.GPU, d.Instance}]++
 	}
-	var units []unit
+	var devices []physicalDevice
 	for len(available) > 0 {
 		d, n := available[0], 1
 		for n < len(available) && available[n].GPU == d.GPU && available[n].Instance == d.Instance {
 			n++
 		}
-		units = append(units, unit{d.GPU, d.Instance, available[:n], taken[[2]int{d.GPU, d.Instance}]})
+		devices = append(devices, physicalDevice{d.GPU, d.Instance, available[:n], taken[[2]int{d.GPU, d.Instance}]})
 		available = available[n:]
 	}
-	return units
+	return devices
 }
 
-// nextTier returns the units that have an equal claim to give the next replica.
-func nextTier(units []unit, sharing Sharing, avoid Set) []*unit {
-	var tier []*unit
-	for i := range units {
-		u := &units[i]
-		if len(u.free) == 0 {
+// nextCandidates returns the devices that are equally good for the next replica.
+func nextCandidates(devices []physicalDevice, sharing Sharing, avoid Set) []*physicalDevice {
+	var candidates []*physicalDevice
+	for i := range devices {
+		d := &devices[i]
+		if len(d.free) == 0 {
 			continue
 		}
 		order := -1
-		if len(tier) > 0 {
-			load := cmp.Compare(len(tier[0].free), len(u.free))
+		if len(candidates) > 0 {
+			load := cmp.Compare(len(candidates[0].free), len(d.free))
 			if sharing == Packed {
 				load = -load
 			}
-			avoided := cmp.Compare(oneIf(avoid.Has(u.gpu)), oneIf(avoid.Has(tier[0].gpu)))
-			order = cmp.Or(cmp.Compare(u.taken, tier[0].taken), avoided, load)
+			avoided := compareBools(avoid.Has(d.gpu), avoid.Has(candidates[0].gpu))
+			order = cmp.Or(cmp.Compare(d.taken, candidates[0].taken), avoided, load)
 		}
 		if order < 0 {
-			tier = tier[:0]
+			candidates = candidates[:0]
 		}
 		if order <= 0 {
-			tier = append(tier, u)
+			candidates = append(candidates, d)
 		}
 	}
-	return tier
+	return candidates
 }
 
-// narrow returns at least one and at most need of the tier's units.
-func (w *Wiring) narrow(tier []*unit, chosen []Device, need int) []*unit {
+// breakTie returns at least one and at most need of the candidates: GPUs by their links, MIG instances by parent.
+func (w *Wiring) breakTie(candidates []*physicalDevice, chosen []Device, need int) []*physicalDevice {
 	var free, held Set
-	for _, u := range tier {
-		if u.instance == WholeGPU {
-			free |= SetOf(u.gpu) & w.known()
+	for _, d := range candidates {
+		if d.instance == WholeGPU {
+			free |= SetOf(d.gpu) & w.known()
 		}
 	}
 	for _, d := range chosen {
 		held |= SetOf(d.GPU)
 	}
 	if free == 0 {
-		return fromOneParent(tier, held, need)
+		return fromOneParent(candidates, held, need)
 	}
 	best := w.search(free, held&w.known()&^free, min(need, free.Len())).set
-	return slices.DeleteFunc(tier, func(u *unit) bool { return u.instance != WholeGPU || !best.Has(u.gpu) })
+	return slices.DeleteFunc(candidates, func(d *physicalDevice) bool {
+		return d.instance != WholeGPU || !best.Has(d.gpu)
+	})
 }
 
-// fromOneParent prefers a GPU that is already in the answer, then the fullest
-// that has room for all, then the emptiest.
-func fromOneParent(tier []*unit, held Set, need int) []*unit {
-	var best []*unit
+// fromOneParent returns MIG instances of one GPU. It prefers a GPU from which some are
+// already chosen, then the fullest that has all that are needed, then the emptiest.
+func fromOneParent(candidates []*physicalDevice, held Set, need int) []*physicalDevice {
+	var best []*physicalDevice
 	var bestRank [3]int
-	for len(tier) > 0 {
+	for len(candidates) > 0 {
 		n := 1
-		for n < len(tier) && tier[n].gpu == tier[0].gpu {
+		for n < len(candidates) && candidates[n].gpu == candidates[0].gpu {
 			n++
 		}
 		rank := [3]int{1, max(need-n, 0), n}
-		if held.Has(tier[0].gpu) {
+		if held.Has(candidates[0].gpu) {
 			rank[0] = 0
 		}
 		if best == nil || slices.Compare(rank[:], bestRank[:]) < 0 {
-			best, bestRank = tier[:n], rank
+			best, bestRank = candidates[:n], rank
 		}
-		tier = tier[n:]
+		candidates = candidates[n:]
 	}
 	return best[:min(need, len(best))]
-}
-
-func oneIf(b bool) int64 {
-	if b {
-		return 1
-	}
-	return 0
 }

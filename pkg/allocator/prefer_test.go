@@ -44,9 +44,13 @@ func TestPrefer(t *testing.T) {
 		Preference
 		want []Device
 	}{
-		"a linked pair":                  {Preference{Available: wholeGPUs(0, 1, 3), Size: 2}, wholeGPUs(1, 3)},
-		"the peer of a required GPU":     {Preference{Available: wholeGPUs(0, 1, 2, 3), MustInclude: wholeGPUs(3), Size: 2}, wholeGPUs(1, 3)},
-		"a required GPU not listed":      {Preference{Available: wholeGPUs(0, 1, 2), MustInclude: wholeGPUs(3), Size: 2}, wholeGPUs(1, 3)},
+		"a linked pair": {Preference{Available: wholeGPUs(0, 1, 3), Size: 2}, wholeGPUs(1, 3)},
+		"the peer of a required GPU": {
+			Preference{Available: wholeGPUs(0, 1, 2, 3), MustInclude: wholeGPUs(3), Size: 2}, wholeGPUs(1, 3),
+		},
+		"a required GPU not listed": {
+			Preference{Available: wholeGPUs(0, 1, 2), MustInclude: wholeGPUs(3), Size: 2}, wholeGPUs(1, 3),
+		},
 		"more required than asked for":   {Preference{MustInclude: wholeGPUs(2, 1), Size: 1}, wholeGPUs(1, 2)},
 		"too few":                        {Preference{Available: wholeGPUs(2, 2), Size: 3}, wholeGPUs(2)},
 		"none":                           {Preference{Available: wholeGPUs(0), Size: -1}, nil},
@@ -54,13 +58,19 @@ func TestPrefer(t *testing.T) {
 		"the fullest MIG parent":         {Preference{Available: instances(7, 2, 3), Size: 1}, instances(0, 1)},
 		"a MIG parent with room for all": {Preference{Available: instances(7, 2, 3), Size: 3}, instances(0, 0, 3)},
 		"the fewest MIG parents":         {Preference{Available: instances(2, 3, 4), Size: 6}, instances(2, 0, 4)},
-		"the parent of a required slice": {Preference{Available: instances(1, 7), MustInclude: instances(0, 1), Size: 2}, instances(0, 2)},
-		"distributed":                    {Preference{Available: replicas(2, 4, 3), Size: 1}, replicas(0, 1)},
-		"packed":                         {Preference{Available: replicas(4, 2, 3), Size: 1, Sharing: Packed}, replicas(0, 1)},
-		"replicas of linked GPUs":        {Preference{Available: replicas(0, 4, 4, 4), Size: 2}, replicas(0, 1, 0, 1)},
-		"different GPUs, however busy":   {Preference{Available: replicas(9, 1), Size: 2}, replicas(1, 1)},
-		"different GPUs, even if packed": {Preference{Available: replicas(2, 9, 3), Size: 2, Sharing: Packed}, replicas(1, 0, 1)},
-		"more replicas than GPUs":        {Preference{Available: replicas(4, 3), Size: 5}, replicas(3, 2)},
+		"the parent of a required slice": {
+			Preference{Available: instances(1, 7), MustInclude: instances(0, 1), Size: 2}, instances(0, 2),
+		},
+		"distributed": {Preference{Available: replicas(2, 4, 3), Size: 1}, replicas(0, 1)},
+		"packed": {
+			Preference{Available: replicas(4, 2, 3), Size: 1, Sharing: Packed}, replicas(0, 1),
+		},
+		"replicas of linked GPUs":      {Preference{Available: replicas(0, 4, 4, 4), Size: 2}, replicas(0, 1, 0, 1)},
+		"different GPUs, however busy": {Preference{Available: replicas(9, 1), Size: 2}, replicas(1, 1)},
+		"different GPUs, even if packed": {
+			Preference{Available: replicas(2, 9, 3), Size: 2, Sharing: Packed}, replicas(1, 0, 1),
+		},
+		"more replicas than GPUs": {Preference{Available: replicas(4, 3), Size: 5}, replicas(3, 2)},
 	} {
 		t.Run(name, func(t *testing.T) {
 			got := NewWiring(pairsMachine(4)).Prefer(test.Preference)
@@ -71,12 +81,12 @@ func TestPrefer(t *testing.T) {
 	}
 }
 
-func countUnits(devices []Device) int {
-	units := map[[2]int]bool{}
+func countDevices(devices []Device) int {
+	seen := map[[2]int]bool{}
 	for _, d := range devices {
-		units[[2]int{d.GPU, d.Instance}] = true
+		seen[[2]int{d.GPU, d.Instance}] = true
 	}
-	return len(units)
+	return len(seen)
 }
 
 func TestPreferProperties(t *testing.T) {
@@ -88,7 +98,8 @@ func TestPreferProperties(t *testing.T) {
 		}
 		p := Preference{Sharing: Sharing(random.IntN(2))}
 		for range 1 + random.IntN(20) {
-			p.Available = append(p.Available, Device{random.IntN(8) - 1, random.IntN(1+round%3) - 1, random.IntN(1 + round%4)})
+			device := Device{random.IntN(8) - 1, random.IntN(1+round%3) - 1, random.IntN(1 + round%4)}
+			p.Available = append(p.Available, device)
 		}
 		distinct := sortedDevices(p.Available)
 		p.Size = 1 + random.IntN(len(distinct))
@@ -99,10 +110,12 @@ func TestPreferProperties(t *testing.T) {
 		within := func(part, whole []Device) bool {
 			return !slices.ContainsFunc(part, func(d Device) bool { return !slices.Contains(whole, d) })
 		}
-		if len(sortedDevices(got)) != p.Size || len(got) != p.Size || !within(got, distinct) || !within(p.MustInclude, got) {
+		rightSize := len(got) == p.Size && len(sortedDevices(got)) == p.Size
+		if !rightSize || !within(got, distinct) || !within(p.MustInclude, got) {
 			t.Fatalf("round %d: Prefer(%+v) = %v", round, p, got)
 		}
-		if want := min(countUnits(p.MustInclude)+p.Size-len(p.MustInclude), countUnits(distinct)); countUnits(got) != want {
+		want := min(countDevices(p.MustInclude)+p.Size-len(p.MustInclude), countDevices(distinct))
+		if countDevices(got) != want {
 			t.Fatalf("round %d: Prefer(%+v) = %v, want %d different devices", round, p, got, want)
 		}
 		if !slices.Equal(input, p.Available) {
@@ -135,10 +148,13 @@ func TestPlacePredictsPrefer(t *testing.T) {
 }
 
 func BenchmarkPrefer(b *testing.B) {
+	eight := NewWiring(switchMachine(8))
 	sixteen := wholeGPUs(indexes(firstGPUs(16))...)
 	// The worst case: all sets are equally fast, yet no two GPUs are wired alike.
 	random := rand.New(rand.NewPCG(1, 1))
-	irregular := machineOf(16, 8, func(int, int) gpu.Link { return gpu.Link{NVLinks: 6, PCIe: gpu.PCIeLevel(random.IntN(7))} })
+	irregular := machineOf(16, 8, func(int, int) gpu.Link {
+		return gpu.Link{NVLinks: 6, PCIe: gpu.PCIeLevel(random.IntN(7))}
+	})
 	for _, bench := range []struct {
 		name   string
 		wiring *Wiring
@@ -147,9 +163,9 @@ func BenchmarkPrefer(b *testing.B) {
 		{"4-of-8", NewWiring(pairsMachine(8)), Preference{Available: sixteen[:8], Size: 4}},
 		{"8-of-16-switch", NewWiring(switchMachine(16)), Preference{Available: sixteen, Size: 8}},
 		{"8-of-16-irregular", NewWiring(irregular), Preference{Available: sixteen, Size: 8}},
-		{"32-of-64", NewWiring(pairsMachine(64)), Preference{Available: wholeGPUs(indexes(firstGPUs(64))...), Size: 32}},
-		{"20-of-56-slices", NewWiring(switchMachine(8)), Preference{Available: instances(slices.Repeat([]int{7}, 8)...), Size: 20}},
-		{"100-of-800-replicas", NewWiring(switchMachine(8)), Preference{Available: replicas(slices.Repeat([]int{100}, 8)...), Size: 100}},
+		{"32-of-64", NewWiring(pairsMachine(64)), Preference{Available: wholeGPUs(indexes(^Set(0))...), Size: 32}},
+		{"20-of-56-slices", eight, Preference{Available: instances(slices.Repeat([]int{7}, 8)...), Size: 20}},
+		{"100-of-800-replicas", eight, Preference{Available: replicas(slices.Repeat([]int{100}, 8)...), Size: 100}},
 	} {
 		b.Run(bench.name, func(b *testing.B) {
 			for b.Loop() {

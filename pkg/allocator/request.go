@@ -1,9 +1,6 @@
 package allocator
 
-import (
-	"encoding/binary"
-	"slices"
-)
+import "slices"
 
 // Request is what a pod needs of a node.
 type Request struct {
@@ -16,35 +13,15 @@ type Request struct {
 	// same as an amount of memory. With neither, the GPUs are whole.
 	Share      int
 	ShareBytes int64
+	// MIG is set if Share stands for a MIG device, so that only other MIG
+	// devices can use the rest of the GPU.
+	MIG bool
 	// Models lists the models that will do. Empty allows any.
 	Models []string
 	Slots  []Slots
 	// Exclude rules out GPUs of the one node that the request is tried on,
 	// such as those that a claim's selectors do not match.
 	Exclude Set
-}
-
-// Key is equal for requests that are placed alike. It is for caches, and its
-// form may change.
-func (r *Request) Key() string {
-	key := make([]byte, 0, 64)
-	number := func(n int64) { key = binary.AppendVarint(key, n) }
-	text := func(s string) { number(int64(len(s))); key = append(key, s...) }
-	key = binary.AppendUvarint(key, uint64(r.Exclude))
-	for _, n := range [...]int64{r.CPU, r.Memory, int64(r.Share), r.ShareBytes, int64(len(r.GPUs)), int64(len(r.Models)), int64(len(r.Slots))} {
-		number(n)
-	}
-	for _, n := range r.GPUs {
-		number(int64(n))
-	}
-	for _, model := range r.Models {
-		text(model)
-	}
-	for _, s := range r.Slots {
-		text(s.Name)
-		number(int64(s.Count))
-	}
-	return string(key)
 }
 
 func (r *Request) gpuCount() int {

@@ -2,18 +2,18 @@ package allocator
 
 import "slices"
 
-// maxSetsTried admits every choice among 16 GPUs.
+// maxSetsTried bounds the exhaustive search. It is 16 choose 8, so up to 16 free GPUs are searched exactly.
 const maxSetsTried = 12870
 
-// search adds count of the free GPUs to the held ones. There must be that many.
+// search returns the held GPUs and the count free ones that are best linked to them. There must be that many free.
 func (w *Wiring) search(free, held Set, count int) rankedSet {
-	s := setSearch{wiring: w, free: free, bestMerit: merit{-1}}
+	s := setSearch{wiring: w, free: free, bestRank: choiceRank{-1}}
 	if fewChoices(free.Len(), count) {
-		s.tryAll(held, w.bonds(held), free, count)
+		s.tryAll(held, w.pairSum(held), free, count)
 	} else {
-		promise := w.strongestLinks(free)
+		strongest := w.strongestLinks(free)
 		for seed := range free.All() {
-			s.growFrom(held|SetOf(seed), count-1, promise)
+			s.growFrom(held|SetOf(seed), count-1, strongest)
 		}
 	}
 	return s.best
@@ -34,32 +34,37 @@ type setSearch struct {
 	wiring *Wiring
 	free   Set
 
-	best      rankedSet
-	bestMerit merit
+	best     rankedSet
+	bestRank choiceRank
 }
 
-// merit ranks a choice by its speed, then by the best pair, the best four and
-// the best pair beside that four that it leaves, then by its tie-breakers, and
-// last by all the links that it leaves.
-type merit [6]quality
+// choiceRank orders the sets that a search could choose. Higher is better, and the elements are:
+//
+//  1. the speed of the chosen set
+//  2. the speed of the best pair that stays free
+//  3. the speed of the best four that stay free
+//  4. the speed of the best pair that stays free beside those four
+//  5. the chosen set's full score, with its tie-breakers
+//  6. the sum of all links among the GPUs that stay free
+type choiceRank [6]linkScore
 
-func (s *setSearch) tryAll(chosen Set, bonds quality, candidates Set, count int) {
+func (s *setSearch) tryAll(chosen Set, sum linkScore, candidates Set, count int) {
 	if count == 0 {
-		s.consider(chosen, bonds)
+		s.consider(chosen, sum)
 		return
 	}
 	for ; candidates.Len() >= count; candidates &= candidates - 1 {
 		next := candidates.first()
-		if s.wiring.twins[next]&s.free&^chosen != 0 {
-			continue // The same set with the lower twin was tried.
+		if s.wiring.equivalent[next]&s.free&^chosen != 0 {
+			continue // An equivalent GPU of lower index gave the same scores.
 		}
-		s.tryAll(chosen|SetOf(next), bonds+s.wiring.bond(next, chosen), candidates&(candidates-1), count-1)
+		s.tryAll(chosen|SetOf(next), sum+s.wiring.scoreTo(next, chosen), candidates&(candidates-1), count-1)
 	}
 }
 
 // strongestLinks returns each free GPU's best link to another.
-func (w *Wiring) strongestLinks(free Set) []quality {
-	strongest := make([]quality, w.size)
+func (w *Wiring) strongestLinks(free Set) []linkScore {
+	strongest := make([]linkScore, w.size)
 	for a := range free.All() {
 		for b := range free.All() {
 			strongest[a] = max(strongest[a], w.pairs[a*w.size+b])
@@ -68,20 +73,20 @@ func (w *Wiring) strongestLinks(free Set) []quality {
 	return strongest
 }
 
-// growFrom keeps adding the GPU that is best linked to those chosen. While there
-// is room for a peer of it, the link that it promises counts too.
-func (s *setSearch) growFrom(chosen Set, count int, promise []quality) {
+// growFrom greedily adds the GPU that is best linked to those chosen. Except in the
+// last step a GPU's strongest link counts too, since its peer can be added next.
+func (s *setSearch) growFrom(chosen Set, count int, strongest []linkScore) {
 	w := s.wiring
-	pull := make([]quality, w.size)
+	toChosen := make([]linkScore, w.size)
 	for i := range (s.free &^ chosen).All() {
-		pull[i] = w.bond(i, chosen)
+		toChosen[i] = w.scoreTo(i, chosen)
 	}
 	for ; count > 0; count-- {
-		next, best := 0, quality(-1)
+		next, best := 0, linkScore(-1)
 		for i := range (s.free &^ chosen).All() {
-			q := pull[i]
+			q := toChosen[i]
 			if count > 1 {
-				q += promise[i]
+				q += strongest[i]
 			}
 			if q > best {
 				next, best = i, q
@@ -89,34 +94,34 @@ func (s *setSearch) growFrom(chosen Set, count int, promise []quality) {
 		}
 		chosen |= SetOf(next)
 		for i, q := range w.pairs[next*w.size:][:w.size] {
-			pull[i] += q
+			toChosen[i] += q
 		}
 	}
-	s.consider(chosen, w.bonds(chosen))
+	s.consider(chosen, w.pairSum(chosen))
 }
 
-func (s *setSearch) consider(chosen Set, bonds quality) {
+func (s *setSearch) consider(chosen Set, sum linkScore) {
 	w := s.wiring
-	q := w.withBonus(chosen, bonds)
-	if q.speed() < s.bestMerit[0] {
+	q := w.withBonus(chosen, sum)
+	if q.speed() < s.bestRank[0] {
 		return
 	}
 	rest := s.free &^ chosen
 	four := bestWithin(w.bestFours, rest)
-	m := merit{
+	rank := choiceRank{
 		q.speed(),
-		bestWithin(w.bestPairs, rest).quality.speed(),
-		four.quality.speed(),
-		bestWithin(w.bestPairs, rest&^four.set).quality.speed(),
+		bestWithin(w.bestPairs, rest).score.speed(),
+		four.score.speed(),
+		bestWithin(w.bestPairs, rest&^four.set).score.speed(),
 		q,
 	}
-	const last = len(m) - 1
-	if slices.Compare(m[:last], s.bestMerit[:last]) < 0 {
+	const last = len(rank) - 1
+	if slices.Compare(rank[:last], s.bestRank[:last]) < 0 {
 		return
 	}
-	m[last] = w.bonds(rest) // The dearest part, and seldom needed.
-	if slices.Compare(m[:], s.bestMerit[:]) > 0 {
-		s.best, s.bestMerit = rankedSet{chosen, q}, m
+	rank[last] = w.pairSum(rest) // This is the slowest element to compute, and seldom decides.
+	if slices.Compare(rank[:], s.bestRank[:]) > 0 {
+		s.best, s.bestRank = rankedSet{chosen, q}, rank
 	}
 }
 

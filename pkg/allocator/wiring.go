@@ -8,29 +8,29 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// quality ranks sets of one size. It is the sum of the set's pairs, in bit
-// fields that are wide enough for 64 GPUs, so that each field only breaks the
-// ties of those above it.
-type quality int64
+// linkScore ranks sets of GPUs of one size, and higher is better. It is the sum
+// over all pairs in the set. Its bit fields are wide enough for 64 GPUs, so each
+// field only breaks the ties of those above it.
+type linkScore int64
 
 const (
-	// The lowest field holds what is not a pair's fastest path.
-	sameNUMANode quality = 1
-	sparePCIe    quality = 2
-	viaNVSwitch  quality = 16
+	// The lowest field has the tie-breakers: all that is not a pair's fastest path.
+	sameNUMANode linkScore = 1
+	sparePCIe    linkScore = 2
+	viaNVSwitch  linkScore = 16
 
-	perPCIeLevel quality = 1 << 16
-	perNVLink    quality = 1 << 30
-	// allNVLinked is given once, to a set that NVLinks hold together.
-	allNVLinked quality = 1 << 50
+	perPCIeLevel linkScore = 1 << 16
+	perNVLink    linkScore = 1 << 30
+	// allNVLinked is given once, to a set whose GPUs all reach each other over NVLink.
+	allNVLinked linkScore = 1 << 50
 
 	maxNVLinks = 255
 )
 
-// speed drops the tie-breakers.
-func (q quality) speed() quality { return q &^ (perPCIeLevel - 1) }
+// speed returns the score without its tie-breakers.
+func (q linkScore) speed() linkScore { return q &^ (perPCIeLevel - 1) }
 
-// maxGPUsForFours bounds the list of fours, which grows with the fourth power.
+// maxGPUsForFours is the largest machine for which all sets of four are listed, as their number grows fast.
 const maxGPUsForFours = 12
 
 // Wiring chooses among the GPUs of one machine by how they are linked. It is
@@ -38,25 +38,25 @@ const maxGPUsForFours = 12
 // lowest index.
 type Wiring struct {
 	size    int
-	pairs   []quality // size by size
-	nvlinks []Set     // each GPU's NVLink peers
-	// twins holds, for each GPU, the lower ones that are wired exactly like it.
-	twins []Set
-	// bestPairs and bestFours are sorted, best first.
+	pairs   []linkScore // a matrix of size by size
+	nvlinks []Set       // each GPU's NVLink peers
+	// equivalent holds, for each GPU, those of lower index that have the same links to all others.
+	equivalent []Set
+	// bestPairs and bestFours list the sets of two and four GPUs, best first.
 	bestPairs, bestFours []rankedSet
 
-	// ideal is the quality of the empty machine's best set, plus one, by size.
-	// It and recent are filled on demand.
-	ideal  []atomic.Int64
-	recent [128]atomic.Pointer[answer]
+	// ideal caches, by size, the speed of the machine's best set plus one. Zero means not yet known.
+	ideal []atomic.Int64
+	// recent caches the results of Best.
+	recent [128]atomic.Pointer[searchResult]
 }
 
 type rankedSet struct {
-	set     Set
-	quality quality
+	set   Set
+	score linkScore
 }
 
-type answer struct {
+type searchResult struct {
 	free Set
 	size int
 	best rankedSet
@@ -66,15 +66,15 @@ type answer struct {
 func NewWiring(m *gpu.Machine) *Wiring {
 	n := min(len(m.GPUs), gpu.MaxGPUs)
 	w := &Wiring{
-		size:    n,
-		pairs:   make([]quality, n*n),
-		nvlinks: make([]Set, n),
-		twins:   make([]Set, n),
-		ideal:   make([]atomic.Int64, n+1),
+		size:       n,
+		pairs:      make([]linkScore, n*n),
+		nvlinks:    make([]Set, n),
+		equivalent: make([]Set, n),
+		ideal:      make([]atomic.Int64, n+1),
 	}
 	for a := range n {
 		for b := range a {
-			q := pairQuality(m, a, b)
+			q := pairScore(m, a, b)
 			w.pairs[a*n+b], w.pairs[b*n+a] = q, q
 			if q >= perNVLink {
 				w.nvlinks[a] |= SetOf(b)
@@ -85,7 +85,7 @@ func NewWiring(m *gpu.Machine) *Wiring {
 	for a := range n {
 		for b := range a {
 			if w.wiredAlike(a, b) {
-				w.twins[a] |= SetOf(b)
+				w.equivalent[a] |= SetOf(b)
 			}
 		}
 	}
@@ -96,20 +96,20 @@ func NewWiring(m *gpu.Machine) *Wiring {
 	return w
 }
 
-func pairQuality(m *gpu.Machine, a, b int) quality {
-	var q quality
+func pairScore(m *gpu.Machine, a, b int) linkScore {
+	var q linkScore
 	if numa := m.GPUs[a].NUMANode; numa != gpu.NoNUMANode && numa == m.GPUs[b].NUMANode {
 		q = sameNUMANode
 	}
 	link := m.Topology.Between(a, b)
-	level := quality(min(max(link.PCIe, gpu.PCIeUnknown), gpu.PCIeSameBoard))
+	level := linkScore(min(max(link.PCIe, gpu.PCIeUnknown), gpu.PCIeSameBoard))
 	if link.NVLinks <= 0 {
 		return q + level*perPCIeLevel
 	}
 	if link.NVSwitch {
 		q += viaNVSwitch
 	}
-	return q + level*sparePCIe + quality(min(link.NVLinks, maxNVLinks))*perNVLink
+	return q + level*sparePCIe + linkScore(min(link.NVLinks, maxNVLinks))*perNVLink
 }
 
 func (w *Wiring) wiredAlike(a, b int) bool {
@@ -127,7 +127,7 @@ func (w *Wiring) ranking(size int) []rankedSet {
 	var grow func(s Set, from int)
 	grow = func(s Set, from int) {
 		if s.Len() == size {
-			sets = append(sets, rankedSet{s, w.quality(s)})
+			sets = append(sets, rankedSet{s, w.score(s)})
 			return
 		}
 		for i := from; i < w.size; i++ {
@@ -135,7 +135,7 @@ func (w *Wiring) ranking(size int) []rankedSet {
 		}
 	}
 	grow(0, 0)
-	slices.SortStableFunc(sets, func(a, b rankedSet) int { return cmp.Compare(b.quality, a.quality) })
+	slices.SortStableFunc(sets, func(a, b rankedSet) int { return cmp.Compare(b.score, a.score) })
 	return slices.Clip(sets)
 }
 
@@ -147,9 +147,9 @@ func (w *Wiring) known() Set {
 	return firstGPUs(w.size)
 }
 
-// bond sums the links from one GPU to a set.
-func (w *Wiring) bond(index int, s Set) quality {
-	var q quality
+// scoreTo sums the links from one GPU to a set.
+func (w *Wiring) scoreTo(index int, s Set) linkScore {
+	var q linkScore
 	row := w.pairs[index*w.size:]
 	for ; s != 0; s &= s - 1 {
 		q += row[s.first()]
@@ -157,22 +157,22 @@ func (w *Wiring) bond(index int, s Set) quality {
 	return q
 }
 
-// bonds sums the links inside a set.
-func (w *Wiring) bonds(s Set) quality {
-	var q quality
+// pairSum sums the links inside a set.
+func (w *Wiring) pairSum(s Set) linkScore {
+	var q linkScore
 	for ; s != 0; s &= s - 1 {
-		q += w.bond(s.first(), s)
+		q += w.scoreTo(s.first(), s)
 	}
 	return q
 }
 
-func (w *Wiring) quality(s Set) quality { return w.withBonus(s, w.bonds(s)) }
+func (w *Wiring) score(s Set) linkScore { return w.withBonus(s, w.pairSum(s)) }
 
-func (w *Wiring) withBonus(s Set, bonds quality) quality {
-	if bonds >= perNVLink && w.NVLinked(s) {
-		return bonds + allNVLinked
+func (w *Wiring) withBonus(s Set, sum linkScore) linkScore {
+	if sum >= perNVLink && w.NVLinked(s) {
+		return sum + allNVLinked
 	}
-	return bonds
+	return sum
 }
 
 // NVLinked reports whether every GPU of a set can reach every other over
@@ -199,10 +199,10 @@ func (w *Wiring) NVLinked(s Set) bool {
 func (w *Wiring) NVLinkGroups() []int {
 	groups := make([]int, w.known().Len())
 	for rest := w.known(); rest != 0; {
-		leader := rest.first()
+		first := rest.first()
 		for candidates := rest; candidates != 0; {
 			member := candidates.first()
-			groups[member] = leader
+			groups[member] = first
 			rest &^= SetOf(member)
 			candidates &= w.nvlinks[member]
 		}
@@ -210,21 +210,21 @@ func (w *Wiring) NVLinkGroups() []int {
 	return groups
 }
 
-// linkage says how well a set is linked, against the best set of its size on
-// the empty machine. It is 1 if the set is as good, else from 0 to below 1.
+// linkRatio compares the links of a set with those of the best set of its size
+// on the machine. It is 1 if the set is as good, else from 0 to below 1.
 // Only each pair's fastest path counts, so GPUs behind one NVSwitch are equal.
-func (w *Wiring) linkage(s Set) float64 {
+func (w *Wiring) linkRatio(s Set) float64 {
 	s &= w.known()
 	if s.Len() < 2 {
 		return 1
 	}
 	size := s.Len()
-	ideal := quality(w.ideal[size].Load()) - 1
+	ideal := linkScore(w.ideal[size].Load()) - 1
 	if ideal < 0 {
-		ideal = w.search(w.known(), 0, size).quality.speed()
+		ideal = w.search(w.known(), 0, size).score.speed()
 		w.ideal[size].Store(int64(ideal) + 1)
 	}
-	got := w.quality(s).speed()
+	got := w.score(s).speed()
 	if got >= ideal {
 		return 1
 	}
@@ -233,8 +233,8 @@ func (w *Wiring) linkage(s Set) float64 {
 }
 
 // Best returns the best-linked set of a size among the free GPUs, or all of
-// them if there are too few. It ranks sets by whether NVLinks hold them
-// together, then by NVLink count, then by the PCIe level of pairs that have no
+// them if there are too few. It ranks sets by whether all their GPUs are
+// NVLinked, then by NVLink count, then by the PCIe level of pairs that have no
 // NVLink. Among equals it takes the one that leaves the best pairs and fours for
 // later, and then the one that is nearest on the PCIe tree and by NUMA node.
 //
@@ -248,8 +248,8 @@ func (w *Wiring) Best(free Set, size int) Set {
 	return w.cachedSearch(known, size).set
 }
 
-// cachedSearch spares the scheduler, which asks the same of a node for pod
-// after pod, a search each time.
+// cachedSearch remembers recent searches, since the scheduler asks the same of
+// a node for pod after pod.
 func (w *Wiring) cachedSearch(free Set, size int) rankedSet {
 	const goldenRatio = 0x9e3779b97f4a7c15
 	hash := (free*gpu.MaxGPUs + SetOf(size) + free>>32) * goldenRatio >> 57
@@ -258,6 +258,6 @@ func (w *Wiring) cachedSearch(free Set, size int) rankedSet {
 		return a.best
 	}
 	best := w.search(free, 0, size)
-	slot.Store(&answer{free, size, best})
+	slot.Store(&searchResult{free, size, best})
 	return best
 }

@@ -148,7 +148,8 @@ func TestBestAgreesWithBruteForce(t *testing.T) {
 		}
 		for _, other := range subsets(free, size) {
 			if slices.Compare(withLeftover(other), withLeftover(got)) > 0 {
-				t.Fatalf("round %d: Best(%v, %d) = %v, but %v is better", round, indexes(free), size, indexes(got), indexes(other))
+				t.Fatalf("round %d: Best(%v, %d) = %v, but %v is better",
+					round, indexes(free), size, indexes(got), indexes(other))
 			}
 		}
 		rank := plainRank(m, indexes(got))
@@ -156,8 +157,8 @@ func TestBestAgreesWithBruteForce(t *testing.T) {
 			t.Fatalf("round %d: NVLinked(%v) is not %t", round, indexes(got), want)
 		}
 		ideal := slices.Equal(rank, bestPlainRank(m, firstGPUs(n), size))
-		if linkage := w.linkage(got); (linkage == 1) != ideal || linkage < 0 || linkage > 1 {
-			t.Fatalf("round %d: linkage(%v) = %v; as good as the best: %t", round, indexes(got), linkage, ideal)
+		if linkRatio := w.linkRatio(got); (linkRatio == 1) != ideal || linkRatio < 0 || linkRatio > 1 {
+			t.Fatalf("round %d: linkRatio(%v) = %v; as good as the best: %t", round, indexes(got), linkRatio, ideal)
 		}
 	}
 }
@@ -174,7 +175,8 @@ func TestBestOnTheLargestMachine(t *testing.T) {
 }
 
 func TestBestWithoutAChoice(t *testing.T) {
-	for name, w := range map[string]*Wiring{"nil": nil, "no GPUs": NewWiring(&gpu.Machine{}), "wired": NewWiring(pairsMachine(4))} {
+	wirings := map[string]*Wiring{"nil": nil, "no GPUs": NewWiring(&gpu.Machine{}), "wired": NewWiring(pairsMachine(4))}
+	for name, w := range wirings {
 		for size, want := range map[int]Set{-1: 0, 0: 0, 2: SetOf(1, 2), 99: SetOf(1, 2)} {
 			if got := w.Best(SetOf(1, 2), size); got != want {
 				t.Errorf("%s: Best of %d = %v, want %v", name, size, indexes(got), indexes(want))
