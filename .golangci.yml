@@ -28,10 +28,16 @@ linters:
           files: [$all, "!**/pkg/nvml/**"]
           deny:
           - {pkg: github.com/NVIDIA/, desc: reach the hardware through pkg/nvml}
-        kubernetes-only-in-the-scorer:
-          files: [$all, "!$test", "!**/internal/scorer/**", "!**/cmd/topo-scorer/**", "!**/test/**"]
+        kubernetes-only-in-upstreamhooks:
+          files: [$all, "!$test", "!**/internal/scorer/upstreamhooks/**", "!**/cmd/topo-scorer/**", "!**/test/**"]
           deny:
-          - {pkg: k8s.io/kubernetes/, desc: only the scorer and tests may import it}
+          - {pkg: k8s.io/kubernetes/, desc: reach kube-scheduler's internals through internal/scorer/upstreamhooks}
+          - {pkg: github.com/gpupack/gpupack/internal/scorer/upstreamhooks, desc: it imports k8s.io/kubernetes}
+        scorer-tests-build-quickly:
+          files: ["**/internal/scorer/*_test.go"]
+          deny:
+          - {pkg: k8s.io/kubernetes/, desc: tests that need upstream's code belong in upstreamhooks}
+          - {pkg: github.com/gpupack/gpupack/internal/scorer/upstreamhooks, desc: it imports k8s.io/kubernetes}
         imports-point-one-way:
           files: ["**/pkg/**", "**/api/**"]
           deny:

@@ -9,9 +9,9 @@ import (
 	_ "k8s.io/component-base/metrics/prometheus/clientgo"
 	_ "k8s.io/component-base/metrics/prometheus/version"
 
-	"github.com/gpupack/gpupack/internal/scorer"
+	"github.com/gpupack/gpupack/cmd/topo-scorer/app"
 )
 
 func main() {
-	os.Exit(cli.Run(scorer.NewCommand()))
+	os.Exit(cli.Run(app.NewCommand()))
 }

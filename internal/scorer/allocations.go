@@ -8,15 +8,7 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
-	utilfeature "k8s.io/apiserver/pkg/util/feature"
 	"k8s.io/dynamic-resource-allocation/structured"
-	"k8s.io/klog/v2"
-	fwk "k8s.io/kube-scheduler/framework"
-	"k8s.io/kubernetes/pkg/features"
-	"k8s.io/kubernetes/pkg/scheduler"
-	"k8s.io/kubernetes/pkg/scheduler/apis/config"
-	"k8s.io/kubernetes/pkg/scheduler/backend/queue"
-	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/names"
 	"k8s.io/utils/ptr"
 )
 
@@ -28,10 +20,6 @@ import (
 type allocationIndex struct {
 	// shares is DRAConsumableCapacity. Without it a share takes its whole device.
 	shares bool
-	// bypassed is set if a profile has the stock plugin, whose allocations the
-	// index learns of only once they are stored.
-	bypassed bool
-	queue    queue.SchedulingQueue
 
 	mutex sync.Mutex
 	// stored and inFlight are indexed by the claim's UID.
@@ -42,9 +30,9 @@ type allocationIndex struct {
 	changed sets.Set[structured.DeviceID]
 }
 
-func newAllocationIndex() *allocationIndex {
+func newAllocationIndex(shares bool) *allocationIndex {
 	return &allocationIndex{
-		shares:   utilfeature.DefaultFeatureGate.Enabled(features.DRAConsumableCapacity),
+		shares:   shares,
 		stored:   map[types.UID]*resourceapi.AllocationResult{},
 		inFlight: map[types.UID]*resourceapi.AllocationResult{},
 		results:  map[structured.DeviceID][]*resourceapi.DeviceRequestAllocationResult{},
@@ -53,15 +41,6 @@ func newAllocationIndex() *allocationIndex {
 			AggregatedCapacity: structured.NewConsumedCapacityCollection(),
 		},
 		changed: sets.New[structured.DeviceID](),
-	}
-}
-
-// follow has the scheduler feed the index. It must come before the informers start.
-func (x *allocationIndex) follow(sched *scheduler.Scheduler) {
-	x.queue, sched.SchedulingQueue = sched.SchedulingQueue, indexingQueue{sched.SchedulingQueue, x}
-	isStock := func(plugin config.Plugin) bool { return plugin.Name == names.DynamicResources }
-	for _, profile := range sched.Profiles {
-		x.bypassed = x.bypassed || slices.ContainsFunc(profile.ListPlugins().Reserve.Enabled, isStock)
 	}
 }
 
@@ -103,9 +82,9 @@ func deviceOf(result *resourceapi.DeviceRequestAllocationResult) structured.Devi
 	return structured.MakeDeviceID(result.Driver, result.Pool, result.Device)
 }
 
-// claimChanged takes a claim's event. Either claim may be nil, and they differ in
+// ClaimChanged takes a claim's event. Either claim may be nil, and they differ in
 // their UIDs if the informer has missed a deletion.
-func (x *allocationIndex) claimChanged(old, claim *resourceapi.ResourceClaim) {
+func (x *allocationIndex) ClaimChanged(old, claim *resourceapi.ResourceClaim) {
 	x.mutex.Lock()
 	defer x.mutex.Unlock()
 	if old != nil {
@@ -116,18 +95,18 @@ func (x *allocationIndex) claimChanged(old, claim *resourceapi.ResourceClaim) {
 	}
 }
 
-// copyInFlight takes over what the tracker has in flight for a claim.
-func (x *allocationIndex) copyInFlight(tracker fwk.ResourceClaimTracker, uid types.UID) {
+func (*allocationIndex) SliceChanged(_, _ *resourceapi.ResourceSlice) {}
+
+func (x *allocationIndex) AllocationPending(claim *resourceapi.ResourceClaim) {
 	x.mutex.Lock()
 	defer x.mutex.Unlock()
-	x.set(x.inFlight, uid, tracker.GetPendingAllocation(uid))
+	x.set(x.inFlight, claim.UID, claim.Status.Allocation)
 }
 
-// wakeWaitingPods retries the pods that wait for devices, as the deletion of an
-// allocated claim does.
-func (x *allocationIndex) wakeWaitingPods(logger klog.Logger) {
-	freed := &resourceapi.ResourceClaim{Status: resourceapi.ResourceClaimStatus{Allocation: &resourceapi.AllocationResult{}}}
-	x.queue.MoveAllToActiveOrBackoffQueue(logger, fwk.ClusterEvent{Resource: fwk.ResourceClaim, ActionType: fwk.Delete}, freed, nil, nil)
+func (x *allocationIndex) AllocationSettled(claim types.UID) {
+	x.mutex.Lock()
+	defer x.mutex.Unlock()
+	x.set(x.inFlight, claim, nil)
 }
 
 // snapshot returns what is allocated now. The result never changes, since a gang's
@@ -171,42 +150,3 @@ func (x *allocationIndex) recount(state *structured.AllocatedState, id structure
 		}
 	}
 }
-
-// indexingQueue passes the events of the scheduler's claim cache to the index.
-//
-// An informer handler of our own would run beside the cache's, and at times behind.
-// Here the index has each change before any pod is woken for it, and has a stored
-// allocation before PreBind takes it out of flight.
-type indexingQueue struct {
-	queue.SchedulingQueue
-	index *allocationIndex
-}
-
-func (q indexingQueue) MoveAllToActiveOrBackoffQueue(logger klog.Logger, event fwk.ClusterEvent, oldObject, newObject any, preCheck queue.PreEnqueueCheck) {
-	if event.Resource == fwk.ResourceClaim {
-		old, _ := oldObject.(*resourceapi.ResourceClaim)   // Nil for an addition.
-		claim, _ := newObject.(*resourceapi.ResourceClaim) // Nil for a deletion.
-		q.index.claimChanged(old, claim)
-	}
-	q.SchedulingQueue.MoveAllToActiveOrBackoffQueue(logger, event, oldObject, newObject, preCheck)
-}
-
-// indexingTracker passes the allocations that are in flight to the index.
-type indexingTracker struct {
-	fwk.ResourceClaimTracker
-	index *allocationIndex
-}
-
-func (t indexingTracker) SignalClaimPendingAllocation(uid types.UID, claim *resourceapi.ResourceClaim) error {
-	defer t.index.copyInFlight(t.ResourceClaimTracker, uid)
-	return t.ResourceClaimTracker.SignalClaimPendingAllocation(uid, claim)
-}
-
-func (t indexingTracker) MaybeRemoveClaimPendingAllocation(uid types.UID, force bool) bool {
-	defer t.index.copyInFlight(t.ResourceClaimTracker, uid)
-	return t.ResourceClaimTracker.MaybeRemoveClaimPendingAllocation(uid, force)
-}
-
-// AssumedClaimRestore does nothing. A claim is assumed only as the API server has
-// stored it, so going back after a failed binding would show its devices as free.
-func (indexingTracker) AssumedClaimRestore(_, _ string) {}

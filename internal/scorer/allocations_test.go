@@ -42,18 +42,18 @@ func wantHeld(t *testing.T, when string, state *structured.AllocatedState, exclu
 }
 
 func TestIndexKeepsADeviceUntilItsLastClaimGoes(t *testing.T) {
-	x := newAllocationIndex()
+	x := newAllocationIndex(true)
 	first, second, monitor := claimOn("first", "", 0), claimOn("second", "", 0), claimOn("monitor", "", 0)
 	monitor.Status.Allocation.Devices.Results[0].AdminAccess = new(true)
 	for _, claim := range []*resourceapi.ResourceClaim{first, second, monitor} {
-		x.claimChanged(nil, claim)
+		x.ClaimChanged(nil, claim)
 	}
-	x.claimChanged(first, first.DeepCopy())
-	x.claimChanged(second, nil)
+	x.ClaimChanged(first, first.DeepCopy())
+	x.ClaimChanged(second, nil)
 	before := x.snapshot()
 	wantHeld(t, "after one deletion", before, true, 0)
 
-	x.claimChanged(first, &resourceapi.ResourceClaim{ObjectMeta: metav1.ObjectMeta{UID: "namesake"}})
+	x.ClaimChanged(first, &resourceapi.ResourceClaim{ObjectMeta: metav1.ObjectMeta{UID: "namesake"}})
 	wantHeld(t, "with only admin access left", x.snapshot(), false, 0)
 	wantHeld(t, "in the earlier snapshot", before, true, 0)
 	if len(x.results) > 0 {
@@ -62,25 +62,24 @@ func TestIndexKeepsADeviceUntilItsLastClaimGoes(t *testing.T) {
 }
 
 func TestIndexCountsAShareOnce(t *testing.T) {
-	x := newAllocationIndex()
-	x.claimChanged(nil, claimOn("other", "a", 1))
+	x := newAllocationIndex(true)
+	x.ClaimChanged(nil, claimOn("other", "a", 1))
 	x.set(x.inFlight, "temporary", claimOn("temporary", "b", 10).Status.Allocation)
 	inFlight := x.snapshot()
 	wantHeld(t, "in flight", inFlight, false, 11)
 
 	stored := claimOn("stored", "b", 10)
-	x.claimChanged(nil, stored)
+	x.ClaimChanged(nil, stored)
 	wantHeld(t, "in flight and stored under another UID", x.snapshot(), false, 11)
 	x.set(x.inFlight, "temporary", nil)
 	wantHeld(t, "stored", x.snapshot(), false, 11)
-	x.claimChanged(stored, nil)
+	x.ClaimChanged(stored, nil)
 	wantHeld(t, "deleted", x.snapshot(), false, 1)
 	wantHeld(t, "in the first snapshot", inFlight, false, 11)
 }
 
 func TestIndexWithoutSharesTakesTheWholeDevice(t *testing.T) {
-	x := newAllocationIndex()
-	x.shares = false
-	x.claimChanged(nil, claimOn("share", "a", 1))
+	x := newAllocationIndex(false)
+	x.ClaimChanged(nil, claimOn("share", "a", 1))
 	wantHeld(t, "with a share", x.snapshot(), true, 0)
 }

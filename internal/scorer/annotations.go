@@ -9,7 +9,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
-	schedulerutil "k8s.io/kubernetes/pkg/scheduler/util"
 
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
@@ -36,12 +35,13 @@ func warnOfAnnotation(ctx context.Context, handle fwk.Handle, pod *corev1.Pod, a
 	}
 }
 
-func annotationChanged(annotation string) fwk.QueueingHintFn {
-	return func(_ klog.Logger, _ *corev1.Pod, oldObject, newObject any) (fwk.QueueingHint, error) {
-		before, after, err := schedulerutil.As[metav1.Object](oldObject, newObject)
-		if err != nil || before.GetAnnotations()[annotation] != after.GetAnnotations()[annotation] {
-			return fwk.Queue, err
-		}
-		return fwk.QueueSkip, nil
-	}
+// annotationChanged returns a queueing hint for the update of an object of type T.
+func annotationChanged[T any, Object interface {
+	*T
+	metav1.Object
+}](annotation string) fwk.QueueingHintFn {
+	return queueIf(func(_ *corev1.Pod, old, current *T) bool {
+		return old == nil || current == nil ||
+			Object(old).GetAnnotations()[annotation] != Object(current).GetAnnotations()[annotation]
+	})
 }

@@ -11,9 +11,6 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	configv1 "k8s.io/kube-scheduler/config/v1"
-	"k8s.io/kubernetes/pkg/scheduler/apis/config/scheme"
-	stockv1 "k8s.io/kubernetes/pkg/scheduler/apis/config/v1"
-	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/names"
 	"sigs.k8s.io/json"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
@@ -22,26 +19,17 @@ import (
 )
 
 const (
-	// stockDevicesWeight is the default weight of the plugin that ours replaces.
-	stockDevicesWeight = 2
-	// labelRack is a common name. Kubernetes itself has none for racks.
+	// These are the name and default weight of the plugin that GPUPackDynamicResources replaces.
+	upstreamDRAName   = "DynamicResources"
+	upstreamDRAWeight = 2
+	// labelRack is in common use. Kubernetes defines no label for racks.
 	labelRack       = "topology.kubernetes.io/rack"
 	maxDomainLabels = 8
 )
 
-// registerDefaults puts our defaults ahead of kube-scheduler's, so that a
-// config file need only say what differs.
-func registerDefaults() {
-	scheme.Scheme.AddTypeDefaultingFunc(&configv1.KubeSchedulerConfiguration{}, func(object any) {
-		if config, ok := object.(*configv1.KubeSchedulerConfiguration); ok {
-			setDefaults(config)
-			stockv1.SetObjectDefaults_KubeSchedulerConfiguration(config)
-		}
-	})
-}
-
-func setDefaults(config *configv1.KubeSchedulerConfiguration) {
-	// The stock name would compete for the cluster's own scheduler's lease.
+// SetDefaults enables gpupack's plugins and names its scheduler, where the config does not say otherwise.
+func SetDefaults(config *configv1.KubeSchedulerConfiguration) {
+	// Upstream's default would compete for the lease of the cluster's own scheduler.
 	config.LeaderElection.ResourceName = cmp.Or(config.LeaderElection.ResourceName, schema.SchedulerName)
 	if len(config.Profiles) == 0 {
 		config.Profiles = make([]configv1.KubeSchedulerProfile, 1)
@@ -58,23 +46,23 @@ func setDefaults(config *configv1.KubeSchedulerConfiguration) {
 	}
 }
 
-// enablePlugins adds our plugins to a profile that has not disabled them.
+// enablePlugins adds gpupack's plugins to a profile that has not disabled them.
 func enablePlugins(plugins *configv1.Plugins) {
 	all := &plugins.MultiPoint
-	if listed(all.Disabled, packName) || listed(all.Disabled, "*") {
+	if listed(all.Disabled, PackName) || listed(all.Disabled, "*") {
 		return
 	}
-	all.Enabled = withPlugin(all.Enabled, configv1.Plugin{Name: packName})
-	if !listed(all.Disabled, jobsName) {
-		all.Enabled = withPlugin(all.Enabled, configv1.Plugin{Name: jobsName})
+	all.Enabled = withPlugin(all.Enabled, configv1.Plugin{Name: PackName})
+	if !listed(all.Disabled, JobsName) {
+		all.Enabled = withPlugin(all.Enabled, configv1.Plugin{Name: JobsName})
 	}
-	all.Enabled = withPlugin(all.Enabled, configv1.Plugin{Name: devicesName, Weight: new(int32(stockDevicesWeight))})
-	all.Disabled = withPlugin(all.Disabled, configv1.Plugin{Name: names.DynamicResources})
+	all.Enabled = withPlugin(all.Enabled, configv1.Plugin{Name: DynamicResourcesName, Weight: new(int32(upstreamDRAWeight))})
+	all.Disabled = withPlugin(all.Disabled, configv1.Plugin{Name: upstreamDRAName})
 	// Freeing a pod's own idle claims comes before preempting other pods.
-	plugins.PostFilter.Enabled = withPlugin(plugins.PostFilter.Enabled, configv1.Plugin{Name: devicesName})
-	plugins.PodGroupPostFilter.Enabled = withPlugin(plugins.PodGroupPostFilter.Enabled, configv1.Plugin{Name: devicesName})
-	// It has to see the nodes before preemption empties them.
-	plugins.PodGroupPostFilter.Enabled = withPlugin(plugins.PodGroupPostFilter.Enabled, configv1.Plugin{Name: packName})
+	plugins.PostFilter.Enabled = withPlugin(plugins.PostFilter.Enabled, configv1.Plugin{Name: DynamicResourcesName})
+	plugins.PodGroupPostFilter.Enabled = withPlugin(plugins.PodGroupPostFilter.Enabled, configv1.Plugin{Name: DynamicResourcesName})
+	// GPUPack has to see the nodes before preemption empties them.
+	plugins.PodGroupPostFilter.Enabled = withPlugin(plugins.PodGroupPostFilter.Enabled, configv1.Plugin{Name: PackName})
 }
 
 func listed(plugins []configv1.Plugin, name string) bool {

@@ -1,14 +1,11 @@
 package scorer
 
 import (
-	"bytes"
 	"strings"
 	"testing"
 
 	"k8s.io/apimachinery/pkg/runtime"
-	apiversion "k8s.io/apimachinery/pkg/version"
 	configv1 "k8s.io/kube-scheduler/config/v1"
-	"k8s.io/kubernetes/pkg/scheduler/apis/config/latest"
 
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
@@ -48,60 +45,10 @@ func TestParseArgs(t *testing.T) {
 	}
 }
 
-func TestDefaultsNeedNoConfigFile(t *testing.T) {
-	registerDefaults()
-	config, err := latest.Default()
-	if err != nil {
-		t.Fatal(err)
-	}
-	if name, lease := config.Profiles[0].SchedulerName, config.LeaderElection.ResourceName; name != "gpupack" || lease != "gpupack" {
-		t.Errorf("scheduler %q has lease %q, want gpupack for both", name, lease)
-	}
-	enabled := map[string]bool{}
-	for _, plugin := range config.Profiles[0].Plugins.MultiPoint.Enabled {
-		enabled[plugin.Name] = true
-	}
-	for name, want := range map[string]bool{packName: true, jobsName: true, devicesName: true, "DynamicResources": false, "DefaultPreemption": true} {
-		if enabled[name] != want {
-			t.Errorf("%s is enabled: %t, want %t", name, enabled[name], want)
-		}
-	}
-}
-
-func TestProfileCanStayStock(t *testing.T) {
-	plugins := &configv1.Plugins{MultiPoint: configv1.PluginSet{Disabled: []configv1.Plugin{{Name: packName}}}}
-	if enablePlugins(plugins); len(plugins.MultiPoint.Enabled) > 0 || len(plugins.MultiPoint.Disabled) > 1 {
+func TestProfileCanDisableGPUPack(t *testing.T) {
+	plugins := &configv1.Plugins{MultiPoint: configv1.PluginSet{Disabled: []configv1.Plugin{{Name: PackName}}}}
+	enablePlugins(plugins)
+	if len(plugins.MultiPoint.Enabled) > 0 || len(plugins.MultiPoint.Disabled) > 1 {
 		t.Errorf("plugins became %+v", plugins.MultiPoint)
-	}
-}
-
-func TestVersionToEmulate(t *testing.T) {
-	for name, test := range map[string]struct {
-		server apiversion.Info
-		want   string
-	}{
-		"oldest":    {apiversion.Info{Major: "1", Minor: "34"}, "1.34"},
-		"managed":   {apiversion.Info{Major: "1", Minor: "35+"}, "1.35"},
-		"emulating": {apiversion.Info{Major: "1", Minor: "37", EmulationMajor: "1", EmulationMinor: "36"}, "1.36"},
-		"newer":     {apiversion.Info{Major: "1", Minor: "38"}, "1.37"},
-		"too old":   {apiversion.Info{Major: "1", Minor: "33"}, "needs 1.34 or later"},
-		"unstamped": {apiversion.Info{}, "set --emulated-version"},
-	} {
-		t.Run(name, func(t *testing.T) {
-			got, err := versionToEmulate(&test.server)
-			if err == nil && got.String() != test.want || err != nil && !strings.Contains(err.Error(), test.want) {
-				t.Errorf("got %v and error %v, want %q", got, err, test.want)
-			}
-		})
-	}
-}
-
-func TestVersionFlagNeedsNoCluster(t *testing.T) {
-	var out bytes.Buffer
-	cmd := NewCommand()
-	cmd.SetOut(&out)
-	cmd.SetArgs([]string{"--version"})
-	if err := cmd.Execute(); err != nil || out.String() != "topo-scorer version (devel) (Kubernetes 1.37)\n" {
-		t.Errorf("printed %q with error %v", &out, err)
 	}
 }

@@ -3,7 +3,6 @@ package scorer
 import (
 	"context"
 	"errors"
-	"iter"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -14,9 +13,9 @@ import (
 	"github.com/gpupack/gpupack/internal/cluster"
 )
 
-const cycleKey fwk.StateKey = packName
+const cycleKey fwk.StateKey = PackName
 
-var errNoCycle = errors.New(packName + " is not enabled at preFilter")
+var errNoCycle = errors.New(PackName + " is not enabled at preFilter")
 
 // cycle is one attempt to place a pod.
 type cycle struct {
@@ -34,6 +33,8 @@ type cycle struct {
 	timedOut bool
 	// steered is set once the pod's DRA devices have been chosen.
 	steered bool
+	// extended has the limits that DRA could serve.
+	extended extendedResources
 	// rejectedBy names the nodes that have lately not started a pod of the same workload.
 	rejectedBy sets.Set[string]
 	// follows has the pods that must reach the kubelet before this one is bound.
@@ -89,41 +90,4 @@ func (c *cycle) plan(ctx context.Context, info fwk.NodeInfo) (*cluster.Node, clu
 		return node, e.plan
 	}
 	return node, c.view.answer(ctx, node, q)
-}
-
-// bestFirst yields the nodes that the pod is expected to fit. Most pods take the
-// first, so the rest are sorted only when asked for.
-func bestFirst(entries []*entry) iter.Seq[fwk.NodeInfo] {
-	return func(yield func(fwk.NodeInfo) bool) {
-		fitting := make([]*entry, 0, len(entries))
-		for _, e := range entries {
-			if e.plan.Verdict == cluster.Fits {
-				fitting = append(fitting, e)
-			}
-		}
-		if len(fitting) == 0 || !yield(slices.MinFunc(fitting, compareEntries).info) {
-			return
-		}
-		slices.SortFunc(fitting, compareEntries)
-		for _, e := range fitting[1:] {
-			if !yield(e.info) {
-				return
-			}
-		}
-	}
-}
-
-// asGoodAs names the nodes that NormalizeScore would not put below this one.
-func (c *cycle) asGoodAs(info fwk.NodeInfo) sets.Set[string] {
-	best := c.view.byName[info.Node().Name]
-	names := sets.New(best.name)
-	if c.usesGPUs {
-		return names
-	}
-	for _, e := range c.view.entries {
-		if e.plan.Verdict == cluster.Fits && e.plan.Compare(&best.plan) == 0 {
-			names.Insert(e.name)
-		}
-	}
-	return names
 }

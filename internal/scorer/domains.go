@@ -8,11 +8,10 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
+	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
-	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
-	schedulerutil "k8s.io/kubernetes/pkg/scheduler/util"
 
 	"github.com/gpupack/gpupack/internal/cluster"
 	"github.com/gpupack/gpupack/internal/schema"
@@ -61,7 +60,7 @@ func (r *requirement) domainOf(node *corev1.Node) (value string, allowed bool) {
 	return value, set && (r.values == nil || r.values.Has(value))
 }
 
-func (*jobsPlugin) Name() string { return jobsName }
+func (*jobsPlugin) Name() string { return JobsName }
 
 // PreFilter adds the pod's job to the cycle.
 func (p *jobsPlugin) PreFilter(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, _ []fwk.NodeInfo) (*fwk.PreFilterResult, *fwk.Status) {
@@ -129,22 +128,18 @@ func (*jobsPlugin) EventsToRegister(context.Context) ([]fwk.ClusterEventWithHint
 		{Event: fwk.ClusterEvent{Resource: fwk.AssignedPod, ActionType: fwk.Delete | fwk.UpdatePodScaleDown}},
 		{Event: fwk.ClusterEvent{Resource: fwk.Node, ActionType: fwk.Add | fwk.UpdateNodeAllocatable | fwk.UpdateNodeLabel | fwk.UpdateNodeTaint}},
 		{Event: fwk.ClusterEvent{Resource: fwk.ResourceSlice, ActionType: fwk.Add | fwk.Update}},
-		{Event: fwk.ClusterEvent{Resource: fwk.ResourceClaim, ActionType: fwk.Update | fwk.Delete}, QueueingHintFn: freedDevices},
-		{Event: fwk.ClusterEvent{Resource: fwk.PodGroup, ActionType: fwk.Update}, QueueingHintFn: annotationChanged(schema.AnnotationWithin)},
-		{Event: fwk.ClusterEvent{Resource: fwk.TargetPod, ActionType: fwk.Update}, QueueingHintFn: annotationChanged(schema.AnnotationWithin)},
+		{Event: fwk.ClusterEvent{Resource: fwk.ResourceClaim, ActionType: fwk.Update | fwk.Delete}, QueueingHintFn: queueIf(freedDevices)},
+		{Event: fwk.ClusterEvent{Resource: fwk.PodGroup, ActionType: fwk.Update}, QueueingHintFn: annotationChanged[schedulingv1beta1.PodGroup](schema.AnnotationWithin)},
+		{Event: fwk.ClusterEvent{Resource: fwk.TargetPod, ActionType: fwk.Update}, QueueingHintFn: annotationChanged[corev1.Pod](schema.AnnotationWithin)},
 	}, nil
 }
 
-func freedDevices(_ klog.Logger, _ *corev1.Pod, oldObject, newObject any) (fwk.QueueingHint, error) {
-	before, after, err := schedulerutil.As[*resourceapi.ResourceClaim](oldObject, newObject)
-	if err != nil || before.Status.Allocation != nil && (after == nil || after.Status.Allocation == nil) {
-		return fwk.Queue, err
-	}
-	return fwk.QueueSkip, nil
+func freedDevices(_ *corev1.Pod, old, claim *resourceapi.ResourceClaim) bool {
+	return old != nil && old.Status.Allocation != nil && (claim == nil || claim.Status.Allocation == nil)
 }
 
-// settleDomains leaves a job's first pod the domains that have room for all.
-func (c *cycle) settleDomains(ctx context.Context, admits func(fwk.NodeInfo) bool) {
+// ChooseDomains leaves a job's first pod the domains that have room for all.
+func (c *cycle) ChooseDomains(ctx context.Context, admits FeasibleFunc) {
 	if c.within != nil && c.within.unsettled != nil {
 		c.tryJob(ctx, *c.within.unsettled, admits, func(ctx context.Context, job *cluster.Job, hosts []*cluster.Host) {
 			c.within.values = job.DomainsWithRoom(ctx, hosts, c.within.key)
@@ -157,7 +152,7 @@ func (c *cycle) settleDomains(ctx context.Context, admits func(fwk.NodeInfo) boo
 
 // nearJob returns the nodes on which the pod keeps its job closest together, or
 // all if it has no job.
-func (c *cycle) nearJob(ctx context.Context, admits func(fwk.NodeInfo) bool) []*entry {
+func (c *cycle) nearJob(ctx context.Context, admits FeasibleFunc) []*entry {
 	if c.together == nil {
 		return c.view.entries
 	}
@@ -171,7 +166,7 @@ func (c *cycle) nearJob(ctx context.Context, admits func(fwk.NodeInfo) bool) []*
 	return near
 }
 
-func (c *cycle) tryJob(ctx context.Context, job cluster.Job, admits func(fwk.NodeInfo) bool, try func(context.Context, *cluster.Job, []*cluster.Host)) {
+func (c *cycle) tryJob(ctx context.Context, job cluster.Job, admits FeasibleFunc, try func(context.Context, *cluster.Job, []*cluster.Host)) {
 	start := time.Now()
 	ctx, cancel := context.WithTimeout(ctx, planTimeout)
 	defer cancel()

@@ -5,15 +5,15 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/version"
-	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
-	"k8s.io/kubernetes/pkg/features"
-	schedulerutil "k8s.io/kubernetes/pkg/scheduler/util"
 )
+
+// extendedResourcesGate is the feature gate with which DRA serves a pod's limits.
+const extendedResourcesGate = "DRAExtendedResource"
 
 // reasonOldKubelet follows a count in the pod's FailedScheduling Event.
 const reasonOldKubelet = "node(s) would serve the pod's limits through DRA, but their kubelet is older than 1.36 and lacks " +
-	string(features.DRAExtendedResource)
+	extendedResourcesGate
 
 // extendedResourcesSince is the first release whose kubelet has DRAExtendedResource by default.
 var extendedResourcesSince = version.MajorMinor(1, 36)
@@ -22,13 +22,9 @@ var extendedResourcesSince = version.MajorMinor(1, 36)
 // makes no event by itself, but a new kubelet also declares new features.
 var kubeletUpgradeEvent = fwk.ClusterEventWithHint{
 	Event: fwk.ClusterEvent{Resource: fwk.Node, ActionType: fwk.Update},
-	QueueingHintFn: func(_ klog.Logger, _ *corev1.Pod, oldObject, newObject any) (fwk.QueueingHint, error) {
-		old, node, err := schedulerutil.As[*corev1.Node](oldObject, newObject)
-		if err != nil || old != nil && lacksExtendedResources(old) && !lacksExtendedResources(node) {
-			return fwk.Queue, err
-		}
-		return fwk.QueueSkip, nil
-	},
+	QueueingHintFn: queueIf(func(_ *corev1.Pod, old, node *corev1.Node) bool {
+		return old != nil && node != nil && lacksExtendedResources(old) && !lacksExtendedResources(node)
+	}),
 }
 
 // extendedResources are those of a pod's limits that a DeviceClass can serve.
@@ -39,7 +35,7 @@ func extendedResourcesOf(pod *corev1.Pod, classes fwk.DeviceClassResolver) exten
 	for _, containers := range [][]corev1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
 		for i := range containers {
 			for name, amount := range containers[i].Resources.Requests {
-				if !amount.IsZero() && schedulerutil.IsDRAExtendedResourceName(name) && classes.GetDeviceClass(name) != nil {
+				if !amount.IsZero() && classes.GetDeviceClass(name) != nil {
 					found = append(found, name)
 				}
 			}
@@ -69,5 +65,5 @@ func (r extendedResources) removeFrom(pod *corev1.Pod) *corev1.Pod {
 func lacksExtendedResources(node *corev1.Node) bool {
 	kubelet, err := version.ParseGeneric(node.Status.NodeInfo.KubeletVersion)
 	return err == nil && kubelet.LessThan(extendedResourcesSince) &&
-		!slices.Contains(node.Status.DeclaredFeatures, string(features.DRAExtendedResource))
+		!slices.Contains(node.Status.DeclaredFeatures, extendedResourcesGate)
 }

@@ -8,7 +8,6 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/sets"
 	fwk "k8s.io/kube-scheduler/framework"
-	"k8s.io/kubernetes/pkg/scheduler/framework"
 
 	"github.com/gpupack/gpupack/internal/cluster"
 )
@@ -77,7 +76,7 @@ func (c *cycle) arrangeAt(ctx context.Context, job *cluster.Job, hosts []*cluste
 	}
 	a := arrangement{unplaced: job.Size(), next: map[fwk.NodeInfo]harm{}}
 	job.Arrange(ctx, hosts, turn, func(kind *cluster.Members, room []int) []int {
-		request := requestOf(&framework.PodInfo{Pod: kind.Pod})
+		request := resourcesOf(c.preemption.upstream.PodRequests(kind.Pod), 1)
 		var open []int
 		harms, taken := make([]harm, len(nodes)), make([]int, len(nodes))
 		for i, node := range nodes {

@@ -12,7 +12,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	fwk "k8s.io/kube-scheduler/framework"
-	"k8s.io/kubernetes/pkg/scheduler/framework/preemption"
 
 	"github.com/gpupack/gpupack/internal/cluster"
 )
@@ -22,8 +21,9 @@ import (
 // back the pods that still fit. Packing sees only empty nodes then, so this
 // remembers what each node had, and tells what placing a pod there would evict.
 type gangPreemption struct {
-	groups  fwk.PodGroupLister
-	budgets []*policyv1.PodDisruptionBudget
+	upstream Upstream
+	groups   fwk.PodGroupLister
+	budgets  []*policyv1.PodDisruptionBudget
 	// before has each node's pods until the dry run's first cycle fills victims.
 	before map[string][]fwk.PodInfo
 	// victims has each node's removed pods, in the order in which upstream puts them back.
@@ -35,7 +35,6 @@ type gangPreemption struct {
 }
 
 type victim struct {
-	preemption.Victim
 	request resources
 	unit    *disruptionUnit
 }
@@ -71,7 +70,7 @@ func (p *packPlugin) PodGroupPostFilter(context.Context, fwk.PodGroupCycleState,
 	if err != nil {
 		return nil, fwk.AsStatus(err)
 	}
-	g := &gangPreemption{groups: snapshot.PodGroups(), budgets: budgets, before: make(map[string][]fwk.PodInfo, len(nodes))}
+	g := &gangPreemption{upstream: p.upstream, groups: snapshot.PodGroups(), budgets: budgets, before: make(map[string][]fwk.PodInfo, len(nodes))}
 	for _, node := range nodes {
 		g.before[node.Node().Name] = slices.Clone(node.GetPods())
 	}
@@ -101,36 +100,22 @@ func (g *gangPreemption) findVictims(node fwk.NodeInfo, groupUnits map[types.Nam
 	for _, info := range node.GetPods() {
 		kept.Insert(info.GetPod().UID)
 	}
-	var victims []*victim
-	for _, info := range g.before[name] {
-		// A pod that is terminating has nothing left to lose.
-		if pod := info.GetPod(); !kept.Has(pod.UID) && pod.DeletionTimestamp == nil {
-			victims = append(victims, &victim{
-				Victim: preemption.NewPodVictim(info, g.groups, nil), request: requestOf(info), unit: g.unitOf(pod, groupUnits),
-			})
-		}
-	}
-	slices.SortStableFunc(victims, func(a, b *victim) int {
-		switch {
-		case preemption.MoreImportantVictim(a, b):
-			return -1
-		case preemption.MoreImportantVictim(b, a):
-			return 1
-		}
-		return 0
+	// A pod that is terminating has nothing left to lose.
+	removed := slices.DeleteFunc(g.before[name], func(info fwk.PodInfo) bool {
+		return kept.Has(info.GetPod().UID) || info.GetPod().DeletionTimestamp != nil
 	})
-	for _, v := range victims {
-		pod := v.Pods()[0].GetPod()
-		v.unit.harm = v.unit.harm.plus(harm{
-			priority: int64(v.Priority()) - math.MinInt32 + 1, devices: cluster.LastingGPUs(pod) + len(pod.Spec.ResourceClaims), pods: 1,
+	for _, v := range g.upstream.ReprieveOrder(removed, g.groups, g.budgets) {
+		pod := v.GetPod()
+		unit := g.unitOf(pod, groupUnits)
+		unit.harm = unit.harm.plus(harm{
+			priority: int64(v.Priority) - math.MinInt32 + 1, devices: cluster.LastingGPUs(pod) + len(pod.Spec.ResourceClaims), pods: 1,
 		})
+		if v.ViolatesBudget {
+			unit.harm.budgetViolations++
+		}
+		g.victims[name] = append(g.victims[name], &victim{request: requestOf(v), unit: unit})
 	}
-	protected, others := preemption.FilterVictimsWithPDBViolation(victims, g.budgets)
-	for _, p := range protected {
-		p.Victim.unit.harm.budgetViolations++
-		g.victims[name] = append(g.victims[name], p.Victim)
-	}
-	g.victims[name], g.kept[name] = append(g.victims[name], others...), kept.Len()
+	g.kept[name] = kept.Len()
 }
 
 func (g *gangPreemption) unitOf(pod *corev1.Pod, groupUnits map[types.NamespacedName]*disruptionUnit) *disruptionUnit {

@@ -5,9 +5,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
-	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
-	schedulerutil "k8s.io/kubernetes/pkg/scheduler/util"
 
 	"github.com/gpupack/gpupack/internal/cluster"
 )
@@ -42,11 +40,8 @@ func (p *packPlugin) joinRefusal(pod *corev1.Pod) string {
 // claimLeftEvent wakes a pod when a claim loses its allocation, or when one that it names loses a pod.
 var claimLeftEvent = fwk.ClusterEventWithHint{
 	Event: fwk.ClusterEvent{Resource: fwk.ResourceClaim, ActionType: fwk.Update | fwk.Delete},
-	QueueingHintFn: func(logger klog.Logger, pod *corev1.Pod, oldObject, newObject any) (fwk.QueueingHint, error) {
-		before, after, err := schedulerutil.As[*resourceapi.ResourceClaim](oldObject, newObject)
-		if err != nil || after != nil && len(after.Status.ReservedFor) < len(before.Status.ReservedFor) && namesClaim(pod, after) {
-			return fwk.Queue, err
-		}
-		return freedDevices(logger, pod, oldObject, newObject)
-	},
+	QueueingHintFn: queueIf(func(pod *corev1.Pod, old, claim *resourceapi.ResourceClaim) bool {
+		lostPod := old != nil && claim != nil && len(claim.Status.ReservedFor) < len(old.Status.ReservedFor)
+		return lostPod && namesClaim(pod, claim) || freedDevices(pod, old, claim)
+	}),
 }

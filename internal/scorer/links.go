@@ -7,7 +7,6 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
-	schedulerutil "k8s.io/kubernetes/pkg/scheduler/util"
 
 	"github.com/gpupack/gpupack/internal/cluster"
 	"github.com/gpupack/gpupack/internal/schema"
@@ -22,14 +21,14 @@ const waitingIndex = "gpupack-waiting-for-nvlink"
 // linksAnnotationEvent wakes a pod whose owner has given up on NVLink.
 var linksAnnotationEvent = fwk.ClusterEventWithHint{
 	Event:          fwk.ClusterEvent{Resource: fwk.TargetPod, ActionType: fwk.Update},
-	QueueingHintFn: annotationChanged(schema.AnnotationLinks),
+	QueueingHintFn: annotationChanged[corev1.Pod](schema.AnnotationLinks),
 }
 
 // EventsToRegister lists what can free GPUs, or a claim that is on a withdrawn one.
 // A linkWatcher and the refusals add changes of GPUNodes.
 func (*packPlugin) EventsToRegister(context.Context) ([]fwk.ClusterEventWithHint, error) {
 	return []fwk.ClusterEventWithHint{
-		{Event: fwk.ClusterEvent{Resource: fwk.AssignedPod, ActionType: fwk.Delete}, QueueingHintFn: freedGPUs},
+		{Event: fwk.ClusterEvent{Resource: fwk.AssignedPod, ActionType: fwk.Delete}, QueueingHintFn: queueIf(freedGPUs)},
 		{Event: fwk.ClusterEvent{Resource: fwk.Node, ActionType: fwk.Add | fwk.UpdateNodeAllocatable}},
 		{Event: fwk.ClusterEvent{Resource: fwk.ResourceSlice, ActionType: fwk.Add | fwk.Update}},
 		linksAnnotationEvent,
@@ -38,12 +37,8 @@ func (*packPlugin) EventsToRegister(context.Context) ([]fwk.ClusterEventWithHint
 	}, nil
 }
 
-func freedGPUs(_ klog.Logger, _ *corev1.Pod, oldObject, newObject any) (fwk.QueueingHint, error) {
-	deleted, _, err := schedulerutil.As[*corev1.Pod](oldObject, newObject)
-	if err != nil || cluster.LastingGPUs(deleted) > 0 || len(deleted.Spec.InitContainers) > 0 {
-		return fwk.Queue, err
-	}
-	return fwk.QueueSkip, nil
+func freedGPUs(_, deleted, _ *corev1.Pod) bool {
+	return deleted == nil || cluster.LastingGPUs(deleted) > 0 || len(deleted.Spec.InitContainers) > 0
 }
 
 // linkWatcher wakes the pods that need NVLink when a GPUNode changes.

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	kindsKey fwk.StateKey = jobsName + "/kinds"
+	kindsKey fwk.StateKey = JobsName + "/kinds"
 	// maxKinds bounds the work on a job whose pods all differ.
 	maxKinds = 8
 )

@@ -19,9 +19,10 @@ import (
 // to the next go stale with every GPU that is handed out.
 type packPlugin struct {
 	settings
-	handle  fwk.Handle
-	view    *view
-	budgets policylisters.PodDisruptionBudgetLister
+	handle   fwk.Handle
+	upstream Upstream
+	view     *view
+	budgets  policylisters.PodDisruptionBudgetLister
 }
 
 var (
@@ -34,7 +35,7 @@ var (
 	_ fwk.EnqueueExtensions        = (*packPlugin)(nil)
 )
 
-func (*packPlugin) Name() string { return packName }
+func (*packPlugin) Name() string { return PackName }
 
 // PreFilter plans the pod on every node.
 func (p *packPlugin) PreFilter(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, nodes []fwk.NodeInfo) (*fwk.PreFilterResult, *fwk.Status) {

@@ -8,7 +8,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	fwk "k8s.io/kube-scheduler/framework"
-	"k8s.io/kubernetes/pkg/scheduler/framework"
 
 	"github.com/gpupack/gpupack/internal/cluster"
 	"github.com/gpupack/gpupack/internal/schema"
@@ -87,7 +86,7 @@ func (v *view) startCycle(ctx context.Context, pod *corev1.Pod, policy allocator
 	}
 	if v.preemption != nil {
 		v.preemption.startCycle(nodes)
-		c.preemption, c.request = v.preemption, requestOf(&framework.PodInfo{Pod: pod})
+		c.preemption, c.request = v.preemption, resourcesOf(v.preemption.upstream.PodRequests(pod), 1)
 	}
 	if policy == allocator.Lookahead {
 		c.strategy.Forecast = v.learner.forecast(v.entries)
@@ -159,7 +158,7 @@ func (v *view) planAll(ctx context.Context, q question) {
 	}
 	plan := func(i int) { stale[i].plan = v.answer(ctx, stale[i].host.Node, stale[i].asked) }
 	if len(stale) >= parallelFrom {
-		v.parallelize.Until(ctx, len(stale), plan, packName)
+		v.parallelize.Until(ctx, len(stale), plan, PackName)
 	} else {
 		for i := range stale {
 			plan(i)

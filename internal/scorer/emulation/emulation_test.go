@@ -1,4 +1,4 @@
-package scorer
+package emulation
 
 import (
 	"context"
@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/spf13/pflag"
+	apiversion "k8s.io/apimachinery/pkg/version"
 	"k8s.io/client-go/rest"
 	cliflag "k8s.io/component-base/cli/flag"
 )
@@ -41,9 +42,9 @@ func (s fakeAPIServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// followFakes starts a follower behind a load balancer, which gives each
-// connection to the next of the servers that members returns for that survey.
-func followFakes(t *testing.T, members func(survey int) []fakeAPIServer, args ...string) (*follower, *pflag.FlagSet) {
+// followFakes starts a Follower behind a load balancer, which gives each
+// connection to the next of the servers that members returns for that probe.
+func followFakes(t *testing.T, members func(probe int) []fakeAPIServer, args ...string) (*Follower, *pflag.FlagSet) {
 	t.Helper()
 	type memberKey struct{}
 	var connections atomic.Int64
@@ -53,7 +54,7 @@ func followFakes(t *testing.T, members func(survey int) []fakeAPIServer, args ..
 	}))
 	balancer.Config.ConnContext = func(ctx context.Context, _ net.Conn) context.Context {
 		n := int(connections.Add(1) - 1)
-		servers := members(n / surveyConnections)
+		servers := members(n / probeConnections)
 		return context.WithValue(ctx, memberKey{}, servers[n%len(servers)])
 	}
 	balancer.EnableHTTP2 = true
@@ -62,15 +63,13 @@ func followFakes(t *testing.T, members func(survey int) []fakeAPIServer, args ..
 
 	flags := pflag.NewFlagSet("", pflag.ContinueOnError)
 	flags.StringSlice(emulatedVersionFlag, nil, "")
-	flags.Var(cliflag.NewColonSeparatedMultimapStringStringAllowDefaultEmptyKey(new(map[string][]string)), featureGatesFlag, "")
+	gates := cliflag.NewColonSeparatedMultimapStringStringAllowDefaultEmptyKey(new(map[string][]string))
+	flags.Var(gates, featureGatesFlag, "")
 	if err := flags.Parse(args); err != nil {
 		t.Fatal(err)
 	}
-	plane, err := newControlPlane(&rest.Config{Host: balancer.URL, TLSClientConfig: rest.TLSClientConfig{Insecure: true}})
-	if err != nil {
-		t.Fatal(err)
-	}
-	f, err := followCluster(t.Context(), plane, flags)
+	config := &rest.Config{Host: balancer.URL, TLSClientConfig: rest.TLSClientConfig{Insecure: true}}
+	f, err := Follow(t.Context(), config, flags)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -85,18 +84,22 @@ var (
 
 func TestFollowerSetsWhatNoFlagPins(t *testing.T) {
 	const noRules = "DRADeviceTaintRules=false"
+	const noGangs = ":" + noRules + ",:GenericWorkload=false"
 	for name, c := range map[string]struct {
 		servers              []fakeAPIServer
 		args, release, gates string
 	}{
 		"gangs":           {[]fakeAPIServer{serverWithGangs}, "", "1.37", ":" + noRules + ",:GenericWorkload=true"},
-		"no gangs":        {[]fakeAPIServer{server137}, "", "1.37", ":" + noRules + ",:GenericWorkload=false"},
-		"no right":        {[]fakeAPIServer{{"37", http.StatusForbidden}}, "", "1.37", ":" + noRules + ",:GenericWorkload=false"},
+		"no gangs":        {[]fakeAPIServer{server137}, "", "1.37", noGangs},
+		"no right":        {[]fakeAPIServer{{"37", http.StatusForbidden}}, "", "1.37", noGangs},
 		"half upgraded":   {[]fakeAPIServer{serverWithGangs, server136, serverWithGangs}, "", "1.36", ""},
-		"half with gangs": {[]fakeAPIServer{serverWithGangs, server137}, "", "1.37", ":" + noRules + ",:GenericWorkload=false"},
+		"half with gangs": {[]fakeAPIServer{serverWithGangs, server137}, "", "1.37", noGangs},
 		"one is down":     {[]fakeAPIServer{serverDown, server136}, "", "1.36", ""},
 		"pinned release":  {[]fakeAPIServer{serverWithGangs}, "--emulated-version=kube=1.35", "kube=1.35", ""},
-		"pinned gate":     {[]fakeAPIServer{serverWithGangs}, "--feature-gates=kube:GenericWorkload=false", "1.37", "kube:" + noRules + ",kube:GenericWorkload=false"},
+		"pinned gate": {
+			[]fakeAPIServer{serverWithGangs}, "--feature-gates=kube:GenericWorkload=false",
+			"1.37", "kube:" + noRules + ",kube:GenericWorkload=false",
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			_, flags := followFakes(t, func(int) []fakeAPIServer { return c.servers }, strings.Fields(c.args)...)
@@ -110,7 +113,7 @@ func TestFollowerSetsWhatNoFlagPins(t *testing.T) {
 }
 
 func TestFollowerExitsOnlyForALastingChange(t *testing.T) {
-	const surveys = 3 * confirmations
+	const probes = 3 * confirmations
 	type plane = []fakeAPIServer
 	for name, c := range map[string]struct {
 		start plane
@@ -133,18 +136,39 @@ func TestFollowerExitsOnlyForALastingChange(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			ctx, enough := context.WithCancel(t.Context())
 			defer enough()
-			f, _ := followFakes(t, func(survey int) []fakeAPIServer {
-				if survey == 0 {
+			f, _ := followFakes(t, func(probe int) []fakeAPIServer {
+				if probe == 0 {
 					return c.start
 				}
-				if survey > surveys {
+				if probe > probes {
 					enough()
 				}
-				return c.later[(survey-1)%len(c.later)]
+				return c.later[(probe-1)%len(c.later)]
 			}, strings.Fields(c.args)...)
-			f.awaitChange(ctx, time.Millisecond)
+			f.WaitForChange(ctx, time.Millisecond)
 			if exited := ctx.Err() == nil; exited != c.exits {
 				t.Errorf("it exited: %t, want %t", exited, c.exits)
+			}
+		})
+	}
+}
+
+func TestVersionToEmulate(t *testing.T) {
+	for name, test := range map[string]struct {
+		server apiversion.Info
+		want   string
+	}{
+		"oldest":    {apiversion.Info{Major: "1", Minor: "34"}, "1.34"},
+		"managed":   {apiversion.Info{Major: "1", Minor: "35+"}, "1.35"},
+		"emulating": {apiversion.Info{Major: "1", Minor: "37", EmulationMajor: "1", EmulationMinor: "36"}, "1.36"},
+		"newer":     {apiversion.Info{Major: "1", Minor: "38"}, "1.37"},
+		"too old":   {apiversion.Info{Major: "1", Minor: "33"}, "needs 1.34 or later"},
+		"unstamped": {apiversion.Info{}, "set --emulated-version"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			got, err := versionToEmulate(&test.server)
+			if err == nil && got.String() != test.want || err != nil && !strings.Contains(err.Error(), test.want) {
+				t.Errorf("got %v and error %v, want %q", got, err, test.want)
 			}
 		})
 	}

@@ -1,4 +1,6 @@
-package scorer
+// Package emulation makes the scheduler emulate the cluster's Kubernetes release, and
+// turns on the feature gates whose APIs the cluster serves.
+package emulation
 
 import (
 	"cmp"
@@ -14,18 +16,17 @@ import (
 	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/apimachinery/pkg/util/wait"
 	apiversion "k8s.io/apimachinery/pkg/version"
+	"k8s.io/client-go/rest"
 	cliflag "k8s.io/component-base/cli/flag"
 	"k8s.io/component-base/compatibility"
 	"k8s.io/component-base/featuregate"
 	baseversion "k8s.io/component-base/version"
 	"k8s.io/klog/v2"
-	"k8s.io/kubernetes/pkg/features"
 )
 
 const (
 	emulatedVersionFlag = "emulated-version"
 	featureGatesFlag    = "feature-gates"
-	checkIntervalFlag   = "cluster-check-interval"
 	// olderMinors is how far back a Kubernetes component can emulate.
 	olderMinors = 3
 	// confirmations is how many checks in a row must find the same change.
@@ -42,26 +43,29 @@ type gatedAPI struct {
 	followedSince *version.Version
 }
 
+// unusableAPIs says, by feature gate, why the scheduler cannot list the gate's API.
+type unusableAPIs map[featuregate.Feature]error
+
 var gatedAPIs = []gatedAPI{
 	{
-		features.GenericWorkload,
+		"GenericWorkload",
 		schema.GroupVersionResource{Group: "scheduling.k8s.io", Version: "v1beta1", Resource: "podgroups"},
 		version.MajorMinor(1, 37),
 	},
 	{
-		features.DRADeviceTaintRules,
+		"DRADeviceTaintRules",
 		schema.GroupVersionResource{Group: "resource.k8s.io", Version: "v1", Resource: "devicetaintrules"},
 		version.MajorMinor(1, 37),
 	},
 	{
-		features.CompositePodGroup,
+		"CompositePodGroup",
 		schema.GroupVersionResource{Group: "scheduling.k8s.io", Version: "v1alpha3", Resource: "compositepodgroups"},
 		nil,
 	},
 }
 
-// newestKubernetes is the release whose scheduler is built in.
-func newestKubernetes() *version.Version {
+// NewestKubernetes is the release whose scheduler is built in.
+func NewestKubernetes() *version.Version {
 	return version.MustParse(baseversion.DefaultKubeBinaryVersion)
 }
 
@@ -78,9 +82,9 @@ func (e emulation) equal(other emulation) bool {
 
 func (e emulation) String() string { return fmt.Sprintf("Kubernetes %s with %v", e.release, e.gates) }
 
-// follower makes the scheduler behave as the cluster's own does, in all that no
+// Follower makes the scheduler behave as the cluster's own does, in all that no
 // flag has pinned.
-type follower struct {
+type Follower struct {
 	cluster *controlPlane
 	// pinnedRelease is nil unless a flag names one.
 	pinnedRelease *version.Version
@@ -88,19 +92,23 @@ type follower struct {
 	// gatePrefix is how the flags name the component, which must not be mixed.
 	gatePrefix string
 
-	// current is what the scheduler started with, and unusable why each gate's API was.
+	// current and unusable are as they were when the scheduler started.
 	current  emulation
-	unusable map[featuregate.Feature]error
+	unusable unusableAPIs
 }
 
-// followCluster adds to the flags what the cluster calls for.
-func followCluster(ctx context.Context, cluster *controlPlane, flags *pflag.FlagSet) (*follower, error) {
-	f := &follower{cluster: cluster}
+// Follow sets --emulated-version and --feature-gates to match the cluster, except
+// where the flags already name a value.
+func Follow(ctx context.Context, config *rest.Config, flags *pflag.FlagSet) (*Follower, error) {
+	cluster, err := newControlPlane(config)
+	if err != nil {
+		return nil, err
+	}
+	f := &Follower{cluster: cluster}
 	if err := f.readPins(flags); err != nil {
 		return nil, err
 	}
-	var err error
-	if f.current, f.unusable, err = f.look(ctx); err != nil {
+	if f.current, f.unusable, err = f.detect(ctx); err != nil {
 		return nil, err
 	}
 	for gate, on := range f.current.gates {
@@ -114,7 +122,7 @@ func followCluster(ctx context.Context, cluster *controlPlane, flags *pflag.Flag
 	return f, flags.Set(emulatedVersionFlag, f.current.release.String())
 }
 
-func (f *follower) readPins(flags *pflag.FlagSet) error {
+func (f *Follower) readPins(flags *pflag.FlagSet) error {
 	releases, err := flags.GetStringSlice(emulatedVersionFlag)
 	if err != nil {
 		return err
@@ -141,10 +149,10 @@ func (f *follower) readPins(flags *pflag.FlagSet) error {
 	return nil
 }
 
-// look returns what the scheduler would start with now, and why it could not
+// detect returns what the scheduler would start with now, and why it could not
 // read each gated API that it could not.
-func (f *follower) look(ctx context.Context) (emulation, map[featuregate.Feature]error, error) {
-	servers, unusable, err := f.cluster.survey(ctx)
+func (f *Follower) detect(ctx context.Context) (emulation, unusableAPIs, error) {
+	servers, unusable, err := f.cluster.probe(ctx)
 	if err != nil {
 		return emulation{}, nil, err
 	}
@@ -162,9 +170,9 @@ func (f *follower) look(ctx context.Context) (emulation, map[featuregate.Feature
 	return e, unusable, nil
 }
 
-// checkGates refuses a gate that a flag has turned on in vain, and logs why any
-// that follows the cluster is off.
-func (f *follower) checkGates(logger klog.Logger, gates featuregate.FeatureGate) error {
+// CheckGates fails if a flag has turned on a gate whose API is unusable. It logs why
+// each gate that follows the cluster is off.
+func (f *Follower) CheckGates(logger klog.Logger, gates featuregate.FeatureGate) error {
 	for _, api := range gatedAPIs {
 		reason := f.unusable[api.gate]
 		_, follows := f.current.gates[api.gate]
@@ -179,13 +187,14 @@ func (f *follower) checkGates(logger klog.Logger, gates featuregate.FeatureGate)
 	return nil
 }
 
-// awaitChange returns when the cluster has changed for good, or ctx has ended.
+// WaitForChange returns when the cluster has changed for good, or ctx has ended.
 // Gates cannot be changed in a running scheduler, so it must then start again.
-func (f *follower) awaitChange(ctx context.Context, interval time.Duration) {
+func (f *Follower) WaitForChange(ctx context.Context, interval time.Duration) {
 	logger := klog.FromContext(ctx)
 	last, inARow := f.current, 0
-	_ = wait.PollUntilContextCancel(ctx, interval, false, func(ctx context.Context) (bool, error) { // It fails only with ctx.
-		found, _, err := f.look(ctx)
+	// The poll fails only when ctx ends.
+	_ = wait.PollUntilContextCancel(ctx, interval, false, func(ctx context.Context) (bool, error) {
+		found, _, err := f.detect(ctx)
 		if err != nil {
 			logger.V(2).Info("Cannot check the cluster's release and APIs", "err", err)
 			return false, nil
@@ -197,7 +206,8 @@ func (f *follower) awaitChange(ctx context.Context, interval time.Duration) {
 		if found.equal(f.current) || inARow < confirmations {
 			return false, nil
 		}
-		logger.Info("The cluster has changed; exiting in order to be restarted", "from", f.current.String(), "to", found.String())
+		logger.Info("The cluster has changed; exiting in order to be restarted",
+			"from", f.current.String(), "to", found.String())
 		return true, nil
 	})
 }
@@ -205,7 +215,7 @@ func (f *follower) awaitChange(ctx context.Context, interval time.Duration) {
 // oldestToEmulate keeps to Kubernetes' rule that no scheduler is newer than any
 // API server.
 func oldestToEmulate(servers []*apiversion.Info) (*version.Version, error) {
-	oldest := newestKubernetes()
+	oldest := NewestKubernetes()
 	for _, server := range servers {
 		release, err := versionToEmulate(server)
 		if err != nil {
@@ -226,9 +236,9 @@ func versionToEmulate(server *apiversion.Info) (*version.Version, error) {
 	if err != nil {
 		return nil, fmt.Errorf("reading the API server's version (set --%s instead): %w", emulatedVersionFlag, err)
 	}
-	newest := newestKubernetes()
+	newest := NewestKubernetes()
 	if oldest := newest.SubtractMinor(olderMinors); cluster.LessThan(oldest) {
-		return nil, fmt.Errorf("the cluster runs Kubernetes %s, and %s needs %s or later", cluster, commandName, oldest)
+		return nil, fmt.Errorf("the cluster runs Kubernetes %s, and topo-scorer needs %s or later", cluster, oldest)
 	}
 	if cluster.GreaterThan(newest) {
 		return newest, nil

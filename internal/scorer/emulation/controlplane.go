@@ -1,4 +1,4 @@
-package scorer
+package emulation
 
 import (
 	"context"
@@ -17,41 +17,19 @@ import (
 	apiversion "k8s.io/apimachinery/pkg/version"
 	"k8s.io/client-go/discovery"
 	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/clientcmd"
-	"k8s.io/component-base/featuregate"
-	"k8s.io/klog/v2"
-	"k8s.io/kubernetes/cmd/kube-scheduler/app/options"
 )
 
 const (
-	surveyTimeout = 30 * time.Second
-	// surveyConnections is enough for a survey to meet the last old API server of
+	probeTimeout = 30 * time.Second
+	// probeConnections is enough for a probe to meet the last old API server of
 	// three 96 times in 100, if a load balancer picks among them at random.
-	surveyConnections = 8
+	probeConnections = 8
 )
 
-// controlPlane asks the API servers what they are and what they serve. While
-// they are being upgraded they differ.
+// controlPlane reads the versions and APIs of the API servers, which differ during an upgrade.
 type controlPlane struct {
 	http   *http.Client
 	client rest.Interface
-}
-
-// clientConfig finds the cluster as the scheduler will.
-func clientConfig(opts *options.Options) (*rest.Config, error) {
-	kubeconfig := opts.Deprecated.Kubeconfig
-	if opts.ConfigFile != "" {
-		config, err := options.LoadConfigFromFile(klog.Background(), opts.ConfigFile)
-		if err != nil {
-			return nil, fmt.Errorf("reading %s: %w", opts.ConfigFile, err)
-		}
-		kubeconfig = config.ClientConnection.Kubeconfig
-	}
-	config, err := clientcmd.BuildConfigFromFlags(opts.Master, kubeconfig)
-	if err != nil {
-		return nil, fmt.Errorf("finding the cluster: %w", err)
-	}
-	return config, nil
 }
 
 func newControlPlane(config *rest.Config) (*controlPlane, error) {
@@ -72,19 +50,19 @@ func newControlPlane(config *rest.Config) (*controlPlane, error) {
 	return &controlPlane{http: httpClient, client: client.RESTClient()}, nil
 }
 
-// survey asks over several connections. It returns the version that each found,
+// probe queries over several connections. It returns the version that each found,
 // and why the scheduler cannot read each gated API that any of them could not.
 // It fails only if no server answers.
-func (c *controlPlane) survey(ctx context.Context) ([]*apiversion.Info, map[featuregate.Feature]error, error) {
-	ctx, cancel := context.WithTimeout(ctx, surveyTimeout)
+func (c *controlPlane) probe(ctx context.Context) ([]*apiversion.Info, unusableAPIs, error) {
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	var (
 		servers []*apiversion.Info
 		failure error
 	)
-	unusable := map[featuregate.Feature]error{}
-	for range surveyConnections {
-		server, reasons, err := c.ask(ctx, unusable)
+	unusable := unusableAPIs{}
+	for range probeConnections {
+		server, reasons, err := c.query(ctx, unusable)
 		if err != nil {
 			failure = err
 			continue
@@ -98,14 +76,14 @@ func (c *controlPlane) survey(ctx context.Context) ([]*apiversion.Info, map[feat
 	return servers, unusable, nil
 }
 
-// ask uses one new connection. It leaves out the APIs that are known to be unusable.
-func (c *controlPlane) ask(ctx context.Context, known map[featuregate.Feature]error) (*apiversion.Info, map[featuregate.Feature]error, error) {
+// query uses one new connection. It leaves out the APIs that are known to be unusable.
+func (c *controlPlane) query(ctx context.Context, known unusableAPIs) (*apiversion.Info, unusableAPIs, error) {
 	defer utilnet.CloseIdleConnectionsFor(c.http.Transport)
 	server, err := getJSON[apiversion.Info](ctx, c.client, "/version")
 	if err != nil {
 		return nil, nil, fmt.Errorf("asking the API server for its version: %w", err)
 	}
-	unusable := map[featuregate.Feature]error{}
+	unusable := unusableAPIs{}
 	for _, api := range gatedAPIs {
 		if known[api.gate] != nil {
 			continue

@@ -1,14 +1,18 @@
-package scorer
+// Package app is the topo-scorer command: kube-scheduler with gpupack's plugins and its recovery controller.
+package app
 
 import (
 	"context"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 	"k8s.io/apiserver/pkg/server"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/tools/clientcmd"
 	cliflag "k8s.io/component-base/cli/flag"
 	"k8s.io/component-base/cli/globalflag"
 	"k8s.io/component-base/compatibility"
@@ -17,28 +21,37 @@ import (
 	"k8s.io/component-base/metrics/legacyregistry"
 	"k8s.io/component-base/term"
 	"k8s.io/klog/v2"
-	"k8s.io/kubernetes/cmd/kube-scheduler/app"
+	schedulerapp "k8s.io/kubernetes/cmd/kube-scheduler/app"
 	"k8s.io/kubernetes/cmd/kube-scheduler/app/options"
+	frameworkruntime "k8s.io/kubernetes/pkg/scheduler/framework/runtime"
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/internal/recovery"
+	"github.com/gpupack/gpupack/internal/scorer"
+	"github.com/gpupack/gpupack/internal/scorer/emulation"
+	"github.com/gpupack/gpupack/internal/scorer/upstreamhooks"
 	"github.com/gpupack/gpupack/internal/version"
 )
 
-const commandName = "topo-scorer"
+const (
+	commandName       = "topo-scorer"
+	checkIntervalFlag = "cluster-check-interval"
+)
 
 // NewCommand returns the topo-scorer command, which has kube-scheduler's flags.
 func NewCommand() *cobra.Command {
-	registerDefaults()
+	upstreamhooks.RegisterDefaults(scorer.SetDefaults)
 	opts, recoveryOpts := options.NewOptions(), recovery.NewOptions()
 	recoveryOpts.AddFlags(opts.Flags.FlagSet("recovery"))
 	checkInterval := opts.Flags.FlagSet("misc").Duration(checkIntervalFlag, time.Minute,
-		"How often to check the cluster's release and APIs. The program exits, to be restarted, once they have changed. 0 means never.")
+		"How often to check the cluster's release and APIs. "+
+			"The program exits, to be restarted, once they have changed. 0 means never.")
 	cmd := &cobra.Command{
 		Use: commandName,
 		Long: `topo-scorer is kube-scheduler with plugins that pack GPU pods tightly and give
 them well-linked GPUs. It schedules the pods whose schedulerName is "gpupack",
 and takes kube-scheduler's flags and config file.`,
-		Version: fmt.Sprintf("%s (Kubernetes %s)", version.String(), newestKubernetes()),
+		Version: fmt.Sprintf("%s (Kubernetes %s)", version.String(), emulation.NewestKubernetes()),
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if *checkInterval < 0 {
@@ -54,7 +67,7 @@ and takes kube-scheduler's flags and config file.`,
 				go func() {
 					// As at a signal, the scheduler then releases its lease.
 					defer stop()
-					cluster.awaitChange(ctx, *checkInterval)
+					cluster.WaitForChange(ctx, *checkInterval)
 				}()
 			}
 			return run(ctx, opts, recoveryOpts)
@@ -72,17 +85,13 @@ and takes kube-scheduler's flags and config file.`,
 	return cmd
 }
 
-// configure settles the release to emulate, the feature gates and the logging.
-func configure(ctx context.Context, opts *options.Options, flags *pflag.FlagSet) (*follower, error) {
+// configure sets the release to emulate, the feature gates and the logging.
+func configure(ctx context.Context, opts *options.Options, flags *pflag.FlagSet) (*emulation.Follower, error) {
 	config, err := clientConfig(opts)
 	if err != nil {
 		return nil, err
 	}
-	plane, err := newControlPlane(config)
-	if err != nil {
-		return nil, err
-	}
-	cluster, err := followCluster(ctx, plane, flags)
+	cluster, err := emulation.Follow(ctx, config, flags)
 	if err != nil {
 		return nil, err
 	}
@@ -98,7 +107,24 @@ func configure(ctx context.Context, opts *options.Options, flags *pflag.FlagSet)
 	logger.Info("Starting topo-scorer", "version", version.String(),
 		"emulatedKubernetes", globals.EffectiveVersionFor(compatibility.DefaultKubeComponent).EmulationVersion().String())
 	globals.AddMetrics()
-	return cluster, cluster.checkGates(logger, gates)
+	return cluster, cluster.CheckGates(logger, gates)
+}
+
+// clientConfig finds the cluster as the scheduler will.
+func clientConfig(opts *options.Options) (*rest.Config, error) {
+	kubeconfig := opts.Deprecated.Kubeconfig
+	if opts.ConfigFile != "" {
+		config, err := options.LoadConfigFromFile(klog.Background(), opts.ConfigFile)
+		if err != nil {
+			return nil, fmt.Errorf("reading %s: %w", opts.ConfigFile, err)
+		}
+		kubeconfig = config.ClientConnection.Kubeconfig
+	}
+	config, err := clientcmd.BuildConfigFromFlags(opts.Master, kubeconfig)
+	if err != nil {
+		return nil, fmt.Errorf("finding the cluster: %w", err)
+	}
+	return config, nil
 }
 
 func run(ctx context.Context, opts *options.Options, recoveryOpts *recovery.Options) error {
@@ -106,20 +132,33 @@ func run(ctx context.Context, opts *options.Options, recoveryOpts *recovery.Opti
 	if opts.InformerName, err = cache.NewInformerName(commandName); err != nil {
 		return err
 	}
-	ours := &plugins{metrics: legacyregistry.Registerer(), allocations: newAllocationIndex()}
-	config, scheduler, err := app.Setup(ctx, opts, ours.register)
+	hooks, metrics := &upstreamhooks.Hooks{}, legacyregistry.Registerer()
+	plugins := scorer.New(hooks, clock.RealClock{}, metrics)
+	config, scheduler, err := schedulerapp.Setup(ctx, opts, func(registry frameworkruntime.Registry) error {
+		return registry.Merge(frameworkruntime.Registry{
+			scorer.PackName:             plugins.NewPack,
+			scorer.JobsName:             plugins.NewJobs,
+			scorer.DynamicResourcesName: plugins.NewDynamicResources,
+		})
+	})
 	if err != nil {
 		return err
 	}
-	ours.allocations.follow(scheduler)
-	wrapProfiles(scheduler)
-	controller, err := recovery.NewController(recoveryOpts, config.KubeConfig, config.InformerFactory, ours.metrics)
+	controller, err := recovery.NewController(recoveryOpts, config.KubeConfig, config.InformerFactory, metrics)
 	if err != nil {
 		return err
 	}
-	ours.followLeadership(scheduler, func() { go controller.Run(ctx) })
+	startRecovery := sync.OnceFunc(func() { go controller.Run(ctx) })
+	hooks.Install(scheduler, upstreamhooks.Callbacks{
+		DRA:      plugins.DRAObserver(),
+		RankerOf: scorer.RankerOf,
+		BeforeNextPod: func() {
+			startRecovery()
+			plugins.BeforeNextPod()
+		},
+	})
 	// Without leader election, Run reports even a signal as an error.
-	if err := app.Run(ctx, config, scheduler); ctx.Err() == nil {
+	if err := schedulerapp.Run(ctx, config, scheduler); ctx.Err() == nil {
 		return err
 	}
 	return nil

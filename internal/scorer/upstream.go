@@ -1,0 +1,132 @@
+package scorer
+
+import (
+	"context"
+	"iter"
+
+	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
+	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/dynamic-resource-allocation/structured"
+	"k8s.io/klog/v2"
+	configv1 "k8s.io/kube-scheduler/config/v1"
+	fwk "k8s.io/kube-scheduler/framework"
+)
+
+// Upstream is what the plugins need from kube-scheduler beyond its public framework.
+// Package upstreamhooks implements it.
+type Upstream interface {
+	Features() Features
+	// NewDRAPlugin returns upstream's DynamicResources plugin for one profile.
+	NewDRAPlugin(ctx context.Context, args *configv1.DynamicResourcesArgs, handle fwk.Handle) (DRAPlugin, error)
+	// AllocatedState returns the allocated devices in the form that upstream's allocator
+	// takes. known is what the [DRAObserver] has been told, and is not modified.
+	AllocatedState(ctx context.Context, known *structured.AllocatedState) (*structured.AllocatedState, error)
+	// PodRequests returns a pod's requests as kube-scheduler counts them.
+	PodRequests(pod *corev1.Pod) fwk.Resource
+	// ReprieveOrder returns victims in the order in which preemption tries to spare them.
+	ReprieveOrder(pods []fwk.PodInfo, groups fwk.PodGroupLister, budgets []*policyv1.PodDisruptionBudget) []Victim
+}
+
+// Victim is a pod that preemption may evict.
+type Victim struct {
+	fwk.PodInfo
+	Priority       int32
+	ViolatesBudget bool
+}
+
+// Features has the feature gates that the plugins depend on.
+type Features struct {
+	ConsumableCapacity, ListTypeAttributes bool
+	// ExtendedResourcesForced is set if a flag names DRAExtendedResource. The operator
+	// thereby says that kubelets older than 1.36 have that gate on too.
+	ExtendedResourcesForced bool
+}
+
+// DRAPlugin is upstream's DynamicResources plugin, extended so that the caller can
+// choose which devices its allocator sees, and in which order.
+type DRAPlugin interface {
+	fwk.PreEnqueuePlugin
+	fwk.EnqueueExtensions
+	fwk.SignPlugin
+	fwk.PreFilterPlugin
+	fwk.FilterPlugin
+	fwk.PostFilterPlugin
+	fwk.PodGroupPostFilterPlugin
+	fwk.ScorePlugin
+	fwk.ReservePlugin
+	fwk.PreBindPlugin
+
+	// PreFilterOn is PreFilter with the source in place of the cluster's devices.
+	PreFilterOn(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, source DeviceSource) (*fwk.PreFilterResult, *fwk.Status)
+	// Allocate allocates the pod's claims on one node from the source. It changes
+	// neither the state nor the cluster, and is safe to call from Filter.
+	Allocate(
+		ctx context.Context, state fwk.CycleState, pod *corev1.Pod, node fwk.NodeInfo, source DeviceSource,
+	) (fwk.StateData, *fwk.Status)
+	// UseAllocation makes Reserve and PreBind take a result of Allocate instead of Filter's.
+	UseAllocation(state fwk.CycleState, allocation fwk.StateData)
+	// WakeWaitingPods requeues the pods that were rejected for lack of devices.
+	WakeWaitingPods(logger klog.Logger)
+}
+
+// DeviceSource is what upstream's allocator is shown in place of the cluster.
+type DeviceSource struct {
+	// Slices lists the devices. Within a slice, the allocator takes the first that fits.
+	Slices    []*resourceapi.ResourceSlice
+	Allocated *structured.AllocatedState
+	// Overrides changes what some of the pod's claims request. Only Allocate reads it.
+	Overrides []ClaimOverride
+}
+
+// ClaimOverride has a claim allocated as if it had another spec.
+type ClaimOverride struct {
+	Claim *resourceapi.ResourceClaim
+	Spec  resourceapi.ResourceClaimSpec
+}
+
+// DRAObserver is told of each change to claims and slices before any pod is requeued
+// for it. The old object is nil for an addition, and the new one for a deletion.
+type DRAObserver interface {
+	// ClaimChanged gets claims with different UIDs if the informer has missed a deletion.
+	ClaimChanged(old, claim *resourceapi.ResourceClaim)
+	// SliceChanged gets slices to which the DeviceTaintRules have been applied.
+	SliceChanged(old, slice *resourceapi.ResourceSlice)
+	// AllocationPending gets a claim that Reserve has allocated and PreBind has yet to store.
+	AllocationPending(claim *resourceapi.ResourceClaim)
+	// AllocationSettled says that a pending allocation was given up, or was stored and
+	// has been passed to ClaimChanged.
+	AllocationSettled(claim types.UID)
+}
+
+// FeasibleFunc reports whether a node passes all filters for the pod being scheduled.
+type FeasibleFunc func(fwk.NodeInfo) bool
+
+// Ranker orders the nodes for one pod. Its methods need the results of other plugins,
+// which no extension point provides, so upstreamhooks calls them between the points.
+type Ranker interface {
+	// ChooseDomains runs after PreFilter. It decides which domains Filter lets a job's first pod enter.
+	ChooseDomains(ctx context.Context, feasible FeasibleFunc)
+	// BestFirst yields the nodes that the pod is expected to fit, in the order in which
+	// packing would score them. It yields none if only scoring can tell.
+	BestFirst(ctx context.Context, feasible FeasibleFunc) iter.Seq[fwk.NodeInfo]
+	// TiedWith names the given node and those that packing would score the same.
+	TiedWith(node fwk.NodeInfo) sets.Set[string]
+	// NeedsAllNodes reports whether percentageOfNodesToScore must be ignored.
+	NeedsAllNodes() bool
+	// BeforePreferences keeps the feasible nodes that are best by what outranks the pod's preferences.
+	BeforePreferences(ctx context.Context, nodes []fwk.NodeInfo) []fwk.NodeInfo
+	// BeforePacking keeps the nodes that are best by what ranks between preferences and packing.
+	BeforePacking(ctx context.Context, nodes []fwk.NodeInfo) []fwk.NodeInfo
+}
+
+// RankerOf returns the Ranker that PreFilter has left in a cycle's state. It is nil in
+// a profile without the GPUPack plugin.
+func RankerOf(state fwk.CycleState) Ranker {
+	if c := readCycle(state); c != nil {
+		return c
+	}
+	return nil
+}

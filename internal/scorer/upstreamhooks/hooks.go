@@ -1,0 +1,102 @@
+// Package upstreamhooks holds every use that gpupack makes of kube-scheduler's
+// internals, which Kubernetes may change in any release.
+//
+//   - [RegisterDefaults] adds a defaulter to upstream's global config scheme.
+//   - [Hooks.Install] replaces the scheduler's SchedulePod and NextEntity, and wraps its queue.
+//   - [Hooks.NewDRAPlugin] steers upstream's DynamicResources plugin, and swaps its private cycle state.
+//
+// Each assumption about upstream has a contract test here, which runs upstream's code.
+// docs/contributing.md lists them, in the checklist for raising Kubernetes.
+package upstreamhooks
+
+import (
+	"slices"
+	"sync"
+
+	corev1 "k8s.io/api/core/v1"
+	utilfeature "k8s.io/apiserver/pkg/util/feature"
+	"k8s.io/klog/v2"
+	configv1 "k8s.io/kube-scheduler/config/v1"
+	fwk "k8s.io/kube-scheduler/framework"
+	"k8s.io/kubernetes/pkg/features"
+	"k8s.io/kubernetes/pkg/scheduler"
+	"k8s.io/kubernetes/pkg/scheduler/apis/config"
+	"k8s.io/kubernetes/pkg/scheduler/apis/config/scheme"
+	upstreamv1 "k8s.io/kubernetes/pkg/scheduler/apis/config/v1"
+	"k8s.io/kubernetes/pkg/scheduler/backend/queue"
+	"k8s.io/kubernetes/pkg/scheduler/framework"
+	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/names"
+
+	"github.com/gpupack/gpupack/internal/scorer"
+)
+
+// RegisterDefaults runs setDefaults ahead of kube-scheduler's own defaults, so that a
+// config file need only say what differs.
+func RegisterDefaults(setDefaults func(*configv1.KubeSchedulerConfiguration)) {
+	scheme.Scheme.AddTypeDefaultingFunc(&configv1.KubeSchedulerConfiguration{}, func(object any) {
+		if config, ok := object.(*configv1.KubeSchedulerConfiguration); ok {
+			setDefaults(config)
+			upstreamv1.SetObjectDefaults_KubeSchedulerConfiguration(config)
+		}
+	})
+}
+
+// Hooks connects gpupack's plugins to one scheduler. The zero value is ready to be
+// given to the plugins. Call Install once the scheduler has been made.
+type Hooks struct {
+	observer scorer.DRAObserver
+	// queue is upstream's own, whose events the observer does not see.
+	queue queue.SchedulingQueue
+	// unobserved is set if a profile has the unwrapped DynamicResources plugin, whose
+	// pending allocations the observer is not told of.
+	unobserved fwk.SharedDRAManager
+	// pendingMutex makes the observer see pending allocations change in the order in which they do.
+	pendingMutex sync.Mutex
+}
+
+var _ scorer.Upstream = (*Hooks)(nil)
+
+// Callbacks are the calls that the hooks make.
+type Callbacks struct {
+	DRA scorer.DRAObserver
+	// RankerOf is called after PreFilter. Where it returns nil, the pod is scheduled as upstream would.
+	RankerOf func(fwk.CycleState) scorer.Ranker
+	// BeforeNextPod is called in the scheduling goroutine before each pod or pod group is
+	// taken from the queue, and so only in the leader.
+	BeforeNextPod func()
+}
+
+// Install patches the scheduler. It must be called before the informers are started.
+func (h *Hooks) Install(sched *scheduler.Scheduler, callbacks Callbacks) {
+	h.observer, h.queue = callbacks.DRA, sched.SchedulingQueue
+	sched.SchedulingQueue = observedQueue{h.queue, h.observer}
+	isUnwrapped := func(plugin config.Plugin) bool { return plugin.Name == names.DynamicResources }
+	for _, profile := range sched.Profiles {
+		if slices.ContainsFunc(profile.ListPlugins().Reserve.Enabled, isUnwrapped) {
+			h.unobserved = profile.SharedDRAManager()
+		}
+	}
+
+	wrapProfiles(sched, callbacks.RankerOf)
+
+	next := sched.NextEntity
+	sched.NextEntity = func(logger klog.Logger) (framework.QueuedEntityInfo, error) {
+		callbacks.BeforeNextPod()
+		return next(logger)
+	}
+}
+
+// Features reads upstream's global feature gates.
+func (*Hooks) Features() scorer.Features {
+	gates := utilfeature.DefaultMutableFeatureGate
+	return scorer.Features{
+		ConsumableCapacity:      gates.Enabled(features.DRAConsumableCapacity),
+		ListTypeAttributes:      gates.Enabled(features.DRAListTypeAttributes),
+		ExtendedResourcesForced: gates.ExplicitlySet(features.DRAExtendedResource),
+	}
+}
+
+// PodRequests implements [scorer.Upstream].
+func (*Hooks) PodRequests(pod *corev1.Pod) fwk.Resource {
+	return (&framework.PodInfo{Pod: pod}).CalculateResource().Resource
+}

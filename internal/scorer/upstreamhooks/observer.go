@@ -1,0 +1,109 @@
+package upstreamhooks
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"time"
+
+	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/dynamic-resource-allocation/structured"
+	"k8s.io/klog/v2"
+	fwk "k8s.io/kube-scheduler/framework"
+	"k8s.io/kubernetes/pkg/scheduler/backend/queue"
+	schedulerutil "k8s.io/kubernetes/pkg/scheduler/util"
+
+	"github.com/gpupack/gpupack/internal/scorer"
+)
+
+// gatherTimeout is how long upstream's DRA plugin tries to read the allocations.
+const gatherTimeout = 5 * time.Second
+
+// observedQueue passes the events of the scheduler's claim cache and slice tracker to the observer.
+//
+// An informer handler would run beside the scheduler's own, and at times behind it. Here
+// the observer has each change before any pod is woken for it, and has a stored
+// allocation before PreBind ends the pending one.
+type observedQueue struct {
+	queue.SchedulingQueue
+	observer scorer.DRAObserver
+}
+
+func (q observedQueue) MoveAllToActiveOrBackoffQueue(
+	logger klog.Logger, event fwk.ClusterEvent, oldObject, newObject any, preCheck queue.PreEnqueueCheck,
+) {
+	switch event.Resource {
+	case fwk.ResourceClaim:
+		notify(logger, q.observer.ClaimChanged, oldObject, newObject)
+	case fwk.ResourceSlice:
+		notify(logger, q.observer.SliceChanged, oldObject, newObject)
+	default:
+	}
+	q.SchedulingQueue.MoveAllToActiveOrBackoffQueue(logger, event, oldObject, newObject, preCheck)
+}
+
+func notify[T any](logger klog.Logger, changed func(old, current *T), oldObject, newObject any) {
+	old, current, err := schedulerutil.As[*T](oldObject, newObject)
+	if err != nil {
+		logger.Error(err, "Ignoring a DRA event")
+		return
+	}
+	changed(old, current)
+}
+
+// observedTracker passes pending allocations to the observer.
+type observedTracker struct {
+	fwk.ResourceClaimTracker
+	hooks *Hooks
+}
+
+func (t observedTracker) SignalClaimPendingAllocation(uid types.UID, claim *resourceapi.ResourceClaim) error {
+	t.hooks.pendingMutex.Lock()
+	defer t.hooks.pendingMutex.Unlock()
+	// Upstream records nothing new for a claim that is pending or allocated already.
+	wasPending := t.GetPendingAllocation(uid) != nil
+	err := t.ResourceClaimTracker.SignalClaimPendingAllocation(uid, claim)
+	if !wasPending && t.GetPendingAllocation(uid) != nil {
+		t.hooks.observer.AllocationPending(claim)
+	}
+	return err
+}
+
+func (t observedTracker) MaybeRemoveClaimPendingAllocation(uid types.UID, force bool) bool {
+	t.hooks.pendingMutex.Lock()
+	defer t.hooks.pendingMutex.Unlock()
+	removed := t.ResourceClaimTracker.MaybeRemoveClaimPendingAllocation(uid, force)
+	if removed {
+		t.hooks.observer.AllocationSettled(uid)
+	}
+	return removed
+}
+
+// AssumedClaimRestore does nothing. A claim is assumed only as the API server has
+// stored it, so going back after a failed binding would show its devices as free.
+func (observedTracker) AssumedClaimRestore(_, _ string) {}
+
+// AllocatedState returns known, unless some profile's pending allocations are missing from it.
+//
+// Upstream's own record is only the fallback. It is slower to read, frees a device that
+// two claims name when either is deleted, and counts a share twice while it is both
+// pending and stored.
+func (h *Hooks) AllocatedState(ctx context.Context, known *structured.AllocatedState) (*structured.AllocatedState, error) {
+	if h.unobserved == nil {
+		return known, nil
+	}
+	var gathered *structured.AllocatedState
+	var err error
+	// Gathering fails whenever a claim changes meanwhile.
+	timeout := wait.PollUntilContextTimeout(ctx, time.Microsecond, gatherTimeout, true, func(context.Context) (bool, error) {
+		gathered, err = h.unobserved.ResourceClaims().GatherAllocatedState()
+		return err == nil, nil
+	})
+	if timeout != nil {
+		return nil, errors.Join(timeout, err)
+	}
+	maps.Copy(gathered.AllocatedDevices, known.AllocatedDevices)
+	return gathered, nil
+}

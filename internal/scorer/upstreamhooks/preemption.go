@@ -1,0 +1,37 @@
+package upstreamhooks
+
+import (
+	"slices"
+
+	policyv1 "k8s.io/api/policy/v1"
+	fwk "k8s.io/kube-scheduler/framework"
+	"k8s.io/kubernetes/pkg/scheduler/framework/preemption"
+
+	"github.com/gpupack/gpupack/internal/scorer"
+)
+
+// ReprieveOrder puts the pods that a budget protects first, and then the more important.
+func (*Hooks) ReprieveOrder(pods []fwk.PodInfo, groups fwk.PodGroupLister, budgets []*policyv1.PodDisruptionBudget) []scorer.Victim {
+	victims := make([]preemption.Victim, len(pods))
+	for i, pod := range pods {
+		victims[i] = preemption.NewPodVictim(pod, groups, nil)
+	}
+	slices.SortStableFunc(victims, func(a, b preemption.Victim) int {
+		switch {
+		case preemption.MoreImportantVictim(a, b):
+			return -1
+		case preemption.MoreImportantVictim(b, a):
+			return 1
+		}
+		return 0
+	})
+	protected, others := preemption.FilterVictimsWithPDBViolation(victims, budgets)
+	ordered := make([]scorer.Victim, 0, len(pods))
+	for _, p := range protected {
+		ordered = append(ordered, scorer.Victim{PodInfo: p.Victim.Pods()[0], Priority: p.Victim.Priority(), ViolatesBudget: true})
+	}
+	for _, v := range others {
+		ordered = append(ordered, scorer.Victim{PodInfo: v.Pods()[0], Priority: v.Priority()})
+	}
+	return ordered
+}
