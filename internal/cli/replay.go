@@ -54,7 +54,8 @@ The files are CSV with these columns:
 	flags.StringVar(&o.nodes, "nodes", "", "CSV `file` of nodes")
 	flags.StringVar(&o.pods, "pods", "", "CSV `file` of pods, which never leave")
 	flags.StringVar(&o.jobs, "jobs", "", "CSV `file` of jobs, which wait, run and leave")
-	flags.StringSliceVar(&o.policies, "policy", nil, "stock, spread, best-fit or lookahead; join `names`\nwith commas (default all; best-fit for --placements)")
+	flags.StringSliceVar(&o.policies, "policy", nil,
+		"stock, spread, best-fit or lookahead; join `names`\nwith commas (default all; best-fit for --placements)")
 	flags.IntVar(&o.seeds, "seeds", 0, "shuffle the pods and measure at 100% demand, `n` times")
 	flags.StringVar(&o.placements, "placements", "", "write each pod's node and GPUs to this CSV `file`")
 	flags.StringVar(&o.svg, "svg", "", "draw allocation against demand in this `file`")
@@ -77,7 +78,10 @@ func (o *replayOptions) run(cmd *cobra.Command) error {
 	comparison := replay.Comparison{Policies: policies, Progress: progress.update}
 	if cmd.Flags().Changed("node-count") {
 		comparison.Nodes = replay.UniformNodes(o.nodeCount, o.gpusPerNode)
-	} else if comparison.Nodes, err = replay.ReadNodes(o.nodes); err != nil {
+	} else {
+		comparison.Nodes, err = replay.ReadNodes(o.nodes)
+	}
+	if err != nil {
 		return err
 	}
 

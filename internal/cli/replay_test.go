@@ -113,13 +113,17 @@ func executeJSON[T any](t *testing.T, commandLine string) T {
 
 func TestReplayAsJSON(t *testing.T) {
 	inScratchFolder(t)
-	pods := executeJSON[replay.PodReport](t, "replay --nodes n.csv --pods p.csv --seeds 3 --policy Stock,lookahead --policy stock")
-	if len(pods.Results) != 2 || pods.Results[1].Policy != replay.Lookahead || len(pods.Results[1].AllocatedBySeed) != 3 {
+	pods := executeJSON[replay.PodReport](t,
+		"replay --nodes n.csv --pods p.csv --seeds 3 --policy Stock,lookahead --policy stock")
+	if len(pods.Results) != 2 || pods.Results[1].Policy != replay.Lookahead ||
+		len(pods.Results[1].AllocatedBySeed) != 3 {
 		t.Errorf("got %+v, want stock and lookahead over three seeds", pods)
 	}
 	jobs := executeJSON[replay.JobReport](t, "replay --nodes n.csv --jobs j.csv --policy spread")
 	want := replay.JobReport{Nodes: 2, GPUs: 6, Jobs: 2, Results: []replay.JobResult{
-		{Policy: replay.Spread, MeanWaitSeconds: 3600, BySize: []replay.Wait{{GPUs: 4, Jobs: 2, MeanWaitSeconds: 3600}}},
+		{Policy: replay.Spread, MeanWaitSeconds: 3600, BySize: []replay.Wait{
+			{GPUs: 4, Jobs: 2, MeanWaitSeconds: 3600},
+		}},
 	}}
 	if diff := cmp.Diff(want, jobs); diff != "" {
 		t.Errorf("report (-want +got):\n%s", diff)
@@ -128,7 +132,8 @@ func TestReplayAsJSON(t *testing.T) {
 
 func TestReplayAsYAML(t *testing.T) {
 	inScratchFolder(t)
-	if out, err := execute(t, "replay --nodes n.csv --jobs j.csv -o YAML"); err != nil || !strings.Contains(out, "\nnodes: 2\n") {
+	out, err := execute(t, "replay --nodes n.csv --jobs j.csv -o YAML")
+	if err != nil || !strings.Contains(out, "\nnodes: 2\n") {
 		t.Errorf("got %q and the error %v, want YAML", out, err)
 	}
 }

@@ -18,7 +18,8 @@ const exampleDir = "../../deployments/examples/replay"
 
 // The example is made up, and small enough to read and to replay in a moment.
 func TestExampleIsGenerated(t *testing.T) {
-	for name, want := range map[string]string{"nodes.csv": exampleNodes(), "pods.csv": examplePods(), "jobs.csv": exampleJobs()} {
+	files := map[string]string{"nodes.csv": exampleNodes(), "pods.csv": examplePods(), "jobs.csv": exampleJobs()}
+	for name, want := range files {
 		path := filepath.Join(exampleDir, name)
 		if *update {
 			if err := os.WriteFile(path, []byte(want), 0o644); err != nil {
@@ -47,7 +48,8 @@ func exampleNodes() string {
 		{"T4", 12, 48, 192, 2},
 	} {
 		for i := range pool.nodes {
-			fmt.Fprintf(&out, "%s-%02d,%d,%d,%d,%s\n", strings.ToLower(pool.model), i, pool.cores*1000, pool.gib*1024, pool.gpus, pool.model)
+			fmt.Fprintf(&out, "%s-%02d,%d,%d,%d,%s\n",
+				strings.ToLower(pool.model), i, pool.cores*1000, pool.gib*1024, pool.gpus, pool.model)
 		}
 	}
 	return out.String()

@@ -20,7 +20,8 @@ func FuzzReadNodesAndJobs(f *testing.F) {
 		}
 		jobs, _ := ReadJobs(path)
 		for _, j := range jobs {
-			if min(j.Submitted, j.Duration) < 0 || max(j.Submitted, j.Duration) > maxSeconds || j.GPUs < 0 || j.GPUs > maxJobGPUs {
+			if min(j.Submitted, j.Duration) < 0 || max(j.Submitted, j.Duration) > maxSeconds ||
+				j.GPUs < 0 || j.GPUs > maxJobGPUs {
 				t.Errorf("accepted %+v", j)
 			}
 		}

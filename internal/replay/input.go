@@ -25,9 +25,15 @@ const (
 )
 
 var (
-	nodeLayout = layout{"nodes", []string{"sn", "cpu_milli", "memory_mib", "gpu"}, []string{"model"}, MaxNodes}
-	podLayout  = layout{"pods", []string{"name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"}, []string{"gpu_spec"}, maxPods}
-	jobLayout  = layout{"jobs", []string{"submission_time", "duration", "num_gpu"}, nil, maxPods}
+	nodeLayout = layout{
+		what: "nodes", maxRows: MaxNodes,
+		required: []string{"sn", "cpu_milli", "memory_mib", "gpu"}, optional: []string{"model"},
+	}
+	podLayout = layout{
+		what: "pods", maxRows: maxPods,
+		required: []string{"name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"}, optional: []string{"gpu_spec"},
+	}
+	jobLayout = layout{what: "jobs", maxRows: maxPods, required: []string{"submission_time", "duration", "num_gpu"}}
 )
 
 // Node is a machine of the cluster, empty.
@@ -68,7 +74,7 @@ func ReadNodes(path string) ([]Node, error) {
 	return readTable(path, nodeLayout, nodeNames{}.parseNode)
 }
 
-// nodeNames holds those of the rows read so far.
+// nodeNames has the names in the rows read so far, to refuse a node that is listed twice.
 type nodeNames map[string]bool
 
 func (seen nodeNames) parseNode(r *row) Node {
@@ -102,7 +108,8 @@ func parsePod(r *row) Pod {
 	}
 	share := int(r.number("gpu_milli", allocator.Whole))
 	if (count == 0) != (share == 0) {
-		r.failf("num_gpu is %d and gpu_milli is %d: want both 0, or a count and the share of each GPU (1000 is whole)", count, share)
+		r.failf("num_gpu is %d and gpu_milli is %d: "+
+			"want both 0, or a count and the share of each GPU (1000 is whole)", count, share)
 	}
 	if count > 0 {
 		p.Request.GPUs, p.Request.Share, p.Request.Models = []int{count}, share, parseModels(r.text("gpu_spec"))

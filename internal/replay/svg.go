@@ -13,7 +13,7 @@ const (
 	plotTop, plotBottom = 48, 344
 )
 
-// strokes can be told apart without colour vision, and in grey.
+// strokes has a line style for each policy. They can be told apart without colour vision, and in grey.
 var strokes = map[Policy]string{
 	Stock:     `stroke="#555555" stroke-dasharray="7 4"`,
 	Spread:    `stroke="#cc79a7" stroke-dasharray="2 4"`,
@@ -34,8 +34,8 @@ func (r *PodReport) SVG() []byte {
 	if r.Seeds > 0 {
 		title += ", mean of " + plural(r.Seeds, "seed")
 	}
-	c.linef(`<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %[1]d %[2]d" width="%[1]d" height="%[2]d" role="img" `+
-		`font-family="sans-serif" font-size="13" fill="#222222">`, svgWidth, svgHeight)
+	c.linef(`<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %[1]d %[2]d" width="%[1]d" height="%[2]d" `+
+		`role="img" font-family="sans-serif" font-size="13" fill="#222222">`, svgWidth, svgHeight)
 	c.linef(`<title>GPUs allocated against GPUs asked for: %s</title>`, title)
 	c.linef(`<rect width="100%%" height="100%%" fill="#ffffff"/>`)
 	c.linef(`<text x="%d" y="28" font-size="16">GPUs allocated: %s</text>`, plotLeft, title)
@@ -94,7 +94,8 @@ func (c *chart) axes() {
 func (c *chart) legend(r *PodReport) {
 	const left, lineHeight = plotRight - 390, 20
 	y := plotBottom - lineHeight*len(r.Results) - 18
-	c.linef(`<rect x="%d" y="%d" width="390" height="%d" fill="#ffffff" fill-opacity="0.85"/>`, left-8, y-18, plotBottom-y+10)
+	c.linef(`<rect x="%d" y="%d" width="390" height="%d" fill="#ffffff" fill-opacity="0.85"/>`,
+		left-8, y-18, plotBottom-y+10)
 	row := func(name, allocated, large string) {
 		c.linef(`<text x="%d" y="%d">%s</text>`, left+40, y, name)
 		c.linef(`<text x="%d" y="%d" text-anchor="end">%s</text>`, left+230, y, allocated)

@@ -108,7 +108,8 @@ func parseTable[T any](text []byte, l layout, parse func(*row) T) ([]T, error) {
 func checkLines(text []byte) error {
 	number := 0
 	for line := range bytes.Lines(text) {
-		if number++; len(line) > maxLineBytes {
+		number++
+		if len(line) > maxLineBytes {
 			return fmt.Errorf("line %d: longer than the limit of %d KiB", number, maxLineBytes>>10)
 		}
 	}
@@ -132,7 +133,9 @@ func findHeader(text []byte, l layout) (*csv.Reader, []string, error) {
 			for i := range header {
 				header[i] = columnName(header[i])
 			}
-			missing := slices.DeleteFunc(slices.Clone(l.required), func(c string) bool { return slices.Contains(header, c) })
+			missing := slices.DeleteFunc(slices.Clone(l.required), func(c string) bool {
+				return slices.Contains(header, c)
+			})
 			if err == nil && len(missing) == 0 {
 				return reader, header, l.checkRepeats(header)
 			}
@@ -177,7 +180,7 @@ func hasText(cell string) bool { return strings.TrimSpace(cell) != "" }
 
 func (r *row) blank() bool { return !slices.ContainsFunc(r.cells, hasText) }
 
-// repeatsHeader spots the seam of files that were joined.
+// repeatsHeader reports whether the row is a copy of the header, as where two files were joined.
 func (r *row) repeatsHeader() bool {
 	return slices.EqualFunc(r.cells, r.header, func(cell, name string) bool { return columnName(cell) == name })
 }
@@ -186,7 +189,8 @@ func (r *row) checkForm() {
 	if len(r.cells) == 1 {
 		r.failf("%.40q is no row of the table: remove it, or give it the header's separator", r.cells[0])
 	}
-	if first := columnName(strings.TrimRight(r.cells[0], ": ")); slices.Contains([]string{"total", "totals", "grand_total"}, first) {
+	first := columnName(strings.TrimRight(r.cells[0], ": "))
+	if slices.Contains([]string{"total", "totals", "grand_total"}, first) {
 		r.failf("%q looks like a row of totals: remove it", r.cells[0])
 	}
 	if len(r.cells) > len(r.header) && slices.ContainsFunc(r.cells[len(r.header):], hasText) {
@@ -194,7 +198,7 @@ func (r *row) checkForm() {
 	}
 }
 
-// text is empty for a column that the file or the row lacks.
+// text returns a cell, or "" for a column that the file or the row lacks.
 func (r *row) text(column string) string {
 	if i, ok := r.columns[column]; ok && i < len(r.cells) {
 		return strings.TrimSpace(r.cells[i])
@@ -218,7 +222,8 @@ func (r *row) number(column string, limit int64) int64 {
 	cell := r.text(column)
 	n, err := strconv.ParseInt(cell, 10, 64)
 	if err != nil && spreadsheetNumber.MatchString(cell) {
-		if f, _ := strconv.ParseFloat(strings.Replace(cell, ",", ".", 1), 64); f == math.Trunc(f) && f <= float64(limit) {
+		f, _ := strconv.ParseFloat(strings.Replace(cell, ",", ".", 1), 64)
+		if f == math.Trunc(f) && f <= float64(limit) {
 			return int64(f)
 		}
 	}

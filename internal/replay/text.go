@@ -21,7 +21,8 @@ func (r *PodReport) String() string {
 	out.WriteString("\n")
 	rows := "POLICY\tGPUS ALLOCATED\tPODS PLACED\t8-GPU PODS PLACED*\n"
 	for _, result := range r.Results {
-		rows += fmt.Sprintf("%s\t%.2f%%\t%s\t%s\n", result.Policy, result.AllocatedPercent, result.Pods, result.LargePods)
+		rows += fmt.Sprintf("%s\t%.2f%%\t%s\t%s\n",
+			result.Policy, result.AllocatedPercent, result.Pods, result.LargePods)
 	}
 	out.WriteString(align(rows))
 	fmt.Fprintf(&out, "\n* of those that arrive before %d%% of the GPUs have been asked for\n", largeBefore)
@@ -56,7 +57,9 @@ func (r *JobReport) String() string {
 	hours := func(seconds float64) string { return fmt.Sprintf("%.2f", seconds/3600) }
 	addRow("GPUS", "JOBS", func(j JobResult) string { return strings.ToUpper(string(j.Policy)) })
 	for i, size := range r.Results[0].BySize {
-		addRow(strconv.Itoa(size.GPUs), strconv.Itoa(size.Jobs), func(j JobResult) string { return hours(j.BySize[i].MeanWaitSeconds) })
+		addRow(strconv.Itoa(size.GPUs), strconv.Itoa(size.Jobs), func(j JobResult) string {
+			return hours(j.BySize[i].MeanWaitSeconds)
+		})
 	}
 	addRow("all", strconv.Itoa(r.Jobs-r.Oversized), func(j JobResult) string { return hours(j.MeanWaitSeconds) })
 	return out.String() + align(rows.String())
