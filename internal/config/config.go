@@ -166,12 +166,12 @@ type IMEX struct {
 
 // Health overrides what counts as a fault.
 type Health struct {
-	// Ignore lists XIDs that cost nothing.
+	// Ignore lists XIDs that do not withdraw a GPU.
 	Ignore XIDSet `yaml:"ignoreXIDs"`
 	// Fault lists XIDs that withdraw a GPU. It outranks Ignore.
 	Fault XIDSet `yaml:"faultXIDs"`
-	// RecurrenceLimit is how many times a GPU may fall sick in a day before it
-	// stays out. Zero is no limit.
+	// RecurrenceLimit is how many times a GPU may become unhealthy in a day before
+	// it stays withdrawn. Zero is no limit.
 	RecurrenceLimit int `yaml:"recurrenceLimit"`
 }
 
@@ -197,8 +197,8 @@ func Default() *Config {
 	}
 }
 
-// Hides reports whether the GPU is kept from Kubernetes. So is the card that
-// only drives a DGX Station's screen, which NVIDIA's plugin leaves out too.
+// Hides reports whether the GPU is kept from Kubernetes: because the config lists it, or
+// because it only drives a DGX Station's screen. NVIDIA's plugin leaves that card out too.
 func (c *Config) Hides(g gpu.GPU) bool {
 	return strings.TrimPrefix(g.Product, "NVIDIA ") == "DGX Display" || anyNames(c.Hide, g, nil)
 }

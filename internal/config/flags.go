@@ -133,7 +133,7 @@ func (w *words[T]) String() string {
 	return joinWords(*w.list)
 }
 
-// numbers is like words.
+// numbers is like words, for a list of integers.
 type numbers struct {
 	list *[]int
 	set  bool

@@ -27,8 +27,8 @@ func (o *Offer) UUID() string {
 	return o.GPU.UUID
 }
 
-// Offers applies the config to a machine, in index order. Sick GPUs are among
-// the result; hidden ones, and those that never told their UUID, are not.
+// Offers applies the config to a machine, in index order. The result includes
+// unhealthy GPUs, but not hidden ones, nor those whose UUID is unknown.
 func (c *Config) Offers(machine *gpu.Machine) []Offer {
 	var offers []Offer
 	for _, g := range machine.GPUs {

@@ -24,7 +24,7 @@ func (c *Config) LocalRoots() (driver, dev string) {
 	return c.Flags.Plugin.ContainerDriverRoot, ""
 }
 
-// onHost follows links as the host would: /var/run is usually one to /run.
+// onHost resolves a host path below HostRoot. It follows links as the host would: /var/run is usually one to /run.
 func (c *Config) onHost(path string) string {
 	// A path that cannot be resolved fails again, by name, where it is opened.
 	resolved, _ := securejoin.SecureJoin(c.HostRoot, path)

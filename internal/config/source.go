@@ -37,7 +37,7 @@ type Source struct {
 	fallbacks   []string
 	flags       *pflag.FlagSet
 
-	// last and lastBad spare each pass of an agent the parsing of the same file.
+	// last and lastBad cache the latest valid and invalid file, since an agent calls Load in every reconcile.
 	last, lastBad *outcome
 }
 
@@ -70,13 +70,13 @@ func NewSource(fs *pflag.FlagSet) *Source {
 	return s
 }
 
-// FileError is a fault of the one file that --config-file names.
+// FileError is an error in the file that --config-file names.
 type FileError struct{ error }
 
 func (e FileError) Unwrap() error { return e.error }
 
-// Check reports the faults that do not depend on the node's label. A program
-// should not start with any, unless it has a stand-in for a [FileError].
+// Check reports the errors that do not depend on the node's label. A program should not
+// start with any, unless it is a [FileError] and the program has an earlier config to use.
 func (s *Source) Check() error {
 	for _, fallback := range s.fallbacks {
 		if errs := oneOf(field.NewPath("--fallback-strategies"), fallback, fallbackNamed, fallbackSingle, fallbackEmpty); errs != nil {
@@ -155,7 +155,7 @@ func (s *Source) Parse(content []byte) (*Config, error) {
 	return &config, yamlfile.Join(config.validate())
 }
 
-// override repeats on config the flags that were given.
+// override applies the flags that were given to config, so that they outrank the file.
 func (s *Source) override(config *Config) error {
 	target := pflag.NewFlagSet("", pflag.ContinueOnError)
 	config.addFlags(target)
@@ -216,7 +216,7 @@ func listConfigs(directory string) ([]string, error) {
 	return names, nil
 }
 
-// someOf keeps a message short if a ConfigMap has a file for each node.
+// someOf lists the first few names, since a ConfigMap may have a file for each node.
 func someOf(names []string) string {
 	const most = 10
 	if len(names) <= most {

@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// maxReplicas is more than the kubelet can be told of even one device. The
-	// real limit depends on the node, so the device plugin checks it.
+	// maxReplicas is more replicas of even one device than fit in a message to the
+	// kubelet. The real limit depends on the node, so the device plugin checks it.
 	maxReplicas = 100_000
 	// maxPattern is longer than any product's name, and keeps matching cheap.
 	maxPattern = 256
@@ -29,7 +29,7 @@ const (
 func (c *Config) lowerKeywords() {
 	f, p := &c.Flags, &c.Flags.Plugin
 	words := []*string{&c.Version, &f.DiscoveryStrategy, (*string)(&f.MIGStrategy), (*string)(&p.IDStrategy), (*string)(&p.SharedPolicy)}
-	p.ListStrategies = slices.Clone(p.ListStrategies) // It may be the defaults'.
+	p.ListStrategies = slices.Clone(p.ListStrategies) // The slice may be shared with the defaults.
 	for i := range p.ListStrategies {
 		words = append(words, (*string)(&p.ListStrategies[i]))
 	}
@@ -38,7 +38,7 @@ func (c *Config) lowerKeywords() {
 	}
 }
 
-// validate reports every fault of the config.
+// validate reports every error in the config.
 func (c *Config) validate() field.ErrorList {
 	return slices.Concat(
 		oneOf(field.NewPath("version"), c.Version, Version),

@@ -36,7 +36,8 @@ func (p Pattern) Matches(text string) bool {
 	}
 	for matches {
 		var part string
-		if part, rest, hasStar = strings.Cut(rest, "*"); !hasStar {
+		part, rest, hasStar = strings.Cut(rest, "*")
+		if !hasStar {
 			return strings.HasSuffix(text, part)
 		}
 		_, text, matches = strings.Cut(text, part)
@@ -96,16 +97,19 @@ func (s DeviceSelector) All() bool {
 // UnmarshalYAML implements [yaml.Unmarshaler].
 func (s *DeviceSelector) UnmarshalYAML(node *yaml.Node) error {
 	*s = DeviceSelector{}
-	count, _ := yamlfile.Int(node) // Zero for all that is no number.
-	switch {
-	case strings.EqualFold(strings.TrimSpace(node.Value), "all"):
-	case count > 0:
-		s.Count = count
-	case node.Kind == yaml.SequenceNode && node.Decode(&s.Refs) == nil && len(s.Refs) > 0:
-	default:
-		return errors.New(`want "all", a count above zero, or a list of indexes and UUIDs`)
+	if strings.EqualFold(strings.TrimSpace(node.Value), "all") {
+		return nil
 	}
-	return nil
+	if count, _ := yamlfile.Int(node); count > 0 { // It is zero for a node that is no number.
+		s.Count = count
+		return nil
+	}
+	if node.Kind == yaml.SequenceNode {
+		if err := node.Decode(&s.Refs); err == nil && len(s.Refs) > 0 {
+			return nil
+		}
+	}
+	return errors.New(`want "all", a count above zero, or a list of indexes and UUIDs`)
 }
 
 // XIDSet is a list of XIDs, and of the words "xids" and "all".

@@ -18,7 +18,7 @@ import (
 // replicaSeparator stands between a UUID and a replica's number in a device ID.
 const replicaSeparator = "::"
 
-// catalog is everything that the node offers at one moment. It never changes.
+// catalog is an immutable snapshot of everything that the node offers.
 type catalog struct {
 	machine   *gpu.Machine
 	config    *config.Config
@@ -26,8 +26,8 @@ type catalog struct {
 	delivery  *delivery
 	offers    []config.Offer
 	resources map[corev1.ResourceName]*resource
-	// withdrawn holds the devices that are not handed out, by UUID. The value is nil
-	// for one with a fault.
+	// withdrawn has the devices that are not handed out, by UUID. The value is why
+	// a healthy device is withheld, and nil for one with a fault.
 	withdrawn map[string]*node.Problem
 	// undeliverable is why a container that started now would not get its devices.
 	undeliverable *node.Problem

@@ -29,8 +29,8 @@ const (
 	annotationPlugin  = "nvidia-device-plugin"
 )
 
-// delivery is what containers need to get each device, gathered ahead of any
-// Allocate. It never changes.
+// delivery is an immutable snapshot of what containers need to get each device. It
+// is gathered in advance, so that Allocate waits for neither NVML nor the disk.
 type delivery struct {
 	machine  *gpu.Machine
 	config   *config.Config
@@ -46,7 +46,7 @@ type delivery struct {
 	controlNodes []nvml.DeviceNode
 	deviceNodes  map[string][]nvml.DeviceNode
 
-	// err is why no device can be delivered, and failed why one cannot, by UUID.
+	// err is why no device can be delivered. failed has, by UUID, why a single device cannot.
 	err    error
 	failed map[string]error
 }
@@ -65,9 +65,8 @@ type channel struct {
 	node nvml.DeviceNode
 }
 
-// prepareDelivery looks at the host's files afresh, since an upgrade or a daemon
-// may change them at any time. It takes what is costly to find from previous,
-// which may be nil, as far as that still holds.
+// prepareDelivery checks the host's files afresh, since an upgrade or a daemon may change them at
+// any time. It reuses the costly results of previous, which may be nil, where they still hold.
 func prepareDelivery(ctx context.Context, previous *delivery, state *node.State, cdiRoot string) *delivery {
 	d := &delivery{machine: state.Machine, config: state.Config, hardware: state.Hardware, failed: map[string]error{}}
 	if d.hardware == nil {
@@ -81,16 +80,18 @@ func prepareDelivery(ctx context.Context, previous *delivery, state *node.State,
 	if passesNodes(d.config) {
 		d.controlNodes, d.deviceNodes = d.hardware.ControlNodes(), map[string][]nvml.DeviceNode{}
 		for _, device := range reachableDevices(d.machine) {
-			var err error
-			if d.deviceNodes[device.UUID()], err = d.hardware.DeviceNodes(device); err != nil {
+			nodes, err := d.hardware.DeviceNodes(device)
+			if err != nil {
 				d.failed[device.UUID()] = err
+				continue
 			}
+			d.deviceNodes[device.UUID()] = nodes
 		}
 	}
 	return d
 }
 
-// findChannels leaves out a channel that the host lacks, unless it is required.
+// findChannels finds the configured IMEX channels. One that the host lacks is left out, or is an error if required.
 func (d *delivery) findChannels() error {
 	for _, id := range d.config.IMEX.ChannelIDs {
 		if found, exists := d.hardware.IMEXChannel(id); exists {
@@ -103,8 +104,8 @@ func (d *delivery) findChannels() error {
 	return nil
 }
 
-// reachableDevices includes those that the config does not offer, as running
-// pods may hold them.
+// reachableDevices lists the GPUs that are not lost, and their MIG devices. It
+// includes those that the config does not offer, since running pods may hold them.
 func reachableDevices(machine *gpu.Machine) []nvml.Device {
 	var devices []nvml.Device
 	for _, g := range machine.GPUs {
@@ -126,8 +127,8 @@ func (d *delivery) failure(offer *config.Offer) error {
 	return d.failed[offer.UUID()]
 }
 
-// problem is nil while any device can be delivered. The scheduler would ignore the
-// topology of a node that is not ready, and a rollout would stop at it.
+// problem says why no device at all can be delivered. A single device's failure must not make the
+// node unready: the scheduler would then avoid the whole node, and a rollout would stop at it.
 func (d *delivery) problem() *node.Problem {
 	err := d.err
 	if err == nil && len(d.failed) > 0 && len(d.failed) == len(reachableDevices(d.machine)) {
@@ -139,7 +140,7 @@ func (d *delivery) problem() *node.Problem {
 	return &node.Problem{Reason: v1alpha1.ReasonDeviceFilesMissing, Message: err.Error()}
 }
 
-// respond hands devices to one container. The strategies add up.
+// respond builds one container's response, with the parts of every configured strategy.
 func (d *delivery) respond(offers []*config.Offer) *pluginapi.ContainerAllocateResponse {
 	plugin := &d.config.Flags.Plugin
 	var ids, cdiNames []string
@@ -157,8 +158,8 @@ func (d *delivery) respond(offers []*config.Offer) *pluginapi.ContainerAllocateR
 		channelIDs = append(channelIDs, c.id)
 	}
 
-	// The CDI spec says void too, but a runtime may ignore it. NVIDIA's runtime
-	// would then go by the "all" of CUDA images.
+	// The CDI spec sets the variable to void too, but a runtime may ignore the spec.
+	// NVIDIA's runtime would then obey the NVIDIA_VISIBLE_DEVICES=all of CUDA images.
 	response := &pluginapi.ContainerAllocateResponse{Envs: map[string]string{visibleDevicesEnv: "void"}}
 	if plugin.ListStrategies.Has(config.ListEnvVar) {
 		response.Envs[visibleDevicesEnv] = strings.Join(ids, ",")

@@ -23,8 +23,7 @@ import (
 
 const (
 	registerTimeout = 5 * time.Second
-	// watchTimeout is how long the kubelet may take to call back after a
-	// registration, before that counts as lost.
+	// watchTimeout is how long the kubelet may take to call ListAndWatch before the registration counts as lost.
 	watchTimeout = 10 * time.Second
 )
 
@@ -40,12 +39,12 @@ type endpoint struct {
 	ended chan struct{}
 
 	registeredAt time.Time
-	// kubelet is the socket that we registered on. A restart makes a new one.
+	// kubelet and kubeletFile identify the socket that we registered on. A restarted kubelet makes a new file.
 	kubelet     string
 	kubeletFile fs.FileInfo
 }
 
-// socketPrefix avoids NVIDIA's names, by which the agents know NVIDIA's plugin.
+// socketPrefix differs from NVIDIA's, because the agents detect NVIDIA's plugin by the names of its sockets.
 const socketPrefix = "gpupack-"
 
 // socketPath returns a new name each time. The kubelet tells two endpoints of one
@@ -54,14 +53,14 @@ func socketPath(dir, resource string) string {
 	unique := rand.String(7) + ".sock"
 	path := filepath.Join(dir, socketPrefix+strings.TrimPrefix(resource, schema.ResourcePrefix)+"-"+unique)
 	if len(path) >= len(syscall.RawSockaddrUnix{}.Path) {
-		return filepath.Join(dir, unique) // It fits wherever the kubelet's own does.
+		return filepath.Join(dir, unique) // This name is no longer than kubelet.sock, so it fits.
 	}
 	return path
 }
 
 // removeDeadSockets clears away what killed processes of the plugin have left.
 func removeDeadSockets(ctx context.Context, dir string) {
-	entries, _ := os.ReadDir(dir) // No folder, no socket.
+	entries, _ := os.ReadDir(dir) // A missing directory has no sockets.
 	dialer := net.Dialer{Timeout: time.Second}
 	for _, entry := range entries {
 		if entry.Type() != fs.ModeSocket || !strings.HasPrefix(entry.Name(), socketPrefix) {
@@ -100,7 +99,7 @@ func listen(ctx context.Context, dir string, s *server, measure grpc.UnaryServer
 	return e, nil
 }
 
-// register does nothing if that has been done.
+// register registers the endpoint with the kubelet, once.
 func (e *endpoint) register(ctx context.Context, kubeletSocket string) error {
 	if !e.registeredAt.IsZero() {
 		return nil

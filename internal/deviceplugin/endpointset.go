@@ -17,7 +17,7 @@ import (
 	"github.com/gpupack/gpupack/internal/node"
 )
 
-// retireAfter is how long a replaced endpoint stays, for the calls that it is answering.
+// retireAfter is how long a replaced endpoint stays open, so that calls in flight can finish.
 const retireAfter = time.Second
 
 // listing is what the kubelet should be told of one resource.
@@ -44,14 +44,14 @@ type endpointSet struct {
 	endpoints map[corev1.ResourceName]*endpoint
 	// retiring has the endpoints that were replaced while they worked, and when.
 	retiring map[*endpoint]time.Time
-	// started is set by the first serve, and watching if the folder could then be watched.
+	// started is set by the first serve that wants an endpoint. watching is set if inotify could watch dir then.
 	started, watching bool
 	suspended         bool
 	// superseded is set if another process may have registered after this one.
 	superseded bool
 }
 
-// serve makes the endpoints what is wanted, and says why one is not serving.
+// serve reconciles the endpoints with the wanted ones, and says why one of them is not registered.
 func (s *endpointSet) serve(ctx context.Context, wanted map[corev1.ResourceName]listing) *node.Problem {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
@@ -63,7 +63,7 @@ func (s *endpointSet) serve(ctx context.Context, wanted map[corev1.ResourceName]
 	return s.reconcile(ctx)
 }
 
-// reconcile starts, mends and stops endpoints. The caller holds the mutex.
+// reconcile starts, replaces and stops endpoints. The caller holds the mutex.
 func (s *endpointSet) reconcile(ctx context.Context) *node.Problem {
 	s.stopRetired(s.clock.Now().Add(-retireAfter))
 	for name, e := range s.endpoints {
@@ -72,7 +72,7 @@ func (s *endpointSet) reconcile(ctx context.Context) *node.Problem {
 			e.stop()
 			delete(s.endpoints, name)
 		case s.superseded || e.server.guarded != want.guarded:
-			// The kubelet goes by the last to register, and reads its options only then.
+			// The kubelet uses the endpoint that registered last, and reads its options only at registration.
 			s.retiring[e] = s.clock.Now()
 			delete(s.endpoints, name)
 		}
@@ -118,8 +118,8 @@ func (s *endpointSet) resources() []corev1.ResourceName {
 	return slices.Collect(maps.Keys(s.endpoints))
 }
 
-// suspend leaves the endpoints open, but mends none until the next serve: to
-// register again would take the kubelet away from the process that serves now.
+// suspend leaves the endpoints open, but replaces none until the next serve:
+// registering again would take the kubelet away from the process that serves now.
 func (s *endpointSet) suspend() {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()

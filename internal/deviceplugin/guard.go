@@ -20,8 +20,8 @@ import (
 )
 
 const (
-	// guardTimeout ends before the kubelet's own wait, so that the pod's Event
-	// gives our reason. The kubelet then tries again.
+	// guardTimeout is shorter than the kubelet's timeout, so that the pod's Event
+	// has our reason. The kubelet then tries again.
 	guardTimeout  = (pluginapi.KubeletPreStartContainerRPCTimeoutInSecs - 5) * time.Second
 	guardInterval = 500 * time.Millisecond
 	// startLimit is how long the kubelet gives the runtime, by default, to create
@@ -29,25 +29,25 @@ const (
 	startLimit = 4 * time.Minute
 )
 
-// These go to a tenant, so they do not name the other pod.
+// These errors end up in a tenant's Events, so they do not name the other pod.
 var (
 	errHeldByDeletedPod = errors.New("a GPU is still in use by a pod that the kubelet has forgotten, as after a forced deletion; " +
 		"this container starts when that pod has ended")
 	errGivenTwice = errors.New(schema.MessageGivenTwice + "; this container starts when the other has ended")
 )
 
-// guard keeps a container from starting on a GPU that another pod's still has.
-// The kubelet asks before each start, but gives only the device IDs.
+// guard keeps a container from starting on a GPU that another pod's container still has. The kubelet calls
+// PreStartContainer before each start, but passes only the device IDs, so the guard cannot tell which pod asks.
 type guard struct {
 	holders *holders.Tracker
 	clock   clock.PassiveClock
 
 	mutex sync.Mutex
-	// starting has, by UUID, when a container was last let through. For any other
-	// device, an earlier process may have let one through until this one was created.
+	// starting has, by UUID, when the guard last admitted a container. For any
+	// other device, an earlier process may have admitted one as late as created.
 	starting map[string]time.Time
 	created  time.Time
-	// suspended is set while another process may be letting containers through.
+	// suspended is set while another process of the plugin may be admitting containers.
 	suspended bool
 }
 
@@ -79,18 +79,18 @@ func (g *guard) await(ctx context.Context, machine *gpu.Machine, resource corev1
 		conflicting []holders.Pod
 		lastErr     error
 	)
-	// The refusal says more than the timeout would.
+	// lastErr tells the user more than the timeout would.
 	_ = wait.PollUntilContextTimeout(ctx, guardInterval, guardTimeout, true, func(ctx context.Context) (bool, error) {
 		conflicting, lastErr = g.admit(ctx, machine, resource, ids)
 		return lastErr == nil, nil
 	})
 	if lastErr != nil {
-		klog.FromContext(ctx).Error(lastErr, "Holding a container back", "devices", ids, "holders", fmt.Sprint(conflicting))
+		klog.FromContext(ctx).Error(lastErr, "Not starting a container yet", "devices", ids, "holders", fmt.Sprint(conflicting))
 	}
 	return lastErr
 }
 
-// admit lets one container through, or returns the pods that share its devices.
+// admit decides whether a container may start with the devices now. If not, it returns the pods that conflict.
 func (g *guard) admit(ctx context.Context, machine *gpu.Machine, resource corev1.ResourceName, ids []string) ([]holders.Pod, error) {
 	g.mutex.Lock()
 	defer g.mutex.Unlock()
@@ -108,11 +108,11 @@ func (g *guard) admit(ctx context.Context, machine *gpu.Machine, resource corev1
 	case slices.ContainsFunc(conflicting, func(pod holders.Pod) bool { return !pod.Allocated }):
 		return conflicting, errHeldByDeletedPod
 	case len(conflicting) == 0:
-		// The devices are shared.
+		// The devices are time-sliced replicas, which conflict with no pod's.
 	case len(conflicting) == 1 && slices.ContainsFunc(conflicting[0].Devices, requested) && !g.holders.GivenTwice(conflictsWithRequest):
-		// Their one holder is the pod that asks.
+		// The devices' only holder is the pod that asks.
 	case g.suspended, g.mayBeStarting(conflicting, conflictsWithRequest), g.holders.AnyRuns(conflicting, conflictsWithRequest):
-		// Any of the pods may be asking, so they take turns.
+		// Several pods were given the devices and any of them may be asking, so one container runs at a time.
 		return conflicting, errGivenTwice
 	}
 	for _, id := range ids {
@@ -122,7 +122,7 @@ func (g *guard) admit(ctx context.Context, machine *gpu.Machine, resource corev1
 	return nil, nil
 }
 
-// mayBeStarting reports whether a container that was let through may be yet to run.
+// mayBeStarting reports whether a container that was admitted to a matching device may not have a process yet.
 func (g *guard) mayBeStarting(pods []holders.Pod, match func(holders.Device) bool) bool {
 	for _, pod := range pods {
 		for _, device := range pod.Devices {

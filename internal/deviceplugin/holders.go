@@ -20,8 +20,8 @@ func splitID(id string) (uuid string, replica bool) {
 	return uuid, replica
 }
 
-// conflicts reports whether two pods cannot have these device IDs at once. Only
-// replicas share a device, and a whole GPU includes its MIG devices.
+// conflicts reports whether two pods cannot have these device IDs at once.
+// Only replicas share a device, and a whole GPU includes its MIG devices.
 func conflicts(machine *gpu.Machine, a, b string) bool {
 	uuidA, replicaA := splitID(a)
 	uuidB, replicaB := splitID(b)
@@ -46,7 +46,7 @@ type heldDevice struct {
 	id       string
 }
 
-// heldDevices lists each pod's IDs once, though an init container passes its own on.
+// heldDevices lists each pod's device IDs, once each even if an init container and a later one have the same.
 func heldDevices(pods []holders.Pod) []heldDevice {
 	var held []heldDevice
 	for i := range pods {
@@ -60,9 +60,7 @@ func heldDevices(pods []holders.Pod) []heldDevice {
 	return held
 }
 
-// withhold says why a device that is well must not be handed out. The kubelet
-// knows devices by resource and ID only, so after a change of config it would
-// give a pod's own GPU to another under the new name.
+// withhold says why a healthy device must not be handed out, or returns nil.
 func withhold(machine *gpu.Machine, offer *config.Offer, held []heldDevice, delivery *delivery) *node.Problem {
 	if offer.MIG == nil && offer.GPU.MIG.Enabled {
 		return &node.Problem{Reason: v1alpha1.FaultMIGModeEnabled, Message: "CUDA cannot use a GPU in MIG mode as a whole; " +
@@ -71,6 +69,8 @@ func withhold(machine *gpu.Machine, offer *config.Offer, held []heldDevice, deli
 	if err := delivery.failure(offer); err != nil {
 		return &node.Problem{Reason: v1alpha1.FaultDeviceFilesMissing, Message: err.Error()}
 	}
+	// The kubelet knows a device only by resource and ID, so after a change of
+	// config it would give a pod's GPU to another pod under the new name.
 	id := deviceID(offer, 0)
 	for _, h := range held {
 		if conflicts(machine, h.id, id) && (h.id != id || h.resource != offer.Resource) {
@@ -81,7 +81,7 @@ func withhold(machine *gpu.Machine, offer *config.Offer, held []heldDevice, deli
 	return nil
 }
 
-// uses tells what is offered and who holds what.
+// uses returns, by UUID, how each device is offered and which pods hold it.
 func (c *catalog) uses(pods []holders.Pod) map[string]node.Use {
 	uses := map[string]node.Use{}
 	for i := range c.offers {

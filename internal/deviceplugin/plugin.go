@@ -55,7 +55,7 @@ type plugin struct {
 	catalog   atomic.Pointer[catalog]
 	endpoints *endpointSet
 
-	// warmKubeletStart is when the last kubelet started that is known to have read its pods.
+	// warmKubeletStart is the start time of the last kubelet that is known to have read its pods.
 	warmKubeletStart   time.Time
 	warnedOfDuplicates sets.Set[types.UID]
 }
@@ -95,14 +95,15 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 	if state.Machine == nil {
 		p.delivery = nil
 	} else {
-		// Specs come first: the kubelet may restart a container at any time. They
-		// are kept up while draining for the same reason.
+		// CDI specs are written before devices are offered, and kept up while
+		// draining, because the kubelet may restart a container at any time.
 		p.delivery = prepareDelivery(ctx, p.delivery, state, p.env.CDIRoot)
 	}
 	var tooMany *node.Problem
 	offering := state.Role == node.Serving && state.Machine != nil
 	if offering {
-		// The agent could not check its first config, and a new MIG layout can outgrow any.
+		// The config is checked again: the agent's first one was loaded before the
+		// hardware was known, and a new MIG layout can add devices.
 		if err := p.CheckConfig(state.Config, state.Machine); err != nil {
 			tooMany = &node.Problem{Reason: v1alpha1.ReasonTooManyDevices, Message: err.Error()}
 		} else {
@@ -127,7 +128,8 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 		}
 		return report
 	}
-	if report.Problem = cmp.Or(tooMany, p.delivery.problem(), unregistered); report.Problem == nil {
+	report.Problem = cmp.Or(tooMany, p.delivery.problem(), unregistered)
+	if report.Problem == nil {
 		report.Problem = p.kubeletWarmUp(ctx)
 	}
 	if len(current.resources) == 0 {
@@ -139,8 +141,8 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 // wanted returns the resources that need an endpoint.
 func (p *plugin) wanted(current *catalog, state *node.State) map[corev1.ResourceName]listing {
 	wanted := map[corev1.ResourceName]listing{}
-	// The kubelet goes by a plugin's last options for five minutes after it has
-	// left. The guard would then hold back the pods whose limits DRA serves.
+	// A draining plugin registers its resources without PreStartRequired. The kubelet keeps a plugin's last
+	// options for five minutes after it has left, and would otherwise not start the pods whose limits DRA serves.
 	if state.Role == node.Draining {
 		wanted[schema.ResourceGPU] = listing{}
 		for _, name := range p.endpoints.resources() {

@@ -11,8 +11,8 @@ import (
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
-// prefer leaves out devices that are gone or withdrawn since the kubelet last
-// heard, and those that it wrongly takes for free, unless it insists on them.
+// prefer picks the devices for a container. It leaves out those that are gone or withdrawn since the kubelet
+// last heard, and those that the kubelet wrongly takes for free, unless the request must include them.
 func (c *catalog) prefer(name corev1.ResourceName, request *pluginapi.ContainerPreferredAllocationRequest, pods []holders.Pod, avoid allocator.Set) []string {
 	r := c.resources[name]
 	if r == nil {
@@ -38,8 +38,8 @@ func (c *catalog) prefer(name corev1.ResourceName, request *pluginapi.ContainerP
 	return ids
 }
 
-// available sorts out what the kubelet calls available. A vacating device is one
-// whose pod has been deleted, but has not ended.
+// available splits the devices that the kubelet calls available into those that are
+// free, and those whose pod has been deleted but still runs. It drops the rest.
 func (c *catalog) available(r *resource, ids []string, pods []holders.Pod) (free, terminating []allocator.Device) {
 	holderOf := map[string]*holders.Pod{}
 	for _, h := range heldDevices(pods) {
@@ -63,8 +63,8 @@ func (c *catalog) available(r *resource, ids []string, pods []holders.Pod) (free
 	return free, terminating
 }
 
-// choose spares a pod the wait for a vacating device, unless that would cost it
-// its NVLinks, which the scheduler may have promised.
+// choose prefers free devices, since a pod must wait for a terminating one. It takes terminating devices
+// if there are too few free ones, or if only they give the NVLinks that the scheduler may have counted on.
 func (c *catalog) choose(preference allocator.Preference, free, terminating []allocator.Device) []allocator.Device {
 	preference.Available = free
 	now := c.wiring.Prefer(preference)

@@ -15,18 +15,18 @@ import (
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
-// The kubelet and the agent hear of a pod at about the same time. The wait for the
-// agent's watch holds up the kubelet, so it is short.
+// The kubelet and the agent see a new pod at about the same time. The wait for
+// the agent's informer holds up the kubelet's admission, so it is short.
 const (
 	arrivalInterval = 5 * time.Millisecond
 	arrivalTimeout  = 100 * time.Millisecond
 )
 
-// gpusOfReplicas returns the GPUs on which the pod that is being admitted has fellow
-// replicas, of a resource whose devices are parts of GPUs.
+// gpusOfReplicas returns the GPUs of which other pods of the same ReplicaSet or StatefulSet
+// as the pod being admitted hold a part, so that the workload's pods are spread over GPUs.
 //
-// The kubelet does not say which pod it asks for. That is taken to be the first bound
-// of those that still lack the resource. A wrong guess costs only the preference.
+// The kubelet does not say which pod it asks for. The guess is the pod that was bound
+// first, of those that still lack the resource. A wrong guess costs only the preference.
 func (s *server) gpusOfReplicas(ctx context.Context, r *resource, held []holders.Pod) allocator.Set {
 	if r == nil {
 		return 0

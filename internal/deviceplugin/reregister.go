@@ -13,15 +13,14 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// The kubelet fails the GPU pods that it admits while no plugin is registered. So
-// the plugin registers again at once, from what it last offered, and does not wait
-// for a pass, which may be waiting for NVML.
+// The kubelet fails the GPU pods that it admits while no plugin is registered. So the plugin registers again at
+// once with what it last offered, and does not wait for the agent's reconcile, which may be waiting for NVML.
 const (
 	// reregisterInterval lets the kubelet finish with a closed stream, or begin to listen.
 	reregisterInterval = 10 * time.Millisecond
-	// reregisterTimeout is how long a new kubelet is tried. The passes try on after that.
+	// reregisterTimeout is how long a new kubelet is retried here. After that, the agent's reconciles retry.
 	reregisterTimeout = time.Second
-	// A kubelet that keeps hanging up is answered only so often.
+	// These limit the registrations with a kubelet that keeps closing the stream.
 	reregisterQPS, reregisterBurst = 1, 5
 )
 
@@ -32,7 +31,8 @@ func (s *endpointSet) disconnected() {
 	}
 }
 
-// watchKubelet starts to follow the kubelet, and reports whether it sees new sockets.
+// watchKubelet starts to handle the kubelet's restarts and disconnects. It
+// reports whether inotify can watch for new sockets.
 func (s *endpointSet) watchKubelet(ctx context.Context) bool {
 	var events <-chan fsnotify.Event
 	watcher, err := watchFolder(ctx, s.dir)
@@ -73,7 +73,7 @@ func (s *endpointSet) handleKubeletEvents(ctx context.Context, events <-chan fsn
 		case <-ctx.Done():
 			return
 		case <-s.disconnects:
-			// A kubelet before 1.37 hangs up on us when an earlier endpoint of the resource closes.
+			// A kubelet before 1.37 closes our stream when an earlier endpoint of the resource closes.
 			if limiter.TryAccept() {
 				s.clock.Sleep(reregisterInterval)
 				s.reregister(ctx)
@@ -92,7 +92,7 @@ func (s *endpointSet) socketAppeared(ctx context.Context, path string) {
 	s.superseded = s.superseded || s.suspended
 	s.mutex.Unlock()
 	if path == filepath.Clean(s.kubeletSocket) {
-		// The next pass reports a failure.
+		// The agent's next reconcile reports a failure.
 		_ = wait.PollUntilContextTimeout(ctx, reregisterInterval, reregisterTimeout, true, func(context.Context) (bool, error) {
 			return s.reregister(ctx), nil
 		})
@@ -100,9 +100,12 @@ func (s *endpointSet) socketAppeared(ctx context.Context, path string) {
 	}
 }
 
-// reregister mends the endpoints, and reports whether nothing is left to do.
+// reregister replaces broken endpoints, and reports whether nothing is left to do.
 func (s *endpointSet) reregister(ctx context.Context) bool {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
-	return s.suspended || s.reconcile(ctx) == nil
+	if s.suspended {
+		return true
+	}
+	return s.reconcile(ctx) == nil
 }

@@ -16,7 +16,8 @@ import (
 	"k8s.io/utils/clock"
 )
 
-// allocateResyncDelay is about how long the kubelet takes to list what it was given.
+// allocateResyncDelay is about how long the kubelet takes to checkpoint an allocation.
+// A reconcile after it publishes the new holder without waiting for the next poll.
 const allocateResyncDelay = 100 * time.Millisecond
 
 // server answers the kubelet's calls about one resource.
@@ -28,11 +29,10 @@ type server struct {
 	guard    *guard
 	clock    clock.WithDelayedExecution
 	apiPods  func(context.Context) (pods []corev1.Pod, known bool)
-	// guarded has the kubelet ask before it starts a container. The kubelet reads
-	// this once, when it connects.
+	// guarded makes the kubelet call PreStartContainer. The kubelet reads this once, when it connects.
 	guarded bool
 	list    deviceList
-	// wake asks for a pass, and disconnected tells that the kubelet has closed its stream.
+	// wake asks for a reconcile, and disconnected reports that the kubelet has closed its stream.
 	wake, disconnected func()
 }
 
@@ -44,8 +44,8 @@ func (s *server) GetDevicePluginOptions(context.Context, *pluginapi.Empty) (*plu
 	return s.options(), nil
 }
 
-// PreStartContainer is where the guard stands. An error here is retried, whereas
-// one from Allocate fails the pod, and a wait there stalls the whole kubelet.
+// PreStartContainer runs the guard. The kubelet retries after an error here, whereas
+// an error from Allocate fails the pod, and a wait there stalls the whole kubelet.
 func (s *server) PreStartContainer(ctx context.Context, request *pluginapi.PreStartContainerRequest) (*pluginapi.PreStartContainerResponse, error) {
 	current := s.catalog.Load()
 	if problem := current.undeliverable; problem != nil {
@@ -59,7 +59,7 @@ func (s *server) PreStartContainer(ctx context.Context, request *pluginapi.PreSt
 
 func (s *server) ListAndWatch(_ *pluginapi.Empty, stream grpc.ServerStreamingServer[pluginapi.ListAndWatchResponse]) error {
 	s.list.addWatcher(1)
-	// The kubelet never calls again by itself.
+	// The kubelet never reopens a stream, so the plugin must register again when this one ends.
 	defer s.disconnected()
 	defer s.list.addWatcher(-1)
 	for {
@@ -125,7 +125,7 @@ func (l *deviceList) set(devices []*pluginapi.Device) {
 	}
 }
 
-// get also returns a channel that is closed at the next change.
+// get returns the devices, and a channel that is closed when they next change.
 func (l *deviceList) get() ([]*pluginapi.Device, <-chan struct{}) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -12,9 +12,8 @@ import (
 // maxWarmUp bounds the wait for a kubelet that cannot be asked about its pods.
 const maxWarmUp = time.Minute
 
-// kubeletWarmUp is a problem until a new kubelet has read its pods from the API server.
-// Its checkpoint has the devices of pods that have ended since its last allocation, and
-// it frees those only afterwards. So it can fail a new pod that is in that first list.
+// kubeletWarmUp returns a problem until a restarted kubelet has read its pods from the API server. Until then it
+// counts the devices of ended pods in its checkpoint as taken, and so can fail a pod that is bound meanwhile.
 func (p *plugin) kubeletWarmUp(ctx context.Context) *node.Problem {
 	socket, err := os.Stat(p.endpoints.kubeletSocket)
 	if err != nil || p.env.Pod.Name == "" {

@@ -26,7 +26,7 @@ import (
 const (
 	// pollInterval bounds how long anything that sends no event goes unnoticed.
 	pollInterval = 2 * time.Second
-	// minReconcileGap makes one pass of a burst of changes.
+	// minReconcileGap is the least time between reconciles, so that one handles a whole burst of changes.
 	minReconcileGap = 200 * time.Millisecond
 )
 
@@ -45,7 +45,7 @@ type cluster interface {
 	PublishStopping() bool
 }
 
-// agent converges on what the node should be. Each pass looks at everything
+// agent is the node's controller. Each reconcile reads all of its inputs
 // afresh, so no change needs code of its own and none needs a restart.
 type agent struct {
 	program string
@@ -54,7 +54,7 @@ type agent struct {
 	service Service
 	clock   clock.WithTickerAndDelayedExecution
 
-	// cluster is nil if the agent runs without one.
+	// cluster is nil if the agent runs without an API server.
 	cluster      cluster
 	podResources *grpc.ClientConn
 	leader       *leader.Lock
@@ -73,16 +73,18 @@ type agent struct {
 
 	// offering is set while the GPUNode tells schedulers that the node takes pods.
 	offering bool
-	// preflight is set for the first pass beside a spare. One that fails is not
-	// repeated before nextPreflight.
+	// preflight is set for the first reconcile after taking over from a process that
+	// still serves the kubelet. A failed preflight is not repeated before nextPreflight.
 	preflight     bool
 	nextPreflight time.Time
 
+	// triedDriver is set after the first attempt to read the GPUs, the only one that failOnInitError applies to.
 	triedDriver bool
-	// idleSince is when a draining agent last saw something held.
+	// idleSince is when a draining agent first saw that no pod holds a GPU, and zero while one does.
 	idleSince time.Time
 }
 
+// wake asks for a reconcile soon. It does not block.
 func (a *agent) wake() {
 	select {
 	case a.wakeups <- struct{}{}:
@@ -90,6 +92,7 @@ func (a *agent) wake() {
 	}
 }
 
+// loop reconciles at every wakeup, driver event and poll, until the context ends.
 func (a *agent) loop(ctx context.Context) error {
 	defer func() {
 		a.service.Stop()
@@ -115,7 +118,8 @@ func (a *agent) loop(ctx context.Context) error {
 	}
 }
 
-// reconcile returns an error only if the process should end.
+// reconcile decides whether this agent owns the node, and then serves it or
+// stands by. It returns an error only if the process should end.
 func (a *agent) reconcile(ctx context.Context) error {
 	pods, podsKnown := a.apiPods(ctx)
 	state := &State{Node: a.readAPIObjects(ctx), APIPods: pods, Preflight: a.preflight}
@@ -138,11 +142,13 @@ func (a *agent) reconcile(ctx context.Context) error {
 	problem := cmp.Or(conflict, a.configProblem(state.Preflight), a.otherModeInUse(held))
 	if problem == nil {
 		var err error
-		if problem, err = a.activate(ctx, state); errors.Is(err, errNoGPUs) {
+		problem, err = a.activate(ctx, state)
+		if errors.Is(err, errNoGPUs) {
 			a.standBy(ctx, &State{Node: state.Node, Pods: state.Pods}, nil, err.Error())
 			a.releaseIfAsked(ctx, current.Next)
 			return nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -152,7 +158,8 @@ func (a *agent) reconcile(ctx context.Context) error {
 	return a.serve(ctx, state, held, problem)
 }
 
-// serve is the second half of an owner's pass. The problem is what the first found.
+// serve hands an owner's state to the service and publishes the result, or hands the node
+// over once it is drained. problem is why the node cannot serve, if that is known already.
 func (a *agent) serve(ctx context.Context, state *State, held holderSnapshot, problem *Problem) error {
 	var holdersUnknown *Problem
 	if a.mode == v1alpha1.ModeDevicePlugin && held.DevicesErr != nil {
@@ -163,7 +170,8 @@ func (a *agent) serve(ctx context.Context, state *State, held holderSnapshot, pr
 		return a.failPreflight(ctx, known)
 	}
 	report := a.sync(ctx, state)
-	if problem = cmp.Or(problem, report.Problem, holdersUnknown); problem != nil && state.Preflight {
+	problem = cmp.Or(problem, report.Problem, holdersUnknown)
+	if problem != nil && state.Preflight {
 		return a.failPreflight(ctx, problem)
 	}
 	if a.mode == v1alpha1.ModeDRA {
@@ -174,12 +182,9 @@ func (a *agent) serve(ctx context.Context, state *State, held holderSnapshot, pr
 		a.idleSince = time.Time{}
 	} else {
 		var drained bool
-		if problem, drained = a.drain(next, slices.Concat(report.Busy, held.blockers(a.mode))); drained {
-			last := a.standBy(ctx, &State{NameConflict: state.NameConflict, Node: state.Node, Pods: state.Pods}, nil, "the node was handed over")
-			// Until it stood by, the service could still hand something out.
-			if len(last.Busy) == 0 {
-				a.releaseIfAsked(ctx, next)
-			}
+		problem, drained = a.drain(next, slices.Concat(report.Busy, held.blockers(a.mode)))
+		if drained {
+			a.handOver(ctx, state, next)
 			return nil
 		}
 	}
@@ -187,8 +192,8 @@ func (a *agent) serve(ctx context.Context, state *State, held holderSnapshot, pr
 	return nil
 }
 
-// apiPods returns the API server's side of the node's pods. Without a cluster
-// there is nothing more to know.
+// apiPods returns the node's pods from the informer's cache, and whether that
+// has synced. Without a cluster, the list counts as known and empty.
 func (a *agent) apiPods(ctx context.Context) (pods []corev1.Pod, known bool) {
 	if a.cluster == nil {
 		return nil, true
@@ -199,7 +204,8 @@ func (a *agent) apiPods(ctx context.Context) (pods []corev1.Pod, known bool) {
 // configProblem says why the node cannot be served as it is configured.
 func (a *agent) configProblem(preflight bool) *Problem {
 	if workload := a.instructions.current.Workload; workload == "vm-vgpu" || workload == "vm-passthrough" {
-		return &Problem{Reason: v1alpha1.ReasonUnsupported, Message: fmt.Sprintf("label %s is %s, and gpupack does not support vGPU or passthrough", schema.LabelWorkload, workload)}
+		return problemf(v1alpha1.ReasonUnsupported, "label %s is %s, and gpupack does not support vGPU or passthrough",
+			schema.LabelWorkload, workload)
 	}
 	// An upgrade that brings a bad config should stop at the first node.
 	if a.configs.err != nil && (a.configs.current == nil || preflight) {
@@ -208,7 +214,8 @@ func (a *agent) configProblem(preflight bool) *Problem {
 	return nil
 }
 
-// activate gives an owner's state its role, config and hardware.
+// activate fills in the role, config and hardware of an owner's state. It
+// returns a problem if no GPU can be served.
 func (a *agent) activate(ctx context.Context, state *State) (*Problem, error) {
 	state.Role, state.Config = Serving, a.settings.applied.config
 	if a.settings.applied.next != "" {
@@ -226,6 +233,8 @@ func (a *agent) activate(ctx context.Context, state *State) (*Problem, error) {
 	return problem, err
 }
 
+// readHardware refreshes the inventory. It returns a problem that the agent
+// should wait out, errNoGPUs, or an error that ends the process.
 func (a *agent) readHardware(ctx context.Context) (*Problem, error) {
 	cfg, spec := a.settings.applied.config, &a.settings.applied.spec
 	if err := a.inventory.configure(ctx, cfg); err != nil {
@@ -234,7 +243,7 @@ func (a *agent) readHardware(ctx context.Context) (*Problem, error) {
 	first := !a.triedDriver
 	a.triedDriver = true
 	if spec.ReleaseDriver {
-		return &Problem{Reason: v1alpha1.ReasonDriverReleased, Message: "NVML is closed, as the GPUNode's spec.releaseDriver asks"}, nil
+		return problemf(v1alpha1.ReasonDriverReleased, "NVML is closed, as the GPUNode's spec.releaseDriver asks"), nil
 	}
 	err := a.inventory.refresh(ctx, cfg, spec.GPUs, func(err error) { a.events.warn(ctx, "HealthRecordFailed", err) })
 	noGPUs := errors.Is(err, nvml.ErrNoDriver) && a.inventory.evaluation.Machine == nil && !a.inventory.client.Load().HasGPUs()
@@ -244,7 +253,7 @@ func (a *agent) readHardware(ctx context.Context) (*Problem, error) {
 	case errors.Is(err, nvml.ErrRestartRequired):
 		return nil, err
 	case noGPUs && a.opts.nodeName != "":
-		// One config serves all of a cluster's nodes, and most have no driver to fail.
+		// The agent runs on every node of a cluster, and must not exit on those that have no GPU.
 		return nil, errNoGPUs
 	case first && cfg.Flags.FailOnInitError:
 		return nil, fmt.Errorf("%w (--fail-on-init-error=false waits for a driver instead)", err)
@@ -254,7 +263,7 @@ func (a *agent) readHardware(ctx context.Context) (*Problem, error) {
 	return driverProblem(err), nil
 }
 
-// sync tells the service, and then closes whatever it may no longer use.
+// sync passes the state to the service, and then closes the NVML clients that the service no longer uses.
 func (a *agent) sync(ctx context.Context, state *State) Report {
 	report := a.service.Sync(ctx, state)
 	err := a.inventory.closeRetired()
@@ -269,8 +278,7 @@ func (a *agent) sync(ctx context.Context, state *State) Report {
 	return report
 }
 
-// standBy is the pass of an agent that has nothing to serve or to publish. With
-// no problem, that is as it should be.
+// standBy stops offering and publishing the node's GPUs. The agent's pod stays ready unless there is a problem.
 func (a *agent) standBy(ctx context.Context, state *State, problem *Problem, why string) Report {
 	if a.cluster != nil {
 		a.cluster.Publish(nil)
@@ -280,10 +288,4 @@ func (a *agent) standBy(ctx context.Context, state *State, problem *Problem, why
 	a.events.readiness(ctx, problem, "standing by: "+why, false)
 	a.monitor.Set(readiness(problem, "standing by: "+why), nil)
 	return report
-}
-
-func (a *agent) releaseIfAsked(ctx context.Context, next v1alpha1.Mode) {
-	if next != "" {
-		a.events.warn(ctx, "NodeNotReleased", a.ownership.Release(next))
-	}
 }

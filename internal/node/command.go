@@ -24,7 +24,7 @@ import (
 	"github.com/gpupack/gpupack/internal/version"
 )
 
-// Program is what tells one agent from the other.
+// Program is what differs between the device plugin and the DRA driver.
 type Program struct {
 	Name, Short string
 	// Mode is the value of the node label under which it owns the node.
@@ -37,7 +37,7 @@ type Program struct {
 // Environment is what a service is given at the start.
 type Environment struct {
 	NodeName string
-	// Pod is the agent's own, or zero if it was not told.
+	// Pod is the agent's own pod, or zero if its flags do not name it.
 	Pod         types.NamespacedName
 	KubeletRoot string
 	CDIRoot     string
@@ -52,8 +52,8 @@ type Environment struct {
 	Clock clock.WithTickerAndDelayedExecution
 	// Wake asks for a Sync soon. It does not block.
 	Wake func()
-	// BootID changes at each reboot. It works from the first Sync on that is
-	// not on standby.
+	// BootID returns a value that changes at each reboot. It works once Sync has
+	// been called with a role other than Standby.
 	BootID func() (string, error)
 	// Measure counts and times the kubelet's calls, for the metrics.
 	Measure grpc.UnaryServerInterceptor
@@ -82,7 +82,7 @@ func NewCommand(program Program) *cobra.Command {
 			}
 			ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT)
 			defer stop()
-			// NVIDIA's sidecar asks for a reload this way. The config is followed anyway.
+			// NVIDIA's config sidecar sends SIGHUP for a reload. The agent rereads its config without it.
 			signal.Ignore(syscall.SIGHUP)
 			klog.FromContext(ctx).Info("Starting", "program", program.Name, "version", version.String(), "node", opts.nodeName)
 			return run(ctx, &program, &opts, clock.RealClock{})

@@ -23,7 +23,7 @@ type configStore struct {
 	source *config.Source
 	file   record.File[*storedConfig]
 
-	// current is the config to serve with, and err what is wrong with a later one.
+	// current is the config to serve with. err is why the configured file is not that one.
 	current *config.Config
 	err     error
 	// good is the last config that was found to fit the machine.
@@ -34,13 +34,14 @@ func newConfigStore(source *config.Source, stateDir string) *configStore {
 	return &configStore{source: source, file: record.File[*storedConfig]{Path: filepath.Join(stateDir, "config.json"), Version: 1}}
 }
 
-// load reads the config that the label names. Check is nil while the machine is
-// not known. The error is about the stored copy.
+// load reads the config that the node's label names, and falls back to the last good one if that is invalid. check
+// is nil until the hardware is known. The returned error is about the stored copy; s.err is about the config.
 func (s *configStore) load(label string, check func(*config.Config) error) (storeErr error) {
 	var loaded *config.Config
 	loaded, s.err = s.source.Load(label)
 	if s.err == nil && loaded != s.good && check != nil {
-		if s.err = check(loaded); s.err == nil {
+		s.err = check(loaded)
+		if s.err == nil {
 			s.good, storeErr = loaded, s.save(s.source.Content())
 		}
 	}
@@ -58,7 +59,7 @@ func (s *configStore) load(label string, check func(*config.Config) error) (stor
 }
 
 func (s *configStore) save(content []byte) error {
-	// Whatever cannot be loaded is replaced.
+	// A record that cannot be loaded is overwritten.
 	if stored, _ := s.file.Load(); stored != nil && bytes.Equal(stored.Content, content) {
 		return nil
 	}
@@ -68,7 +69,7 @@ func (s *configStore) save(content []byte) error {
 	return nil
 }
 
-// restore returns nil if nothing is stored. Today's flags apply to what is.
+// restore parses the stored file under this process's flags. It returns nil if none is stored.
 func (s *configStore) restore() (*config.Config, error) {
 	stored, err := s.file.Load()
 	if stored == nil {

@@ -14,20 +14,20 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
-// conflictGracePeriod covers the moment in which NVIDIA's agent restarts its servers, as
-// it does for a new config or a new kubelet.
+// conflictGracePeriod is how long NVIDIA's agent counts as present after it was last seen. Its sockets
+// vanish briefly whenever it restarts its servers, as it does for a new config or a new kubelet.
 const conflictGracePeriod = 10 * time.Second
 
-// nvidiaAgent is one of NVIDIA's agents.
+// nvidiaAgent says how to recognize NVIDIA's device plugin or DRA driver on a node.
 type nvidiaAgent struct {
 	name string
-	// dir, under the kubelet's root, and sockets say where it listens.
+	// dir is where it listens, under the kubelet's root, and sockets is a pattern for the files there.
 	dir, sockets string
-	// Its pod has a container of one of these names, and mounts the kubelet's
-	// folder for registering, which keeps a tenant's pod from passing for it.
+	// Its pod has one of these containers, and mounts the kubelet's directory
+	// registry. Requiring the hostPath keeps a tenant's pod from passing for it.
 	containers []string
 	registry   string
-	// mode is that of our agent which the kubelet cannot tell it from.
+	// mode is that of our agent which registers with the kubelet under the same names.
 	mode v1alpha1.Mode
 }
 
@@ -49,8 +49,8 @@ var nvidiaAgents = []nvidiaAgent{
 	},
 }
 
-// find returns a sign of the agent. Its pod counts too, because after a reboot
-// or in a rollout that may take minutes to listen.
+// find describes the agent's socket or pod, or returns "" if it has neither. A pod
+// alone counts, because after a reboot or in a rollout it may take minutes to listen.
 func (n *nvidiaAgent) find(ctx context.Context, kubeletRoot string, pods []corev1.Pod) string {
 	if socket := liveSocket(ctx, filepath.Join(kubeletRoot, n.dir), n.sockets); socket != "" {
 		return "on " + socket
@@ -76,20 +76,22 @@ type conflictDetector struct {
 	mode        v1alpha1.Mode
 	last        *Problem
 	lastSeen    time.Time
-	// nameConflictSeen is when one with our name last was among them.
+	// nameConflictSeen is when NVIDIA's agent of our own mode was last seen.
 	nameConflictSeen time.Time
 }
 
-// hasNameConflict reports whether the one that has our agent's names is there.
+// hasNameConflict reports whether NVIDIA's agent of our own mode is present, as of the last check.
 func (d *conflictDetector) hasNameConflict(now time.Time) bool {
 	return now.Sub(d.nameConflictSeen) <= conflictGracePeriod
 }
 
+// check looks for NVIDIA's agents, and returns a problem while either is present.
 func (d *conflictDetector) check(ctx context.Context, pods []corev1.Pod, now time.Time) *Problem {
 	for _, n := range nvidiaAgents {
 		if evidence := n.find(ctx, d.kubeletRoot, pods); evidence != "" {
 			d.lastSeen = now
-			d.last = &Problem{Reason: v1alpha1.ReasonNVIDIAAgentServing, Message: "standing back while NVIDIA's " + n.name + " serves this node, " + evidence}
+			d.last = problemf(v1alpha1.ReasonNVIDIAAgentServing,
+				"standing back while NVIDIA's %s serves this node, %s", n.name, evidence)
 			if n.mode == d.mode {
 				d.nameConflictSeen = now
 			}
@@ -104,7 +106,7 @@ func (d *conflictDetector) check(ctx context.Context, pods []corev1.Pod, now tim
 // liveSocket returns a socket that is listened on. A killed agent leaves its
 // files behind, so those alone say nothing.
 func liveSocket(ctx context.Context, dir, pattern string) string {
-	entries, _ := os.ReadDir(dir) // No folder, no socket.
+	entries, _ := os.ReadDir(dir) // A missing directory has no sockets.
 	dialer := net.Dialer{Timeout: time.Second}
 	for _, entry := range entries {
 		if matched, _ := filepath.Match(pattern, entry.Name()); !matched {

@@ -17,15 +17,15 @@ import (
 	"github.com/gpupack/gpupack/pkg/nvml"
 )
 
-// deliveryCheck finds what would keep every container of the node from its GPUs,
-// although the driver answers. Its zero value is ready for use.
+// deliveryCheck finds problems of the container runtime, the CDI hook or the driver's files under
+// which no container would get its GPUs, although NVML works. Its zero value is ready for use.
 type deliveryCheck struct {
 	hook        hookInstaller
 	inspector   containerruntime.Inspector
 	hookChecker containerruntime.HookChecker
 
-	// deviceHooks are the hooks that a GPU adds to the common ones, as found by
-	// the client deviceHooksOf.
+	// deviceHooks caches the CDI hooks that a GPU adds to the common ones.
+	// deviceHooksOf is the client that found them.
 	deviceHooks   []*specs.Hook
 	deviceHooksOf *nvml.Client
 
@@ -33,12 +33,13 @@ type deliveryCheck struct {
 	isolation *metav1.Condition
 }
 
-// run is called in each pass in which the inventory has been refreshed.
+// run installs the CDI hook and checks the node. The inventory must have been refreshed in this reconcile.
 func (c *deliveryCheck) run(ctx context.Context, opts *options, mode v1alpha1.Mode, state *State, inv *inventory) *Problem {
-	// The previous process's containers go on running the installed hook, so the new one is tried beside it first.
+	// Containers that the previous process serves still run the installed hook, so
+	// a preflight tries the new hook under another name before it replaces that.
 	if state.Preflight && opts.bundledHook != "" {
 		candidate := opts.installedHook() + ".new"
-		defer func() { _ = os.Remove(candidate) }() // The next trial replaces one that stays.
+		defer func() { _ = os.Remove(candidate) }() // The next preflight overwrites a leftover.
 		if problem := copyHook(opts, candidate); problem != nil {
 			return problem
 		}
@@ -52,10 +53,10 @@ func (c *deliveryCheck) run(ctx context.Context, opts *options, mode v1alpha1.Mo
 	return c.check(ctx, opts, mode, state.Config, inv, opts.installedHook())
 }
 
-// check takes ownHook for the program that the agent installs.
+// check runs the checks. It tries the program at ownHook in place of the hook that the agent installs.
 func (c *deliveryCheck) check(ctx context.Context, opts *options, mode v1alpha1.Mode, cfg *config.Config, inv *inventory, ownHook string) *Problem {
 	if opts.simulate != "" {
-		return nil // It has no files, and its pod no right to look at the runtime.
+		return nil // A simulated driver has no files, and its pod may not inspect the runtime.
 	}
 	runtime := c.inspector.Inspect(ctx, opts.procRoot)
 	c.isolation = new(runtime.Isolation())
@@ -86,13 +87,13 @@ func (c *deliveryCheck) check(ctx context.Context, opts *options, mode v1alpha1.
 	return (*Problem)(c.hookChecker.Check(ctx, runtime, hooks))
 }
 
-// findDeviceHooks asks for one GPU's hooks, as all have the same commands.
+// findDeviceHooks fills the cache from the first GPU that answers, since all GPUs have the same hook commands.
 func (c *deliveryCheck) findDeviceHooks(ctx context.Context, client *nvml.Client, gpus []gpu.GPU) {
 	for _, g := range gpus {
 		if c.deviceHooksOf == client || g.Lost || g.Stale {
 			continue
 		}
-		// The service reports a GPU that has no edits.
+		// An error concerns only this GPU, and the service reports it.
 		if edits, err := client.DeviceEdits(ctx, nvml.Device{GPU: g}); err == nil {
 			c.deviceHooks, c.deviceHooksOf = edits.Hooks, client
 		}

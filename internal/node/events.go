@@ -14,24 +14,24 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
-// events turns what each pass finds into log lines and Events, once for each
-// change.
+// eventReporter logs and records Events for what reconciles find, once for each change.
 type eventReporter struct {
 	recorder record.EventRecorder
 	node     *corev1.ObjectReference
 	// gpuNodeUID is that of the GPUNode as last seen.
 	gpuNodeUID types.UID
 
-	// warnings holds the standing message of each reason.
+	// warnings has the last message of each reason whose error persists.
 	warnings map[string]string
-	// state is the last reason for not serving, or what was done instead.
+	// state is the last readiness that was reported: a Ready condition's reason, or StandingBy.
 	state string
-	// faulted holds the reason for which each device is out, by UUID.
-	faulted  map[string]string
+	// faulted has the fault reason of each withdrawn device, by UUID.
+	faulted map[string]string
+	// reported has the faults for which a pod has had an Event.
 	reported map[podFault]bool
 }
 
-// podFault is a pod that has been told of a device's fault.
+// podFault identifies a fault of a device that a pod holds.
 type podFault struct {
 	pod            types.UID
 	device, reason string
@@ -41,7 +41,7 @@ func newEventReporter(recorder record.EventRecorder, node *corev1.ObjectReferenc
 	return &eventReporter{recorder: recorder, node: node, warnings: map[string]string{}}
 }
 
-// warn reports an error that is new for its reason. Nil says that it is over.
+// warn reports an error unless it is the last one reported for that reason. A nil error clears the reason.
 func (e *eventReporter) warn(ctx context.Context, reason string, err error) {
 	if err == nil {
 		delete(e.warnings, reason)
@@ -49,7 +49,7 @@ func (e *eventReporter) warn(ctx context.Context, reason string, err error) {
 	}
 	if message := truncate(err.Error()); e.warnings[reason] != message {
 		e.warnings[reason] = message
-		klog.FromContext(ctx).Error(err, "Carrying on", "reason", reason)
+		klog.FromContext(ctx).Error(err, "Continuing despite an error", "reason", reason)
 		e.recorder.Event(e.node, corev1.EventTypeWarning, reason, message)
 	}
 }
@@ -89,7 +89,7 @@ func (e *eventReporter) readiness(ctx context.Context, problem *Problem, otherwi
 	}
 }
 
-// faults reports devices that left or returned, to the node and to their pods.
+// faults reports the devices that were withdrawn or have recovered, to the node and to the pods that hold them.
 func (e *eventReporter) faults(ctx context.Context, status *v1alpha1.GPUNodeStatus) {
 	faulted, reported := map[string]string{}, map[podFault]bool{}
 	for i := range status.GPUs {
@@ -100,12 +100,12 @@ func (e *eventReporter) faults(ctx context.Context, status *v1alpha1.GPUNodeStat
 				name = fmt.Sprintf("MIG device %s (%s) of GPU %d", g.MIGDevices[j-1].Profile, device.UUID, g.Index)
 			}
 			switch fault := device.Fault; {
-			case j > 0 && g.Fault != nil: // The GPU speaks for its slices.
+			case j > 0 && g.Fault != nil: // The GPU's Event covers its MIG devices.
 			case fault == nil && e.faulted[device.UUID] != "":
 				e.nodeEvent(ctx, corev1.EventTypeNormal, "GPURecovered", name+" is offered again")
 			case fault == nil:
 			case fault.Reason == v1alpha1.FaultDriverUnavailable:
-				// Readiness has said so once, for all GPUs.
+				// The readiness Event has reported this once, for all GPUs.
 				faulted[device.UUID] = e.faulted[device.UUID]
 			default:
 				faulted[device.UUID] = fault.Reason

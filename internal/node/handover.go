@@ -15,8 +15,8 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
-// drainQuietPeriod is how long nothing must be held before the node is handed over.
-// The kubelet records a pod only some time after it has asked for its GPUs.
+// drainQuietPeriod is how long no pod must hold a GPU before the node is handed over. The
+// kubelet records a pod in its checkpoint only some time after it has allocated the pod's GPUs.
 const drainQuietPeriod = 5 * time.Second
 
 // modeLabel returns the mode that the node's label asks for, or "" if that is
@@ -36,14 +36,15 @@ func (a *agent) modeLabel(ctx context.Context, node *corev1.Node) v1alpha1.Mode 
 	return mode
 }
 
-// holderSnapshot is what one pass knows of who holds the GPUs.
+// holderSnapshot is what one reconcile knows of the pods that hold GPUs.
 type holderSnapshot struct {
 	holders.Snapshot
 
+	// podsKnown is set if the API server has listed the node's pods.
 	podsKnown bool
 }
 
-// podsUsing names the pods that hold GPUs through one of the two APIs.
+// podsUsing names the pods that hold GPUs through the given mode's API.
 func (h holderSnapshot) podsUsing(mode v1alpha1.Mode) []string {
 	var names []string
 	for _, pod := range h.Pods {
@@ -54,7 +55,8 @@ func (h holderSnapshot) podsUsing(mode v1alpha1.Mode) []string {
 	return names
 }
 
-// blockers adds whatever keeps us from knowing that there are no more.
+// blockers names what a handover from the given mode must wait for: its pods,
+// and any source of evidence that has not answered and so may hide more.
 func (h holderSnapshot) blockers(mode v1alpha1.Mode) []string {
 	names, unknown := h.podsUsing(mode), h.ClaimsErr
 	if mode == v1alpha1.ModeDevicePlugin {
@@ -70,8 +72,8 @@ func (h holderSnapshot) blockers(mode v1alpha1.Mode) []string {
 	return names
 }
 
-// acquireOwnership settles who owns the node. For an agent that should and does not yet,
-// it also says why.
+// acquireOwnership takes the node if this agent should and safely can, and returns the
+// owner record. If the agent should own the node and does not yet, the problem says why.
 func (a *agent) acquireOwnership(ctx context.Context, node *corev1.Node, held holderSnapshot) (owner.Record, *Problem) {
 	other := owner.Other(a.mode)
 	label, otherPods := a.modeLabel(ctx, node), held.blockers(other)
@@ -85,13 +87,13 @@ func (a *agent) acquireOwnership(ctx context.Context, node *corev1.Node, held ho
 	case err != nil:
 		return record, &Problem{Reason: v1alpha1.ReasonOwnerRecordFailed, Message: err.Error()}
 	case len(otherPods) == 0:
-		return record, &Problem{Reason: v1alpha1.ReasonAwaitingHandover, Message: fmt.Sprintf("waiting for the %s agent to hand the node over", other)}
+		return record, problemf(v1alpha1.ReasonAwaitingHandover, "waiting for the %s agent to hand the node over", other)
 	}
 	return record, awaitingPods(other, otherPods)
 }
 
-// otherModeInUse keeps an owner from offering GPUs that went out through the other
-// API. NVIDIA's agent may have handed them out after the record was written.
+// otherModeInUse returns a problem while pods hold GPUs through the other mode's API. Owning the node
+// does not rule that out: NVIDIA's agent may have handed them out after the owner record was written.
 func (a *agent) otherModeInUse(held holderSnapshot) *Problem {
 	other := owner.Other(a.mode)
 	if otherPods := held.podsUsing(other); len(otherPods) > 0 {
@@ -101,12 +103,13 @@ func (a *agent) otherModeInUse(held holderSnapshot) *Problem {
 }
 
 func awaitingPods(from v1alpha1.Mode, held []string) *Problem {
-	return &Problem{Reason: v1alpha1.ReasonAwaitingHandover, Message: fmt.Sprintf("taking over from %s: waiting for %s", from, summarize(held))}
+	return problemf(v1alpha1.ReasonAwaitingHandover, "taking over from %s: waiting for %s", from, summarize(held))
 }
 
-// drain says what a draining agent waits for, and whether that is over.
+// drain runs the drain timer. It says what a draining agent waits for, and
+// whether the node has been idle for drainQuietPeriod.
 func (a *agent) drain(next v1alpha1.Mode, busy []string) (problem *Problem, done bool) {
-	problem = &Problem{Reason: v1alpha1.ReasonDraining, Message: fmt.Sprintf("handing over to %s: ", next)}
+	problem = problemf(v1alpha1.ReasonDraining, "handing over to %s: ", next)
 	if len(busy) > 0 {
 		a.idleSince = time.Time{}
 		problem.Message += "waiting for " + summarize(busy)
@@ -119,6 +122,24 @@ func (a *agent) drain(next v1alpha1.Mode, busy []string) (problem *Problem, done
 	return problem, a.clock.Since(a.idleSince) >= drainQuietPeriod
 }
 
+// handOver stands by, and releases a drained node to the next agent.
+func (a *agent) handOver(ctx context.Context, state *State, next v1alpha1.Mode) {
+	standby := &State{NameConflict: state.NameConflict, Node: state.Node, Pods: state.Pods}
+	report := a.standBy(ctx, standby, nil, "the node was handed over")
+	// The service may have handed out a device just before it stood by.
+	if len(report.Busy) == 0 {
+		a.releaseIfAsked(ctx, next)
+	}
+}
+
+// releaseIfAsked gives up the ownership of the node if another agent is next.
+func (a *agent) releaseIfAsked(ctx context.Context, next v1alpha1.Mode) {
+	if next != "" {
+		a.events.warn(ctx, "NodeNotReleased", a.ownership.Release(next))
+	}
+}
+
+// summarize lists the first few distinct items, for a message.
 func summarize(items []string) string {
 	const most = 5
 	items = slices.Compact(slices.Sorted(slices.Values(items)))

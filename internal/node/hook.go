@@ -15,8 +15,7 @@ import (
 // hookInstaller puts the image's CDI hook on the node.
 type hookInstaller struct{ installed bool }
 
-// install is done by an owner that has found GPUs: once, since the image may be
-// new, and again if the file goes.
+// install copies the hook once per leadership, since the image may be new, and again if the file disappears.
 func (h *hookInstaller) install(opts *options) *Problem {
 	if _, err := os.Stat(opts.installedHook()); opts.bundledHook == "" || h.installed && err == nil {
 		return nil

@@ -9,7 +9,7 @@ import (
 	"github.com/gpupack/gpupack/api/v1alpha1"
 )
 
-// pod is zero unless both halves of the name were given.
+// pod returns the agent's own pod, or zero unless the flags give both its namespace and its name.
 func (o *options) pod() types.NamespacedName {
 	if o.podNamespace == "" || o.podName == "" {
 		return types.NamespacedName{}
@@ -17,7 +17,7 @@ func (o *options) pod() types.NamespacedName {
 	return types.NamespacedName{Namespace: o.podNamespace, Name: o.podName}
 }
 
-// identity names the agent's own container, or is nil if it was not told its pod.
+// identity names the agent's own container, or returns nil if the flags do not name its pod.
 func (a *agent) identity(ctx context.Context) *v1alpha1.Agent {
 	if a.opts.pod().Name == "" {
 		return nil

@@ -9,7 +9,8 @@ import (
 	"github.com/gpupack/gpupack/pkg/nvml/sim"
 )
 
-// inspect only reads, so it can run beside an agent and without root.
+// inspect describes the node's GPUs as a machine file. It only reads, so it
+// can run beside an agent and without root.
 func inspect(ctx context.Context, opts *options) (description []byte, err error) {
 	cfg, err := inspectionConfig(opts.configs)
 	if err != nil {
@@ -28,7 +29,7 @@ func inspect(ctx context.Context, opts *options) (description []byte, err error)
 	return sim.Describe(machine)
 }
 
-// inspectionConfig does without a file that only the node's label could choose.
+// inspectionConfig falls back to the flags alone if only the node's label could choose a config file.
 func inspectionConfig(configs *config.Source) (*config.Config, error) {
 	if cfg, err := configs.Load(""); err == nil {
 		return cfg, nil

@@ -23,10 +23,10 @@ type instructions struct {
 	Spec     v1alpha1.GPUNodeSpec `json:"spec"`
 }
 
-// instructionStore keeps the instructions last heard.
+// instructionStore keeps the instructions last read from the API server, in memory and on the node.
 type instructionStore struct {
 	file record.File[*instructions]
-	// stored is nil until any have been heard.
+	// stored is what the file holds, and nil if there is none.
 	stored  *instructions
 	current instructions
 }
@@ -36,13 +36,14 @@ func newInstructionStore(stateDir string) *instructionStore {
 }
 
 func (s *instructionStore) load() (err error) {
-	if s.stored, err = s.file.Load(); s.stored != nil {
+	s.stored, err = s.file.Load()
+	if s.stored != nil {
 		s.current = *s.stored
 	}
 	return err
 }
 
-// update takes in the objects that are known. Either may be nil.
+// update takes the instructions from the API objects. A nil object leaves its part unchanged.
 func (s *instructionStore) update(node *corev1.Node, gpuNode *v1alpha1.GPUNode) {
 	if node != nil {
 		s.current.Config, s.current.Workload = node.Labels[schema.LabelConfig], node.Labels[schema.LabelWorkload]
@@ -64,7 +65,8 @@ func (s *instructionStore) save() error {
 	return nil
 }
 
-// readAPIObjects returns the Node as last seen, or nil, and updates the instructions.
+// readAPIObjects reads the cached Node and GPUNode into the agent's state. It
+// returns the Node, or nil if that is not known.
 func (a *agent) readAPIObjects(ctx context.Context) *corev1.Node {
 	if a.cluster == nil {
 		return nil

@@ -18,7 +18,7 @@ import (
 	"github.com/gpupack/gpupack/pkg/nvml"
 )
 
-// inventory follows the hardware and its health.
+// inventory keeps the NVML client, and the last reading of the GPUs and their health.
 type inventory struct {
 	opts    *options
 	clock   clock.PassiveClock
@@ -29,18 +29,17 @@ type inventory struct {
 	host   nvml.HostOptions
 	// retired is a client for an earlier config, which the service may still use.
 	retired *nvml.Client
-	// marked is the client that has been given the stored reset marks.
+	// marked is the client that has been given the stored reset marks, by which it detects a GPU reset.
 	marked *nvml.Client
 	// links remembers the NVLinks for the next client.
 	links *linkStore
-	// outdated is set if the client's memory of the GPUs is from before a time
-	// in which another agent had them.
+	// outdated is set if another agent or process may have changed the GPUs since the client cached them.
 	outdated bool
 
-	// published is the GPUNode's list as last seen.
+	// published is the GPUNode's list of GPUs as last seen. It stands in for a lost health record.
 	published []v1alpha1.GPUStatus
 
-	// observed is the last reading of the hardware, and events what has come since.
+	// observed is the last reading of the hardware, and events has the driver's events since then.
 	observed *health.Observation
 	events   []gpu.Event
 	// listening is set if NVML has been open since that reading, so that no XID was missed.
@@ -48,7 +47,8 @@ type inventory struct {
 	evaluation health.Evaluation
 	// unavailable is every GPU's fault while NVML cannot be used.
 	unavailable *health.Fault
-	// lastUnavailable is that of the pass before, so that a lasting problem keeps its age.
+	// lastUnavailable is the fault that the last refresh cleared. markUnavailable reuses
+	// it, so that a problem which is found anew in every reconcile keeps its start time.
 	lastUnavailable *health.Fault
 }
 
@@ -89,14 +89,14 @@ func (inv *inventory) driverEvents() <-chan gpu.Event {
 	return nil
 }
 
-// refresh reads the hardware and judges it. A failure to store the judgement is
-// passed to warn.
+// refresh reads the hardware and evaluates its health. Errors that do not
+// spoil the reading, such as a failure to store it, go to warn.
 func (inv *inventory) refresh(ctx context.Context, cfg *config.Config, specs []v1alpha1.GPUSpec, warn func(error)) error {
 	client := inv.client.Load()
 	machine, err := client.Discover(ctx)
 	inv.collectEvents(client)
 	if err != nil {
-		// A GPU that dies can take the whole driver with it, so its XIDs are judged on the last reading.
+		// A GPU that dies can take the whole driver with it, so its XIDs are evaluated against the last reading.
 		if inv.observed != nil {
 			warn(inv.evaluateHealth())
 		}
@@ -107,7 +107,7 @@ func (inv *inventory) refresh(ctx context.Context, cfg *config.Config, specs []v
 	if inv.listening && inv.observed != nil {
 		previous = inv.observed.Machine
 	}
-	// Without a boot ID faults merely outlive a reboot.
+	// A missing boot ID is no reason to stop: faults then only outlive a reboot.
 	bootID, bootErr := client.BootID()
 	inv.observed = &health.Observation{
 		Machine: machine, Previous: previous, BootID: bootID, Specs: specs, Overrides: &cfg.Health,
@@ -132,12 +132,14 @@ func (inv *inventory) collectEvents(client *nvml.Client) {
 	}
 }
 
-// evaluateHealth uses up the events, and the comparison with the reading before.
+// evaluateHealth evaluates the last reading with the pending events. It consumes the
+// events and the previous reading, so that a second call does not count them again.
 func (inv *inventory) evaluateHealth() error {
 	observation := *inv.observed
 	observation.Events, observation.Now, inv.events = inv.events, inv.clock.Now(), nil
 	inv.observed.Previous = nil
 	evaluation, err := inv.tracker.Evaluate(&observation)
+	// Services detect a change of hardware by comparing pointers.
 	if reflect.DeepEqual(evaluation.Machine, inv.evaluation.Machine) {
 		evaluation.Machine = inv.evaluation.Machine
 	}
@@ -147,13 +149,14 @@ func (inv *inventory) evaluateHealth() error {
 
 // markUnavailable gives every known GPU a fault, until the next refresh.
 func (inv *inventory) markUnavailable(problem *Problem) {
-	if inv.unavailable = cmp.Or(inv.unavailable, inv.lastUnavailable); inv.unavailable == nil {
+	inv.unavailable = cmp.Or(inv.unavailable, inv.lastUnavailable)
+	if inv.unavailable == nil {
 		inv.unavailable = &health.Fault{Reason: v1alpha1.FaultDriverUnavailable, Since: inv.clock.Now().UTC().Truncate(time.Second)}
 	}
 	inv.unavailable.Message = problem.Message
 }
 
-// fillState gives the state its hardware.
+// fillState sets the state's Machine and Faults and, unless the driver is unavailable, its Hardware.
 func (inv *inventory) fillState(state *State) {
 	state.Machine, state.Faults = inv.evaluation.Machine, inv.evaluation.Faults
 	if inv.unavailable == nil {
@@ -174,30 +177,31 @@ func (inv *inventory) gpus() []gpu.GPU {
 	return append(append([]gpu.GPU{}, inv.evaluation.Machine.GPUs...), inv.evaluation.Missing...)
 }
 
-// closeRetired is called once the service has been told of the new client.
+// closeRetired closes the client of an earlier config. The service must have been given the new one.
 func (inv *inventory) closeRetired() error {
 	retired := inv.retired
-	if inv.retired = nil; retired == nil {
+	if retired == nil {
 		return nil
 	}
+	inv.retired = nil
 	defer inv.collectEvents(retired)
 	return retired.Close()
 }
 
-// closeNVML closes NVML. The next refresh opens it again, but may be another
-// process's, so an XID that came since the last one is recorded now.
+// closeNVML closes NVML until the next refresh. That may be another process's,
+// so XIDs that came since the last one are stored now.
 func (inv *inventory) closeNVML() error {
 	client := inv.client.Load()
 	if client == nil {
 		return nil
 	}
 	inv.listening = false
-	// A driver that has just failed may take longer to close than the process is given.
+	// XIDs are stored first too, because closing a driver that has just failed may outlast the pod's grace period.
 	err := inv.recordXIDs(client)
 	return errors.Join(err, inv.closeRetired(), client.Close(), inv.recordXIDs(client))
 }
 
-// recordXIDs judges the last reading again if an XID has come since.
+// recordXIDs evaluates the last reading again if an XID has come since.
 func (inv *inventory) recordXIDs(client *nvml.Client) error {
 	inv.collectEvents(client)
 	if inv.observed == nil || !slices.ContainsFunc(inv.events, func(e gpu.Event) bool { return e.Kind == gpu.EventXID }) {
@@ -216,7 +220,7 @@ func (inv *inventory) flushHealth() (err error) {
 	return err
 }
 
-// reset drops what another owner may change meanwhile.
+// reset drops all that was read of the GPUs, since another agent or process may change them from now on.
 func (inv *inventory) reset() {
 	inv.outdated = inv.outdated || inv.evaluation.Machine != nil
 	inv.evaluation, inv.observed, inv.events = health.Evaluation{}, nil, nil

@@ -17,7 +17,7 @@ func Dial(socket string) (*grpc.ClientConn, error) {
 	// A local socket is cheap to try, and a restarted kubelet should be found soon.
 	retry := backoff.DefaultConfig
 	retry.MaxDelay = time.Second
-	// A dialer, since a path in the target would be read as a URL.
+	// The path goes to a custom dialer, because gRPC would parse it as a URL in the target.
 	return grpc.NewClient("passthrough:///localhost",
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: 20 * time.Second}),

@@ -15,7 +15,7 @@ import (
 	"github.com/gpupack/gpupack/internal/node/publish"
 )
 
-// labels returns those to keep on the Node, or nil to leave them as they are.
+// labels returns the labels to keep on the Node, or nil to leave them as they are.
 func (a *agent) labels(ctx context.Context, state *State) map[string]string {
 	wanted := a.wantedLabels(state)
 	pods, known := a.apiPods(ctx)
@@ -31,7 +31,7 @@ func (a *agent) labels(ctx context.Context, state *State) map[string]string {
 	return labels
 }
 
-// wantedLabels returns nil while the labels that the node has should stay.
+// wantedLabels returns the labels that describe the hardware, or nil if the Node's should stay as they are.
 func (a *agent) wantedLabels(state *State) map[string]string {
 	switch {
 	case state.Role == Standby:
@@ -43,7 +43,7 @@ func (a *agent) wantedLabels(state *State) map[string]string {
 	}
 	cfg := *state.Config
 	if a.mode == v1alpha1.ModeDRA {
-		// These two shape the device plugin's resources, which a DRA node has not.
+		// MIG strategy and sharing shape only the device plugin's resources, so a DRA node's labels ignore them.
 		cfg.Flags.MIGStrategy, cfg.Sharing = config.MIGNone, config.Sharing{}
 	}
 	machineType := state.Hardware.MachineType()

@@ -87,7 +87,7 @@ func (o *options) complete(fs *pflag.FlagSet) (err error) {
 	err = o.configs.Check()
 	if errors.As(err, new(config.FileError)) {
 		if lastGood, _ := newConfigStore(o.configs, o.stateDir()).restore(); lastGood != nil {
-			return nil // The agent reports the file's fault, and serves with this.
+			return nil // The agent reports the invalid file, and serves with the stored config.
 		}
 	}
 	return err

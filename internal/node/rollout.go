@@ -9,19 +9,19 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// A rolling update with a surge goes like this:
+// A rolling update with maxSurge runs two processes of the agent on a node:
 //
-//  1. The new process asks for the seat.
-//  2. The old one leaves it, and is now the spare: it writes nothing, but goes on
+//  1. The new process requests the leader lock.
+//  2. The old one releases it and becomes the backup: it writes nothing, but keeps
 //     answering the kubelet from its last snapshot.
-//  3. The new one's first pass is a trial. If it finds no problem, it registers and
-//     becomes ready, and the DaemonSet's controller deletes the old one.
-//  4. If it finds one, or dies, the spare takes the seat back.
+//  3. The new one's first reconcile is a preflight. If that finds no problem, the process
+//     registers and becomes ready, and the DaemonSet controller deletes the old pod.
+//  4. If it finds a problem, or the process dies, the backup takes the lock back.
 
-// preflightRetryInterval is how long a process that failed its trial leaves the other in peace.
+// preflightRetryInterval is how long a process that has stepped down waits before it requests the lock again.
 const preflightRetryInterval = 30 * time.Second
 
-// updateLeadership reports whether this process has the seat for the next pass.
+// updateLeadership acquires or yields the leader lock, and reports whether this process leads in this round.
 func (a *agent) updateLeadership(ctx context.Context) (bool, error) {
 	_, canSurge := a.service.(Suspender)
 	switch {
@@ -51,20 +51,21 @@ func (a *agent) updateLeadership(ctx context.Context) (bool, error) {
 	return taken, err
 }
 
-// reconcileAsFollower is the pass of a process that does not have the seat.
+// reconcileAsFollower is the reconcile of a process that does not lead. It writes nothing.
 func (a *agent) reconcileAsFollower(ctx context.Context) {
-	// The guard of a spare must go on seeing pods come and go.
+	// A backup still answers PreStartContainer, for which it must know which pods hold GPUs.
 	a.holders.Refresh(ctx)
-	// A spare stays ready, or it would be deleted before its successor is.
+	// A backup stays ready, or the DaemonSet controller would delete it before the new pod is ready.
 	a.monitor.Set(a.monitor.Ready(), nil)
 	if a.leader.IsBackup() {
 		a.wake()
 	}
 }
 
-// yieldLeadership leaves the seat to the process that asked for it.
+// yieldLeadership releases the lock to the process that requested it. This
+// process stays as the backup if it is serving and its service can be suspended.
 func (a *agent) yieldLeadership(ctx context.Context) error {
-	klog.FromContext(ctx).Info("Making way for another process of this agent")
+	klog.FromContext(ctx).Info("Yielding to a newer process of this agent")
 	service, canSurge := a.service.(Suspender)
 	if !canSurge || a.monitor.Ready().Status != metav1.ConditionTrue {
 		return a.stepDown(ctx)
@@ -74,7 +75,7 @@ func (a *agent) yieldLeadership(ctx context.Context) error {
 	return a.leader.ReleaseAsBackup()
 }
 
-// failPreflight gives the seat back. The pod is not ready, which stops the rollout.
+// failPreflight returns the lock to the backup. This pod stays unready, which stops the rollout.
 func (a *agent) failPreflight(ctx context.Context, problem *Problem) error {
 	problem = &Problem{Reason: problem.Reason, Message: "leaving the node to the agent's previous pod: " + problem.Message}
 	a.events.warn(ctx, "RolloutBlocked", fmt.Errorf("%s: %s", problem.Reason, problem.Message))
@@ -82,6 +83,7 @@ func (a *agent) failPreflight(ctx context.Context, problem *Problem) error {
 	return a.stepDown(ctx)
 }
 
+// stepDown stops serving altogether, and releases the lock.
 func (a *agent) stepDown(ctx context.Context) error {
 	a.service.Stop()
 	a.events.warn(ctx, "DriverNotReleased", a.inventory.closeNVML())
@@ -91,11 +93,12 @@ func (a *agent) stepDown(ctx context.Context) error {
 	return a.leader.Release()
 }
 
+// stopWriting leaves the node's records and its GPUNode to the next leader.
 func (a *agent) stopWriting(ctx context.Context) {
 	a.events.warn(ctx, "HealthRecordFailed", a.inventory.flushHealth())
 	a.holders.SetReadOnly(true)
 	if a.cluster != nil {
-		// A write that is under way cannot undo a later one: it has a resource version.
+		// A write that is in flight cannot undo the next leader's, because it carries a resourceVersion.
 		a.cluster.Publish(nil)
 	}
 }
@@ -104,7 +107,7 @@ func (a *agent) stopWriting(ctx context.Context) {
 func (a *agent) runOnce(ctx context.Context) error {
 	leading, err := a.updateLeadership(ctx)
 	if err != nil {
-		return fmt.Errorf("take turns with the agent's other process: %w", err)
+		return fmt.Errorf("update the agent's leader lock: %w", err)
 	}
 	if leading {
 		return a.reconcile(ctx)

@@ -23,15 +23,14 @@ import (
 	"github.com/gpupack/gpupack/internal/node/publish"
 )
 
-// cacheSyncTimeout is how long a starting agent waits to learn the node's labels and
-// pods before it serves without them.
+// cacheSyncTimeout is how long a starting agent waits for the node's labels and pods before it serves without them.
 const cacheSyncTimeout = 5 * time.Second
 
 // run puts an agent together and runs it until shortly after the context ends.
 func run(untilSignal context.Context, program *Program, opts *options, clock clock.WithTickerAndDelayedExecution) error {
 	ctx, stop := context.WithCancel(context.WithoutCancel(untilSignal))
 	defer stop()
-	// The default budget of 25 Events an object is less than one bad hour needs.
+	// The default burst of 25 Events for each object would drop Events in an hour with several faults.
 	broadcaster := record.NewBroadcaster(record.WithCorrelatorOptions(record.CorrelatorOptions{BurstSize: 500, QPS: 0.1, MaxEvents: 100}))
 	defer broadcaster.Shutdown()
 	recorder := broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "gpupack-" + program.Name, Host: opts.nodeName})
@@ -103,7 +102,7 @@ func newAgent(
 		Mode: program.Mode, StateDir: opts.stateDir(), KubeletRoot: opts.kubeletRoot, ProcRoot: opts.procRoot,
 		APIPods: a.apiPods, PodResources: podresourcesapi.NewPodResourcesListerClient(podResources), Clock: clock,
 	})
-	a.holders.SetReadOnly(true) // Until this process has the seat.
+	a.holders.SetReadOnly(true) // Until this process is the leader.
 	return a, nil
 }
 

@@ -1,11 +1,11 @@
-// Package node is what the two node agents share. An agent follows the
-// hardware, the config, the cluster's wishes and the kubelet, decides whether
-// it owns the node, and publishes what it sees. A [Service] speaks the
-// kubelet's device plugin or DRA protocol for it.
+// Package node is the controller that the device plugin and the DRA driver share. An agent watches
+// the hardware, the config, the API server and the kubelet, decides whether it owns the node, and
+// publishes what it sees. A [Service] speaks the kubelet's device plugin or DRA protocol for it.
 package node
 
 import (
 	"context"
+	"fmt"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -32,8 +32,8 @@ type Service interface {
 	Stop()
 }
 
-// Suspender is a Service of which two processes can be registered at once, so that
-// an upgrade leaves the kubelet without one at no moment.
+// Suspender is a Service of which two processes can be registered at once, so
+// that the kubelet always has one during a rolling update.
 type Suspender interface {
 	// Suspend has the service answer the kubelet from its last State, and do
 	// nothing else until the next Sync. Another process may serve meanwhile.
@@ -57,11 +57,11 @@ const (
 // State is a read-only snapshot of the node.
 type State struct {
 	Role Role
-	// NameConflict is set, on standby, while NVIDIA's counterpart of this agent serves
-	// the node. Ours registers under the same names, and must then hold no socket.
+	// NameConflict is set, on standby, while NVIDIA's counterpart of this agent serves the node. Both
+	// register with the kubelet under the same names, so the service must then close its sockets.
 	NameConflict bool
-	// Preflight is set while an earlier process of the agent still serves the kubelet.
-	// A service that has a problem must then report it without registering.
+	// Preflight is set while an earlier process of the agent still serves the kubelet. A service that
+	// has a problem must then report it without registering, so that the earlier one keeps serving.
 	Preflight bool
 	// Config is the same pointer until the config changes. It is nil only on
 	// standby.
@@ -77,8 +77,8 @@ type State struct {
 	// Faults says which devices must not be handed out. While Hardware is nil,
 	// every GPU has one.
 	Faults health.Faults
-	// Undeliverable is why the runtime would not give a container its GPUs, even
-	// those that it was allocated earlier.
+	// Undeliverable is why the container runtime would start a container without
+	// its GPUs, even if they were allocated earlier.
 	Undeliverable *Problem
 
 	// Pods lists the pods that hold GPUs, through either protocol.
@@ -113,7 +113,11 @@ type Use struct {
 
 // Problem is why something is not served, in the form of a condition.
 type Problem struct {
-	// Reason is a CamelCase word.
+	// Reason is one of the API's Reason constants or, in Use.Withheld, one of its Fault constants.
 	Reason  string
 	Message string
+}
+
+func problemf(reason, format string, args ...any) *Problem {
+	return &Problem{Reason: reason, Message: fmt.Sprintf(format, args...)}
 }

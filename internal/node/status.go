@@ -16,7 +16,7 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// publishStatus makes an owner's pass known: to the probes, in Events and in the API.
+// publishStatus reports an owner's reconcile to the probes and metrics, in Events, and in the GPUNode and labels.
 func (a *agent) publishStatus(ctx context.Context, state *State, report *Report, problem *Problem) {
 	status := a.status(state, report)
 	status.Agent = a.identity(ctx)
@@ -56,7 +56,7 @@ func readiness(problem *Problem, otherwise string) metav1.Condition {
 	return ready
 }
 
-// truncate keeps a message, which may quote a whole file, to what an Event holds.
+// truncate shortens a message, which may quote a whole file, to fit in an Event.
 func truncate(message string) string {
 	const most = 1000
 	if len(message) > most {
@@ -108,7 +108,7 @@ func describeGPU(status *v1alpha1.GPUStatus, g *gpu.GPU, faults health.Faults, u
 	markFatal(status.Fault, faults.DeadSince(g.UUID, gpu.Placement{}))
 }
 
-// addHolders lists on a GPU the pods of MIG devices that it can no longer list.
+// addHolders adds to a lost GPU the holders of its MIG devices, which the driver can no longer list.
 func addHolders(status *v1alpha1.GPUStatus, migDevices []string, uses map[string]Use) {
 	for _, uuid := range migDevices {
 		for _, holder := range uses[uuid].Holders {
@@ -117,7 +117,7 @@ func addHolders(status *v1alpha1.GPUStatus, migDevices []string, uses map[string
 	}
 }
 
-// markFatal makes the fault that is shown speak for a fatal one that it may hide.
+// markFatal sets Fatal on a device's fault if any of its faults is fatal, since the status shows only one.
 func markFatal(shown *v1alpha1.Fault, deadSince time.Time) {
 	if shown != nil && !deadSince.IsZero() {
 		shown.Fatal, shown.Since = true, metav1.NewTime(deadSince)

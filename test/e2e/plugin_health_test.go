@@ -128,7 +128,7 @@ func TestPluginRunbook(t *testing.T) {
 		e.setMachine(threeT4s)
 	}
 	e.waitHolder(sick, "victim")
-	e.Must(lacking(run("# Which GPU"), fmt.Sprintf("GPU %d: fell sick 3 times", sick), e.Namespace+"/victim"))
+	e.Must(lacking(run("# Which GPU"), fmt.Sprintf("GPU %d: became unhealthy 3 times", sick), e.Namespace+"/victim"))
 
 	e.Must(lacking(run("# See the plan"), e.Namespace+"/victim", "use --force"))
 	e.DeletePods("victim")

@@ -81,15 +81,14 @@ func queryContainerd(ctx context.Context, socket string) (*containerdConfig, err
 	if err := json.Unmarshal([]byte(status.GetInfo()["config"]), config); err != nil {
 		return nil, fmt.Errorf("decode the config: %w", err)
 	}
-	// The format is no promised interface, and a new one must not look like CDI off.
+	// containerd does not promise this format, and a new one must not be mistaken for CDI being off.
 	if len(config.Containerd.Runtimes) == 0 {
 		return nil, fmt.Errorf("the config of version %s has an unknown format", config.version)
 	}
 	return config, nil
 }
 
-// checkCDIEnabled objects if containerd drops CDI devices, which it does without
-// a word.
+// checkCDIEnabled returns a problem if containerd would drop CDI devices, which it does silently.
 func (c *containerdConfig) checkCDIEnabled() *Problem {
 	var state, fix string
 	switch {
@@ -112,8 +111,8 @@ func (c *containerdConfig) isVersion1() bool {
 	return strings.HasPrefix(strings.TrimPrefix(c.version, "v"), "1.")
 }
 
-// checkSpecDir objects if the runtime does not read the CDI specs in a folder,
-// which is given as this process sees it.
+// checkSpecDir returns a problem if the runtime does not read the CDI specs in
+// dir, which is a path of this process.
 func (r *Runtime) checkSpecDir(dir string) *Problem {
 	ours, err := os.Stat(dir)
 	if err != nil || r.containerd.CDISpecDirs == nil {

@@ -24,12 +24,12 @@ const hookTimeout = 10 * time.Second
 // HookChecker tries CDI hooks where the runtime will run them: on the node, with
 // its C library and its mount options. Its zero value is ready for use.
 type HookChecker struct {
-	// tried holds the program with which each command last gave no cause to object.
+	// tried has, for each command, the program file with which it last worked.
 	tried map[string]fs.FileInfo
 }
 
-// Check objects if one of the hooks would fail every container. It runs a hook
-// again only after a failure, or if its program has changed.
+// Check returns a problem if one of the hooks would fail every container. It
+// runs a hook again only after a failure, or if its program has changed.
 func (p *HookChecker) Check(ctx context.Context, r *Runtime, hooks []*specs.Hook) *Problem {
 	for _, hook := range hooks {
 		if r.Lacks(hook.Path) {
@@ -47,10 +47,10 @@ func (p *HookChecker) Check(ctx context.Context, r *Runtime, hooks []*specs.Hook
 func (p *HookChecker) try(ctx context.Context, r *Runtime, hook *specs.Hook) error {
 	path, program, err := r.stat(hook.Path)
 	if err != nil {
-		return nil //nolint:nilerr // That we cannot see it says nothing of the runtime.
+		return nil //nolint:nilerr // The runtime may see a file that this process cannot.
 	}
-	// A refusal to execute may be SELinux's, and of this process only. These two
-	// hold for the runtime as well.
+	// A failure to execute may come from SELinux and apply to this process only. So
+	// noexec and the file's mode, which apply to the runtime too, are checked directly.
 	var mount unix.Statfs_t
 	if unix.Statfs(path, &mount) == nil && mount.Flags&unix.ST_NOEXEC != 0 {
 		return errors.New("its file system is mounted noexec")

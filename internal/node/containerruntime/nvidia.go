@@ -43,7 +43,8 @@ func (r *Runtime) nvidiaRuntimeIn(dir string) nvidiaRuntime {
 		n.file = packagedConfig
 	}
 	file, _, err := r.stat(n.file)
-	if n.found = err == nil; n.found || r.Lacks(n.file) {
+	n.found = err == nil
+	if n.found || r.Lacks(n.file) {
 		n.RuntimeConfig, err = nvml.ReadRuntimeConfig(file)
 	}
 	if err != nil {
@@ -96,7 +97,7 @@ func (r *Runtime) Isolation() metav1.Condition {
 	return condition
 }
 
-// isolationByFiles is for a runtime that does not list its handlers.
+// isolationByFiles goes by the GPU Operator's config file alone, for a runtime that does not list its handlers.
 func (r *Runtime) isolationByFiles() metav1.Condition {
 	if n := r.nvidiaRuntimeIn(operatorDir); n.found && n.err == nil && n.AcceptsVariable {
 		return variableAccepted("a pod that runs under NVIDIA's container runtime", &n)

@@ -5,8 +5,8 @@
 // parent, and shows where the runtime listens and which files it sees, on any
 // distribution and however many runtimes the node has.
 //
-// A check objects only on evidence. What cannot be read, as under a strict
-// SELinux policy, is taken to be in order.
+// A check reports a problem only on evidence. What cannot be read, as under a
+// strict SELinux policy, is assumed to be in order.
 package containerruntime
 
 import (
@@ -33,13 +33,12 @@ type Runtime struct {
 	// root leads to the file system as the runtime sees it. It is empty if that
 	// is out of reach.
 	root string
-	// containerd is nil if the runtime is another or has not answered, which
-	// unknown then explains.
+	// containerd is nil if the runtime is not containerd or has not answered. unknown then says why.
 	containerd *containerdConfig
 	unknown    error
 }
 
-// Inspector follows the runtime. Its zero value is ready for use.
+// Inspector inspects the runtime, and caches containerd's config. Its zero value is ready for use.
 type Inspector struct {
 	// config is containerd's last answer, and socket the one that it came from.
 	config *containerdConfig
@@ -67,16 +66,17 @@ func (i *Inspector) Inspect(ctx context.Context, procRoot string) *Runtime {
 		r.unknown = errors.New("only containerd tells its config")
 		return r
 	}
-	// A containerd that is restarting most likely comes back as it was.
-	if err := i.refresh(ctx, r, flagValue(args, "-address")); i.config == nil {
+	err = i.refresh(ctx, r, flagValue(args, "-address"))
+	// An error alone keeps the cached config: a containerd that is restarting most likely comes back as it was.
+	if i.config == nil {
 		r.unknown = fmt.Errorf("containerd does not tell its config: %w", err)
 	}
 	r.containerd = i.config
 	return r
 }
 
-// refresh asks containerd once in each of its lives: it reads its config only when
-// it starts, and then makes a new socket.
+// refresh queries containerd only when its socket is new: it reads its config
+// only at start, and makes a new socket then.
 func (i *Inspector) refresh(ctx context.Context, r *Runtime, address string) error {
 	path, socket, err := r.stat(address)
 	if err != nil || isUnchanged(i.socket, socket) {

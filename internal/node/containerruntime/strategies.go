@@ -11,15 +11,16 @@ import (
 	"github.com/gpupack/gpupack/internal/config"
 )
 
-// CheckStrategies objects unless one of the strategies gets GPUs into a container.
-// specDir is where this process writes its CDI specs.
+// CheckStrategies returns a problem unless one of the strategies gets GPUs
+// into a container. specDir is where this process writes its CDI specs.
 func (r *Runtime) CheckStrategies(strategies config.ListStrategies, passDeviceSpecs bool, specDir string) *Problem {
 	if r.containerd == nil {
 		return nil
 	}
 	var cdiOff *Problem
 	if strategies.Has(config.ListCDICRI, config.ListCDIAnnotations) {
-		if cdiOff = r.containerd.checkCDIEnabled(); cdiOff == nil {
+		cdiOff = r.containerd.checkCDIEnabled()
+		if cdiOff == nil {
 			return r.checkSpecDir(specDir)
 		}
 	}
@@ -35,7 +36,7 @@ func (r *Runtime) CheckStrategies(strategies config.ListStrategies, passDeviceSp
 	return nil
 }
 
-// checkNVIDIARuntime objects if no handler would act on any of the strategies.
+// checkNVIDIARuntime returns a problem if no handler would act on any of the strategies.
 func (r *Runtime) checkNVIDIARuntime(strategies config.ListStrategies) *Problem {
 	why := "containerd has no handler that runs NVIDIA's container runtime"
 	handlers := r.containerd.Containerd.Runtimes

@@ -10,10 +10,9 @@ import (
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
 )
 
-// HoldBack returns the wanted labels, less any change after which one of the pods
-// would no longer match the node: a kubelet that restarts ends such a pod. Applied
-// lists the keys of the labels that we have on the node. Held names the pods that
-// each change waits for.
+// HoldBack returns the wanted labels, less any change after which one of the pods would no longer
+// match the node: a kubelet that restarts fails such a pod. applied lists the keys of the labels
+// that an agent has put on the node. held names, by key, the pods that each change waits for.
 func HoldBack(node *corev1.Node, applied []string, wanted map[string]string, pods []corev1.Pod) (labels map[string]string, held map[string][]string) {
 	changed := sets.KeySet(wanted).Insert(applied...).Delete(LabelTimestamp)
 	maps.DeleteFunc(changed, func(key string, _ sets.Empty) bool {

@@ -83,7 +83,7 @@ func (l labels) addNode(gpus []gpu.GPU) {
 }
 
 func (l labels) addModel(gpus []gpu.GPU, offers []config.Offer) {
-	// A lost GPU may have told nothing but its product.
+	// Of a lost GPU, only the product may be known.
 	model := gpus[max(0, slices.IndexFunc(gpus, func(g gpu.GPU) bool { return !g.Lost }))]
 	whole := slices.DeleteFunc(slices.Clone(offers), func(o config.Offer) bool { return o.GPU.MIG.Enabled || o.GPU.Product != model.Product })
 	l.addSharing("gpu", model.Product, whole)

@@ -9,17 +9,18 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// containmentDelay is how long a memory error is given to turn out contained. The XID that
-// says so may be seen a poll or two later.
+// containmentDelay is how long a memory error waits to count as uncontained.
+// The XID that marks it as contained may arrive a poll or two later.
 const containmentDelay = 5 * time.Second
 
-// endsRunningWork leaves out drain-and-reset, under which NVIDIA lets work finish.
+// endsRunningWork reports whether a recovery action kills running work. Under
+// drain-and-reset, NVIDIA lets it finish.
 func endsRunningWork(action gpu.RecoveryAction) bool {
 	return action == gpu.RecoveryReset || action == gpu.RecoveryReboot
 }
 
-// markFatal notes which faults have become certain death to the GPU's pods. It goes
-// only by the driver's word: silence, a doubt or an operator's list evicts no pod.
+// markFatal marks the faults that are now certain to kill the GPU's pods, which are then evicted. Only the
+// driver's own reports count: a timeout, an ambiguous XID or the config's faultXIDs never make a fault fatal.
 func (h *history) markFatal(g *gpu.GPU, now time.Time) {
 	resetDemanded := !g.Lost && endsRunningWork(g.Vitals.Recovery)
 	for i := range h.Faults {
@@ -46,7 +47,8 @@ func (h *history) isFatalXID(f *storedFault, now time.Time) bool {
 	return slices.Contains(fatalXIDs, f.XID)
 }
 
-// isUncontained judges a memory error that was seen at a certain time, if any was.
+// isUncontained reports whether a memory error seen at that time has turned
+// out not to be contained. The zero time stands for no error.
 func (h *history) isUncontained(seen, now time.Time) bool {
 	return !seen.IsZero() && now.Sub(seen) >= containmentDelay && !h.wasContained(seen)
 }
@@ -55,8 +57,8 @@ func (h *history) wasContained(seen time.Time) bool {
 	return !h.Contained.Before(seen.Add(-containmentWindow))
 }
 
-// trackECCRise notes a rise of the ECC count that happened while XIDs were being heard.
-// Any other may have been contained, and the GPU may have worked ever since.
+// trackECCRise records a rise of the ECC count between two readings with no gap in the XID
+// events. After a gap, the error may have been contained, and the GPU may have worked ever since.
 func (h *history) trackECCRise(g *gpu.GPU, previous *gpu.Machine, now time.Time) {
 	switch {
 	case h.find(v1alpha1.FaultUncorrectableECC) == nil:
@@ -76,8 +78,8 @@ func eccRose(g *gpu.GPU, previous *gpu.Machine) bool {
 
 func hasECCCount(g *gpu.GPU) bool { return !g.Lost && !g.Vitals.ECCUnread }
 
-// DeadSince returns when the first fatal fault of a MIG instance at that place
-// became so, or the zero time. The zero place counts only faults of the whole GPU.
+// DeadSince returns when a MIG instance at that placement first had a fatal fault,
+// or the zero time. The zero placement counts only faults of the whole GPU.
 func (f Faults) DeadSince(uuid string, at gpu.Placement) time.Time {
 	var first time.Time
 	for _, fault := range f[uuid] {

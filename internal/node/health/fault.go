@@ -17,20 +17,19 @@ type Fault struct {
 	// XID is set if the reason is v1alpha1.FaultXID.
 	XID   int
 	Since time.Time
-	// FatalSince is when the fault became certain death to the pods on the device,
-	// and zero if it has not.
+	// FatalSince is when the fault became certain to kill the pods on the device, and zero if it has not.
 	FatalSince time.Time
 	// Placement is the memory slices of the MIG instance that the fault is
 	// confined to. It is zero for a fault of the whole GPU.
 	Placement gpu.Placement
 }
 
-// Confined reports whether the rest of the GPU's MIG instances are well.
+// Confined reports whether the fault affects only one MIG instance.
 func (f *Fault) Confined() bool {
 	return f.Placement != gpu.Placement{}
 }
 
-// Faults lists the faults of each GPU by its UUID, the most telling first.
+// Faults lists the faults of each GPU by its UUID, the most important first.
 type Faults map[string][]Fault
 
 // OfGPU returns why the GPU cannot be handed out whole, or nil.

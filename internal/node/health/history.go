@@ -23,16 +23,16 @@ type history struct {
 	MIGDevices []string `json:"migDevices,omitempty"`
 
 	Faults []storedFault `json:"faults,omitempty"`
-	// Onsets lists when the GPU fell sick within the recurrence window.
+	// Onsets lists when the GPU became unhealthy within the recurrence window.
 	Onsets []time.Time `json:"onsets,omitempty"`
 
-	// These show a reset that happened while nobody watched: the driver no longer
-	// asks for one, or a count has fallen. ResetMark dates from the last XID.
+	// These detect a reset that happened while no agent ran: the driver's mark has changed
+	// since the last XID, it no longer asks for a reset, or the ECC count has fallen.
 	ResetMark  uint64 `json:"resetMark,omitempty"`
 	ResetAsked bool   `json:"resetAsked,omitempty"`
 	ECC        uint64 `json:"ecc,omitempty"`
-	// NoPersistence is set if the counts were taken without persistence mode, and
-	// ECCRestarted if the driver has since forgotten errors that are still a fault.
+	// NoPersistence is set if the ECC count was read without persistence mode, in which the driver zeroes
+	// it when idle. ECCRestarted is set if the driver has so zeroed errors that are still a fault.
 	NoPersistence bool `json:"noPersistence,omitempty"`
 	ECCRestarted  bool `json:"eccRestarted,omitempty"`
 	// Contained is when the GPU last reported a contained memory error.
@@ -40,8 +40,8 @@ type history struct {
 	// ECCRose is when the count was seen to rise, while it is a fault.
 	ECCRose time.Time `json:"eccRose,omitzero"`
 
-	// Cleared is the operator's last token, and ClearedECC the count of errors
-	// that are no fault: those before the token, and contained ones.
+	// Cleared is the last value of the spec's clear. ClearedECC is the count of
+	// errors that are no fault: those from before that clear, and contained ones.
 	Cleared    string `json:"cleared,omitempty"`
 	ClearedECC uint64 `json:"clearedECC,omitempty"`
 }
@@ -53,9 +53,9 @@ type storedFault struct {
 	Since      time.Time `json:"since"`
 	FirstSlice int       `json:"firstSlice,omitempty"`
 	Slices     int       `json:"slices,omitempty"`
-	// Transient is set for silence, and for what the driver mends by itself.
+	// Transient is set for a GPU that only timed out, and for what the driver repairs by itself.
 	Transient bool `json:"transient,omitempty"`
-	// FatalSince is stored because the driver may not repeat what it said.
+	// FatalSince is stored because the driver may not report the cause again.
 	FatalSince time.Time `json:"fatalSince,omitzero"`
 }
 
@@ -71,10 +71,18 @@ func (s storedFault) isHardwareFault() bool {
 	return !s.Transient && s.Reason != v1alpha1.FaultCordoned && s.Reason != v1alpha1.FaultFabricNotReady && s.Reason != v1alpha1.FaultMissing
 }
 
-// precedence puts the reason that best tells an operator what to do first.
+// precedence orders the reasons so that the one which best tells an operator what to do comes first.
 var precedence = []string{
-	v1alpha1.FaultRecurring, v1alpha1.FaultMissing, v1alpha1.FaultRowRemapFailed, v1alpha1.FaultSRAMThresholdExceeded, v1alpha1.FaultXID, v1alpha1.FaultLost,
-	v1alpha1.FaultUncorrectableECC, v1alpha1.FaultRecoveryAction, v1alpha1.FaultFabricNotReady, v1alpha1.FaultCordoned,
+	v1alpha1.FaultRecurring,
+	v1alpha1.FaultMissing,
+	v1alpha1.FaultRowRemapFailed,
+	v1alpha1.FaultSRAMThresholdExceeded,
+	v1alpha1.FaultXID,
+	v1alpha1.FaultLost,
+	v1alpha1.FaultUncorrectableECC,
+	v1alpha1.FaultRecoveryAction,
+	v1alpha1.FaultFabricNotReady,
+	v1alpha1.FaultCordoned,
 }
 
 func (h *history) sorted() []Fault {
@@ -104,7 +112,7 @@ func (h *history) find(reason string) *storedFault {
 	return nil
 }
 
-// set makes a polled fault present or absent. One that stays keeps its age.
+// set adds or removes a fault that polling finds. A fault that is already there keeps its start time.
 func (h *history) set(present bool, reason string, now time.Time, message string) {
 	switch fault := h.find(reason); {
 	case !present:
@@ -122,7 +130,7 @@ func (h *history) setTransient(reason string, transient bool) {
 	}
 }
 
-// forgetResettableFaults forgets what a reset or a reboot mends.
+// forgetResettableFaults forgets what a reset or a reboot repairs.
 func (h *history) forgetResettableFaults() {
 	h.drop(v1alpha1.FaultXID)
 	h.ResetMark, h.ResetAsked, h.ECC, h.ClearedECC, h.ECCRestarted = 0, false, 0, 0, false
@@ -144,7 +152,7 @@ func (h *history) remedy() string {
 
 func (h *history) addXID(g *gpu.GPU, event gpu.Event, now time.Time) {
 	fault := storedFault{Reason: v1alpha1.FaultXID, XID: event.XID, Since: now}
-	// An instance that is not known may be any, so it costs the whole GPU.
+	// If the event names no known MIG instance, the fault covers the whole GPU.
 	for _, instance := range g.MIG.Instances {
 		if instance.GPUInstanceID == event.GPUInstanceID {
 			fault.FirstSlice, fault.Slices = instance.Placement.Start, instance.Placement.Size
@@ -162,13 +170,15 @@ func (h *history) isUnhealthy() bool {
 	return slices.ContainsFunc(h.Faults, storedFault.isHardwareFault)
 }
 
-// recordOnset counts an onset, and keeps the GPU out if that is one too many.
+// recordOnset notes that the GPU has become unhealthy, and adds a Recurring
+// fault if that reaches the limit. A limit of zero is none.
 func (h *history) recordOnset(limit int, now time.Time) {
 	h.Onsets = slices.DeleteFunc(h.Onsets, func(onset time.Time) bool { return now.Sub(onset) > recurrenceWindow })
 	if limit == 0 {
 		return
 	}
-	if h.Onsets = append(h.Onsets, now); len(h.Onsets) < limit {
+	h.Onsets = append(h.Onsets, now)
+	if len(h.Onsets) < limit {
 		return
 	}
 	last := h.Faults[slices.IndexFunc(h.Faults, storedFault.isHardwareFault)]
@@ -178,6 +188,6 @@ func (h *history) recordOnset(limit int, now time.Time) {
 	}
 	h.Faults = append(h.Faults, storedFault{
 		Reason: v1alpha1.FaultRecurring, Since: now, FirstSlice: last.FirstSlice, Slices: last.Slices,
-		Message: fmt.Sprintf("fell sick %d times in a day, last with %s; it stays out until cleared in the GPUNode's spec", len(h.Onsets), cause),
+		Message: fmt.Sprintf("became unhealthy %d times in a day, last with %s; it stays out until cleared in the GPUNode's spec", len(h.Onsets), cause),
 	})
 }

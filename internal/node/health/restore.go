@@ -7,8 +7,8 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// restore takes from the GPUNode what a lost record held and no poll can find
-// again. It errs towards sickness: a reset while the record was lost goes unseen.
+// restore rebuilds a lost record from the GPUNode, for the faults that polling cannot find
+// again. It errs towards unhealthy: a reset while the record was lost goes unnoticed.
 func (t *Tracker) restore(o *Observation) {
 	for i := range o.Published {
 		g := &o.Published[i]
@@ -16,7 +16,8 @@ func (t *Tracker) restore(o *Observation) {
 		if h == nil {
 			continue
 		}
-		if !h.restore(g.Fault, gpu.Placement{}) {
+		wholeGPU := h.restore(g.Fault, gpu.Placement{})
+		if !wholeGPU {
 			for _, device := range g.MIGDevices {
 				h.restore(device.Fault, gpu.Placement{Start: int(device.Start), Size: int(device.Size)})
 			}
@@ -33,7 +34,7 @@ func (t *Tracker) restore(o *Observation) {
 // restoredReasons lists the faults that a poll may not find a second time.
 var restoredReasons = []string{v1alpha1.FaultXID, v1alpha1.FaultRecurring, v1alpha1.FaultRowRemapFailed, v1alpha1.FaultSRAMThresholdExceeded}
 
-// restore reports whether the fault is of a kind that only the record keeps.
+// restore adds a published fault to the history if it has one of restoredReasons, and reports whether it did.
 func (h *history) restore(fault *v1alpha1.Fault, at gpu.Placement) bool {
 	if fault == nil || !slices.Contains(restoredReasons, fault.Reason) {
 		return false

@@ -27,7 +27,7 @@ type state struct {
 type Tracker struct {
 	file  record.File[state]
 	state state
-	// unsaved is set while the ledger is newer than the file.
+	// unsaved is set while the state is newer than the file.
 	unsaved bool
 }
 
@@ -36,13 +36,13 @@ func NewTracker(stateDir string) *Tracker {
 	return &Tracker{file: record.File[state]{Path: filepath.Join(stateDir, "health.json"), Version: 1}}
 }
 
-// Observation is one look at the node.
+// Observation is one reading of the node.
 type Observation struct {
 	Machine *gpu.Machine
-	// Previous is the look before, unless XIDs may have been missed since.
+	// Previous is the reading before, or nil if XIDs may have been missed since.
 	Previous *gpu.Machine
 	BootID   string
-	// Events lists what the driver reported since the last look, in order.
+	// Events lists what the driver reported since the last reading, in order.
 	Events    []gpu.Event
 	Specs     []v1alpha1.GPUSpec
 	Overrides *config.Health
@@ -56,8 +56,8 @@ type Observation struct {
 
 // Evaluation is the health of a node's GPUs.
 type Evaluation struct {
-	// Machine is the observed one, but a GPU that was lost before it could be
-	// asked has the identity that it had earlier.
+	// Machine is the observed one, except that a GPU too lost to give its UUID has
+	// the one that was stored for its slot.
 	Machine *gpu.Machine
 	Faults  Faults
 	// Missing lists the GPUs that the node had and the driver no longer counts.
@@ -65,12 +65,12 @@ type Evaluation struct {
 	// LastMIGDevices has, by GPU, the UUIDs of the instances that it had when it last
 	// answered. Pods may hold them though the GPU can no longer list them.
 	LastMIGDevices map[string][]string
-	// Unknown lists the UUIDs in the operator's instructions that are not the node's.
+	// Unknown lists the UUIDs in the GPUNode's spec that are not the node's.
 	Unknown []string
 }
 
-// Evaluate takes an observation into the record. An error is about storing that,
-// and the verdict holds all the same.
+// Evaluate updates the record with an observation, and returns the GPUs' health. An error
+// is only about loading or storing the record: the evaluation is valid all the same.
 func (t *Tracker) Evaluate(o *Observation) (Evaluation, error) {
 	loadErr := t.reload()
 	before, lost := t.snapshot(), t.state.GPUs == nil
@@ -131,7 +131,7 @@ func (t *Tracker) reload() error {
 	}
 	stored, err := t.file.Load()
 	if stored.GPUs == nil {
-		// What is in memory is better than nothing.
+		// The file is gone or damaged, so the state in memory is kept and saved again.
 		t.unsaved = len(t.state.GPUs) > 0
 		return err
 	}
@@ -145,6 +145,8 @@ func (t *Tracker) snapshot() []byte {
 	return content
 }
 
+// identifyLostGPUs returns a copy of the machine in which each GPU without a
+// UUID has that of the stored GPU at the same PCI address or index.
 func (t *Tracker) identifyLostGPUs(machine *gpu.Machine) *gpu.Machine {
 	known := *machine
 	known.GPUs = slices.Clone(machine.GPUs)
@@ -163,7 +165,7 @@ func (t *Tracker) identifyLostGPUs(machine *gpu.Machine) *gpu.Machine {
 	return &known
 }
 
-// addGPUs adds new GPUs to the ledger, and forgets those that they replace.
+// addGPUs adds new GPUs to the state, and forgets those whose slots they took.
 func (t *Tracker) addGPUs(machine *gpu.Machine) {
 	for _, g := range machine.GPUs {
 		if g.UUID == "" {
@@ -188,24 +190,26 @@ func (t *Tracker) addGPUs(machine *gpu.Machine) {
 	}
 }
 
+// applySpecs cordons and clears GPUs as the GPUNode's spec asks. Clearing a missing GPU forgets it.
 func (t *Tracker) applySpecs(specs []v1alpha1.GPUSpec, machine *gpu.Machine, now time.Time) {
-	t.state.GPUs = slices.DeleteFunc(t.state.GPUs, func(h *history) (forget bool) {
+	kept := t.state.GPUs[:0]
+	for _, h := range t.state.GPUs {
 		var spec v1alpha1.GPUSpec
-		if i := slices.IndexFunc(specs, func(s v1alpha1.GPUSpec) bool { return strings.EqualFold(s.UUID, h.UUID) }); i >= 0 {
+		if i := slices.IndexFunc(specs, h.isNamedBy); i >= 0 {
 			spec = specs[i]
 		}
 		h.set(spec.Cordoned, v1alpha1.FaultCordoned, now, "cordoned in the GPUNode's spec")
-		if spec.Clear == "" || spec.Clear == h.Cleared {
-			h.Cleared = spec.Clear
-			return false
+		if spec.Clear != "" && spec.Clear != h.Cleared {
+			h.clear(spec.Clear)
+			if _, present := machine.Find(h.UUID); !present {
+				t.state.Forgotten = append(t.state.Forgotten, spec.UUID)
+				continue
+			}
 		}
-		h.clear(spec.Clear)
-		_, present := machine.Find(h.UUID)
-		if !present {
-			t.state.Forgotten = append(t.state.Forgotten, spec.UUID)
-		}
-		return !present
-	})
+		h.Cleared = spec.Clear
+		kept = append(kept, h)
+	}
+	t.state.GPUs = kept
 	t.state.Forgotten = slices.DeleteFunc(t.state.Forgotten, func(uuid string) bool {
 		return !slices.ContainsFunc(specs, func(s v1alpha1.GPUSpec) bool { return s.UUID == uuid })
 	})
@@ -214,7 +218,7 @@ func (t *Tracker) applySpecs(specs []v1alpha1.GPUSpec, machine *gpu.Machine, now
 func (t *Tracker) unknownUUIDs(specs []v1alpha1.GPUSpec) []string {
 	var uuids []string
 	for _, spec := range specs {
-		isOurs := slices.ContainsFunc(t.state.GPUs, func(h *history) bool { return strings.EqualFold(h.UUID, spec.UUID) })
+		isOurs := slices.ContainsFunc(t.state.GPUs, func(h *history) bool { return h.isNamedBy(spec) })
 		if !isOurs && !slices.Contains(t.state.Forgotten, spec.UUID) {
 			uuids = append(uuids, spec.UUID)
 		}
@@ -222,6 +226,7 @@ func (t *Tracker) unknownUUIDs(specs []v1alpha1.GPUSpec) []string {
 	return uuids
 }
 
+// evaluateGPU updates the history of a GPU that the driver lists, from its events and vitals.
 func evaluateGPU(h *history, g *gpu.GPU, o *Observation, now time.Time) {
 	wasUnhealthy := h.isUnhealthy()
 	h.drop(v1alpha1.FaultMissing)
@@ -245,7 +250,8 @@ func evaluateGPU(h *history, g *gpu.GPU, o *Observation, now time.Time) {
 			}
 		}
 	}
-	// A new override mends a GPU too, as does the driver's word on an XID that is left to it.
+	// An XID stops being a fault if the config now ignores it, or if the recovery
+	// action now shows it to be harmless.
 	h.Faults = slices.DeleteFunc(h.Faults, func(f storedFault) bool { return f.Reason == v1alpha1.FaultXID && !isFault(f.XID) })
 	if !g.Lost {
 		h.evaluateVitals(&g.Vitals, !o.Overrides.Ignore.HasVitals(), now)
@@ -260,8 +266,8 @@ func evaluateGPU(h *history, g *gpu.GPU, o *Observation, now time.Time) {
 	}
 }
 
-// driverHangs reports whether several GPUs are all lost, for which none of them
-// is to blame.
+// driverHangs reports whether a node's several GPUs are all lost. That is the
+// driver's fault, and counts towards no GPU's recurrence limit.
 func driverHangs(machine *gpu.Machine) bool {
 	return len(machine.GPUs) > 1 && !slices.ContainsFunc(machine.GPUs, func(g gpu.GPU) bool { return !g.Lost })
 }
@@ -272,6 +278,8 @@ func (t *Tracker) find(uuid string) *history {
 	}
 	return nil
 }
+
+func (h *history) isNamedBy(spec v1alpha1.GPUSpec) bool { return strings.EqualFold(h.UUID, spec.UUID) }
 
 func (h *history) gpu() gpu.GPU {
 	return gpu.GPU{Lost: true, UUID: h.UUID, Product: h.Product, PCI: gpu.PCI{Address: h.PCIAddress}, NUMANode: gpu.NoNUMANode}

@@ -30,8 +30,8 @@ func (h *history) evaluateReachability(g *gpu.GPU, now time.Time) {
 	h.setTransient(v1alpha1.FaultLost, g.Stale)
 }
 
-// detectReset looks for a reset that happened while nobody watched. The
-// client reports one that it sees itself as an event.
+// detectReset stores the counters, and infers from them a reset that happened while
+// no agent ran. The NVML client reports a reset that it sees itself as an event.
 func (h *history) detectReset(v *gpu.Vitals) {
 	fell := !v.ECCUnread && v.UncorrectableECC < h.ECC
 	switch {
@@ -49,7 +49,8 @@ func (h *history) detectReset(v *gpu.Vitals) {
 	h.ResetAsked = h.ResetAsked || v.Recovery.NeedsReset()
 }
 
-// evaluateVitals keeps the faults whose reading cannot be had.
+// evaluateVitals sets the faults that polling finds. A fault whose reading
+// failed stays as it was. checked is false if the config turns these checks off.
 func (h *history) evaluateVitals(v *gpu.Vitals, checked bool, now time.Time) {
 	if !v.RecoveryUnread || !checked {
 		action, asked := recoveryActions[v.Recovery]

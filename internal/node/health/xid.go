@@ -23,7 +23,7 @@ const (
 // are Blackwell's link errors, 144 to 150, whose gravity lies in a sub-code that
 // NVML does not pass on.
 var (
-	// applicationXIDs have the action RESTART_APP: the GPU is well.
+	// applicationXIDs have the action RESTART_APP: the GPU is healthy.
 	applicationXIDs = []int{
 		8, 11, 13, 25, 31, 32, 39, 40, 41, 60, 68, 69, 70, 71, 72, 75, 76, 77, 80,
 		82, 83, 84, 85, 86, 88, 89, containedMemoryError, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105,
@@ -74,8 +74,8 @@ var xidMeanings = map[int]string{
 	158: "fatal timeout",
 }
 
-// isFault judges an XID of a GPU that has the given recovery action. If the
-// driver decides only later, its action is a fault by itself.
+// isFault reports whether an XID withdraws a GPU that has the given recovery action.
+// If the driver sets its action only later, that action is a fault by itself.
 func isFault(xid int, recovery gpu.RecoveryAction, overrides *config.Health) bool {
 	switch {
 	case overrides.Fault.Has(xid):

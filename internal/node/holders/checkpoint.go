@@ -18,10 +18,9 @@ import (
 // CheckpointFile is the kubelet's record of device plugins' devices, under its root.
 const CheckpointFile = "device-plugins/kubelet_internal_checkpoint"
 
-// checkpoint reads that record. Unlike PodResources it has UIDs and init
-// containers, and needs neither a running kubelet nor pod names from the API
-// server. The kubelet writes it before it starts a pod, but leaves an ended pod
-// in it until the next allocation.
+// checkpoint reads the kubelet's checkpoint. Unlike PodResources it has UIDs and init
+// containers, and needs neither a running kubelet nor pod names from the API server. The kubelet
+// writes it before it starts a pod, but leaves an ended pod in it until the next allocation.
 type checkpoint struct {
 	path    string
 	content []byte
@@ -47,7 +46,7 @@ type checkpointData struct {
 	}
 }
 
-// read keeps the last good state if it fails.
+// read loads the file if it has changed. It keeps the last good state if it fails.
 func (c *checkpoint) read() error {
 	content, err := os.ReadFile(c.path)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -83,7 +82,7 @@ func (c *checkpoint) read() error {
 	return nil
 }
 
-// isGPU looks at the ID too, as NVIDIA's network plugins use the same domain.
+// isGPU checks the ID as well as the resource, because NVIDIA's network plugins use the same domain.
 func isGPU(resource corev1.ResourceName, id string) bool {
 	return strings.HasPrefix(string(resource), schema.ResourcePrefix) &&
 		(strings.HasPrefix(id, "GPU-") || strings.HasPrefix(id, "MIG-"))

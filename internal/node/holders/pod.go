@@ -54,8 +54,7 @@ func comparePods(a, b Pod) int {
 	return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name), cmp.Compare(a.UID, b.UID))
 }
 
-// sortedDevices also drops duplicates: the checkpoint lists a device once for
-// each of its NUMA nodes.
+// sortedDevices sorts in place and drops duplicates: the checkpoint lists a device once for each of its NUMA nodes.
 func sortedDevices(devices []Device) []Device {
 	slices.SortFunc(devices, func(a, b Device) int {
 		return cmp.Or(cmp.Compare(a.Container, b.Container), cmp.Compare(a.Resource, b.Resource), cmp.Compare(a.ID, b.ID))

@@ -27,8 +27,8 @@ const (
 	purgeInterval = time.Minute
 )
 
-// refreshClaims asks the kubelet about each pod with claims whose GPUs may have
-// changed. It returns why one that runs is not accounted for.
+// refreshClaims asks the kubelet about each pod with claims whose GPUs may have changed.
+// It returns an error if the claims of a pod that may be running are still unknown.
 func (t *Tracker) refreshClaims(ctx context.Context) (unanswered error) {
 	objects, _ := t.opts.APIPods(ctx)
 	active := activePods(objects)
@@ -39,7 +39,8 @@ func (t *Tracker) refreshClaims(ctx context.Context) (unanswered error) {
 		if err != nil {
 			return fmt.Errorf("ask the kubelet about pod %s/%s: %w", object.Namespace, object.Name, err)
 		}
-		if t.setClaims(object.UID, claims, found) {
+		trusted := t.setClaims(object.UID, claims, found)
+		if trusted {
 			t.queriedVersions[object.UID] = object.ResourceVersion
 		} else {
 			unanswered = fmt.Errorf("the kubelet has not heard of pod %s/%s yet", object.Namespace, object.Name)
@@ -48,8 +49,8 @@ func (t *Tracker) refreshClaims(ctx context.Context) (unanswered error) {
 	return unanswered
 }
 
-// podsToQuery lists the pods to ask about. A pod gets no claim without a change of its
-// status, and loses none while it runs.
+// podsToQuery lists the pods whose claims may have changed: those whose API object has, and holders that
+// have no process. A pod gets no claim without a change of its status, and loses none while it runs.
 func (t *Tracker) podsToQuery(active map[types.UID]*corev1.Pod) []*corev1.Pod {
 	t.mutex.Lock()
 	defer t.mutex.Unlock()
@@ -66,8 +67,8 @@ func (t *Tracker) podsToQuery(active map[types.UID]*corev1.Pod) []*corev1.Pod {
 	return objects
 }
 
-// setClaims reports whether the kubelet's answer can be believed. After a restart
-// it knows of no pod until it reaches the API server, while their containers run on.
+// setClaims stores the kubelet's answer, and reports whether it could be trusted. A restarted kubelet knows
+// no pod until it reaches the API server, so an answer that takes claims from a running pod is ignored.
 func (t *Tracker) setClaims(uid types.UID, claims []string, found bool) bool {
 	t.mutex.Lock()
 	defer t.mutex.Unlock()
@@ -75,7 +76,8 @@ func (t *Tracker) setClaims(uid types.UID, claims []string, found bool) bool {
 	if mayBeShort := !found || len(claims) < len(pod.Claims); mayBeShort && t.processes().podRuns(uid) {
 		return false
 	}
-	if pod.UID, pod.Claims = uid, claims; len(pod.Claims)+len(pod.Devices) > 0 {
+	pod.UID, pod.Claims = uid, claims
+	if len(pod.Claims)+len(pod.Devices) > 0 {
 		t.pods[uid] = pod
 	} else {
 		delete(t.pods, uid)
@@ -97,7 +99,7 @@ func (t *Tracker) getClaims(ctx context.Context, pod types.NamespacedName) (clai
 	ctx, cancel := context.WithTimeout(ctx, kubeletTimeout)
 	defer cancel()
 	response, err := t.opts.PodResources.Get(ctx, &podresourcesapi.GetPodResourcesRequest{PodNamespace: pod.Namespace, PodName: pod.Name})
-	// The kubelet gives this error no code of its own.
+	// The kubelet has no gRPC code for an unknown pod, so only the message tells.
 	if strings.HasSuffix(status.Convert(err).Message(), " not found") {
 		return nil, false, nil
 	}

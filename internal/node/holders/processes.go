@@ -49,8 +49,8 @@ func podOf(cgroups string) types.UID {
 	return types.UID(strings.ReplaceAll(match[1], "_", "-"))
 }
 
-// containerOf names the container that the processes of one cgroup belong to. A
-// process that is exiting no longer tells, though it may still have its GPU open.
+// containerOf names the container that the processes of one cgroup belong to. readable is false if
+// no process's mounts can be read, as with one that is exiting and may still have its GPU open.
 func (root procFS) containerOf(pids []int) (pod types.UID, name string, readable bool) {
 	for _, pid := range pids {
 		mounts, err := root.read(pid, "mountinfo")
@@ -116,6 +116,7 @@ type processes struct {
 	scanned      map[types.UID][]cgroup
 }
 
+// of returns a pod's cgroups. The first call scans /proc.
 func (p *processes) of(pod types.UID) []cgroup {
 	if p.scanned == nil {
 		p.scanned = p.root.scan()
@@ -136,7 +137,8 @@ func (p *processes) podRuns(pod types.UID) bool {
 	return len(p.of(pod)) > 0
 }
 
-// containerRuns errs towards yes.
+// containerRuns reports whether a container has a process. A cgroup whose
+// container cannot be identified counts as that container's.
 func (p *processes) containerRuns(pod types.UID, container string) bool {
 	return slices.ContainsFunc(p.of(pod), func(c cgroup) bool {
 		_, name, readable := p.root.containerOf(c.pids)

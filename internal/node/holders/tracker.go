@@ -54,11 +54,11 @@ type Tracker struct {
 	pods         map[types.UID]Pod
 	knownCgroups map[types.UID]cgroup
 	// ended has the pods that are gone but still in the checkpoint, so that they
-	// do not cost a scan at every look.
+	// do not cost a scan of /proc at every update.
 	ended sets.Set[types.UID]
 	// saved is what the record holds, and nil if there is none.
 	saved *stored
-	// initialized is set if a record was found, or the API server has answered.
+	// initialized is set once a record has been found or the API server has answered.
 	initialized bool
 	// recordErr is a failure to read or write a record that Refresh has yet to report.
 	recordErr error
@@ -92,12 +92,13 @@ func (t *Tracker) load(mode v1alpha1.Mode) {
 	}
 }
 
-// SetReadOnly leaves the record to another process of the agent, or takes it back
-// along with what that one has stored.
+// SetReadOnly stops the tracker from writing its record, while another process of
+// the agent leads. Making it writable again loads what that process has stored.
 func (t *Tracker) SetReadOnly(readOnly bool) {
 	t.mutex.Lock()
 	defer t.mutex.Unlock()
-	if t.readOnly = readOnly; !readOnly {
+	t.readOnly = readOnly
+	if !readOnly {
 		t.load(t.opts.Mode)
 	}
 }
@@ -124,7 +125,7 @@ type Snapshot struct {
 	RecordErr error
 }
 
-// Refresh looks at all the evidence. Calls must not overlap.
+// Refresh reads the checkpoint, /proc and PodResources. Calls must not overlap.
 func (t *Tracker) Refresh(ctx context.Context) Snapshot {
 	snapshot := Snapshot{ClaimsErr: t.refreshClaims(ctx)}
 	t.mutex.Lock()
@@ -147,8 +148,8 @@ func (t *Tracker) Current(ctx context.Context) ([]Pod, error) {
 	return t.update(ctx)
 }
 
-// Verified is Current, but looks again for the pods that seemed to have ended. One
-// that the API server has yet to tell of may just not have started then.
+// Verified is like Current, but checks again the pods that seemed to have ended. A pod that the
+// API server had not reported yet, and that had no process, may only have been about to start.
 func (t *Tracker) Verified(ctx context.Context) ([]Pod, error) {
 	t.mutex.Lock()
 	defer t.mutex.Unlock()
@@ -170,6 +171,7 @@ func (t *Tracker) GivenTwice(match func(Device) bool) bool {
 	return pods > 1
 }
 
+// update recomputes and stores the holders. The caller holds the mutex.
 func (t *Tracker) update(ctx context.Context) ([]Pod, error) {
 	err := t.checkpoint.read()
 	objects, known := t.opts.APIPods(ctx)
@@ -209,7 +211,7 @@ func (t *Tracker) update(ctx context.Context) ([]Pod, error) {
 
 func (t *Tracker) save(pods []Pod) {
 	current := &stored{Pods: pods}
-	// An empty record would vouch for what has never been heard.
+	// An empty record would tell the next process that no pod holds a GPU, which is unknown until initialized.
 	if t.readOnly || reflect.DeepEqual(current, t.saved) || len(pods) == 0 && !t.initialized {
 		return
 	}

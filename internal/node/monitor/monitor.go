@@ -24,11 +24,11 @@ import (
 	"github.com/gpupack/gpupack/internal/version"
 )
 
-// stuckAfter is longer than the slowest pass, which opens a cold driver. Every
-// call in a pass has a time limit, so a longer one is a bug that a restart mends.
+// stuckAfter is how long the liveness probe tolerates no reconcile. It is longer than the slowest, which opens
+// a cold driver. Every call in a reconcile has a timeout, so a longer one is a bug that a restart fixes.
 const stuckAfter = 5 * time.Minute
 
-// Monitor holds what the agent's last pass found. It is safe for concurrent use.
+// Monitor holds the result of the agent's last reconcile. It is safe for concurrent use.
 type Monitor struct {
 	clock    clock.PassiveClock
 	last     atomic.Pointer[result]
@@ -47,7 +47,7 @@ type result struct {
 // New returns a monitor that is not ready.
 func New(mode v1alpha1.Mode, clock clock.PassiveClock) *Monitor {
 	m := &Monitor{clock: clock, registry: prometheus.NewRegistry()}
-	m.Set(metav1.Condition{Status: metav1.ConditionFalse, Reason: v1alpha1.ReasonStarting, Message: "the first look at the node is not done"}, nil)
+	m.Set(metav1.Condition{Status: metav1.ConditionFalse, Reason: v1alpha1.ReasonStarting, Message: "the first reconcile has not finished"}, nil)
 	m.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), nodeCollector{m})
 	factory := promauto.With(m.registry)
 	factory.NewGauge(prometheus.GaugeOpts{
@@ -64,7 +64,7 @@ func New(mode v1alpha1.Mode, clock clock.PassiveClock) *Monitor {
 	return m
 }
 
-// Set records a pass. The status must not change afterwards.
+// Set records the result of a reconcile. The caller must not change the status afterwards.
 func (m *Monitor) Set(ready metav1.Condition, status *v1alpha1.GPUNodeStatus) {
 	m.last.Store(&result{at: m.clock.Now(), ready: ready, status: status})
 }
@@ -78,7 +78,8 @@ func (m *Monitor) Measure(ctx context.Context, request any, info *grpc.UnaryServ
 	response, err := handler(ctx, request)
 	m.duration.WithLabelValues(method).Observe(m.clock.Since(start).Seconds())
 	// The series must exist before the first failure for a rate to show it.
-	if failures := m.failures.WithLabelValues(method); err != nil {
+	failures := m.failures.WithLabelValues(method)
+	if err != nil {
 		failures.Inc()
 	}
 	return response, err
@@ -103,7 +104,7 @@ func (m *Monitor) handler(profiling bool) http.Handler {
 	mux.Handle("GET /metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{DisableCompression: true}))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
 		age := m.clock.Since(m.last.Load().at)
-		answer(w, age < stuckAfter, fmt.Sprintf("last looked at the node %s ago", age.Round(time.Second)))
+		answer(w, age < stuckAfter, fmt.Sprintf("last reconciled %s ago", age.Round(time.Second)))
 	})
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
 		if ready := m.last.Load().ready; ready.Status == metav1.ConditionTrue {
@@ -124,5 +125,5 @@ func answer(w http.ResponseWriter, ok bool, text string) {
 	if !ok {
 		w.WriteHeader(http.StatusServiceUnavailable)
 	}
-	_, _ = fmt.Fprintln(w, text) // Nobody is left to tell if this fails.
+	_, _ = fmt.Fprintln(w, text) // An error means that the client has gone.
 }

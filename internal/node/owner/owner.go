@@ -15,11 +15,11 @@ import (
 	"github.com/gpupack/gpupack/internal/node/record"
 )
 
-// abandonedAfter is how long an owner that should hand over must be gone before
-// the node is taken from it. A restart takes less; an uninstall is for good.
+// abandonedAfter is how long an owner that should hand over must have no process before
+// the node is taken from it. That outlasts a restart, so the owner has been uninstalled.
 const abandonedAfter = 2 * time.Minute
 
-// Record is a stored format.
+// Record says which agent owns the node. It is a stored format.
 type Record struct {
 	// Owner is empty between two owners.
 	Owner v1alpha1.Mode `json:"owner,omitempty"`
@@ -51,7 +51,7 @@ type Facts struct {
 	Now           time.Time
 }
 
-// Candidate is one agent's access to the record.
+// Candidate is one agent's handle on the record.
 type Candidate struct {
 	mode        v1alpha1.Mode
 	dir         string
@@ -60,7 +60,7 @@ type Candidate struct {
 	absentSince time.Time
 }
 
-// New returns a claimant, which counts as running until it is closed.
+// New returns a candidate. The other agent sees this one as running until it is closed.
 func New(stateDir string, mode v1alpha1.Mode) (*Candidate, error) {
 	c := &Candidate{mode: mode, dir: stateDir, file: record.File[Record]{Path: filepath.Join(stateDir, "owner.json"), Version: 1}}
 	c.running = c.runningLock(mode)
@@ -68,13 +68,13 @@ func New(stateDir string, mode v1alpha1.Mode) (*Candidate, error) {
 	return c, c.running.RLock()
 }
 
-// Close leaves the record as it is.
+// Close marks this process as no longer running. It leaves the record as it is.
 func (c *Candidate) Close() error {
 	return c.running.Close()
 }
 
-// Acquire takes the node if that is right and safe, and returns the record that
-// holds. That is so even with an error.
+// Acquire takes the node if this agent should own it and no GPU can be handed
+// out twice. It returns the record that now holds, even with an error.
 func (c *Candidate) Acquire(facts Facts) (Record, error) {
 	return c.update(func(r Record) Record {
 		wanted := cmp.Or(facts.Label, r.Wanted())
@@ -89,7 +89,7 @@ func (c *Candidate) Acquire(facts Facts) (Record, error) {
 		case wanted == c.mode && facts.OtherModeIdle && (r.Owner == "" || abandoned):
 			return mine
 		case wanted != c.mode && facts.OwnModeInUse && r.Owner == "":
-			// The record was lost, or NVIDIA's agent came before: see the pods out.
+			// The record was lost, or NVIDIA's agent served before. Own the node until this mode's pods have ended.
 			return mine
 		}
 		return r
@@ -126,10 +126,11 @@ func (c *Candidate) update(change func(Record) Record) (Record, error) {
 	if err != nil && changed.Owner != old.Owner {
 		return old, err
 	}
-	// An owner that cannot note its successor still stops offering.
+	// If only Next could not be stored, the change still holds, so that the owner stops offering GPUs.
 	return changed, errors.Join(loadErr, err)
 }
 
+// abandoned reports whether the other agent owns the node and has had no process for abandonedAfter.
 func (c *Candidate) abandoned(r Record, now time.Time) bool {
 	other := Other(c.mode)
 	lock := c.runningLock(other)

@@ -49,7 +49,7 @@ type Cluster struct {
 	syncHandler func(context.Context) error
 }
 
-// NewCluster prepares the watches. They call changed whenever they see something.
+// NewCluster prepares the informers, which call changed at every event.
 func NewCluster(
 	ctx context.Context, config *rest.Config, nodeName string, clock clock.WithTicker, changed func(),
 ) (*Cluster, error) {
@@ -151,7 +151,7 @@ func (c *Cluster) GPUNode(ctx context.Context) *v1alpha1.GPUNode {
 	return &gpuNode
 }
 
-// Pods returns the node's pods as last seen, with the fields that trimPod keeps.
+// Pods returns the node's cached pods, with the fields that trimPod keeps. The caller must not change them.
 func (c *Cluster) Pods(ctx context.Context) (pods []corev1.Pod, known bool) {
 	var list corev1.PodList
 	if !c.pods.HasSynced() || c.cache.List(ctx, &list, client.UnsafeDisableDeepCopy) != nil {
@@ -160,8 +160,8 @@ func (c *Cluster) Pods(ctx context.Context) (pods []corev1.Pod, known bool) {
 	return list.Items, true
 }
 
-// HasUnadmittedPods reports whether a pod is bound to the node that the kubelet has not
-// answered for. It asks the server, briefly: if the kubelet's watch lags, ours may too.
+// HasUnadmittedPods reports whether a pod is bound to the node that the kubelet has neither admitted
+// nor rejected. It bypasses the cache, with a short timeout: if the kubelet's watch lags, ours may too.
 func (c *Cluster) HasUnadmittedPods(ctx context.Context) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()

@@ -28,7 +28,7 @@ import (
 )
 
 const (
-	// fieldManager is both agents', so that a new owner replaces the old one's labels.
+	// fieldManager is the same for both agents, so that a new owner's apply replaces the old one's labels.
 	fieldManager = "gpupack"
 
 	writeTimeout = 15 * time.Second
@@ -52,8 +52,8 @@ type Publication struct {
 	Timestamp bool
 }
 
-// Publish has p written, and restored whenever something else changes it. Nil
-// stops that.
+// Publish queues p to be written, and to be restored whenever something else
+// changes the objects. Nil stops all writing.
 func (c *Cluster) Publish(p *Publication) {
 	previous := c.desired.Swap(p)
 	if !reflect.DeepEqual(previous, p) {
@@ -170,7 +170,7 @@ func (c *Cluster) writeLabels(ctx context.Context, node *corev1.Node, p *Publica
 	if hasLabels(node, labels) && len(AppliedLabels(node)) == len(labels) {
 		return nil
 	}
-	// With the UID, the server cannot take this as a wish to create the Node.
+	// With the UID set, the apply cannot create a Node that has been deleted.
 	apply := corev1ac.Node(node.Name).WithUID(node.UID).WithLabels(labels)
 	if err := c.client.Apply(ctx, apply, client.FieldOwner(fieldManager), client.ForceOwnership); err != nil {
 		return fmt.Errorf("label Node: %w", err)
