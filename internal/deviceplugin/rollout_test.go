@@ -8,11 +8,8 @@ import (
 	"syscall"
 	"testing"
 
-	corev1 "k8s.io/api/core/v1"
 	pluginapi "k8s.io/kubelet/pkg/apis/deviceplugin/v1beta1"
-	"k8s.io/utils/clock"
 
-	"github.com/gpupack/gpupack/internal/node"
 	"github.com/gpupack/gpupack/test/fakenode"
 	"github.com/gpupack/gpupack/test/registrar"
 )
@@ -112,15 +109,10 @@ func TestSuspendedGuardPicksNeitherOfTwoPods(t *testing.T) {
 	n.want(nil, "later", "GPU-0", "GPU-1")
 }
 
-func TestRegistersAgainWithoutAPass(t *testing.T) {
+func TestRegistersAgainWithoutAReconcile(t *testing.T) {
 	t.Parallel()
 	b := newBench(t, fourT4s)
-	p := newPlugin(node.Environment{KubeletRoot: b.root, Clock: clock.RealClock{}, Wake: func() {}})
-	t.Cleanup(p.Stop)
-	devices := []*pluginapi.Device{{ID: "GPU-0", Health: pluginapi.Healthy}}
-	if problem := p.endpoints.serve(t.Context(), map[corev1.ResourceName]listing{gpuResource: {devices: devices}}); problem != nil {
-		t.Fatal(problem)
-	}
+	b.newInProcessPlugin().serveOneGPU(t, false)
 	first := b.await(gpuResource, 1, 0)
 	first.HangUp()
 	second := b.awaitOther(first)

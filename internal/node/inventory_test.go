@@ -1,16 +1,13 @@
 package node
 
 import (
-	"context"
 	"errors"
 	"os"
 	"path/filepath"
 	"testing"
-	"time"
 
 	"github.com/google/renameio/v2"
 	"github.com/spf13/pflag"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/internal/config"
@@ -20,7 +17,7 @@ import (
 )
 
 // The driver tells of an XID once, so it must not be lost with the client that heard it.
-func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
+func TestAnXIDThatNoReconcileHasSeenIsKept(t *testing.T) {
 	cfg := config.NewSource(pflag.NewFlagSet("", pflag.ContinueOnError)).Defaults
 	start := func(opts *options) *inventory { return newInventory(opts, clock.RealClock{}) }
 	for name, replace := range map[string]func(*inventory, *nvmltest.ShutdownWatcher) (*inventory, error){
@@ -44,12 +41,7 @@ func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			must := func(err error) {
-				t.Helper()
-				if err != nil {
-					t.Fatal(err)
-				}
-			}
+			must := func(err error) { t.Helper(); must(t, err) }
 			opts := &options{kubeletRoot: t.TempDir(), simulate: filepath.Join(t.TempDir(), "machine.yaml")}
 			reconcile := func(inv *inventory) {
 				must(inv.configure(t.Context(), cfg))
@@ -79,13 +71,8 @@ func TestAnXIDThatNoPassHasSeenIsKept(t *testing.T) {
 	}
 }
 
-func TestAnXIDIsJudgedWhileTheDriverFails(t *testing.T) {
-	must := func(err error) {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
-	}
+func TestAnXIDIsEvaluatedWhileTheDriverFails(t *testing.T) {
+	must := func(err error) { t.Helper(); must(t, err) }
 	cfg := config.NewSource(pflag.NewFlagSet("", pflag.ContinueOnError)).Defaults
 	opts := &options{kubeletRoot: t.TempDir(), simulate: filepath.Join(t.TempDir(), "machine.yaml")}
 	const machine = "model: T4\ncount: 1\n"
@@ -110,12 +97,6 @@ func TestAnXIDIsJudgedWhileTheDriverFails(t *testing.T) {
 func raiseXID79(t *testing.T, inv *inventory, machine string) {
 	t.Helper()
 	err := renameio.WriteFile(inv.opts.simulate, []byte(machine+"gpus: [{index: 0, xids: [79]}]\n"), 0o600)
-	if err == nil {
-		err = wait.PollUntilContextTimeout(t.Context(), 10*time.Millisecond, time.Minute, true, func(context.Context) (bool, error) {
-			return len(inv.driverEvents()) > 0, nil
-		})
-	}
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
+	eventually(t, func() bool { return len(inv.driverEvents()) > 0 })
 }
