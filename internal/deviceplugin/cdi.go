@@ -1,27 +1,22 @@
 package deviceplugin
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"encoding/json"
-	"fmt"
-	"os"
-	"path/filepath"
 	"reflect"
 
-	"github.com/google/renameio/v2"
 	"tags.cncf.io/container-device-interface/pkg/parser"
 	"tags.cncf.io/container-device-interface/specs-go"
 
+	"github.com/gpupack/gpupack/internal/cdispec"
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/pkg/gpu"
 	"github.com/gpupack/gpupack/pkg/nvml"
 )
 
-// The names are NVIDIA's, and so are the files', which ours thus replace. The
-// kubelet repeats the names whenever it restarts a container, also one that got
-// its GPUs from NVIDIA's plugin.
+// The CDI names and file names are those of NVIDIA's plugin, so our specs replace
+// its specs. The kubelet passes the same names again whenever it restarts a
+// container, including one that got its GPUs from NVIDIA's plugin.
 const (
 	cdiVendor    = "k8s.device-plugin.nvidia.com"
 	gpuClass     = "gpu"
@@ -42,15 +37,17 @@ type editsKey struct {
 }
 
 func (d *delivery) keyOf(device nvml.Device) editsKey {
-	key := editsKey{uuid: device.UUID(), driver: d.machine.Driver, minor: device.GPU.Minor, migEnabled: device.GPU.MIG.Enabled}
+	key := editsKey{
+		uuid: device.UUID(), driver: d.machine.Driver, minor: device.GPU.Minor, migEnabled: device.GPU.MIG.Enabled,
+	}
 	if device.MIG != nil {
 		key.gpuInstance, key.computeInstance = device.MIG.GPUInstanceID, device.MIG.ComputeInstanceID
 	}
 	return key
 }
 
-// findDeviceEdits leaves out a device whose files are missing, and notes why. It
-// asks a GPU only if it must, so that a slow one neither holds it up nor fails.
+// findDeviceEdits leaves out a device whose files are missing, and records why. It
+// reuses the previous edits while they are valid, so that it does not wait for a slow GPU.
 func (d *delivery) findDeviceEdits(ctx context.Context, previous *delivery) {
 	var known map[editsKey]specs.ContainerEdits
 	if previous != nil && previous.hardware == d.hardware {
@@ -75,22 +72,23 @@ func (d *delivery) writeSpecs(ctx context.Context, cdiRoot string) error {
 	if err != nil {
 		return err
 	}
-	gpus := &specs.Spec{ContainerEdits: common}
+	dir := cdispec.Dir(cdiRoot)
+	gpus := specs.Spec{ContainerEdits: common}
 	for _, device := range reachableDevices(d.machine) {
 		if edits, ok := d.deviceEdits[d.keyOf(device)]; ok {
-			// Both forms, for the pods from before a change of ID strategy.
+			// Each device has both names, for the pods from before a change of ID strategy.
 			gpus.Devices = append(gpus.Devices,
 				specs.Device{Name: device.UUID(), ContainerEdits: edits},
 				specs.Device{Name: string(config.IndexRef(device.GPU, device.MIG)), ContainerEdits: edits})
 		}
 	}
-	channels := &specs.Spec{}
+	channels := specs.Spec{}
 	for _, c := range d.channels {
-		nodes := []*specs.DeviceNode{{Path: c.node.Path, HostPath: c.node.HostPath}}
-		channels.Devices = append(channels.Devices, specs.Device{Name: c.id, ContainerEdits: specs.ContainerEdits{DeviceNodes: nodes}})
+		edits := specs.ContainerEdits{DeviceNodes: []*specs.DeviceNode{{Path: c.node.Path, HostPath: c.node.HostPath}}}
+		channels.Devices = append(channels.Devices, specs.Device{Name: c.id, ContainerEdits: edits})
 		d.extraCDINames = append(d.extraCDINames, cdiName(channelClass, c.id))
 	}
-	if err := cmp.Or(writeSpec(cdiRoot, gpuClass, gpus), writeSpec(cdiRoot, channelClass, channels)); err != nil {
+	if err := cmp.Or(writeSpec(dir, gpuClass, gpus), writeSpec(dir, channelClass, channels)); err != nil {
 		return err
 	}
 	for _, f := range enabledFeatures(d.config) {
@@ -99,10 +97,11 @@ func (d *delivery) writeSpecs(ctx context.Context, cdiRoot string) error {
 			return err
 		}
 		if reflect.ValueOf(edits).IsZero() {
-			continue // This machine does not have it.
+			continue // This machine lacks the feature.
 		}
 		class := string(f.kind)
-		if err := writeSpec(cdiRoot, class, &specs.Spec{Devices: []specs.Device{{Name: "all", ContainerEdits: edits}}}); err != nil {
+		spec := specs.Spec{Devices: []specs.Device{{Name: "all", ContainerEdits: edits}}}
+		if err := writeSpec(dir, class, spec); err != nil {
 			return err
 		}
 		d.extraCDINames = append(d.extraCDINames, cdiName(class, "all"))
@@ -110,31 +109,10 @@ func (d *delivery) writeSpecs(ctx context.Context, cdiRoot string) error {
 	return nil
 }
 
-func writeSpec(cdiRoot, class string, spec *specs.Spec) (err error) {
+func writeSpec(dir cdispec.Dir, class string, spec specs.Spec) error {
 	if len(spec.Devices) == 0 {
-		return nil // A spec must have a device.
+		return nil // A spec without devices is invalid.
 	}
-	path := filepath.Join(cdiRoot, cdiVendor+"-"+class+".json")
-	defer func() {
-		if err != nil {
-			err = fmt.Errorf("write CDI spec %s: %w", path, err)
-		}
-	}()
 	spec.Kind = cdiVendor + "/" + class
-	// The lowest version that can say it is the one that most runtimes read.
-	if spec.Version, err = specs.MinimumRequiredVersion(spec); err != nil {
-		return err
-	}
-	content, err := json.Marshal(spec)
-	if err != nil {
-		return err
-	}
-	// A file that is right already is not written, so a full disk costs nothing.
-	if old, _ := os.ReadFile(path); bytes.Equal(old, content) {
-		return nil
-	}
-	if err := os.MkdirAll(cdiRoot, 0o755); err != nil {
-		return err
-	}
-	return renameio.WriteFile(path, content, 0o644, renameio.WithTempDir(cdiRoot))
+	return dir.Write(cdiVendor+"-"+class, spec)
 }

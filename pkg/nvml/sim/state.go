@@ -11,6 +11,7 @@ import (
 	"slices"
 
 	"github.com/gofrs/flock"
+	"github.com/google/renameio/v2"
 )
 
 const (
@@ -156,7 +157,7 @@ func (s *store) update(change func(*state)) (*state, []byte, error) {
 	}
 	var current state
 	if json.Unmarshal(before, &current) != nil {
-		current = state{} // Only a crash of the host tears the file, and GPUs forget then too.
+		current = state{} // A missing or damaged file counts as GPUs that were just powered on.
 	}
 	if current.Version > stateVersion {
 		return nil, nil, fmt.Errorf("%s has version %d, and this program knows only %d", s.path(), current.Version, stateVersion)
@@ -169,15 +170,10 @@ func (s *store) update(change func(*state)) (*state, []byte, error) {
 	return &current, after, err
 }
 
-// write does not sync: the state need not survive the host.
 func (s *store) write(data []byte) error {
 	if s.dir == "" {
 		s.memory = data
 		return nil
 	}
-	temporary := s.path() + ".tmp"
-	if err := os.WriteFile(temporary, data, 0o600); err != nil {
-		return err
-	}
-	return os.Rename(temporary, s.path())
+	return renameio.WriteFile(s.path(), data, 0o600, renameio.WithTempDir(s.dir))
 }
