@@ -165,7 +165,7 @@ func (s *session) recoverClaims(ctx context.Context) {
 		return err == nil, nil
 	})
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
-		if err := s.ledger.Sweep(ctx, *s.inUse.Load()); err != nil {
+		if err := s.ledger.ReleaseOrphans(ctx, *s.inUse.Load()); err != nil {
 			logger.V(2).Info("Cannot look for orphans", "err", err)
 		}
 		s.env.Wake()

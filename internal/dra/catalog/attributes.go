@@ -35,8 +35,8 @@ func (a attributes) setVersion(name resourceapi.QualifiedName, v gpu.Version) {
 }
 
 // attributesOf describes a device. A selector that reads a missing attribute
-// fails the pod's whole scheduling attempt, so only those are optional that
-// are optional in NVIDIA's driver, or whose absence must fail a matchAttribute.
+// fails the pod's whole scheduling attempt. So an attribute is left out only if
+// NVIDIA's driver leaves it out too, or if its absence must fail a matchAttribute.
 func attributesOf(d *Device, driver gpu.Driver, nvlinkGroup int) attributes {
 	g := d.GPU
 	a := attributes{}

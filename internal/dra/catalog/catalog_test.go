@@ -71,12 +71,15 @@ func TestWhatIsOffered(t *testing.T) {
 			want: "gpu-5 gpu-1",
 		},
 		"hidden GPUs and those that never answered are left out": {
-			machine: "{model: T4, count: 3, gpus: [{index: 2, lost: true}]}", hidden: allocator.SetOf(0), features: allFeatures,
+			machine: "{model: T4, count: 3, gpus: [{index: 2, lost: true}]}",
+			hidden:  allocator.SetOf(0), features: allFeatures,
 			want: "gpu-1",
 		},
 		"fixed instances only, without the switch": {
-			machine: "{model: H100-80GB, count: 3, gpus: [{index: 0, mig: [3g.40gb@4, 1g.10gb+me@0]}, {index: 1, mig: []}]}", features: allFeatures,
-			want: "gpu-0-mig-3g40gb-9-4 gpu-0-mig-1g10gb-me-20-0 gpu-2",
+			machine: "{model: H100-80GB, count: 3, " +
+				"gpus: [{index: 0, mig: [3g.40gb@4, 1g.10gb+me@0]}, {index: 1, mig: []}]}",
+			features: allFeatures,
+			want:     "gpu-0-mig-3g40gb-9-4 gpu-0-mig-1g10gb-me-20-0 gpu-2",
 		},
 		"no overlapping devices without counters": {
 			machine: "{model: H100-80GB, count: 1}", onDemand: true, features: Features{Shares: true, Taints: true},
@@ -85,11 +88,14 @@ func TestWhatIsOffered(t *testing.T) {
 		"an idle H100 has everything, small profiles and harmless places first": {
 			machine: "{model: H100-80GB, count: 1}", onDemand: true, features: allFeatures,
 			want: "gpu-0 " + placed("1g10gb-19", 6, 4, 5, 0, 1, 2, 3) + placed("1g10gb-me-20", 6, 4, 5, 0, 1, 2, 3) +
-				placed("1g20gb-15", 6, 4, 0, 2) + placed("2g20gb-14", 4, 0, 2) + placed("3g40gb-9", 4, 0) + placed("4g40gb-5", 0) + placed("7g80gb-0", 0),
+				placed("1g20gb-15", 6, 4, 0, 2) + placed("2g20gb-14", 4, 0, 2) + placed("3g40gb-9", 4, 0) +
+				placed("4g40gb-5", 0) + placed("7g80gb-0", 0),
 		},
 		"the room beside fixed instances, less the one media engine": {
-			machine: "{model: H100-80GB, count: 1, gpus: [{index: 0, mig: [4g.40gb@0, 1g.10gb+me@4]}]}", onDemand: true, features: allFeatures,
-			want: placed("4g40gb-5", 0) + placed("1g10gb-me-20", 4) + placed("1g10gb-19", 5, 6) + placed("1g20gb-15", 6),
+			machine:  "{model: H100-80GB, count: 1, gpus: [{index: 0, mig: [4g.40gb@0, 1g.10gb+me@4]}]}",
+			onDemand: true, features: allFeatures,
+			want: placed("4g40gb-5", 0) + placed("1g10gb-me-20", 4) +
+				placed("1g10gb-19", 5, 6) + placed("1g20gb-15", 6),
 		},
 		"an A100 outside MIG mode stays whole": {
 			machine: "{model: A100-40GB, count: 1}", onDemand: true, features: allFeatures,
@@ -97,17 +103,20 @@ func TestWhatIsOffered(t *testing.T) {
 		},
 		"an A30 in MIG mode is never whole": {
 			machine: "{model: A30, count: 1, gpus: [{index: 0, mig: []}]}", onDemand: true, features: allFeatures,
-			want: placed("1g6gb-14", 0, 1, 2, 3) + placed("1g6gb-me-21", 0, 1, 2, 3) + placed("2g12gb-5", 0, 2) + placed("2g12gb-me-6", 0, 2) + placed("4g24gb-0", 0),
+			want: placed("1g6gb-14", 0, 1, 2, 3) + placed("1g6gb-me-21", 0, 1, 2, 3) +
+				placed("2g12gb-5", 0, 2) + placed("2g12gb-me-6", 0, 2) + placed("4g24gb-0", 0),
 		},
 		"compute instances of one GPU instance have names of their own": {
-			machine: "{model: A100-40GB, count: 1, gpus: [{index: 0, mig: [1c.3g.20gb@4, 1c.3g.20gb@4]}]}", features: allFeatures,
-			want: "gpu-0-mig-1c3g20gb-9-4-ci0 gpu-0-mig-1c3g20gb-9-4-ci1",
+			machine:  "{model: A100-40GB, count: 1, gpus: [{index: 0, mig: [1c.3g.20gb@4, 1c.3g.20gb@4]}]}",
+			features: allFeatures,
+			want:     "gpu-0-mig-1c3g20gb-9-4-ci0 gpu-0-mig-1c3g20gb-9-4-ci1",
 		},
 	}
 	for name, test := range tests {
 		t.Run(name, func(t *testing.T) {
 			_, machine := simulate(t, test.machine)
-			got := namesIn(Inventory{Machine: machine, Hidden: test.hidden, OnDemand: test.onDemand}.Slices(nil, test.features))
+			inventory := Inventory{Machine: machine, Hidden: test.hidden, OnDemand: test.onDemand}
+			got := namesIn(inventory.Slices(nil, test.features))
 			if diff := cmp.Diff(strings.Fields(test.want), got); diff != "" {
 				t.Errorf("devices (-want +got):\n%s", diff)
 			}
@@ -137,7 +146,8 @@ count: 2
 driverVersion: 550.107.02
 cudaVersion: "12.4"
 clique: 0c2f4a1e-0000-4000-8000-000000000001.7
-gpus: [{index: 1, uuid: GPU-00000000-0000-0000-0000-000000000001, minor: 4, pciAddress: "0000:65:00.0", pcieRoot: "pci0000:64", numaNode: 1}]`)
+gpus: [{index: 1, uuid: GPU-00000000-0000-0000-0000-000000000001, minor: 4,
+  pciAddress: "0000:65:00.0", pcieRoot: "pci0000:64", numaNode: 1}]`)
 	device := devicesIn(Inventory{Machine: machine}.Slices(nil, allFeatures))[1]
 	got := map[resourceapi.QualifiedName]string{}
 	for name, value := range device.Attributes {
@@ -179,10 +189,14 @@ func TestSharing(t *testing.T) {
 		features      Features
 		wantShareable bool
 	}{
-		"a GPU is shareable":            {"{model: T4, count: 1}", allFeatures, true},
-		"not without the feature":       {"{model: T4, count: 1}", Features{}, false},
-		"not if its memory is unknown":  {"{model: T4, count: 1, gpus: [{index: 0, unsupported: [memory]}]}", allFeatures, false},
-		"a MIG device is not shareable": {"{model: A30, count: 1, gpus: [{index: 0, mig: [4g.24gb]}]}", allFeatures, false},
+		"a GPU is shareable":      {"{model: T4, count: 1}", allFeatures, true},
+		"not without the feature": {"{model: T4, count: 1}", Features{}, false},
+		"not if its memory is unknown": {
+			"{model: T4, count: 1, gpus: [{index: 0, unsupported: [memory]}]}", allFeatures, false,
+		},
+		"a MIG device is not shareable": {
+			"{model: A30, count: 1, gpus: [{index: 0, mig: [4g.24gb]}]}", allFeatures, false,
+		},
 	}
 	for name, test := range tests {
 		t.Run(name, func(t *testing.T) {
@@ -241,7 +255,8 @@ func TestLargestMachineKeepsToTheLimits(t *testing.T) {
 		if problems := validation.IsDNS1123Label(device.Name); len(problems) > 0 {
 			t.Errorf("name %q: %v", device.Name, problems)
 		}
-		if n := len(device.Attributes) + len(device.Capacity); n > resourceapi.ResourceSliceMaxAttributesAndCapacitiesPerDevice {
+		n := len(device.Attributes) + len(device.Capacity)
+		if n > resourceapi.ResourceSliceMaxAttributesAndCapacitiesPerDevice {
 			t.Errorf("%s has %d attributes and capacities", device.Name, n)
 		}
 	}
@@ -289,7 +304,8 @@ func fillAtRandom(t *testing.T, client *nvml.Client, inventory Inventory, random
 		}
 		instance, err := client.CreateMIG(t.Context(), uuid, devices[i].MIG.ProfileID, devices[i].MIG.Placement)
 		if allowed := left.covers(taken); allowed != (err == nil) {
-			t.Fatalf("%s beside %+v: the counters allow it: %t; the hardware says: %v", devices[i].Name, made, allowed, err)
+			t.Fatalf("%s beside %+v: the counters allow it: %t; the hardware says: %v",
+				devices[i].Name, made, allowed, err)
 		}
 		if err == nil {
 			made = append(made, instance)

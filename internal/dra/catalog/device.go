@@ -56,7 +56,7 @@ func (d *Device) Fault(faults health.Faults) *health.Fault {
 	return faults.OfSlices(d.GPU.UUID, d.MIG.Placement)
 }
 
-// Inventory is what there is to offer.
+// Inventory is the hardware from which devices are published.
 type Inventory struct {
 	// Machine lists only the MIG instances that the driver did not make. It is
 	// nil while the hardware is unknown.
@@ -70,34 +70,47 @@ type Inventory struct {
 // Devices lists the inventory GPU by GPU, in the order in which a scheduler
 // that takes the first fit should try them.
 func (inv Inventory) Devices() []Device {
-	if inv.Machine == nil {
-		return nil
-	}
 	var devices []Device
-	for i := range inv.Machine.GPUs {
-		g := &inv.Machine.GPUs[i]
-		// Of a GPU that was lost before it was read, the health record may give
-		// the UUID but not the minor. Its name would be another GPU's.
-		unread := g.UUID == "" || g.Lost && g.Architecture == "" && g.MemoryBytes == 0
-		if unread || inv.Hidden.Has(i) {
-			continue
-		}
+	for _, g := range inv.offeredGPUs() {
 		devices = append(devices, devicesOf(g, inv.OnDemand && g.MIG.Capable)...)
 	}
 	return devices
 }
 
-// Find returns the named device, or nil. It lists only that device's GPU.
-func (inv Inventory) Find(name string) *Device {
+func (inv Inventory) offeredGPUs() []*gpu.GPU {
 	if inv.Machine == nil {
 		return nil
 	}
+	var gpus []*gpu.GPU
 	for i := range inv.Machine.GPUs {
-		if !strings.HasPrefix(name+"-", fmt.Sprintf("gpu-%d-", inv.Machine.GPUs[i].Minor)) {
-			inv.Hidden |= allocator.SetOf(i)
+		g := &inv.Machine.GPUs[i]
+		// For a GPU that was lost before it was read, the health record may give the
+		// UUID but not the minor. Its devices would get another GPU's names.
+		unread := g.UUID == "" || g.Lost && g.Architecture == "" && g.MemoryBytes == 0
+		if !unread && !inv.Hidden.Has(i) {
+			gpus = append(gpus, g)
 		}
 	}
-	devices := inv.Devices()
+	return gpus
+}
+
+// GPUOf returns the GPU that a device name belongs to, or nil. The device itself need not exist.
+func (inv Inventory) GPUOf(name string) *gpu.GPU {
+	for _, g := range inv.offeredGPUs() {
+		if strings.HasPrefix(name+"-", fmt.Sprintf("gpu-%d-", g.Minor)) {
+			return g
+		}
+	}
+	return nil
+}
+
+// Find returns the named device, or nil.
+func (inv Inventory) Find(name string) *Device {
+	g := inv.GPUOf(name)
+	if g == nil {
+		return nil
+	}
+	devices := devicesOf(g, inv.OnDemand && g.MIG.Capable)
 	if i := slices.IndexFunc(devices, func(d Device) bool { return d.Name == name }); i >= 0 {
 		return &devices[i]
 	}
@@ -142,7 +155,9 @@ func onDemandDevices(g *gpu.GPU) []Device {
 		costs := map[gpu.Placement]int64{}
 		first := len(devices)
 		for _, at := range profile.Placements {
-			instance := gpu.MIGInstance{Profile: profile.Name, ProfileID: profile.ID, Placement: at, Resources: profile.Resources}
+			instance := gpu.MIGInstance{
+				Profile: profile.Name, ProfileID: profile.ID, Placement: at, Resources: profile.Resources,
+			}
 			cost, free := allocator.MIGCost(profiles, used, at)
 			if free && left.covers(countersOfInstance(g, &instance)) {
 				costs[at] = cost
@@ -163,7 +178,7 @@ func migDevice(g *gpu.GPU, kind Kind, instance gpu.MIGInstance) Device {
 	profile := profileInName.Replace(strings.ToLower(instance.Profile))
 	name := fmt.Sprintf("gpu-%d-mig-%s-%d-%d", g.Minor, profile, instance.ProfileID, instance.Placement.Start)
 	if instance.ComputeInstanceSlices < instance.GPUInstanceSlices {
-		// Several such devices have one placement.
+		// The compute instances of one GPU instance have the same placement.
 		name += fmt.Sprintf("-ci%d", instance.ComputeInstanceID)
 	}
 	return Device{Name: name, Kind: kind, GPU: g, MIG: instance}

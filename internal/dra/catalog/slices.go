@@ -24,9 +24,9 @@ type Features struct {
 
 // Slices lays out the inventory with only the given features.
 //
-// Without taints a faulty device is left out, which returns its counters even
-// if it is allocated. That is safe because every device on the faulty memory
-// slices goes with it.
+// Without taints an unhealthy device is left out, which returns its counters even
+// if it is allocated. That is safe because every device on the same memory
+// slices is left out too.
 func (inv Inventory) Slices(faults health.Faults, features Features) []resourceslice.Slice {
 	if inv.Machine == nil {
 		return nil
@@ -41,7 +41,8 @@ func (inv Inventory) Slices(faults health.Faults, features Features) []resources
 		g := devices[0].GPU
 		var set *resourceapi.CounterSet
 		if slices.ContainsFunc(devices, func(d Device) bool { return d.Kind == OnDemandMIG }) {
-			set = &resourceapi.CounterSet{Name: fmt.Sprintf("gpu-%d-counter-set", g.Minor), Counters: countersLeft(g).toAPI()}
+			name := fmt.Sprintf("gpu-%d-counter-set", g.Minor)
+			set = &resourceapi.CounterSet{Name: name, Counters: countersLeft(g).toAPI()}
 			counterSets = append(counterSets, *set)
 		}
 		var listed []resourceapi.Device
@@ -76,8 +77,8 @@ func byGPU(devices []Device) [][]Device {
 	return groups
 }
 
-// describe says what allocating the device takes. The set is nil for a GPU
-// whose devices do not overlap.
+// describe returns a device with its capacity and the counters that it consumes.
+// The set is nil for a GPU whose devices do not overlap.
 func describe(d *Device, set *resourceapi.CounterSet, features Features) resourceapi.Device {
 	// A GPU that cannot report its memory would be shared without limit.
 	shareable := features.Shares && d.Kind == WholeGPU && d.MemoryBytes() > 0

@@ -17,6 +17,8 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
+// checkpointVersion stays 1 as long as earlier releases can safely ignore the fields
+// that were added. They can ignore Grant.Config, which so far changes nothing on a GPU.
 const checkpointVersion = 1
 
 // Ref names a ResourceClaim or a pod.
@@ -27,6 +29,9 @@ type Ref struct {
 }
 
 func (r Ref) String() string { return r.Namespace + "/" + r.Name }
+
+// withoutUID returns the claim as the kubelet's PodResources API names it.
+func (r Ref) withoutUID() Ref { return Ref{Namespace: r.Namespace, Name: r.Name} }
 
 // Claim is the checkpoint of a claim that is prepared, or is being prepared.
 type Claim struct {
@@ -46,8 +51,10 @@ type Grant struct {
 	Kind    catalog.Kind `json:"kind"`
 	// GPU is the UUID of the physical GPU.
 	GPU string `json:"gpu"`
-	// Admin grants look at a device without holding it.
+	// Admin is set for admin access, which uses a device without holding it.
 	Admin bool `json:"admin,omitempty"`
+	// Config is nil if no opaque config applies, and in the checkpoints of 0.1.0.
+	Config *Config `json:"config,omitempty"`
 
 	// ShareID is empty for an exclusive grant.
 	ShareID types.UID `json:"shareID,omitempty"`
@@ -71,7 +78,7 @@ func (g *Grant) malformed() bool {
 	return !known || g.GPU == "" || g.Device == "" || g.MemoryBytes < 0
 }
 
-// Fault returns why the granted device is withdrawn, or nil.
+// Fault returns why the granted device is unhealthy, or nil.
 func (g *Grant) Fault(faults health.Faults) *health.Fault {
 	if g.Kind == catalog.WholeGPU {
 		return faults.OfGPU(g.GPU)
@@ -95,7 +102,16 @@ func (g *Grant) Instance(parent *gpu.GPU) (gpu.MIGInstance, bool) {
 type checkpoints string
 
 func (dir checkpoints) file(uid types.UID) record.File[Claim] {
-	return record.File[Claim]{Path: filepath.Join(string(dir), string(uid)+".json"), Version: checkpointVersion}
+	return record.File[Claim]{
+		Path: filepath.Join(string(dir), string(uid)+".json"), Version: checkpointVersion,
+		Validate: func(claim Claim) error {
+			malformed := slices.ContainsFunc(claim.Grants, func(g Grant) bool { return g.malformed() })
+			if claim.UID != uid || claim.BootID == "" || len(claim.Grants) == 0 || malformed {
+				return fmt.Errorf("it does not describe the devices of claim %s", uid)
+			}
+			return nil
+		},
+	}
 }
 
 func (dir checkpoints) save(claim *Claim) error {
@@ -109,8 +125,9 @@ func (dir checkpoints) remove(uid types.UID) error {
 	return removeFile(dir.file(uid).Path)
 }
 
-// load reads every checkpoint. It sets aside, and tells of, each damaged one.
-func (dir checkpoints) load(damaged func(error)) (map[types.UID]*Claim, error) {
+// load reads every checkpoint, and reports each that is damaged. A newer release's
+// checkpoint is an error: this release cannot tell which devices it holds or how to undo it.
+func (dir checkpoints) load(damaged func(error)) ([]*Claim, error) {
 	if err := os.MkdirAll(string(dir), 0o700); err != nil {
 		return nil, err
 	}
@@ -118,38 +135,29 @@ func (dir checkpoints) load(damaged func(error)) (map[types.UID]*Claim, error) {
 	if err != nil {
 		return nil, err
 	}
-	claims := map[types.UID]*Claim{}
+	var claims []*Claim
 	for _, entry := range entries {
-		if strings.HasPrefix(entry.Name(), ".") { // A write that was interrupted.
+		if strings.HasPrefix(entry.Name(), ".") { // A crash interrupted this write.
 			if err := removeFile(filepath.Join(string(dir), entry.Name())); err != nil {
 				return nil, err
 			}
-		} else if uid, ok := strings.CutSuffix(entry.Name(), ".json"); ok {
-			claim, err := dir.loadOne(types.UID(uid))
-			if err != nil {
-				damaged(err)
-				continue
-			}
-			claims[claim.UID] = claim
+			continue
+		}
+		uid, isCheckpoint := strings.CutSuffix(entry.Name(), ".json")
+		if !isCheckpoint {
+			continue
+		}
+		claim, err := dir.file(types.UID(uid)).Load()
+		switch {
+		case errors.Is(err, record.ErrNewerVersion):
+			return nil, err
+		case err != nil:
+			damaged(err)
+		case claim.UID != "": // Load gives the zero value for a file that is gone.
+			claims = append(claims, &claim)
 		}
 	}
 	return claims, nil
-}
-
-func (dir checkpoints) loadOne(uid types.UID) (*Claim, error) {
-	file := dir.file(uid)
-	claim, err := file.Load()
-	if err != nil {
-		return nil, err
-	}
-	malformed := slices.ContainsFunc(claim.Grants, func(g Grant) bool { return g.malformed() })
-	if claim.UID != uid || claim.BootID == "" || len(claim.Grants) == 0 || malformed {
-		aside := file.Path + ".damaged"
-		return nil, errors.Join(
-			fmt.Errorf("%w set aside as %s: it does not describe the devices of claim %s", record.ErrDamaged, aside, uid),
-			os.Rename(file.Path, aside))
-	}
-	return &claim, nil
 }
 
 func removeFile(path string) error {

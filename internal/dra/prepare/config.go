@@ -16,7 +16,7 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
-// NVIDIA's opaque config.
+// These are the names in NVIDIA's opaque config.
 const (
 	configVersion = "resource.nvidia.com/v1beta1"
 	kindGPU       = "GpuConfig"
@@ -30,32 +30,45 @@ const (
 
 var configPath = field.NewPath("status", "allocation", "devices", "config")
 
-// deviceConfig is a GpuConfig or a MigDeviceConfig. All that the driver
-// supports of them is what a GPU does anyway, so they are only checked.
-type deviceConfig struct {
+// Config is the validated opaque config that applies to a grant. Checkpoints store
+// it, so that a preparer can undo or repeat its work without the API server.
+type Config struct {
+	Sharing *Sharing `json:"sharing,omitempty"`
+}
+
+// Sharing says how the containers of a claim share a device.
+type Sharing struct {
+	Strategy    string       `json:"strategy"`
+	TimeSlicing *TimeSlicing `json:"timeSlicingConfig,omitempty"`
+	// MPS is refused. It is a known field so that a claim can override a class that sets it.
+	MPS *json.RawMessage `json:"mpsConfig,omitempty"`
+}
+
+// TimeSlicing configures the strategy of that name.
+type TimeSlicing struct {
+	Interval string `json:"interval,omitempty"`
+}
+
+// opaqueConfig is a GpuConfig or a MigDeviceConfig, as a claim has it.
+type opaqueConfig struct {
 	metav1.TypeMeta `json:",inline"`
-
-	Sharing *sharingConfig `json:"sharing"`
+	Config          `json:",inline"`
 }
 
-type sharingConfig struct {
-	Strategy    string `json:"strategy"`
-	TimeSlicing *struct {
-		Interval string `json:"interval"`
-	} `json:"timeSlicingConfig"`
-	// MPS is a known field, so that a claim can override a class that has it.
-	MPS *json.RawMessage `json:"mpsConfig"`
-}
-
-// checkConfig refuses the config of one allocated device if it is malformed, or
-// if the entry in force asks for something that the driver does not do.
-func checkConfig(entries []resourceapi.DeviceAllocationConfiguration, request string, kind catalog.Kind) error {
+// configFor returns the config of one allocated device, or nil if it has none. It fails
+// if an entry is malformed, or if the one that applies asks for something unsupported.
+func configFor(
+	entries []resourceapi.DeviceAllocationConfiguration, request string, kind catalog.Kind,
+) (*Config, error) {
 	wantKind := kindMIG
 	if kind == catalog.WholeGPU {
 		wantKind = kindGPU
 	}
-	var verdict error
-	fromClaim := false
+	var (
+		chosen     *Config
+		chosenPath *field.Path
+		fromClaim  bool
+	)
 	for i := range entries {
 		entry := &entries[i]
 		if entry.Opaque == nil || entry.Opaque.Driver != schema.DriverName || !appliesTo(entry, request) {
@@ -64,20 +77,27 @@ func checkConfig(entries []resourceapi.DeviceAllocationConfiguration, request st
 		path := configPath.Index(i).Child("opaque", "parameters")
 		config, err := decodeConfig(entry.Opaque.Parameters.Raw, path)
 		if err != nil {
-			return err
+			return nil, err
 		}
+		inClaim := entry.Source == resourceapi.AllocationConfigSourceClaim
 		if config.Kind != wantKind {
-			if len(entry.Requests) > 0 && entry.Source == resourceapi.AllocationConfigSourceClaim {
-				return field.Invalid(path.Child("kind"), config.Kind, fmt.Sprintf("request %q got a device that takes a %s", request, wantKind))
+			if len(entry.Requests) > 0 && inClaim {
+				return nil, field.Invalid(path.Child("kind"), config.Kind,
+					fmt.Sprintf("request %q got a device that takes a %s", request, wantKind))
 			}
 			continue
 		}
 		// The last entry wins, and any of the claim's wins over the class's.
-		if isClaims := entry.Source == resourceapi.AllocationConfigSourceClaim; isClaims || !fromClaim {
-			verdict, fromClaim = config.Sharing.check(path.Child("sharing")), isClaims
+		if inClaim || !fromClaim {
+			chosen, chosenPath, fromClaim = &config.Config, path, inClaim
 		}
 	}
-	return verdict
+	if chosen != nil {
+		if err := chosen.Sharing.validate(chosenPath.Child("sharing")); err != nil {
+			return nil, err
+		}
+	}
+	return chosen, nil
 }
 
 func appliesTo(entry *resourceapi.DeviceAllocationConfiguration, request string) bool {
@@ -86,8 +106,8 @@ func appliesTo(entry *resourceapi.DeviceAllocationConfiguration, request string)
 		slices.Contains(entry.Requests, resourceclaim.BaseRequestRef(request))
 }
 
-func decodeConfig(raw []byte, path *field.Path) (*deviceConfig, error) {
-	var config deviceConfig
+func decodeConfig(raw []byte, path *field.Path) (*opaqueConfig, error) {
+	var config opaqueConfig
 	unknownFields, err := sigsjson.UnmarshalStrict(raw, &config)
 	switch {
 	case err != nil:
@@ -104,7 +124,7 @@ func decodeConfig(raw []byte, path *field.Path) (*deviceConfig, error) {
 	return &config, nil
 }
 
-func (s *sharingConfig) check(path *field.Path) error {
+func (s *Sharing) validate(path *field.Path) error {
 	const noMPS = "MPS is not supported; ask for a memory share or a MIG device instead"
 	switch {
 	case s == nil:
@@ -116,7 +136,8 @@ func (s *sharingConfig) check(path *field.Path) error {
 	case s.MPS != nil:
 		return field.Forbidden(path.Child("mpsConfig"), noMPS)
 	case s.TimeSlicing != nil && s.TimeSlicing.Interval != "" && s.TimeSlicing.Interval != intervalDefault:
-		return field.NotSupported(path.Child("timeSlicingConfig", "interval"), s.TimeSlicing.Interval, []string{intervalDefault})
+		return field.NotSupported(path.Child("timeSlicingConfig", "interval"),
+			s.TimeSlicing.Interval, []string{intervalDefault})
 	}
 	return nil
 }

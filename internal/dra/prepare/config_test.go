@@ -19,7 +19,9 @@ func ofClaim(kind, rest string, requests ...string) configEntry {
 
 func rawEntry(parameters string, requests ...string) configEntry {
 	entry := configEntry{Source: resourceapi.AllocationConfigSourceClaim, Requests: requests}
-	entry.Opaque = &resourceapi.OpaqueDeviceConfiguration{Driver: schema.DriverName, Parameters: runtime.RawExtension{Raw: []byte(parameters)}}
+	entry.Opaque = &resourceapi.OpaqueDeviceConfiguration{
+		Driver: schema.DriverName, Parameters: runtime.RawExtension{Raw: []byte(parameters)},
+	}
 	return entry
 }
 
@@ -28,12 +30,18 @@ func ofClass(entry configEntry) configEntry {
 	return entry
 }
 
+// These are the fields of a config that follow its kind.
+const (
+	timeSlicing = `, "sharing": {"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Default"}}`
+	longSlices  = `, "sharing": {"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}}`
+	mps         = `, "sharing": {"strategy": "MPS",
+		"mpsConfig": {"defaultActiveThreadPercentage": 50, "defaultPinnedDeviceMemoryLimit": "10Gi"}}`
+	strayMPS = `, "sharing": {"strategy": "TimeSlicing", "mpsConfig": {}}`
+	typo     = `, "sharing": {"stratgy": "MPS"}`
+)
+
 func TestConfig(t *testing.T) {
-	const (
-		slicing = `, "sharing": {"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Default"}}`
-		long    = `, "sharing": {"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}}`
-		mps     = `, "sharing": {"strategy": "MPS", "mpsConfig": {"defaultActiveThreadPercentage": 50, "defaultPinnedDeviceMemoryLimit": "10Gi"}}`
-	)
+	list := func(entries ...configEntry) []configEntry { return entries }
 	otherDrivers := rawEntry(`{"mtu": 9000}`)
 	otherDrivers.Opaque.Driver = "net.example.com"
 	tests := map[string]struct {
@@ -41,31 +49,31 @@ func TestConfig(t *testing.T) {
 		want    string
 	}{
 		"none":                        {},
-		"no sharing":                  {entries: []configEntry{ofClaim(kindGPU, "")}},
-		"time slicing":                {entries: []configEntry{ofClaim(kindGPU, slicing)}},
-		"another driver's":            {entries: []configEntry{otherDrivers}},
-		"another request's":           {entries: []configEntry{ofClaim(kindGPU, mps, "other")}},
-		"another alternative's":       {entries: []configEntry{ofClaim(kindGPU, mps, "gpu/small")}},
-		"for the claim's MIG devices": {entries: []configEntry{ofClaim(kindMIG, mps)}},
-		"the claim outranks a class":  {entries: []configEntry{ofClaim(kindGPU, slicing), ofClass(ofClaim(kindGPU, mps))}},
+		"no sharing":                  {entries: list(ofClaim(kindGPU, ""))},
+		"time slicing":                {entries: list(ofClaim(kindGPU, timeSlicing))},
+		"another driver's":            {entries: list(otherDrivers)},
+		"another request's":           {entries: list(ofClaim(kindGPU, mps, "other"))},
+		"another alternative's":       {entries: list(ofClaim(kindGPU, mps, "gpu/small"))},
+		"for the claim's MIG devices": {entries: list(ofClaim(kindMIG, mps))},
+		"the claim outranks a class":  {entries: list(ofClaim(kindGPU, timeSlicing), ofClass(ofClaim(kindGPU, mps)))},
 		"the last one wins": {
-			entries: []configEntry{ofClaim(kindGPU, slicing), ofClaim(kindGPU, mps, "gpu")},
+			entries: list(ofClaim(kindGPU, timeSlicing), ofClaim(kindGPU, mps, "gpu")),
 			want:    `config[1].opaque.parameters.sharing.strategy: Invalid value: "MPS": MPS is not supported`,
 		},
-		"a class with MPS":  {[]configEntry{ofClass(ofClaim(kindGPU, mps, "gpu/large"))}, "MPS is not supported"},
-		"a long interval":   {[]configEntry{ofClaim(kindGPU, long)}, `sharing.timeSlicingConfig.interval: Unsupported value: "Long"`},
-		"VFIO":              {[]configEntry{ofClaim(kindVFIO, `, "iommu": {}`)}, "VFIO passthrough is not supported"},
-		"an unknown field":  {[]configEntry{ofClaim(kindGPU, `, "sharing": {"stratgy": "MPS"}`)}, `unknown field "sharing.stratgy"`},
-		"the wrong type":    {[]configEntry{ofClaim(kindGPU, `, "sharing": 3`)}, "sharing"},
-		"no strategy":       {[]configEntry{ofClaim(kindGPU, `, "sharing": {}`)}, "sharing.strategy: Unsupported value"},
-		"an unknown kind":   {[]configEntry{ofClaim("GPUConfig", "")}, `kind: Unsupported value: "GPUConfig"`},
-		"an old version":    {[]configEntry{rawEntry(`{"apiVersion": "gpu.nvidia.com/v1alpha1"}`)}, "apiVersion: Unsupported value"},
-		"the other's kind":  {[]configEntry{ofClaim(kindMIG, "", "gpu")}, "takes a GpuConfig"},
-		"stray MPS setting": {[]configEntry{ofClaim(kindGPU, `, "sharing": {"strategy": "TimeSlicing", "mpsConfig": {}}`)}, "sharing.mpsConfig: Forbidden"},
+		"a class with MPS":  {list(ofClass(ofClaim(kindGPU, mps, "gpu/large"))), "MPS is not supported"},
+		"a long interval":   {list(ofClaim(kindGPU, longSlices)), `Config.interval: Unsupported value: "Long"`},
+		"VFIO":              {list(ofClaim(kindVFIO, `, "iommu": {}`)), "VFIO passthrough is not supported"},
+		"an unknown field":  {list(ofClaim(kindGPU, typo)), `unknown field "sharing.stratgy"`},
+		"the wrong type":    {list(ofClaim(kindGPU, `, "sharing": 3`)), "sharing"},
+		"no strategy":       {list(ofClaim(kindGPU, `, "sharing": {}`)), "sharing.strategy: Unsupported value"},
+		"an unknown kind":   {list(ofClaim("GPUConfig", "")), `kind: Unsupported value: "GPUConfig"`},
+		"an old version":    {list(rawEntry(`{"apiVersion": "gpu.nvidia.com/v1alpha1"}`)), "apiVersion: Unsupported"},
+		"the other's kind":  {list(ofClaim(kindMIG, "", "gpu")), "takes a GpuConfig"},
+		"stray MPS setting": {list(ofClaim(kindGPU, strayMPS)), "sharing.mpsConfig: Forbidden"},
 	}
 	for name, test := range tests {
 		t.Run(name, func(t *testing.T) {
-			err := checkConfig(test.entries, "gpu/large", catalog.WholeGPU)
+			_, err := configFor(test.entries, "gpu/large", catalog.WholeGPU)
 			if (err == nil) != (test.want == "") || err != nil && !strings.Contains(err.Error(), test.want) {
 				t.Errorf("got error %v, want %q", err, test.want)
 			}
@@ -74,10 +82,10 @@ func TestConfig(t *testing.T) {
 }
 
 func FuzzConfig(f *testing.F) {
-	f.Add(string(ofClaim(kindGPU, `, "sharing": {"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Default"}}`).Opaque.Parameters.Raw))
-	f.Add(string(ofClaim(kindMIG, `, "sharing": {"strategy": "MPS", "mpsConfig": {"defaultPinnedDeviceMemoryLimit": "1Gi"}}`).Opaque.Parameters.Raw))
+	f.Add(string(ofClaim(kindGPU, timeSlicing).Opaque.Parameters.Raw))
+	f.Add(string(ofClaim(kindMIG, mps).Opaque.Parameters.Raw))
 	f.Fuzz(func(t *testing.T, parameters string) {
-		err := checkConfig([]configEntry{rawEntry(parameters)}, "gpu", catalog.WholeGPU)
+		_, err := configFor([]configEntry{rawEntry(parameters)}, "gpu", catalog.WholeGPU)
 		if err != nil && !strings.HasPrefix(err.Error(), "status.allocation.devices.config[0].opaque.parameters") {
 			t.Errorf("the error does not name the field: %v", err)
 		}

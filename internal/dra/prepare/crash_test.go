@@ -18,36 +18,37 @@ import (
 	"k8s.io/klog/v2"
 )
 
-// These make TestVictimProcess the driver of a test in its parent process.
+// These make TestDriverProcess the driver of a test in its parent process.
 var (
-	victimDir      = flag.String("victim.dir", "", "the node's directory")
-	victimDevices  = flag.String("victim.devices", "", "the devices to prepare and then unprepare")
-	victimKillAt   = flag.Int("victim.kill-at", 0, "the step after which the process is killed")
-	victimFileSize = flag.Int64("victim.file-size", -1, "how large a file fits on the disk")
+	driverDir      = flag.String("driver.dir", "", "the node's directory")
+	driverDevices  = flag.String("driver.devices", "", "the devices to prepare and then unprepare")
+	driverKillAt   = flag.Int("driver.kill-at", 0, "the step after which the process is killed")
+	driverFileSize = flag.Int64("driver.file-size", -1, "how large a file fits on the disk")
 )
 
 // crashMachine has a GPU to slice beside a bystander, one that must change mode,
 // one to share, one that must leave MIG mode, and a fixed instance.
 const crashMachine = "model: H100-80GB\ncount: 5\ngpus: [{index: 3, mig: []}, {index: 4, mig: [3g.40gb@4]}]\n"
 
-func TestVictimProcess(t *testing.T) {
-	if *victimDir == "" {
+func TestDriverProcess(t *testing.T) {
+	if *driverDir == "" {
 		t.Skip("It runs only as the child process of the crash tests.")
 	}
-	n := nodeIn(t, *victimDir)
+	n := nodeIn(t, *driverDir)
 	n.start()
-	if size := *victimFileSize; size >= 0 {
+	if size := *driverFileSize; size >= 0 {
 		n.must(syscall.Setrlimit(syscall.RLIMIT_FSIZE, &syscall.Rlimit{Cur: uint64(size), Max: uint64(size)}))
 	}
 	steps := 0
 	ctx := klog.NewContext(t.Context(), funcr.New(func(_, line string) {
 		fmt.Println(line)
-		if steps++; steps == *victimKillAt {
+		steps++
+		if steps == *driverKillAt {
 			n.must(syscall.Kill(os.Getpid(), syscall.SIGKILL))
 			select {}
 		}
 	}, funcr.Options{Verbosity: 4}))
-	claim := claimFor("victim", strings.Fields(*victimDevices)...)
+	claim := claimFor("interrupted", strings.Fields(*driverDevices)...)
 	if _, err := n.Prepare(ctx, claim); err != nil {
 		fmt.Println("refused:", err)
 		return
@@ -61,7 +62,7 @@ type crashCase struct {
 
 	bystanders []*resourceapi.ResourceClaim
 	devices    []string
-	victim     *resourceapi.ResourceClaim
+	claim      *resourceapi.ResourceClaim
 	layout     map[string]string
 	files      []string
 }
@@ -79,7 +80,7 @@ func newCrashCase(t *testing.T, seed uint64) *crashCase {
 		oneOf("gpu-4-mig-3g40gb-9-4", "gpu-4-mig-2g20gb-14-0"),
 	}
 	random.Shuffle(len(c.devices), func(i, j int) { c.devices[i], c.devices[j] = c.devices[j], c.devices[i] })
-	c.victim = claimFor("victim", c.devices...)
+	c.claim = claimFor("interrupted", c.devices...)
 	for _, claim := range c.bystanders {
 		c.prepare(claim)
 	}
@@ -94,14 +95,15 @@ func (c *crashCase) essentialLayout() map[string]string {
 	return layout
 }
 
-// runVictim replaces the driver by another process until that ends.
-func (c *crashCase) runVictim(argument string) (output string, killed bool) {
+// runDriver replaces the driver by another process until that ends.
+func (c *crashCase) runDriver(argument string) (output string, killed bool) {
 	c.t.Helper()
 	c.stop()
-	out, err := exec.CommandContext(c.t.Context(), os.Args[0], "-test.run=^TestVictimProcess$",
-		"-victim.dir="+c.dir, "-victim.devices="+strings.Join(c.devices, " "), argument).CombinedOutput()
+	out, err := exec.CommandContext(c.t.Context(), os.Args[0], "-test.run=^TestDriverProcess$",
+		"-driver.dir="+c.dir, "-driver.devices="+strings.Join(c.devices, " "), argument).CombinedOutput()
 	exit, _ := errors.AsType[*exec.ExitError](err)
-	if killed = exit != nil && !exit.Exited(); err != nil && !killed {
+	killed = exit != nil && !exit.Exited()
+	if err != nil && !killed {
 		c.t.Fatalf("%v:\n%s", err, out)
 	}
 	c.t.Logf("the driver logged:\n%s", out)
@@ -109,9 +111,9 @@ func (c *crashCase) runVictim(argument string) (output string, killed bool) {
 	return string(out), killed
 }
 
-func (c *crashCase) prepareVictim() {
+func (c *crashCase) prepareClaim() {
 	c.t.Helper()
-	got := c.prepare(c.victim)
+	got := c.prepare(c.claim)
 	for _, device := range c.devices {
 		if node := "/dev/nvidia" + device[len("gpu-"):][:1]; !slices.Contains(got.Devices, node) {
 			c.t.Errorf("the container has %v, want %s", got.Devices, node)
@@ -124,26 +126,27 @@ func (c *crashCase) wantOnlyBystanders() {
 	if diff := cmp.Diff(c.layout, c.essentialLayout()) + cmp.Diff(c.files, c.testNode.files()); diff != "" {
 		c.t.Fatalf("the node (-before +after):\n%s", diff)
 	}
-	c.wantRefusal(claimFor("rival", mig1g), "exclusive")
+	c.wantRefusal(claimFor("conflicting", mig1g), "exclusive")
 }
 
 // afterCrash is what the kubelet may do next.
 var afterCrash = map[string]func(*crashCase){
 	"unprepare": func(c *crashCase) {
-		c.unprepare(c.victim)
+		c.unprepare(c.claim)
 		c.wantOnlyBystanders()
 	},
 	"prepare again": func(c *crashCase) {
-		c.prepareVictim()
-		c.unprepare(c.victim)
+		c.prepareClaim()
+		c.unprepare(c.claim)
 		c.wantOnlyBystanders()
 	},
 	"reboot": func(c *crashCase) {
 		c.reboot()
-		c.prepareVictim()
+		c.prepareClaim()
 		c.prepare(c.bystanders[0])
-		c.unprepare(append(c.bystanders, c.victim)...)
-		if layout, files := c.essentialLayout(), c.testNode.files(); len(layout) != len([]string{"4:mig", "4:3g.40gb@4"}) || len(files) > 0 {
+		c.unprepare(append(c.bystanders, c.claim)...)
+		layout, files := c.essentialLayout(), c.testNode.files()
+		if len(layout) != len([]string{"4:mig", "4:3g.40gb@4"}) || len(files) > 0 {
 			c.t.Errorf("left over: %v and %v", layout, files)
 		}
 	},
@@ -158,7 +161,7 @@ func TestKillAtEveryStep(t *testing.T) {
 				for killed := true; killed && !t.Failed(); steps++ {
 					t.Run(fmt.Sprint("step ", steps+1), func(t *testing.T) {
 						c := newCrashCase(t, seed)
-						_, killed = c.runVictim(fmt.Sprint("-victim.kill-at=", steps+1))
+						_, killed = c.runDriver(fmt.Sprint("-driver.kill-at=", steps+1))
 						next(c)
 					})
 				}
@@ -176,7 +179,7 @@ func TestFullDisk(t *testing.T) {
 	refusals := 0
 	for size := 0; ; size += 250 {
 		c := newCrashCase(t, 0)
-		output, _ := c.runVictim(fmt.Sprint("-victim.file-size=", size))
+		output, _ := c.runDriver(fmt.Sprint("-driver.file-size=", size))
 		if !strings.Contains(output, "refused:") {
 			break
 		}

@@ -2,6 +2,7 @@ package prepare
 
 import (
 	"bytes"
+	"errors"
 	"os"
 	"path/filepath"
 	"strings"
@@ -9,6 +10,8 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
+
+	"github.com/gpupack/gpupack/internal/node/record"
 )
 
 // A checkpoint is either read so that it can be written again, or set aside whole.
@@ -22,14 +25,18 @@ func FuzzCheckpoint(f *testing.F) {
 	f.Add(fixture[:len(fixture)/2])
 	f.Add(bytes.Replace(fixture, []byte(uid), []byte("../other"), 1))
 	f.Add(bytes.Replace(fixture, []byte("on-demand-mig"), []byte("on-demand-mih"), 1))
-	f.Add([]byte(`{"version": 1, "data": {"uid": "uid-old", "bootID": "a", "grants": [{"kind": "gpu", "gpu": "a", "memoryBytes": -1}]}}`))
+	f.Add([]byte(`{"version": 1, "data": {"uid": "uid-old", "bootID": "a",
+		"grants": [{"kind": "gpu", "gpu": "a", "memoryBytes": -1}]}}`))
 	f.Fuzz(func(t *testing.T, content []byte) {
 		dir := checkpoints(t.TempDir())
 		path := dir.file(uid).Path
 		if err := os.WriteFile(path, content, 0o600); err != nil {
 			t.Fatal(err)
 		}
-		claim, err := dir.loadOne(uid)
+		claim, err := dir.file(uid).Load()
+		if errors.Is(err, record.ErrNewerVersion) {
+			return
+		}
 		if err != nil {
 			if aside, _ := os.ReadFile(path + ".damaged"); !bytes.Equal(aside, content) {
 				t.Errorf("after %v, %q was set aside", err, aside)
@@ -41,19 +48,22 @@ func FuzzCheckpoint(f *testing.F) {
 				t.Errorf("accepted %+v, which would not count against later claims", grant)
 			}
 		}
-		if err := dir.save(claim); err != nil {
+		if err := dir.save(&claim); err != nil {
 			t.Fatal(err)
 		}
-		again, err := dir.loadOne(uid)
+		again, err := dir.file(uid).Load()
 		if diff := cmp.Diff(claim, again, cmpopts.EquateEmpty()); err != nil || diff != "" {
 			t.Errorf("written and read again: %v (-first +second):\n%s", err, diff)
 		}
 	})
 }
 
-// A marker is removed by its name, so only a name that it would be given is one.
+// A marker is removed by its file name, so a file counts as one only if its name is exactly that.
 func FuzzMarker(f *testing.F) {
-	for _, name := range []string{"v1_GPU-a_19_6_1", "v1_GPU-a_0_0_0", "v1_GPU-a_19_06_1", "v1_GPU-a_19_6_1_", "v1_GPU a_19_6_1", "v2_GPU-a_19_6_1"} {
+	for _, name := range []string{
+		"v1_GPU-a_19_6_1", "v1_GPU-a_0_0_0", "v1_GPU-a_19_06_1", "v1_GPU-a_19_6_1_",
+		"v1_GPU a_19_6_1", "v2_GPU-a_19_6_1",
+	} {
 		f.Add(name, "MIG-a\n")
 	}
 	f.Add("v1_GPU-a_19_6_1", "MIG-")

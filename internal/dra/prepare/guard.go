@@ -12,24 +12,63 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/gpupack/gpupack/internal/dra/catalog"
+	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// plan checks a claim's allocation and config, and says what it would hold.
-func (l *Ledger) plan(allocated *resourceapi.ResourceClaim) (*Claim, error) {
+var (
+	// ErrInUse refuses to release a claim whose containers may still be running.
+	ErrInUse = errors.New("a pod that had the claim is still running, as after a forced deletion")
+
+	errStandby = errors.New("the DRA driver no longer serves this node and prepares no new claims; " +
+		"delete the pod to have it scheduled again")
+)
+
+// reserve checks a claim and adds it to the ledger in one step, so that of two
+// concurrent claims that conflict only one gets through.
+func (l *Ledger) reserve(allocated *resourceapi.ResourceClaim) (*Claim, error) {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	// The conditions may have changed while the call waited for a GPU.
+	if _, known := l.claims[allocated.UID]; l.conditions.Standby && !known {
+		return nil, errStandby
+	}
+	inventory := l.inventoryLocked()
+	claim, err := l.resolve(allocated, inventory)
+	if err != nil {
+		return nil, err
+	}
+	if err := checkHealth(claim, allocated, l.conditions.Faults); err != nil {
+		return nil, err
+	}
+	if err := l.checkConflictsLocked(claim, inventory.Machine); err != nil {
+		return nil, err
+	}
+	if err := checkNoInstanceRemains(claim, l.mig.state.unneeded(l.neededMarkersLocked())); err != nil {
+		return nil, err
+	}
+	l.claims[claim.UID] = entry{claim, preparing}
+	return claim, nil
+}
+
+// resolve validates a claim's allocation and config, and returns its checkpoint.
+func (l *Ledger) resolve(allocated *resourceapi.ResourceClaim, inventory catalog.Inventory) (*Claim, error) {
 	claim := l.newClaim(allocated)
-	inventory := l.inventory()
 	for _, r := range ourResults(allocated) {
 		device := l.find(inventory, r)
 		if device == nil {
-			return nil, fmt.Errorf("request %q: node %s does not offer device %s of pool %s", r.Request, l.opts.Pool, r.Device, r.Pool)
+			return nil, fmt.Errorf("request %q: node %s does not offer device %s of pool %s",
+				r.Request, l.opts.Pool, r.Device, r.Pool)
 		}
-		if err := checkConfig(allocated.Status.Allocation.Devices.Config, r.Request, device.Kind); err != nil {
+		config, err := configFor(allocated.Status.Allocation.Devices.Config, r.Request, device.Kind)
+		if err != nil {
 			return nil, err
 		}
-		grant := grantOf(r, device)
+		grant := grantOf(r, device, config)
 		if grant.ShareID != "" && !grant.Admin && grant.MemoryBytes <= 0 {
-			return nil, fmt.Errorf("request %q: capacity.requests.memory: only admin access may ask for no memory", r.Request)
+			return nil, fmt.Errorf("request %q: capacity.requests.memory: only admin access may ask for no memory",
+				r.Request)
 		}
 		claim.Grants = append(claim.Grants, grant)
 	}
@@ -56,7 +95,7 @@ func (l *Ledger) find(inventory catalog.Inventory, r result) *catalog.Device {
 	return inventory.Find(r.Device)
 }
 
-func grantOf(r result, device *catalog.Device) Grant {
+func grantOf(r result, device *catalog.Device, config *Config) Grant {
 	grant := Grant{
 		Request:     r.Request,
 		Device:      r.Device,
@@ -69,12 +108,13 @@ func grantOf(r result, device *catalog.Device) Grant {
 		Start:       device.MIG.Placement.Start,
 		Size:        device.MIG.Placement.Size,
 		FixedUUID:   device.MIG.UUID,
+		Config:      config,
 	}
 	if share, ok := r.ConsumedCapacity[schema.CapacityMemory]; ok && grant.ShareID != "" {
-		// The cap keeps an absurd amount too large, and sums of them exact.
-		const absurd = 1 << 50
-		grant.MemoryBytes = absurd
-		if share.CmpInt64(absurd) < 0 {
+		// No GPU has this much, so a capped share is still refused, and sums cannot overflow.
+		const limit = 1 << 50
+		grant.MemoryBytes = limit
+		if share.CmpInt64(limit) < 0 {
 			grant.MemoryBytes = share.Value()
 		}
 	}
@@ -85,12 +125,12 @@ func sameAllocation(grant Grant, r result) bool {
 	return grant.Request == r.Request && grant.Device == r.Device && grant.ShareID == ptr.Deref(r.ShareID, "")
 }
 
-// checkHealth refuses a device that fell sick after it was allocated, unless
-// the claim would have been given it anyway.
-func (l *Ledger) checkHealth(claim *Claim, allocated *resourceapi.ResourceClaim) error {
+// checkHealth refuses a device that became unhealthy after it was allocated, unless
+// the claim tolerates its taint or has admin access.
+func checkHealth(claim *Claim, allocated *resourceapi.ResourceClaim, faults health.Faults) error {
 	for i, r := range ourResults(allocated) {
 		grant := &claim.Grants[i]
-		fault := grant.Fault(l.conditions.Faults)
+		fault := grant.Fault(faults)
 		if fault == nil || grant.Admin {
 			continue
 		}
@@ -98,21 +138,18 @@ func (l *Ledger) checkHealth(claim *Claim, allocated *resourceapi.ResourceClaim)
 			return resourceclaim.ToleratesTaint(t, schema.FaultTaint(fault.Reason, fault.XID))
 		}
 		if !slices.ContainsFunc(r.Tolerations, tolerates) {
-			return fmt.Errorf("device %s is withdrawn: %s", grant.Device, fault.Message)
+			return fmt.Errorf("device %s is unhealthy: %s", grant.Device, fault.Message)
 		}
 	}
 	return nil
 }
 
-// ErrInUse refuses to release a claim whose containers may still be running.
-var ErrInUse = errors.New("a pod that had the claim is still running, as after a forced deletion")
-
-// checkUnused comes before every release. The kubelet's word is not enough: once
-// a minute it unprepares the claims of force-deleted pods, even while they run.
-func (l *Ledger) checkUnused(ref Ref) error {
+// checkUnusedLocked must pass before a prepared claim is released. An Unprepare is not
+// proof enough: the kubelet unprepares the claims of force-deleted pods even while they run.
+func (l *Ledger) checkUnusedLocked(ref Ref) error {
 	var reservedFor []types.UID
-	if claim := l.claims[ref.UID]; claim != nil {
-		if !l.holds(claim) {
+	if claim := l.claims[ref.UID].Claim; claim != nil {
+		if !l.ofThisBoot(claim) {
 			return nil
 		}
 		for _, pod := range claim.Pods {
@@ -120,8 +157,8 @@ func (l *Ledger) checkUnused(ref Ref) error {
 		}
 	}
 	name := types.NamespacedName{Namespace: ref.Namespace, Name: ref.Name}
-	if l.hasNamesake(ref) {
-		name = types.NamespacedName{} // The pods that name it may have the other.
+	if l.nameIsReusedLocked(ref) {
+		name = types.NamespacedName{} // Pods that use this name may mean the other claim.
 	}
 	if l.opts.InUse(name, reservedFor) {
 		return ErrInUse
@@ -129,15 +166,25 @@ func (l *Ledger) checkUnused(ref Ref) error {
 	return nil
 }
 
-// checkConflicts is the last guard against a device going out twice: after a
-// forced deletion, from two schedulers, or from one that miscounts shares.
+// nameIsReusedLocked reports whether the ledger has another claim of the same name.
+func (l *Ledger) nameIsReusedLocked(ref Ref) bool {
+	for _, other := range l.claims {
+		if other.UID != ref.UID && other.withoutUID() == ref.withoutUID() {
+			return true
+		}
+	}
+	return false
+}
+
+// checkConflictsLocked is the last guard against a device being given out twice: after
+// a forced deletion, by two schedulers, or by one that miscounts shares.
 //
 // The error goes to the claim's owner, so it does not name the other claim.
-func (l *Ledger) checkConflicts(claim *Claim) error {
+func (l *Ledger) checkConflictsLocked(claim *Claim, machine *gpu.Machine) error {
 	var held []*Grant
 	for _, other := range l.claims {
 		for i := range other.Grants {
-			if l.holds(other) && !other.Grants[i].Admin {
+			if l.ofThisBoot(other.Claim) && !other.Grants[i].Admin {
 				held = append(held, &other.Grants[i])
 			}
 		}
@@ -147,7 +194,7 @@ func (l *Ledger) checkConflicts(claim *Claim) error {
 		if grant.Admin {
 			continue
 		}
-		parent, _ := l.machine.Find(grant.GPU)
+		parent, _ := machine.Find(grant.GPU)
 		if err := grant.fitsBeside(held, parent.MemoryBytes); err != nil {
 			return fmt.Errorf("device %s: %w; the kubelet will try again", grant.Device, err)
 		}
@@ -171,7 +218,8 @@ func (g *Grant) fitsBeside(held []*Grant, memoryBytes int64) error {
 	}
 	if g.isShare() && g.MemoryBytes > free {
 		return fmt.Errorf("a share of %s is more than the %s that other claims leave",
-			resource.NewQuantity(g.MemoryBytes, resource.BinarySI), resource.NewQuantity(max(free, 0), resource.BinarySI))
+			resource.NewQuantity(g.MemoryBytes, resource.BinarySI),
+			resource.NewQuantity(max(free, 0), resource.BinarySI))
 	}
 	return nil
 }

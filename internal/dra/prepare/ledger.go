@@ -1,5 +1,7 @@
-// Package prepare turns allocated ResourceClaims into MIG instances and CDI
-// specs, undoes that, and remembers what it did.
+// Package prepare makes the devices of allocated ResourceClaims ready for
+// containers, undoes that, and keeps a record of what it did.
+//
+// # Crashes
 //
 // A claim is prepared in this order, and every step can be repeated:
 //
@@ -7,20 +9,29 @@
 //  2. for each MIG change, a marker is written and then the change is made;
 //  3. its CDI spec is written.
 //
-// It is unprepared by removing the spec and then the checkpoint. Whatever has a
-// marker but no claim is undone then, or as soon as the hardware allows. So the
-// process can die between any two steps: the kubelet either asks again or
-// unprepares. And a spec with no checkpoint means that the checkpoint was lost.
+// It is unprepared in the reverse order. A MIG change that has a marker but no
+// claim is undone as soon as the hardware allows. So the process can die between
+// any two steps: the kubelet either asks again or unprepares. A spec without a
+// checkpoint means that the checkpoint was lost.
+//
+// # Locks
+//
+// A GPU can take half a minute to answer, and must then delay only its own claims.
+// Locks are taken in this order:
+//
+//  1. the claim's lock, for the whole of a Prepare or Unprepare;
+//  2. a GPU's lock, while that GPU is changed. Nobody holds two, so a claim that
+//     waits for one of its GPUs leaves its other GPUs usable;
+//  3. the Ledger's mutex, which is never held during a call to a GPU. A claim is
+//     checked for conflicts and recorded in one hold of it.
 package prepare
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"path/filepath"
-	"reflect"
 	"slices"
 	"sync"
 	"time"
@@ -29,31 +40,17 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/tools/record"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/clock"
-	"tags.cncf.io/container-device-interface/specs-go"
 
+	"github.com/gpupack/gpupack/internal/cdispec"
 	"github.com/gpupack/gpupack/internal/dra/catalog"
-	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/pkg/gpu"
-	"github.com/gpupack/gpupack/pkg/nvml"
 )
 
-// Hardware is the part of [nvml.Client] that a Ledger uses.
-type Hardware interface {
-	Discover(ctx context.Context) (*gpu.Machine, error)
-	ReadMIG(ctx context.Context, uuid string) (gpu.MIG, error)
-	SetMIGMode(ctx context.Context, uuid string, enabled bool) error
-	HasMIG(ctx context.Context, uuid string, profileID int, at gpu.Placement) (bool, error)
-	CreateMIG(ctx context.Context, uuid string, profileID int, at gpu.Placement) (gpu.MIGInstance, error)
-	DestroyMIG(ctx context.Context, uuid string, profileID int, at gpu.Placement) error
-	CommonEdits(ctx context.Context) (specs.ContainerEdits, error)
-	DeviceEdits(ctx context.Context, device nvml.Device) (specs.ContainerEdits, error)
-	CheckEdits(edits specs.ContainerEdits) error
-}
-
-// Options says where a Ledger lives.
+// Options configures a Ledger.
 type Options struct {
 	// Dir holds the checkpoints and markers, and CDIRoot the specs.
 	Dir, CDIRoot string
@@ -64,21 +61,10 @@ type Options struct {
 	GetClaim func(ctx context.Context, namespace, name string) (*resourceapi.ResourceClaim, error)
 	// InUse reports whether the node still has a process of one of a claim's pods.
 	InUse func(claim types.NamespacedName, reservedFor []types.UID) bool
-	// Events gets Events about claims, and about Node.
+	// Events records Events about claims, and about Node.
 	Events record.EventRecorder
 	Node   *corev1.ObjectReference
-	Clock  clock.PassiveClock
-}
-
-// Conditions are the circumstances under which claims are prepared.
-type Conditions struct {
-	// Hardware is nil while NVML must be left alone.
-	Hardware Hardware
-	// Inventory has the machine with all its MIG instances.
-	Inventory catalog.Inventory
-	Faults    health.Faults
-	// Standby refuses the claims that were never prepared.
-	Standby bool
+	Clock  clock.Clock
 }
 
 // Ledger is the record of a node's prepared claims. It is safe for concurrent
@@ -87,28 +73,49 @@ type Ledger struct {
 	opts        Options
 	fileLock    *flock.Flock
 	checkpoints checkpoints
-	specs       specDir
+
+	// preparers are applied in this order, and undone in the reverse order.
+	preparers []preparer
+	mig       *migPreparer
+	cdi       *cdiPreparer
+
+	claimLocks keyedMutex[types.UID]
+	// gpuLocks is keyed by UUID.
+	gpuLocks keyedMutex[string]
+	// goneSince is when ReleaseOrphans first found each claim gone from the API.
+	goneSince map[types.UID]time.Time
 
 	mutex      sync.Mutex
 	closed     bool
 	conditions Conditions
-	// machine is that of the conditions, with the driver's later MIG changes.
-	machine *gpu.Machine
-	// specSources is what each claim's spec was made of, and specsErr why none
-	// can be written at present.
-	specSources map[types.UID]specSource
-	specsErr    error
-	markers     *markers
-	// claims holds values that are replaced, never changed.
-	claims map[types.UID]*Claim
+	// calls tracks the work that uses the Hardware of the conditions.
+	calls *callGroup
+	// specsErr is why no CDI spec can be written at present.
+	specsErr error
+	claims   map[types.UID]entry
 	// lost lists claims that may be in use but have no checkpoint. Their UID is
-	// empty if only the kubelet told of them.
-	lost      []Ref
-	goneSince map[types.UID]time.Time
+	// empty if they are known only from the kubelet.
+	lost []Ref
 }
 
-// Open reads what earlier processes left. The kubelet has devices for the
-// claims in use, so those without a checkpoint are rebuilt.
+// entry is a claim in the Ledger. The Claim is replaced, never changed. In every
+// phase its devices count against other claims.
+type entry struct {
+	*Claim
+
+	phase phase
+}
+
+type phase int
+
+const (
+	prepared phase = iota
+	preparing
+	unpreparing
+)
+
+// Open reads what earlier processes left. inUse lists the claims for which the
+// kubelet has devices, so that those without a checkpoint are rebuilt.
 func Open(ctx context.Context, opts Options, inUse []Ref) (*Ledger, error) {
 	if err := errors.Join(os.MkdirAll(opts.Dir, 0o700), os.MkdirAll(opts.CDIRoot, 0o755)); err != nil {
 		return nil, err
@@ -117,7 +124,8 @@ func Open(ctx context.Context, opts Options, inUse []Ref) (*Ledger, error) {
 		opts:        opts,
 		fileLock:    flock.New(filepath.Join(opts.Dir, "lock")),
 		checkpoints: checkpoints(filepath.Join(opts.Dir, "claims")),
-		specs:       specDir(opts.CDIRoot),
+		calls:       newCallGroup(),
+		claims:      map[types.UID]entry{},
 	}
 	if locked, err := l.fileLock.TryLock(); err != nil {
 		return nil, err
@@ -130,8 +138,8 @@ func Open(ctx context.Context, opts Options, inUse []Ref) (*Ledger, error) {
 	return l, nil
 }
 
-func (l *Ledger) load(ctx context.Context, inUse []Ref) (err error) {
-	l.claims, err = l.checkpoints.load(func(err error) {
+func (l *Ledger) load(ctx context.Context, inUse []Ref) error {
+	claims, err := l.checkpoints.load(func(err error) {
 		klog.FromContext(ctx).Error(err, "Cannot read a checkpoint")
 		l.opts.Events.Eventf(l.opts.Node, corev1.EventTypeWarning, "CheckpointDamaged",
 			"A claim's checkpoint will be rebuilt from the API and the hardware: %v", err)
@@ -139,110 +147,122 @@ func (l *Ledger) load(ctx context.Context, inUse []Ref) (err error) {
 	if err != nil {
 		return err
 	}
-	if l.markers, err = loadMarkers(filepath.Join(l.opts.Dir, "mig"), l.opts.BootID); err != nil {
+	for _, claim := range claims {
+		l.claims[claim.UID] = entry{claim, prepared}
+	}
+	state, err := loadMIGState(filepath.Join(l.opts.Dir, "mig"), l.opts.BootID)
+	if err != nil {
 		return err
 	}
+	l.mig = &migPreparer{
+		state: state, gpuLocks: &l.gpuLocks, needed: l.neededMarkers, events: l.opts.Events, node: l.opts.Node,
+	}
+	l.cdi = &cdiPreparer{
+		dir: cdispec.Dir(l.opts.CDIRoot), machine: state.machine, written: map[types.UID]writtenSpec{},
+	}
+	l.preparers = []preparer{l.mig, l.cdi}
+	l.cdi.editors = l.preparers
 	return l.findLost(inUse)
 }
 
-// Close waits for the call in progress, and lets another process open the ledger.
+// Close ends the calls in progress, and lets another process open the ledger.
 func (l *Ledger) Close() error {
 	l.mutex.Lock()
-	defer l.mutex.Unlock()
-	l.closed, l.conditions.Hardware = true, nil
+	l.closed = true
+	calls := l.calls
+	l.mutex.Unlock()
+	calls.drain(l.opts.Clock)
 	return l.fileLock.Close()
-}
-
-var errClosed = errors.New("the driver is stopping")
-
-// Observe takes new conditions, and finishes the clean-up that earlier ones did
-// not allow. When it returns, the earlier Hardware is no longer in use.
-func (l *Ledger) Observe(ctx context.Context, conditions Conditions) {
-	l.mutex.Lock()
-	defer l.mutex.Unlock()
-	// Either of two machines that differ may be the older, so read it again.
-	differs := !reflect.DeepEqual(conditions.Inventory.Machine, l.machine)
-	l.conditions, l.machine = conditions, conditions.Inventory.Machine
-	if l.usable() != nil {
-		return
-	}
-	if differs || len(l.leftovers()) > 0 {
-		if err := l.tidy(ctx); err != nil {
-			klog.FromContext(ctx).V(2).Info("Cannot undo MIG changes yet", "err", err)
-		}
-	}
-	l.renewSpecs(ctx)
-}
-
-func (l *Ledger) usable() error {
-	if l.conditions.Hardware == nil || l.machine == nil {
-		return errors.New("the NVIDIA driver is not available; see the node's GPUNode")
-	}
-	return nil
 }
 
 // Snapshot is a read-only view of a Ledger.
 type Snapshot struct {
-	// Inventory is what may be offered.
+	// Inventory is what may be published.
 	Inventory catalog.Inventory
-	// Machine has the driver's own MIG instances too.
+	// Machine includes the driver's own MIG instances.
 	Machine *gpu.Machine
-	Claims  []*Claim
-	// Busy names what keeps the GPUs from another agent.
+	// Claims leaves out those that are being prepared or unprepared, whose devices may not exist.
+	Claims []*Claim
+	// Busy names what must end before the other agent can have the GPUs.
 	Busy []string
-	// SpecsErr is why no container could be given a GPU. The inventory is then
-	// empty.
+	// SpecsErr is why no container could be given a GPU. The inventory is then empty.
 	SpecsErr error
 }
 
-// Snapshot returns the present state.
+// Snapshot returns the present state. It does not wait for any GPU.
 func (l *Ledger) Snapshot() Snapshot {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
-	snapshot := Snapshot{Inventory: l.inventory(), Machine: l.machine, Claims: slices.Collect(maps.Values(l.claims))}
-	if l.specsErr != nil {
-		snapshot.Inventory, snapshot.SpecsErr = catalog.Inventory{}, l.specsErr
+	snapshot := Snapshot{Machine: l.mig.state.machine(), Claims: l.preparedClaimsLocked(), SpecsErr: l.specsErr}
+	if l.specsErr == nil {
+		snapshot.Inventory = l.inventoryLocked()
 	}
-	for _, claim := range snapshot.Claims {
-		snapshot.Busy = append(snapshot.Busy, "claim "+claim.String())
+	for _, e := range l.claims {
+		snapshot.Busy = append(snapshot.Busy, "claim "+e.String())
 	}
 	for _, ref := range l.lost {
 		snapshot.Busy = append(snapshot.Busy, "claim "+ref.String())
 	}
-	for _, key := range l.leftovers() {
-		snapshot.Busy = append(snapshot.Busy, "the removal of MIG changes from "+key.gpu)
+	for _, key := range l.mig.state.unneeded(l.neededMarkersLocked()) {
+		if responsive(snapshot.Machine, key.gpu) {
+			snapshot.Busy = append(snapshot.Busy, "the removal of MIG changes from "+key.gpu)
+		}
 	}
 	slices.Sort(snapshot.Busy)
 	snapshot.Busy = slices.Compact(snapshot.Busy)
 	return snapshot
 }
 
-// inventory leaves out the driver's own instances, which are not fixed devices.
-func (l *Ledger) inventory() catalog.Inventory {
+func (l *Ledger) inventoryLocked() catalog.Inventory {
 	inventory := l.conditions.Inventory
-	if l.machine == nil {
-		return inventory
-	}
-	inventory.Machine = withGPUs(l.machine, func(g *gpu.GPU) {
-		var fixed []gpu.MIGInstance
-		for _, instance := range g.MIG.Instances {
-			if !l.markers.owns(g.UUID, &instance) {
-				fixed = append(fixed, instance)
-			}
-		}
-		g.MIG.Instances = fixed
-	})
+	inventory.Machine = l.mig.state.machineWithoutOwnInstances()
 	return inventory
 }
 
-// holds reports whether containers may be using a claim's devices. None of an
-// earlier boot is.
-func (l *Ledger) holds(claim *Claim) bool {
+func (l *Ledger) preparedClaimsLocked() (claims []*Claim) {
+	for _, e := range l.claims {
+		if e.phase == prepared {
+			claims = append(claims, e.Claim)
+		}
+	}
+	return claims
+}
+
+// lookUp returns nil for an unknown claim.
+func (l *Ledger) lookUp(uid types.UID) *Claim {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	return l.claims[uid].Claim
+}
+
+func (l *Ledger) neededMarkers() markerFilter {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	return l.neededMarkersLocked()
+}
+
+// neededMarkersLocked selects the MIG changes that must not be undone.
+func (l *Ledger) neededMarkersLocked() markerFilter {
+	if len(l.lost) > 0 {
+		return func(marker) bool { return true } // Any of them may be a lost claim's.
+	}
+	needed := sets.New[marker]()
+	for _, e := range l.claims {
+		if l.ofThisBoot(e.Claim) && e.phase != unpreparing {
+			needed.Insert(e.markers()...)
+		}
+	}
+	return needed.Has
+}
+
+// ofThisBoot reports whether containers may be using a claim's devices. No
+// container outlives a reboot.
+func (l *Ledger) ofThisBoot(claim *Claim) bool {
 	return claim != nil && claim.BootID == l.opts.BootID
 }
 
-// step logs that something durable has changed. The crash test kills the
-// process at each of these lines in turn.
+// step logs that something durable has changed. The crash tests kill the process
+// at each of these lines in turn, and select them by this file's name.
 func step(ctx context.Context, what string, keysAndValues ...any) {
 	klog.FromContext(ctx).V(4).Info(what, keysAndValues...)
 }

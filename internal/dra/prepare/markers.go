@@ -7,11 +7,12 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// marker is the driver's intent to make a MIG instance or, with no placement,
-// to put a GPU into MIG mode. What has no marker is never undone.
+// A marker records that the driver makes a MIG instance or, with no placement, puts
+// a GPU into MIG mode. It is written first, and a change without one is never undone.
 type marker struct {
 	gpu       string
 	profileID int
@@ -20,19 +21,35 @@ type marker struct {
 
 func (m marker) isMode() bool { return m.placement == gpu.Placement{} }
 
-// fileName says everything, so that damage to the content loses nothing.
+// markerFilter selects markers.
+type markerFilter func(marker) bool
+
+func (g *Grant) marker() marker { return marker{g.GPU, g.ProfileID, g.placement()} }
+
+// markers lists the MIG changes that a claim needs.
+func (c *Claim) markers() (needed []marker) {
+	for i := range c.Grants {
+		if grant := &c.Grants[i]; grant.Kind == catalog.OnDemandMIG && !grant.Admin {
+			needed = append(needed, grant.marker(), marker{gpu: grant.GPU})
+		}
+	}
+	return needed
+}
+
+// fileName has all of the marker, so that damage to the file's content loses nothing.
 func (m marker) fileName() string {
 	return fmt.Sprintf("v1_%s_%d_%d_%d", m.gpu, m.profileID, m.placement.Start, m.placement.Size)
 }
 
 func parseMarker(fileName string) (marker, bool) {
 	var m marker
-	_, err := fmt.Sscanf(strings.ReplaceAll(fileName, "_", " "), "v1 %s %d %d %d", &m.gpu, &m.profileID, &m.placement.Start, &m.placement.Size)
+	_, err := fmt.Sscanf(strings.ReplaceAll(fileName, "_", " "), "v1 %s %d %d %d",
+		&m.gpu, &m.profileID, &m.placement.Start, &m.placement.Size)
 	return m, err == nil && m.fileName() == fileName
 }
 
-// markers has a file for each marker, apart from the checkpoints. Instances do
-// not outlive a boot, so each boot has its own directory and nothing is synced.
+// markers stores each marker as a file, so that it survives a lost checkpoint. MIG instances
+// do not outlive a boot, so each boot has its own directory and nothing is synced.
 type markers struct {
 	dir string
 	// uuids has each marker, with the UUID of its instance once that is known.

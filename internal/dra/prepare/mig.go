@@ -4,132 +4,148 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/tools/record"
+	"tags.cncf.io/container-device-interface/specs-go"
 
 	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/pkg/gpu"
+	"github.com/gpupack/gpupack/pkg/nvml"
 )
 
 var errPlaceTaken = errors.New("a MIG instance that the driver did not make has taken its place")
 
-func (g *Grant) marker() marker { return marker{g.GPU, g.ProfileID, g.placement()} }
+// migPreparer gives each GPU the MIG mode and the instances that its claims need.
+// A method whose name ends in Locked needs the lock of the GPU that it is given.
+type migPreparer struct {
+	state    *migState
+	gpuLocks *keyedMutex[string]
+	// needed selects the markers that claims need at present.
+	needed func() markerFilter
 
-// refreshAll reads every GPU's MIG state again.
-func (l *Ledger) refreshAll(ctx context.Context) error {
-	now, err := l.conditions.Hardware.Discover(ctx)
-	if err != nil {
-		return err
+	events record.EventRecorder
+	node   *corev1.ObjectReference
+}
+
+func (p *migPreparer) withGPULock(ctx context.Context, uuid string, work func() error) error {
+	if err := p.gpuLocks.lock(ctx, uuid); err != nil {
+		return fmt.Errorf("wait for an earlier MIG change of %s: %w", uuid, err)
 	}
-	l.machine = withGPUs(l.machine, func(g *gpu.GPU) {
-		if current, ok := now.Find(g.UUID); ok && !current.Lost && !current.Stale {
-			g.MIG, g.Lost, g.Stale = current.MIG, false, false
-		} else {
-			g.Lost = true
+	defer p.gpuLocks.unlock(uuid)
+	return work()
+}
+
+func (p *migPreparer) apply(ctx context.Context, c *call, claim *Claim) error {
+	for i := range claim.Grants {
+		grant := &claim.Grants[i]
+		if grant.Admin || grant.Kind == catalog.FixedMIG {
+			continue
 		}
-	})
+		err := p.withGPULock(ctx, grant.GPU, func() error {
+			if grant.Kind == catalog.OnDemandMIG {
+				return p.createInstanceLocked(ctx, c.Hardware, grant)
+			}
+			return p.makeWholeLocked(ctx, c, grant.GPU)
+		})
+		if err != nil {
+			return fmt.Errorf("device %s: %w", grant.Device, err)
+		}
+	}
 	return nil
 }
 
-// refresh reads one GPU's MIG state again.
-func (l *Ledger) refresh(ctx context.Context, uuid string) error {
-	mig, err := l.conditions.Hardware.ReadMIG(ctx, uuid)
-	if err != nil {
-		return err
+func (p *migPreparer) edits(ctx context.Context, c *call, grant *Grant) (specs.ContainerEdits, error) {
+	if grant.Kind == catalog.WholeGPU {
+		return specs.ContainerEdits{}, nil
 	}
-	l.machine = withGPUs(l.machine, func(g *gpu.GPU) {
-		if g.UUID == uuid {
-			g.MIG, g.Lost, g.Stale = mig, false, false
-		}
-	})
-	return nil
+	parent, present := findGPU(p.state.machine(), grant.GPU)
+	if !present {
+		return specs.ContainerEdits{}, errGPUMissing
+	}
+	instance, exists := grant.Instance(&parent)
+	if !exists {
+		return specs.ContainerEdits{}, errors.New("the MIG instance does not exist")
+	}
+	return c.Hardware.DeviceEdits(ctx, nvml.Device{GPU: parent, MIG: &instance})
 }
 
-// withGPUs changes the GPUs of a copy, since snapshots share the machine.
-func withGPUs(machine *gpu.Machine, change func(*gpu.GPU)) *gpu.Machine {
-	changed := *machine
-	changed.GPUs = slices.Clone(machine.GPUs)
-	for i := range changed.GPUs {
-		change(&changed.GPUs[i])
-	}
-	return &changed
-}
-
-// reachable returns a GPU that answers.
-func (l *Ledger) reachable(uuid string) (*gpu.GPU, bool) {
-	if l.machine == nil {
-		return nil, false
-	}
-	g, ok := l.machine.Find(uuid)
-	return &g, ok && !g.Lost && !g.Stale
-}
-
-// configure brings a GPU into the state that a grant needs.
-func (l *Ledger) configure(ctx context.Context, grant *Grant) error {
-	if grant.Kind == catalog.OnDemandMIG {
-		return l.makeInstance(ctx, grant)
-	}
-	parent, _ := l.machine.Find(grant.GPU)
-	if grant.Kind == catalog.FixedMIG || !parent.MIG.Enabled {
+// makeWholeLocked takes a GPU that has no instances out of MIG mode.
+func (p *migPreparer) makeWholeLocked(ctx context.Context, c *call, uuid string) error {
+	parent, _ := findGPU(p.state.machine(), uuid)
+	switch {
+	case !parent.MIG.Enabled:
 		return nil
-	}
-	if len(parent.MIG.Instances) > 0 || !l.conditions.Inventory.OnDemand {
+	case len(parent.MIG.Instances) > 0 || !c.Inventory.OnDemand:
 		return errors.New("the GPU has been put into MIG mode")
 	}
-	return l.setMode(ctx, grant.GPU, false)
+	return p.setModeLocked(ctx, c.Hardware, uuid, false)
 }
 
-func (l *Ledger) setMode(ctx context.Context, uuid string, enabled bool) error {
-	if err := l.conditions.Hardware.SetMIGMode(ctx, uuid, enabled); err != nil {
+func (p *migPreparer) createInstanceLocked(ctx context.Context, hardware Hardware, grant *Grant) error {
+	// The GPU is read first, so that no marker is written for someone else's instance.
+	mig, err := p.readLocked(ctx, hardware, grant.GPU)
+	if err != nil {
 		return err
 	}
-	step(ctx, "Changed MIG mode", "gpu", uuid, "enabled", enabled)
-	return l.refresh(ctx, uuid)
-}
-
-func (l *Ledger) mark(ctx context.Context, key marker, uuid string) error {
-	if err := l.markers.write(key, uuid); err != nil {
-		return err
-	}
-	step(ctx, "Wrote MIG marker", "marker", key.fileName())
-	return nil
-}
-
-func (l *Ledger) makeInstance(ctx context.Context, grant *Grant) error {
-	// A marker must never come to stand for an instance that was already there.
-	if err := l.refresh(ctx, grant.GPU); err != nil {
-		return err
-	}
-	parent, ok := l.reachable(grant.GPU)
-	if !ok {
-		return errors.New("the GPU does not answer")
-	}
-	if instance, exists := grant.Instance(parent); exists {
-		if !l.markers.owns(grant.GPU, &instance) {
+	// The reading has dropped the marker if the instance that it named is gone.
+	key := grant.marker()
+	marked := p.state.anyMarker(func(other marker) bool { return other == key })
+	if instance, exists := grant.Instance(&gpu.GPU{MIG: mig}); exists {
+		if !marked {
 			return errPlaceTaken
 		}
-		return l.mark(ctx, grant.marker(), instance.UUID)
+		return p.markLocked(ctx, key, instance.UUID)
 	}
 
-	if !parent.MIG.Enabled {
-		if err := l.mark(ctx, marker{gpu: grant.GPU}, ""); err != nil {
+	if !mig.Enabled {
+		if err := p.markLocked(ctx, marker{gpu: grant.GPU}, ""); err != nil {
 			return err
 		}
-		if err := l.setMode(ctx, grant.GPU, true); err != nil {
+		if err := p.setModeLocked(ctx, hardware, grant.GPU, true); err != nil {
 			return err
 		}
-	} else if _, begun := l.markers.uuids[grant.marker()]; !begun {
-		// Someone's GPU instance with no compute instance is not listed, and CreateMIG would adopt it.
-		if taken, err := l.conditions.Hardware.HasMIG(ctx, grant.GPU, grant.ProfileID, grant.placement()); taken || err != nil {
+	} else if !marked {
+		// A reading omits a GPU instance that has no compute instance, and CreateMIG would adopt that.
+		if taken, err := hardware.HasMIG(ctx, grant.GPU, grant.ProfileID, grant.placement()); taken || err != nil {
 			return cmp.Or(err, errPlaceTaken)
 		}
 	}
-	if err := l.mark(ctx, grant.marker(), ""); err != nil {
+	if err := p.markLocked(ctx, key, ""); err != nil {
 		return err
 	}
-	instance, err := l.conditions.Hardware.CreateMIG(ctx, grant.GPU, grant.ProfileID, grant.placement())
+	instance, err := hardware.CreateMIG(ctx, grant.GPU, grant.ProfileID, grant.placement())
 	if err != nil {
 		return err
 	}
 	step(ctx, "Created MIG instance", "uuid", instance.UUID)
-	return errors.Join(l.mark(ctx, grant.marker(), instance.UUID), l.refresh(ctx, grant.GPU))
+	markErr := p.markLocked(ctx, key, instance.UUID)
+	_, err = p.readLocked(ctx, hardware, grant.GPU)
+	return errors.Join(markErr, err)
+}
+
+func (p *migPreparer) readLocked(ctx context.Context, hardware Hardware, uuid string) (gpu.MIG, error) {
+	mig, err := hardware.ReadMIG(ctx, uuid)
+	if err != nil {
+		return gpu.MIG{}, err
+	}
+	return mig, p.state.record(uuid, mig)
+}
+
+func (p *migPreparer) setModeLocked(ctx context.Context, hardware Hardware, uuid string, enabled bool) error {
+	if err := hardware.SetMIGMode(ctx, uuid, enabled); err != nil {
+		return err
+	}
+	step(ctx, "Changed MIG mode", "gpu", uuid, "enabled", enabled)
+	_, err := p.readLocked(ctx, hardware, uuid)
+	return err
+}
+
+func (p *migPreparer) markLocked(ctx context.Context, key marker, instanceUUID string) error {
+	if err := p.state.mark(key, instanceUUID); err != nil {
+		return err
+	}
+	step(ctx, "Wrote MIG marker", "marker", key.fileName())
+	return nil
 }

@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/pkg/gpu"
@@ -25,7 +26,7 @@ func TestInstancesComeAndGoAlone(t *testing.T) {
 	n.unprepare(middle)
 	// The agent may have read the machine just before.
 	n.conditions.Inventory.Machine = stale
-	n.Observe(t.Context(), n.conditions)
+	n.observeAndWait()
 	if diff := cmp.Diff(offered, n.Snapshot().Inventory.Slices(nil, catalog.Features{Counters: true})); diff != "" {
 		t.Errorf("the driver's own instances changed the slices (-before +after):\n%s", diff)
 	}
@@ -77,8 +78,8 @@ func TestFixedInstancesAreNeverDestroyed(t *testing.T) {
 	})
 	t.Run("one made while the claim is being prepared", func(t *testing.T) {
 		n := newNode(t, twoH100s)
-		n.conditions.Hardware = afterDiscover{n.hardware, func() { n.writeMachine(withFixed + "bootID: boot-1\n") }}
-		n.Observe(t.Context(), n.conditions)
+		n.conditions.Hardware = &afterRead{n.hardware, func(string) { n.writeMachine(withFixed + "bootID: boot-1\n") }}
+		n.observeAndWait()
 		n.wantRefusal(claimFor("a", mig1g), "did not make")
 		n.wantNothingLeft("0:mig", "0:1g.10gb@6")
 	})
@@ -94,7 +95,7 @@ func TestFixedInstancesAreNeverDestroyed(t *testing.T) {
 	t.Run("one that has no compute instance", func(t *testing.T) {
 		n := newNode(t, withFixed)
 		n.conditions.Hardware = noComputeInstances{n.hardware}
-		n.observe()
+		n.observeAndWait()
 		n.wantRefusal(claimFor("a", mig1g), "did not make")
 		n.wantNothingLeft("0:mig", "0:1g.10gb@6")
 	})
@@ -113,42 +114,36 @@ func TestFixedInstancesAreNeverDestroyed(t *testing.T) {
 // noComputeInstances lists no MIG device, as NVML does after `nvidia-smi mig -cgi`.
 type noComputeInstances struct{ Hardware }
 
-func (h noComputeInstances) Discover(ctx context.Context) (*gpu.Machine, error) {
-	machine, err := h.Hardware.Discover(ctx)
-	if err == nil {
-		machine.GPUs[0].MIG.Instances = nil
-	}
-	return machine, err
-}
-
 func (h noComputeInstances) ReadMIG(ctx context.Context, uuid string) (gpu.MIG, error) {
 	mig, err := h.Hardware.ReadMIG(ctx, uuid)
 	mig.Instances = nil
 	return mig, err
 }
 
-// afterDiscover calls a function after each read of the whole machine.
-type afterDiscover struct {
+// afterRead calls a function after each read of a GPU's MIG state.
+type afterRead struct {
 	Hardware
 
-	then func()
+	then func(uuid string)
 }
 
-func (h afterDiscover) Discover(ctx context.Context) (*gpu.Machine, error) {
-	defer h.then()
-	return h.Hardware.Discover(ctx)
+func (h *afterRead) ReadMIG(ctx context.Context, uuid string) (gpu.MIG, error) {
+	defer h.then(uuid)
+	return h.Hardware.ReadMIG(ctx, uuid)
 }
 
-// Each such read waits for the slowest GPU, whichever the claim is for.
-func TestPrepareReadsTheWholeMachineOnce(t *testing.T) {
+// A read of any other GPU would wait for it if it were slow.
+func TestOnlyTheClaimsGPUsAreRead(t *testing.T) {
 	n := newNode(t, twoH100s)
-	reads := 0
-	n.conditions.Hardware = afterDiscover{n.hardware, func() { reads++ }}
+	n.prepare(claimFor("other", gpu1MIG1g))
+	read := sets.New[string]()
+	n.conditions.Hardware = &afterRead{n.hardware, func(uuid string) { read.Insert(uuid) }}
 	n.observe()
-	reads = 0
-	n.prepare(claimFor("a", mig1g, mig3g))
-	if reads != 1 {
-		t.Errorf("the machine was read %d times", reads)
+	claim := claimFor("a", mig1g, mig3g)
+	n.prepare(claim)
+	n.unprepare(claim)
+	if want := n.Snapshot().Machine.GPUs[0].UUID; !read.Equal(sets.New(want)) {
+		t.Errorf("read %v, want only %s", sets.List(read), want)
 	}
 }
 
@@ -168,7 +163,7 @@ func TestInstanceInUseIsRemovedLaterAndNotReused(t *testing.T) {
 	n.changeMachine(twoH100s + "gpus: [{index: 0, busy: true}]\n")
 	n.unprepare(first)
 	n.wantEvent("MIGCleanupDelayed")
-	n.wantRefusal(second, "still in the way")
+	n.wantRefusal(second, "could not be destroyed")
 	if len(n.Snapshot().Busy) == 0 || !n.offers("gpu-0") {
 		t.Error("the instance must delay a handover, and must not look fixed")
 	}

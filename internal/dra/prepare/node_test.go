@@ -49,7 +49,7 @@ type testNode struct {
 	hardware   *nvml.Client
 	conditions Conditions
 	events     *record.FakeRecorder
-	clock      *clocktesting.FakePassiveClock
+	clock      *clocktesting.FakeClock
 	// api has the claims by name. Reading it fails with apiErr.
 	api    map[string]*resourceapi.ResourceClaim
 	apiErr error
@@ -71,7 +71,7 @@ func nodeIn(t *testing.T, dir string) *testNode {
 		t: t, dir: dir,
 		conditions: Conditions{Inventory: catalog.Inventory{OnDemand: true}},
 		events:     record.NewFakeRecorder(1000),
-		clock:      clocktesting.NewFakePassiveClock(time.Now()),
+		clock:      clocktesting.NewFakeClock(time.Now()),
 		api:        map[string]*resourceapi.ResourceClaim{},
 		running:    map[string]bool{},
 	}
@@ -112,7 +112,8 @@ func (n *testNode) start(inUse ...Ref) {
 	n.Ledger, err = Open(n.t.Context(), Options{
 		Dir: n.path("state"), CDIRoot: n.path("cdi"), Pool: nodeName, BootID: bootID,
 		InUse:    func(claim types.NamespacedName, _ []types.UID) bool { return n.running[claim.Name] },
-		GetClaim: n.getClaim, Events: n.events, Node: &corev1.ObjectReference{Kind: "Node", Name: nodeName}, Clock: n.clock,
+		GetClaim: n.getClaim, Events: n.events,
+		Node: &corev1.ObjectReference{Kind: "Node", Name: nodeName}, Clock: n.clock,
 	}, inUse)
 	n.must(err)
 	n.conditions.Hardware = n.hardware
@@ -127,7 +128,7 @@ func (n *testNode) stop() {
 	}
 }
 
-// reboot takes the instances and the CDI specs.
+// reboot loses the MIG instances and the CDI specs, as a real one does.
 func (n *testNode) reboot() {
 	n.t.Helper()
 	n.stop()
@@ -143,7 +144,13 @@ func (n *testNode) observe() {
 	machine, err := n.hardware.Discover(n.t.Context())
 	n.must(err)
 	n.conditions.Inventory.Machine = machine
+	n.observeAndWait()
+}
+
+// observeAndWait waits for the work that Observe starts in the background.
+func (n *testNode) observeAndWait() {
 	n.Observe(n.t.Context(), n.conditions)
+	n.calls.running.Wait()
 }
 
 func (n *testNode) getClaim(_ context.Context, _, name string) (*resourceapi.ResourceClaim, error) {
@@ -156,16 +163,22 @@ func (n *testNode) getClaim(_ context.Context, _, name string) (*resourceapi.Res
 // claimFor returns a claim that is allocated the given devices. "gpu-0=30Gi" is
 // a share, and "gpu-0!" has admin access.
 func claimFor(name string, devices ...string) *resourceapi.ResourceClaim {
-	claim := &resourceapi.ResourceClaim{ObjectMeta: metav1.ObjectMeta{Namespace: "team", Name: name, UID: types.UID("uid-" + name)}}
+	claim := &resourceapi.ResourceClaim{
+		ObjectMeta: metav1.ObjectMeta{Namespace: "team", Name: name, UID: types.UID("uid-" + name)},
+	}
 	claim.Status.Allocation = &resourceapi.AllocationResult{}
 	for i, device := range devices {
-		r := resourceapi.DeviceRequestAllocationResult{Request: fmt.Sprint("request", i), Driver: schema.DriverName, Pool: nodeName}
+		r := resourceapi.DeviceRequestAllocationResult{
+			Request: fmt.Sprint("request", i), Driver: schema.DriverName, Pool: nodeName,
+		}
 		device, admin := strings.CutSuffix(device, "!")
 		device, amount, shared := strings.Cut(device, "=")
 		r.Device, r.AdminAccess = device, &admin
 		if shared {
 			r.ShareID = new(types.UID(fmt.Sprint(name, i)))
-			r.ConsumedCapacity = map[resourceapi.QualifiedName]resource.Quantity{schema.CapacityMemory: resource.MustParse(amount)}
+			r.ConsumedCapacity = map[resourceapi.QualifiedName]resource.Quantity{
+				schema.CapacityMemory: resource.MustParse(amount),
+			}
 		}
 		claim.Status.Allocation.Devices.Results = append(claim.Status.Allocation.Devices.Results, r)
 	}

@@ -1,10 +1,12 @@
 package prepare
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
@@ -15,21 +17,22 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
+// undoTimeout bounds how long a slow GPU keeps a pod from ending. It is well within
+// the 45 seconds that the kubelet gives a call.
+const undoTimeout = 10 * time.Second
+
 // Prepare makes a claim's devices ready, and returns their CDI names. It can be
 // repeated, and a claim that it refuses holds nothing.
 func (l *Ledger) Prepare(ctx context.Context, allocated *resourceapi.ResourceClaim) ([]kubeletplugin.Device, error) {
 	logger := klog.FromContext(ctx).WithValues("claim", klog.KObj(allocated))
 	ctx = klog.NewContext(ctx, logger)
-	rebuildErr := l.Rebuild(ctx)
-
-	l.mutex.Lock()
-	defer l.mutex.Unlock()
-	if l.closed {
-		return nil, errClosed
-	}
-	claim, err := (*Claim)(nil), rebuildErr
+	var claim *Claim
+	err := l.Rebuild(ctx)
 	if err == nil {
-		claim, err = l.prepare(ctx, allocated)
+		err = l.withClaimLock(ctx, allocated.UID, func(ctx context.Context, c *call) (err error) {
+			claim, err = l.prepare(ctx, c, allocated)
+			return err
+		})
 	}
 	if err != nil {
 		logger.Error(err, "Cannot prepare claim")
@@ -40,74 +43,77 @@ func (l *Ledger) Prepare(ctx context.Context, allocated *resourceapi.ResourceCla
 	return l.devicesOf(claim), nil
 }
 
-func (l *Ledger) prepare(ctx context.Context, allocated *resourceapi.ResourceClaim) (*Claim, error) {
-	earlier := l.claims[allocated.UID]
-	if l.conditions.Standby && earlier == nil {
-		return nil, errors.New("the DRA driver no longer serves this node and prepares no new claims; delete the pod to have it scheduled again")
+// withClaimLock runs a call that has a claim to itself.
+func (l *Ledger) withClaimLock(ctx context.Context, uid types.UID, work func(context.Context, *call) error) error {
+	if err := l.claimLocks.lock(ctx, uid); err != nil {
+		return fmt.Errorf("wait for an earlier call for the claim: %w", err)
 	}
-	if err := l.usable(); err != nil {
-		return nil, err
+	defer l.claimLocks.unlock(uid)
+	ctx, c, end, err := l.beginCall(ctx)
+	if err != nil {
+		return err
 	}
-	if l.holds(earlier) {
-		if slices.EqualFunc(earlier.Grants, ourResults(allocated), sameAllocation) {
-			if err := l.checkHealth(earlier, allocated); err != nil {
-				return nil, err
-			}
-			return earlier, l.realize(ctx, earlier)
-		}
-		// A forced deletion let the claim be allocated anew. The kubelet knows
-		// it only once, so no Unprepare will come for the old devices.
-		if err := l.checkUnused(earlier.Ref); err != nil {
-			return nil, err
-		}
-		if err := l.release(ctx, earlier.UID); err != nil {
-			return nil, err
-		}
-	}
-	return l.prepareNew(ctx, allocated)
+	defer end()
+	return work(ctx, c)
 }
 
-func (l *Ledger) prepareNew(ctx context.Context, allocated *resourceapi.ResourceClaim) (*Claim, error) {
-	var tidyErr error
-	if l.conditions.Inventory.OnDemand || len(l.markers.uuids) > 0 {
-		tidyErr = l.tidy(ctx) // It matters only if something is left in the way.
+func (l *Ledger) prepare(ctx context.Context, c *call, allocated *resourceapi.ResourceClaim) (*Claim, error) {
+	earlier := l.lookUp(allocated.UID)
+	switch {
+	case c.Standby && earlier == nil:
+		return nil, errStandby
+	case !c.hasHardware():
+		return nil, errNoHardware
+	case !l.ofThisBoot(earlier):
+	case slices.EqualFunc(earlier.Grants, ourResults(allocated), sameAllocation):
+		if err := checkHealth(earlier, allocated, c.Faults); err != nil {
+			return nil, err
+		}
+		return earlier, l.apply(ctx, c, earlier)
+	default:
+		// After a forced deletion the claim was allocated again. The kubelet has one
+		// entry for it, so it will send no Unprepare for the old devices.
+		if err := l.releaseIfUnused(ctx, c, earlier.Ref); err != nil {
+			return nil, err
+		}
 	}
-	claim, err := l.plan(allocated)
-	if err != nil {
+	return l.prepareNew(ctx, c, allocated)
+}
+
+func (l *Ledger) prepareNew(ctx context.Context, c *call, allocated *resourceapi.ResourceClaim) (*Claim, error) {
+	// This error matters only if it leaves an earlier claim's MIG instance in the way.
+	reconcileErr := l.mig.reconcileAllocated(ctx, c, ourResults(allocated))
+	if ctx.Err() != nil {
+		return nil, errors.Join(ctx.Err(), reconcileErr)
+	}
+	claim, err := l.reserve(allocated)
+	if errors.Is(err, errInstanceRemains) {
+		return nil, errors.Join(err, reconcileErr)
+	} else if err != nil {
 		return nil, err
-	}
-	if err := l.checkHealth(claim, allocated); err != nil {
-		return nil, err
-	}
-	if err := l.checkConflicts(claim); err != nil {
-		return nil, err
-	}
-	if err := l.checkLeftovers(claim); err != nil {
-		return nil, errors.Join(err, tidyErr)
 	}
 
-	l.claims[claim.UID] = claim
 	if err = l.checkpoints.save(claim); err == nil {
 		step(ctx, "Wrote checkpoint")
-		err = l.realize(ctx, claim)
+		err = l.apply(ctx, c, claim)
 	}
 	if err != nil {
-		// The kubelet may have given up waiting, but the undoing must go on.
-		return nil, errors.Join(err, l.release(context.WithoutCancel(ctx), claim.UID))
+		// The kubelet may have stopped waiting, but the claim must still be undone.
+		ctx, cancel := c.group.bind(context.WithoutCancel(ctx))
+		defer cancel()
+		return nil, errors.Join(err, l.release(ctx, c, claim))
 	}
+	l.setPhase(claim.UID, prepared)
 	return claim, nil
 }
 
-// realize does what a checkpoint promises, as far as that is still to do.
-func (l *Ledger) realize(ctx context.Context, claim *Claim) error {
-	for i := range claim.Grants {
-		if grant := &claim.Grants[i]; !grant.Admin {
-			if err := l.configure(ctx, grant); err != nil {
-				return fmt.Errorf("device %s: %w", grant.Device, err)
-			}
+func (l *Ledger) apply(ctx context.Context, c *call, claim *Claim) error {
+	for _, p := range l.preparers {
+		if err := p.apply(ctx, c, claim); err != nil {
+			return err
 		}
 	}
-	return l.writeSpec(ctx, claim)
+	return nil
 }
 
 func (l *Ledger) devicesOf(claim *Claim) []kubeletplugin.Device {
@@ -126,48 +132,71 @@ func (l *Ledger) devicesOf(claim *Claim) []kubeletplugin.Device {
 	return devices
 }
 
-// Unprepare undoes Prepare, and succeeds for an unknown claim. It needs neither
-// the API server nor the hardware, and refuses only with [ErrInUse].
+// Unprepare undoes Prepare, and succeeds for an unknown claim. It needs neither the
+// API server nor the hardware. It returns [ErrInUse] while a pod of the claim runs.
 func (l *Ledger) Unprepare(ctx context.Context, ref Ref) error {
-	logger := klog.FromContext(ctx).WithValues("claim", klog.KRef(ref.Namespace, ref.Name))
-	ctx = klog.NewContext(ctx, logger)
-	l.mutex.Lock()
-	defer l.mutex.Unlock()
-	if l.closed {
-		return errClosed
-	}
-	if l.claims[ref.UID] == nil && !slices.ContainsFunc(l.lost, ref.matches) {
-		return nil
-	}
-	if err := l.checkUnused(ref); err != nil {
+	ctx = klog.NewContext(ctx, klog.FromContext(ctx).WithValues("claim", klog.KRef(ref.Namespace, ref.Name)))
+	return l.withClaimLock(ctx, ref.UID, func(ctx context.Context, c *call) error {
+		return l.releaseIfUnused(ctx, c, ref)
+	})
+}
+
+func (l *Ledger) releaseIfUnused(ctx context.Context, c *call, ref Ref) error {
+	claim, err := l.claimToRelease(ref)
+	if claim == nil {
 		return err
 	}
-	l.forgetLost(ref)
-	if err := l.release(ctx, ref.UID); err != nil {
+	if err := l.release(ctx, c, claim); err != nil {
 		return err
 	}
-	logger.V(2).Info("Unprepared claim")
+	klog.FromContext(ctx).V(2).Info("Unprepared claim")
 	return nil
 }
 
-func (l *Ledger) release(ctx context.Context, uid types.UID) error {
-	if err := l.specs.remove(uid); err != nil {
-		return err
+// claimToRelease returns nil for a claim that is unknown or in use. For one whose
+// checkpoint is lost, it returns a Claim without grants.
+func (l *Ledger) claimToRelease(ref Ref) (*Claim, error) {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	e, known := l.claims[ref.UID]
+	if !known && !slices.ContainsFunc(l.lost, ref.matches) {
+		return nil, nil
 	}
-	step(ctx, "Removed CDI spec")
-	if err := l.checkpoints.remove(uid); err != nil {
+	if err := l.checkUnusedLocked(ref); err != nil {
+		return nil, err
+	}
+	l.forgetLostLocked(ref)
+	return cmp.Or(e.Claim, &Claim{Ref: ref}), nil
+}
+
+// release undoes a claim's preparers and removes its checkpoint.
+func (l *Ledger) release(ctx context.Context, c *call, claim *Claim) error {
+	l.setPhase(claim.UID, unpreparing)
+	defer l.setPhase(claim.UID, prepared) // A claim that cannot be released keeps its devices.
+	ctx, cancel := context.WithTimeout(ctx, undoTimeout)
+	defer cancel()
+	for _, p := range slices.Backward(l.preparers) {
+		if err := p.undo(ctx, c, claim); err != nil {
+			return err
+		}
+	}
+	if err := l.checkpoints.remove(claim.UID); err != nil {
 		return err
 	}
 	step(ctx, "Removed checkpoint")
-	delete(l.claims, uid)
-
-	if l.usable() == nil && len(l.leftovers()) > 0 {
-		if err := l.tidy(ctx); err != nil {
-			klog.FromContext(ctx).Error(err, "Cannot undo MIG changes")
-			l.opts.Events.Eventf(l.opts.Node, corev1.EventTypeWarning, "MIGCleanupDelayed", "The driver will keep trying: %v", err)
-		}
-	}
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	delete(l.claims, claim.UID)
 	return nil
+}
+
+// setPhase does nothing for a claim that is not in the ledger.
+func (l *Ledger) setPhase(uid types.UID, phase phase) {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	if e, known := l.claims[uid]; known {
+		l.claims[uid] = entry{e.Claim, phase}
+	}
 }
 
 func refOf(claim *resourceapi.ResourceClaim) Ref {

@@ -20,7 +20,8 @@ import (
 )
 
 func TestShareIsToldItsMemory(t *testing.T) {
-	n := newNode(t, "model: big\ncount: 2\nmodels: [{name: big, product: Big, memoryMiB: 92160}]\ngpus: [{index: 1, minor: 7}]\n")
+	n := newNode(t, "model: big\ncount: 2\nmodels: [{name: big, product: Big, memoryMiB: 92160}]\n"+
+		"gpus: [{index: 1, minor: 7}]\n")
 	claim := claimFor("a", "gpu-7=30Gi")
 	got := n.prepare(claim)
 	want := []string{
@@ -44,6 +45,7 @@ func TestShareIsToldItsMemory(t *testing.T) {
 func TestLastGuard(t *testing.T) {
 	const machine = "model: H100-80GB\ncount: 2\ngpus: [{index: 1, mig: [1c.3g.40gb@4, 1c.3g.40gb@4]}]\n"
 	const fixed0, fixed1 = "gpu-1-mig-1c3g40gb-9-4-ci0", "gpu-1-mig-1c3g40gb-9-4-ci1"
+	const media0, media1 = "gpu-0-mig-1g10gb-me-20-0", "gpu-0-mig-1g10gb-me-20-1"
 	tests := map[string]struct {
 		first, second string
 		// want is part of the refusal, or empty if there is none.
@@ -53,7 +55,7 @@ func TestLastGuard(t *testing.T) {
 		"a share of an exclusive GPU":        {"gpu-0", "gpu-0=1Mi", "exclusive"},
 		"all of a shared GPU":                {"gpu-0=1Mi", "gpu-0", "exclusive"},
 		"shares that fill the GPU":           {"gpu-0=81000Mi", "gpu-0=559Mi", ""},
-		"shares 1Mi past capacity":           {"gpu-0=81000Mi", "gpu-0=560Mi", "a share of 560Mi is more than the 559Mi"},
+		"shares 1Mi past capacity":           {"gpu-0=81000Mi", "gpu-0=560Mi", "560Mi is more than the 559Mi"},
 		"two shares of one claim":            {fixed0, "gpu-0=40Gi gpu-0=40Gi", "a share of 40Gi"},
 		"a share past 64 bits":               {"gpu-0=1Mi", "gpu-0=1e30", "more than"},
 		"a share of nothing":                 {"gpu-0=1Mi", "gpu-0=0", "capacity.requests.memory"},
@@ -61,7 +63,7 @@ func TestLastGuard(t *testing.T) {
 		"a share of a sliced GPU":            {mig1g, "gpu-0=1Gi", "overlaps " + mig1g},
 		"one slice twice":                    {mig1g, mig1g, "exclusive"},
 		"overlapping slices":                 {mig1g, "gpu-0-mig-3g40gb-9-4", "overlaps " + mig1g},
-		"a second media engine":              {"gpu-0-mig-1g10gb-me-20-0", "gpu-0-mig-1g10gb-me-20-1", "create MIG profile 20"},
+		"a second media engine":              {media0, media1, "create MIG profile 20"},
 		"one fixed device twice":             {fixed0, fixed0, "exclusive"},
 		"two parts of one GPU instance":      {fixed0, fixed1, ""},
 		"admin access to a held GPU":         {"gpu-0", "gpu-0!", ""},
@@ -124,11 +126,13 @@ func TestOnlyOfferedDevicesArePrepared(t *testing.T) {
 	}
 }
 
-func TestSickDeviceIsRefusedUnlessTolerated(t *testing.T) {
+func TestUnhealthyDeviceIsRefusedUnlessTolerated(t *testing.T) {
 	n := newNode(t, twoH100s)
 	gpus := n.Snapshot().Machine.GPUs
 	n.conditions.Faults = health.Faults{
-		gpus[0].UUID: {{Reason: v1alpha1.FaultXID, XID: 94, Message: "XID 94", Placement: gpu.Placement{Start: 6, Size: 1}}},
+		gpus[0].UUID: {{
+			Reason: v1alpha1.FaultXID, XID: 94, Message: "XID 94", Placement: gpu.Placement{Start: 6, Size: 1},
+		}},
 		gpus[1].UUID: {{Reason: v1alpha1.FaultXID, XID: 79, Message: "XID 79"}},
 	}
 	n.observe()
@@ -138,7 +142,9 @@ func TestSickDeviceIsRefusedUnlessTolerated(t *testing.T) {
 
 	claim := claimFor("whole", "gpu-1")
 	n.wantRefusal(claim, "XID 79")
-	claim.Status.Allocation.Devices.Results[0].Tolerations = []resourceapi.DeviceToleration{{Key: schema.TaintXID, Value: "79"}}
+	claim.Status.Allocation.Devices.Results[0].Tolerations = []resourceapi.DeviceToleration{
+		{Key: schema.TaintXID, Value: "79"},
+	}
 	n.prepare(claim)
 }
 
@@ -157,7 +163,7 @@ func TestStandbyKeepsOldClaimsAndRefusesNew(t *testing.T) {
 	n.wantNothingLeft()
 }
 
-func TestClaimAllocatedAnewGivesUpItsOldDevices(t *testing.T) {
+func TestClaimAllocatedAgainGivesUpItsOldDevices(t *testing.T) {
 	n := newNode(t, twoH100s)
 	n.prepare(claimFor("a", mig1g))
 	if got := n.prepare(claimFor("a", "gpu-1")); !slices.Contains(got.Devices, "/dev/nvidia1") {
@@ -170,13 +176,18 @@ func TestSpecsFollowTheDriver(t *testing.T) {
 	n := newNode(t, twoH100s+"driverVersion: 570.1.1\n")
 	claim := claimFor("a", "gpu-0")
 	n.prepare(claim)
+	driverOfSpec := func() string {
+		spec, err := n.cdi.dir.Read(specName(claim.UID))
+		n.must(err)
+		return spec.Annotations[annotationDriver]
+	}
 	n.changeMachine(twoH100s + "driverVersion: 580.2.2\n")
-	if got := n.specs.annotation(claim.UID, annotationDriver); got != "580.2.2" {
+	if got := driverOfSpec(); got != "580.2.2" {
 		t.Errorf("after an upgrade the spec is for driver %q", got)
 	}
-	n.must(os.WriteFile(n.specs.path(claim.UID), []byte("{"), 0o600))
+	n.must(os.WriteFile(n.cdi.dir.Path(specName(claim.UID)), []byte("{"), 0o600))
 	n.start()
-	if got := n.specs.annotation(claim.UID, annotationDriver); got != "580.2.2" {
+	if got := driverOfSpec(); got != "580.2.2" {
 		t.Errorf("after damage the spec is for driver %q", got)
 	}
 }

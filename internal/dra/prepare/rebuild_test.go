@@ -10,6 +10,7 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 
 	"github.com/gpupack/gpupack/internal/dra/catalog"
+	"github.com/gpupack/gpupack/internal/node/record"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
@@ -21,8 +22,14 @@ func TestReadsVersion1(t *testing.T) {
 		Ref:    Ref{Namespace: "team", Name: "old", UID: "uid-old"},
 		BootID: "boot-1",
 		Grants: []Grant{
-			{Request: "share", Device: "gpu-1", Kind: catalog.WholeGPU, GPU: "GPU-b", ShareID: "share-1", MemoryBytes: 30 << 30},
-			{Request: "slice", Device: mig1g, Kind: catalog.OnDemandMIG, GPU: "GPU-a", MemoryBytes: 9984 << 20, ProfileID: 19, Start: 6, Size: 1},
+			{
+				Request: "share", Device: "gpu-1", Kind: catalog.WholeGPU, GPU: "GPU-b",
+				ShareID: "share-1", MemoryBytes: 30 << 30,
+			},
+			{
+				Request: "slice", Device: mig1g, Kind: catalog.OnDemandMIG, GPU: "GPU-a",
+				MemoryBytes: 9984 << 20, ProfileID: 19, Start: 6, Size: 1,
+			},
 			{
 				Request: "watch", Device: "gpu-2-mig-3g40gb-9-4", Kind: catalog.FixedMIG, GPU: "GPU-c", Admin: true,
 				MemoryBytes: 40448 << 20, ProfileID: 9, Start: 4, Size: 4, FixedUUID: "MIG-c",
@@ -34,7 +41,7 @@ func TestReadsVersion1(t *testing.T) {
 		t.Errorf("claims (-want +got):\n%s", diff)
 	}
 	wantMarkers := map[marker]string{{gpu: "GPU-a"}: "", {"GPU-a", 19, gpu.Placement{Start: 6, Size: 1}}: "MIG-a"}
-	if diff := cmp.Diff(wantMarkers, n.markers.uuids); diff != "" {
+	if diff := cmp.Diff(wantMarkers, n.mig.state.markers.uuids); diff != "" {
 		t.Errorf("markers (-want +got):\n%s", diff)
 	}
 }
@@ -67,7 +74,7 @@ func (n *testNode) overwrite(pattern, content string) {
 }
 
 func TestLostCheckpointsAreRebuilt(t *testing.T) {
-	toldByKubelet := []Ref{{Namespace: "team", Name: "slice"}, {Namespace: "team", Name: "share"}}
+	kubeletsClaims := []Ref{{Namespace: "team", Name: "slice"}, {Namespace: "team", Name: "share"}}
 	tests := map[string]struct {
 		// content replaces each checkpoint. With none, they are deleted.
 		content *string
@@ -77,16 +84,16 @@ func TestLostCheckpointsAreRebuilt(t *testing.T) {
 	}{
 		"empty":                {content: new("")},
 		"cut short":            {content: new(`{"version": 1, "data": {"namesp`)},
-		"of a later version":   {content: new(`{"version": 2, "data": {}}`)},
 		"valid but of nothing": {content: new(`{"version": 1, "data": {}}`)},
 		"deleted":              {},
-		"every file is noise":  {content: new("\x00\xff"), everything: true, inUse: toldByKubelet},
+		"every file is noise":  {content: new("\x00\xff"), everything: true, inUse: kubeletsClaims},
 	}
 	for name, test := range tests {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			n := newNode(t, twoH100s)
-			slice, share, rival := claimFor("slice", mig1g), claimFor("share", "gpu-1=60Gi"), claimFor("rival", "gpu-1=30Gi")
+			slice, share := claimFor("slice", mig1g), claimFor("share", "gpu-1=60Gi")
+			conflicting := claimFor("conflicting", "gpu-1=30Gi")
 			n.prepare(slice)
 			n.prepare(share)
 			layout, files := n.layout(), n.files()
@@ -105,15 +112,15 @@ func TestLostCheckpointsAreRebuilt(t *testing.T) {
 			if test.content != nil {
 				n.wantEvent("CheckpointDamaged")
 			}
-			n.wantRefusal(rival, "rebuild a lost checkpoint")
+			n.wantRefusal(conflicting, "rebuild a lost checkpoint")
 			n.start(test.inUse...)
 			if diff := cmp.Diff([]string{"claim team/share", "claim team/slice"}, n.Snapshot().Busy); diff != "" {
 				t.Errorf("busy before the rebuild (-want +got):\n%s", diff)
 			}
 
 			n.apiErr = nil
-			n.wantRefusal(rival, "more than")
-			n.unprepare(rival)
+			n.wantRefusal(conflicting, "more than")
+			n.unprepare(conflicting)
 			n.observe()
 			if diff := cmp.Diff(layout, n.layout()) + cmp.Diff(files, n.files()); diff != "" {
 				t.Errorf("the node (-before +after):\n%s", diff)
@@ -122,6 +129,46 @@ func TestLostCheckpointsAreRebuilt(t *testing.T) {
 			n.wantNothingLeft()
 		})
 	}
+}
+
+func TestCheckpointOfANewerReleaseStopsTheDriver(t *testing.T) {
+	n := newNode(t, twoH100s)
+	n.prepare(claimFor("a", mig1g))
+	opts, files := n.opts, n.files()
+	n.stop()
+	n.overwrite("state/claims/*", `{"version": 2, "data": {}}`)
+	if _, err := Open(t.Context(), opts, nil); !errors.Is(err, record.ErrNewerVersion) {
+		t.Errorf("got %v, want %v", err, record.ErrNewerVersion)
+	}
+	if diff := cmp.Diff(files, n.files()); diff != "" {
+		t.Errorf("files (-before +after):\n%s", diff)
+	}
+
+	// The error advises to delete the file.
+	n.must(os.RemoveAll(n.path("state", "claims")))
+	n.start()
+	n.wantRefusal(claimFor("b", mig1g), "exclusive")
+}
+
+func TestConfigIsKeptInTheCheckpoint(t *testing.T) {
+	n := newNode(t, twoH100s)
+	claim := claimFor("a", "gpu-1", mig1g)
+	claim.Status.Allocation.Devices.Config = []configEntry{ofClaim(kindGPU, timeSlicing), ofClass(ofClaim(kindGPU, ""))}
+	n.prepare(claim)
+	want := []*Config{{Sharing: &Sharing{Strategy: "TimeSlicing", TimeSlicing: &TimeSlicing{Interval: "Default"}}}, nil}
+	wantConfigs := func(when string) {
+		t.Helper()
+		grants := n.Snapshot().Claims[0].Grants
+		if diff := cmp.Diff(want, []*Config{grants[0].Config, grants[1].Config}); diff != "" {
+			t.Errorf("configs %s (-want +got):\n%s", when, diff)
+		}
+	}
+	n.start()
+	wantConfigs("after a restart")
+	n.overwrite("state/claims/*", "")
+	n.start()
+	n.must(n.Rebuild(t.Context()))
+	wantConfigs("after a rebuild")
 }
 
 func TestLostClaimsThatHaveEnded(t *testing.T) {
@@ -141,7 +188,9 @@ func TestLostClaimsThatHaveEnded(t *testing.T) {
 func TestInterruptedWritesAreRemoved(t *testing.T) {
 	n := newNode(t, twoH100s)
 	others := "cdi/k8s.gpu.nvidia.com-claim_uid.yaml"
-	for _, name := range []string{"state/claims/.uid.json123", "cdi/gpupack.io-claim_uid.json.pending", "cdi/gpupack.io-claim_uid.json", others} {
+	for _, name := range []string{
+		"state/claims/.uid.json123", "cdi/.gpupack.io-claim_uid.json123", "cdi/gpupack.io-claim_uid.json", others,
+	} {
 		n.must(os.WriteFile(n.path(name), []byte("{"), 0o600))
 	}
 	n.start()
@@ -150,7 +199,7 @@ func TestInterruptedWritesAreRemoved(t *testing.T) {
 	}
 }
 
-func TestOrphansAreSwept(t *testing.T) {
+func TestOrphansAreReleased(t *testing.T) {
 	n := newNode(t, twoH100s)
 	n.prepare(claimFor("before-reboot", "gpu-1=1Gi"))
 	n.prepare(claimFor("moved", "gpu-1=1Gi"))
@@ -162,9 +211,9 @@ func TestOrphansAreSwept(t *testing.T) {
 	for _, name := range []string{"before-reboot", "orphan", "in-use"} {
 		delete(n.api, name)
 	}
-	sweep := func(want ...string) {
+	release := func(want ...string) {
 		t.Helper()
-		if err := n.Sweep(t.Context(), []Ref{{Namespace: "team", Name: "in-use"}}); !errors.Is(err, n.apiErr) {
+		if err := n.ReleaseOrphans(t.Context(), []Ref{{Namespace: "team", Name: "in-use"}}); !errors.Is(err, n.apiErr) {
 			t.Fatal(err)
 		}
 		if diff := cmp.Diff(want, n.Snapshot().Busy); diff != "" {
@@ -173,12 +222,12 @@ func TestOrphansAreSwept(t *testing.T) {
 	}
 
 	// The containers of a force-deleted pod may still be running.
-	sweep("claim team/allocated", "claim team/in-use", "claim team/orphan")
+	release("claim team/allocated", "claim team/in-use", "claim team/orphan")
 	n.clock.SetTime(n.clock.Now().Add(orphanGrace))
 	n.apiErr = errors.New("the API server is away")
-	sweep("claim team/allocated", "claim team/in-use", "claim team/orphan")
+	release("claim team/allocated", "claim team/in-use", "claim team/orphan")
 	n.apiErr = nil
-	sweep("claim team/allocated", "claim team/in-use")
+	release("claim team/allocated", "claim team/in-use")
 	n.wantEvent("OrphanReleased")
 	n.wantLayout("0:mig", "0:2g.20gb@4", "0:3g.40gb@0")
 }
@@ -186,14 +235,14 @@ func TestOrphansAreSwept(t *testing.T) {
 func TestNoClaimIsReleasedWhileItsPodRuns(t *testing.T) {
 	for name, release := range map[string]func(*testNode) error{
 		"unprepared": func(n *testNode) error { return n.Unprepare(n.t.Context(), refOf(claimFor("held"))) },
-		"allocated anew": func(n *testNode) error {
+		"allocated again": func(n *testNode) error {
 			_, err := n.Prepare(n.t.Context(), claimFor("held", "gpu-1"))
 			return err
 		},
-		"swept": func(n *testNode) error {
-			n.must(n.Sweep(n.t.Context(), nil))
+		"orphaned": func(n *testNode) error {
+			n.must(n.ReleaseOrphans(n.t.Context(), nil))
 			n.clock.SetTime(n.clock.Now().Add(orphanGrace))
-			if n.must(n.Sweep(n.t.Context(), nil)); len(n.Snapshot().Claims) > 0 {
+			if n.must(n.ReleaseOrphans(n.t.Context(), nil)); len(n.Snapshot().Claims) > 0 {
 				return ErrInUse
 			}
 			return nil
@@ -222,21 +271,21 @@ func TestNoClaimIsReleasedWhileItsPodRuns(t *testing.T) {
 	}
 }
 
-func TestANamesakeDoesNotKeepAnOrphan(t *testing.T) {
+func TestReusedNameDoesNotKeepAnOrphan(t *testing.T) {
 	for _, lost := range []bool{false, true} {
 		n := newNode(t, twoH100s)
-		orphan, namesake := claimFor("job", "gpu-0"), claimFor("job", "gpu-1")
-		namesake.UID = "uid-later"
+		orphan, later := claimFor("job", "gpu-0"), claimFor("job", "gpu-1")
+		later.UID = "uid-later"
 		n.prepare(orphan)
-		n.prepare(namesake)
+		n.prepare(later)
 		n.running["job"] = true
 		if lost {
 			n.overwrite("state/claims/*", "")
 			n.start()
-			_ = n.Rebuild(t.Context()) // The first try only finds the namesake.
+			_ = n.Rebuild(t.Context()) // The first try only finds the later claim.
 		}
 		for range 2 {
-			n.must(n.Sweep(t.Context(), []Ref{{Namespace: "team", Name: "job"}}))
+			n.must(n.ReleaseOrphans(t.Context(), []Ref{{Namespace: "team", Name: "job"}}))
 			n.clock.SetTime(n.clock.Now().Add(orphanGrace))
 		}
 		n.prepare(claimFor("next", "gpu-0"))

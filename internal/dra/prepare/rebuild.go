@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
@@ -16,26 +15,22 @@ import (
 	"github.com/gpupack/gpupack/internal/dra/catalog"
 )
 
-// names drops the UID, which the kubelet does not tell.
-func (r Ref) names() Ref { return Ref{Namespace: r.Namespace, Name: r.Name} }
-
-// findLost lists the claims that a spec or the kubelet tells of but no
-// checkpoint does, and removes the specs that no container can be using.
+// findLost lists the claims that have a spec, or that the kubelet has in use, but
+// have no checkpoint. It removes the specs that no container can be using.
 func (l *Ledger) findLost(inUse []Ref) error {
 	known := sets.New[Ref]()
-	for _, claim := range l.claims {
-		known.Insert(claim.names())
+	for _, e := range l.claims {
+		known.Insert(e.withoutUID())
 	}
-	uids, err := l.specs.list()
-	for _, uid := range uids {
-		namespace, name, named := strings.Cut(l.specs.annotation(uid, annotationClaim), "/")
-		switch claim := l.claims[uid]; {
-		case l.holds(claim):
-		case named && claim == nil:
-			l.lost = append(l.lost, Ref{Namespace: namespace, Name: name, UID: uid})
-			known.Insert(Ref{Namespace: namespace, Name: name})
+	withSpec, err := l.cdi.list()
+	for _, ref := range withSpec {
+		switch claim := l.claims[ref.UID].Claim; {
+		case l.ofThisBoot(claim):
+		case claim == nil && ref.Name != "":
+			l.lost = append(l.lost, ref)
+			known.Insert(ref.withoutUID())
 		default:
-			err = errors.Join(err, l.specs.remove(uid))
+			err = errors.Join(err, l.cdi.remove(ref.UID))
 		}
 	}
 	for _, ref := range inUse {
@@ -48,13 +43,13 @@ func (l *Ledger) findLost(inUse []Ref) error {
 }
 
 // matches reports whether a lost claim, which may have no UID, is this one.
-func (r Ref) matches(lost Ref) bool { return lost == r || lost == r.names() }
+func (r Ref) matches(lost Ref) bool { return lost == r || lost == r.withoutUID() }
 
-func (l *Ledger) forgetLost(ref Ref) { l.lost = slices.DeleteFunc(l.lost, ref.matches) }
+func (l *Ledger) forgetLostLocked(ref Ref) { l.lost = slices.DeleteFunc(l.lost, ref.matches) }
 
 // getAllocated reports whether the claim still exists and is allocated on this node.
-func (l *Ledger) getAllocated(ctx context.Context, ref Ref) (claim *resourceapi.ResourceClaim, exists bool, err error) {
-	claim, err = l.opts.GetClaim(ctx, ref.Namespace, ref.Name)
+func (l *Ledger) getAllocated(ctx context.Context, ref Ref) (*resourceapi.ResourceClaim, bool, error) {
+	claim, err := l.opts.GetClaim(ctx, ref.Namespace, ref.Name)
 	if apierrors.IsNotFound(err) {
 		return nil, false, nil
 	}
@@ -82,7 +77,7 @@ func (l *Ledger) Rebuild(ctx context.Context) error {
 		if err != nil {
 			pending = fmt.Errorf("rebuild a lost checkpoint: %w", err)
 		}
-		// A claim that seems in use may only have the name of one that is still to come.
+		// A claim may seem in use only because a later one in the list has its name.
 		if err != nil && !errors.Is(err, ErrInUse) {
 			break
 		}
@@ -99,37 +94,37 @@ func (l *Ledger) restore(ctx context.Context, ref Ref, allocated *resourceapi.Re
 	case !slices.Contains(l.lost, ref): // It was unprepared meanwhile.
 		return nil
 	case !exists:
-		// Nothing says any more which devices it has, so it blocks them all.
-		if err := l.checkUnused(ref); err != nil {
+		// Nothing tells which devices the claim has, so it blocks them all until its pods have ended.
+		if err := l.checkUnusedLocked(ref); err != nil {
 			return err
 		}
-		l.forgetLost(ref)
-		return l.specs.remove(ref.UID)
-	case l.machine == nil:
-		return l.usable()
+		l.forgetLostLocked(ref)
+		return l.cdi.remove(ref.UID)
+	case l.conditions.Inventory.Machine == nil:
+		return errNoHardware
 	}
 
 	claim := l.newClaim(allocated)
-	// What was granted stands, whatever is offered today.
-	inventory := catalog.Inventory{Machine: l.inventory().Machine, OnDemand: true}
+	// The claim keeps its devices, even those that are hidden or not offered today.
+	inventory := catalog.Inventory{Machine: l.inventoryLocked().Machine, OnDemand: true}
 	for _, r := range ourResults(allocated) {
 		if device := l.find(inventory, r); device != nil {
-			claim.Grants = append(claim.Grants, grantOf(r, device))
+			// A config that this release refuses must not cost a running claim its devices.
+			config, _ := configFor(allocated.Status.Allocation.Devices.Config, r.Request, device.Kind)
+			claim.Grants = append(claim.Grants, grantOf(r, device, config))
 		}
 	}
 	if len(claim.Grants) == 0 { // Its devices no longer exist.
-		l.forgetLost(ref)
-		return l.specs.remove(claim.UID)
+		l.forgetLostLocked(ref)
+		return l.cdi.remove(claim.UID)
 	}
 	if err := l.checkpoints.save(claim); err != nil {
 		return err
 	}
-	l.claims[claim.UID] = claim
-	l.forgetLost(ref)
-	if l.usable() == nil && ref.UID == "" {
-		l.renewSpecs(ctx)
-	}
+	l.claims[claim.UID] = entry{claim, prepared}
+	l.forgetLostLocked(ref)
 	klog.FromContext(ctx).V(2).Info("Rebuilt checkpoint", "claim", klog.KObj(allocated))
-	l.opts.Events.Eventf(l.opts.Node, corev1.EventTypeNormal, "CheckpointRebuilt", "Rebuilt the checkpoint of claim %s", claim)
+	l.opts.Events.Eventf(l.opts.Node, corev1.EventTypeNormal, "CheckpointRebuilt",
+		"Rebuilt the checkpoint of claim %s", claim)
 	return nil
 }
