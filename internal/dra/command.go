@@ -27,8 +27,10 @@ type options struct {
 }
 
 func (o *options) addFlags(fs *pflag.FlagSet) {
-	fs.BoolVar(&o.dynamicMIG, "dynamic-mig", false, "Offer every MIG profile at every placement, and make instances as claims need them.")
+	fs.BoolVar(&o.dynamicMIG, "dynamic-mig", false,
+		"Offer every MIG profile at every placement, and make instances as claims need them.")
 	config.BindEnv(fs, "dynamic-mig", "DYNAMIC_MIG")
-	fs.BoolVar(&o.memoryShares, "memory-shares", true, "Let several claims share a GPU, each with a part of its memory.")
+	fs.BoolVar(&o.memoryShares, "memory-shares", true,
+		"Let several claims share a GPU, each with a part of its memory.")
 	config.BindEnv(fs, "memory-shares", "MEMORY_SHARES")
 }

@@ -11,9 +11,9 @@ import (
 	"github.com/gpupack/gpupack/pkg/nvml"
 )
 
-// withoutUnreachable gives a fault to each GPU whose device node the host lacks,
+// markMissingDeviceNodes gives a fault to each GPU whose device node the host lacks,
 // since no container could be given it. It also lists them, by UUID.
-func withoutUnreachable(state *node.State) (*node.State, map[string]*node.Problem) {
+func markMissingDeviceNodes(state *node.State) (*node.State, map[string]*node.Problem) {
 	if state.Hardware == nil || state.Machine == nil {
 		return state, nil
 	}
@@ -26,15 +26,16 @@ func withoutUnreachable(state *node.State) (*node.State, map[string]*node.Proble
 		}
 		if _, err := state.Hardware.DeviceNodes(nvml.Device{GPU: g}); err != nil {
 			missing[g.UUID] = &node.Problem{Reason: v1alpha1.FaultDeviceFilesMissing, Message: err.Error()}
-			changed.Faults[g.UUID] = append(slices.Clone(state.Faults[g.UUID]), health.Fault{Reason: v1alpha1.FaultDeviceFilesMissing, Message: err.Error()})
+			fault := health.Fault{Reason: v1alpha1.FaultDeviceFilesMissing, Message: err.Error()}
+			changed.Faults[g.UUID] = append(slices.Clone(state.Faults[g.UUID]), fault)
 		}
 	}
 	return &changed, missing
 }
 
-// noneReachable returns a problem only if every GPU lacks its node. While one can
-// be served the node is ready, or a rollout would stop at it.
-func noneReachable(state *node.State, missing map[string]*node.Problem) *node.Problem {
+// allDeviceNodesMissing returns a problem only if every GPU lacks its device node. While
+// one GPU can be served the agent stays ready, or a rollout would stop at this node.
+func allDeviceNodesMissing(state *node.State, missing map[string]*node.Problem) *node.Problem {
 	if len(missing) == 0 || slices.ContainsFunc(state.Machine.GPUs, func(g gpu.GPU) bool {
 		return !g.Lost && !state.Config.Hides(g) && missing[g.UUID] == nil
 	}) {

@@ -20,20 +20,22 @@ func (onlyMinorZero) DeviceNodes(device nvml.Device) ([]nvml.DeviceNode, error) 
 	return nil, nil
 }
 
-func TestGPUWithoutItsDeviceNodeIsWithdrawn(t *testing.T) {
-	state := &node.State{Config: config.Default(), Hardware: nvml.New(onlyMinorZero{}), Machine: &gpu.Machine{GPUs: []gpu.GPU{
-		{UUID: "well"}, {UUID: "unreachable", Index: 1, Minor: 1}, {UUID: "hidden", Index: 2, Minor: 2},
-	}}}
+func TestGPUWithoutItsDeviceNodeIsUnhealthy(t *testing.T) {
+	state := &node.State{Config: config.Default(), Hardware: nvml.New(onlyMinorZero{})}
+	state.Machine = &gpu.Machine{GPUs: []gpu.GPU{
+		{UUID: "healthy"}, {UUID: "unreachable", Index: 1, Minor: 1}, {UUID: "hidden", Index: 2, Minor: 2},
+	}}
 	state.Config.Hide = []config.DeviceRef{"2"}
-	got, missing := withoutUnreachable(state)
-	if len(missing) != 1 || missing["unreachable"] == nil || len(got.Faults) != 1 || got.Faults.OfGPU("unreachable") == nil {
+	got, missing := markMissingDeviceNodes(state)
+	if len(missing) != 1 || missing["unreachable"] == nil || len(got.Faults) != 1 ||
+		got.Faults.OfGPU("unreachable") == nil {
 		t.Errorf("got the problems %v and the faults %v, want one of each for the unreachable GPU", missing, got.Faults)
 	}
-	if problem := noneReachable(state, missing); problem != nil {
-		t.Errorf("beside a GPU that is well, the node has the problem %v", problem)
+	if problem := allDeviceNodesMissing(state, missing); problem != nil {
+		t.Errorf("beside a healthy GPU, the node has the problem %v", problem)
 	}
 	state.Config.Hide = []config.DeviceRef{"0"}
-	if problem := noneReachable(withoutUnreachable(state)); problem == nil {
+	if problem := allDeviceNodesMissing(markMissingDeviceNodes(state)); problem == nil {
 		t.Error("the node is ready with no GPU to give")
 	}
 }

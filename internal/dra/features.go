@@ -38,15 +38,17 @@ func probeFeatures(ctx context.Context, client kubernetes.Interface, nodeName st
 
 	kept, err := dryRun(resourceapi.Device{
 		AllowMultipleAllocations: new(true),
-		Taints:                   []resourceapi.DeviceTaint{{Key: schema.TaintFault, Effect: resourceapi.DeviceTaintEffectNoSchedule}},
+		Taints: []resourceapi.DeviceTaint{
+			{Key: schema.TaintFault, Effect: resourceapi.DeviceTaintEffectNoSchedule},
+		},
 	})
 	if err != nil {
 		return catalog.Features{}, err
 	}
 	features := catalog.Features{Shares: kept.AllowMultipleAllocations != nil, Taints: len(kept.Taints) > 0}
 
-	// Kubernetes 1.34 wants counters in the slice of their devices, and so
-	// finds this one invalid. Ours would not fit there.
+	// Kubernetes 1.34 wants counters in the same slice as their devices, and so finds
+	// this slice invalid. Ours would not fit there, so that counts as no support.
 	kept, err = dryRun(resourceapi.Device{ConsumesCounters: []resourceapi.DeviceCounterConsumption{{
 		CounterSet: "probe",
 		Counters:   map[string]resourceapi.Counter{"probe": {Value: resource.MustParse("1")}},

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"k8s.io/dynamic-resource-allocation/kubeletplugin"
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/dra/catalog"
@@ -14,8 +15,8 @@ import (
 	"github.com/gpupack/gpupack/internal/node/health"
 )
 
-// healthRepeat is well within the 30 seconds after which the kubelet calls a
-// device's health unknown.
+// healthRepeat is how often unchanged health is reported. It is well within the
+// 30 seconds after which the kubelet calls a device's health unknown.
 const healthRepeat = 10 * time.Second
 
 type healthByDevice map[string]kubeletplugin.DeviceHealth
@@ -27,11 +28,13 @@ func deviceHealth(pool string, snapshot prepare.Snapshot, faults health.Faults) 
 	for _, claim := range snapshot.Claims {
 		for i := range claim.Grants {
 			grant := &claim.Grants[i]
-			device := kubeletplugin.DeviceHealth{PoolName: pool, DeviceName: grant.Device, Health: kubeletplugin.HealthStatusHealthy}
+			device := kubeletplugin.DeviceHealth{
+				PoolName: pool, DeviceName: grant.Device, Health: kubeletplugin.HealthStatusHealthy,
+			}
 			switch fault := grant.Fault(faults); {
 			case snapshot.Machine == nil, fault != nil && fault.Reason == v1alpha1.FaultDriverUnavailable:
 				device.Health = kubeletplugin.HealthStatusUnknown
-			case fault != nil && fault.Reason != v1alpha1.FaultCordoned: // A cordon is no fault to a running pod.
+			case fault != nil && fault.Reason != v1alpha1.FaultCordoned: // A cordon spares running pods.
 				device.Health, device.Message = kubeletplugin.HealthStatusUnhealthy, fault.Message
 			case grant.Kind != catalog.WholeGPU && uuidOf(grant, snapshot) == "":
 				device.Health, device.Message = kubeletplugin.HealthStatusUnhealthy, "The MIG instance no longer exists"
@@ -45,6 +48,8 @@ func deviceHealth(pool string, snapshot prepare.Snapshot, faults health.Faults) 
 // healthFeed passes health on to the kubelet's watches. Only set triggers a
 // report, so health decays to unknown if the agent's loop hangs.
 type healthFeed struct {
+	clock clock.PassiveClock
+
 	mutex   sync.Mutex
 	devices healthByDevice
 	updated time.Time
@@ -52,15 +57,17 @@ type healthFeed struct {
 	stale chan struct{}
 }
 
-func newHealthFeed() *healthFeed { return &healthFeed{stale: make(chan struct{})} }
+func newHealthFeed(clock clock.PassiveClock) *healthFeed {
+	return &healthFeed{clock: clock, stale: make(chan struct{})}
+}
 
 func (f *healthFeed) set(devices healthByDevice) {
 	f.mutex.Lock()
 	defer f.mutex.Unlock()
-	if maps.Equal(devices, f.devices) && time.Since(f.updated) < healthRepeat {
+	if maps.Equal(devices, f.devices) && f.clock.Since(f.updated) < healthRepeat {
 		return
 	}
-	f.devices, f.updated = devices, time.Now()
+	f.devices, f.updated = devices, f.clock.Now()
 	close(f.stale)
 	f.stale = make(chan struct{})
 }

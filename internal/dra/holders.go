@@ -38,8 +38,8 @@ func uuidOf(grant *prepare.Grant, snapshot prepare.Snapshot) string {
 	return instance.UUID
 }
 
-// listedUnder returns the UUID of the device that shows a grant's holders. That is
-// the GPU's own, if it can no longer list its MIG devices.
+// listedUnder returns the UUID of the device under which the GPUNode lists a grant's
+// holders. For a MIG device whose GPU is lost or missing, that is the GPU's UUID.
 func listedUnder(grant *prepare.Grant, snapshot prepare.Snapshot) string {
 	if uuid := uuidOf(grant, snapshot); uuid != "" || snapshot.Machine == nil {
 		return uuid
@@ -69,7 +69,9 @@ func uses(snapshot prepare.Snapshot, pods []holders.Pod) map[string]node.Use {
 	}
 	for _, use := range uses {
 		slices.SortStableFunc(use.Holders, func(a, b v1alpha1.Holder) int {
-			return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name), cmp.Compare(a.Claim, b.Claim))
+			return cmp.Or(
+				cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name), cmp.Compare(a.Claim, b.Claim),
+			)
 		})
 	}
 	return uses
@@ -83,7 +85,10 @@ func noteEmptyMIGGPUs(uses map[string]node.Use, machine *gpu.Machine) {
 	for i := range machine.GPUs {
 		if g := &machine.GPUs[i]; g.MIG.Enabled && len(g.MIG.Instances) == 0 {
 			use := uses[g.UUID]
-			use.Withheld = &node.Problem{Reason: v1alpha1.FaultNoMIGDevices, Message: "the GPU is in MIG mode with no instances, and dynamic MIG is not in use"}
+			use.Withheld = &node.Problem{
+				Reason:  v1alpha1.FaultNoMIGDevices,
+				Message: "the GPU is in MIG mode with no instances, and dynamic MIG is not in use",
+			}
 			uses[g.UUID] = use
 		}
 	}

@@ -13,8 +13,10 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/util/workqueue"
 	"k8s.io/dynamic-resource-allocation/resourceslice"
 	"k8s.io/klog/v2"
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/dra/catalog"
@@ -26,13 +28,19 @@ import (
 const (
 	// probeInterval is how soon a cluster upgrade is noticed.
 	probeInterval = 10 * time.Minute
-	// retryInterval cuts short the slice controller's back-off, which grows to
-	// a quarter of an hour.
-	retryInterval = 5 * time.Second
+	// resyncInterval is the longest pause between two reconciles, and minRetryDelay the
+	// first pause after one has failed.
+	resyncInterval = 5 * time.Second
+	minRetryDelay  = 500 * time.Millisecond
+	// resyncPeriod is how long unchanged slices are published again after a sign of trouble.
+	// That cuts short the slice controller's back-off, which grows to a quarter of an hour.
+	resyncPeriod = 2 * resyncInterval
+	// withdrawTimeout bounds how long a handover waits for the slices to be deleted.
+	withdrawTimeout = 2 * apiTimeout
 )
 
-// offer is what should be published.
-type offer struct {
+// desiredState is what should be published.
+type desiredState struct {
 	inventory catalog.Inventory
 	faults    health.Faults
 	withdrawn bool
@@ -45,29 +53,30 @@ type publishStatus struct {
 	withdrawing bool
 }
 
-// slicePublisher is the kubeletplugin helper.
+// slicePublisher is the part of the kubeletplugin helper that a publisher uses.
 type slicePublisher interface {
 	PublishResources(ctx context.Context, resources resourceslice.DriverResources) error
 }
 
-// publisher keeps the node's slices in line with an offer. It has its own
+// publisher reconciles the node's ResourceSlices with a desired state. It has its own
 // goroutine, because it waits for the API server and Sync must not.
 type publisher struct {
 	client   kubernetes.Interface
 	nodeName string
 	shares   bool
+	clock    clock.WithTicker
 	wake     func()
-	kicks    chan struct{}
+	// queue has one key, the node's name.
+	queue workqueue.TypedRateLimitingInterface[string]
 
 	mutex sync.Mutex
-	// wanted is nil until there is an offer, and replaced when that changes.
-	wanted   *offer
-	wantedAt time.Time
-	// handled is the last offer that was published, or that failed to be withdrawn.
-	handled *offer
-	// recheckUntil is how long the helper is asked to compare the slices with
-	// an offer that has not changed.
-	recheckUntil time.Time
+	// desired is nil until the first set, and is replaced when it changes.
+	desired   *desiredState
+	desiredAt time.Time
+	// reconciled is the last state that was published, or whose withdrawal was attempted.
+	reconciled *desiredState
+	// resyncUntil is the end of the current resyncPeriod.
+	resyncUntil time.Time
 
 	features  catalog.Features
 	probedAt  time.Time
@@ -76,58 +85,66 @@ type publisher struct {
 	published bool
 }
 
-func newPublisher(client kubernetes.Interface, nodeName string, shares bool, wake func()) *publisher {
-	return &publisher{client: client, nodeName: nodeName, shares: shares, wake: wake, kicks: make(chan struct{}, 1)}
-}
-
-func (p *publisher) set(o offer) {
-	p.mutex.Lock()
-	defer p.mutex.Unlock()
-	if !reflect.DeepEqual(p.wanted, &o) {
-		p.wanted, p.wantedAt = &o, time.Now()
-		p.kick()
+// newPublisher returns a publisher that must be stopped, even if it is never run.
+func newPublisher(
+	client kubernetes.Interface, nodeName string, shares bool, clock clock.WithTicker, wake func(),
+) *publisher {
+	return &publisher{
+		client: client, nodeName: nodeName, shares: shares, clock: clock, wake: wake,
+		queue: workqueue.NewTypedRateLimitingQueueWithConfig(
+			workqueue.NewTypedItemExponentialFailureRateLimiter[string](minRetryDelay, resyncInterval),
+			workqueue.TypedRateLimitingQueueConfig[string]{Clock: clock},
+		),
 	}
 }
 
-// recheck restores the slices soon if someone has deleted them.
-func (p *publisher) recheck() {
+func (p *publisher) stop() { p.queue.ShutDown() }
+
+func (p *publisher) set(desired desiredState) {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
-	p.recheckUntil = time.Now().Add(2 * retryInterval)
-	p.kick()
+	if !reflect.DeepEqual(p.desired, &desired) {
+		p.desired, p.desiredAt = &desired, p.clock.Now()
+		p.queue.Add(p.nodeName)
+	}
 }
 
-func (p *publisher) kick() {
-	select {
-	case p.kicks <- struct{}{}:
-	default:
-	}
+// resync restores the slices soon if someone has deleted them.
+func (p *publisher) resync() {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	p.resyncUntil = p.clock.Now().Add(resyncPeriod)
+	p.queue.Add(p.nodeName)
 }
 
 func (p *publisher) status() publishStatus {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
 	// The helper can wait for the API server for ever, and a handover must not.
-	pending := p.handled != p.wanted && time.Since(p.wantedAt) < 2*apiTimeout
-	status := publishStatus{features: p.features, withdrawing: pending && p.wanted.withdrawn}
+	pending := p.reconciled != p.desired && p.clock.Since(p.desiredAt) < withdrawTimeout
+	status := publishStatus{features: p.features, withdrawing: pending && p.desired.withdrawn}
 	switch {
-	// The slice controller tells of failures only. It is then asked again at
-	// every retryInterval, so silence for longer means success.
-	case p.err != nil && (!p.published || time.Since(p.errAt) < 2*retryInterval):
-		status.problem = &node.Problem{Reason: v1alpha1.ReasonCannotPublish, Message: "cannot publish ResourceSlices: " + p.err.Error()}
+	// The slice controller reports only failures. After one it is made to try again
+	// throughout the resyncPeriod, so no further error in that time means success.
+	case p.err != nil && (!p.published || p.clock.Since(p.errAt) < resyncPeriod):
+		status.problem = &node.Problem{
+			Reason: v1alpha1.ReasonCannotPublish, Message: "cannot publish ResourceSlices: " + p.err.Error(),
+		}
 	case !p.published:
-		status.problem = &node.Problem{Reason: v1alpha1.ReasonPublishing, Message: "the ResourceSlices are not published yet"}
+		status.problem = &node.Problem{
+			Reason: v1alpha1.ReasonPublishing, Message: "the ResourceSlices are not published yet",
+		}
 	}
 	return status
 }
 
-// failed takes an error from the slice controller.
-func (p *publisher) failed(err error) {
+// handleError takes an error from the slice controller.
+func (p *publisher) handleError(err error) {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
-	p.recheckUntil = time.Now().Add(2 * retryInterval)
+	p.resyncUntil = p.clock.Now().Add(resyncPeriod)
 	if dropped, ok := errors.AsType[*resourceslice.DroppedFieldsError](err); ok {
-		// API servers can differ during an upgrade, so believe the worst.
+		// API servers can differ during an upgrade. A feature is off if any of them drops it.
 		for _, feature := range dropped.DisabledFeatures() {
 			switch feature {
 			case "DRAConsumableCapacity":
@@ -138,15 +155,15 @@ func (p *publisher) failed(err error) {
 				p.features.Taints = false
 			}
 		}
-		p.probedAt = time.Now()
-		p.kick()
+		p.probedAt = p.clock.Now()
+		p.queue.Add(p.nodeName)
 	} else if isRefusal(err) {
-		p.err, p.errAt = err, time.Now()
+		p.err, p.errAt = err, p.clock.Now()
 	}
 }
 
-// isRefusal tells slices that the API server or the helper's own validation
-// rejects from a conflict or an outage, which pass by themselves.
+// isRefusal reports whether the API server or the helper's own validation rejects the
+// slices. A conflict or an outage is no refusal, because it ends by itself.
 func isRefusal(err error) bool {
 	if errors.As(err, new(apierrors.APIStatus)) {
 		return apierrors.IsInvalid(err) || apierrors.IsForbidden(err)
@@ -154,65 +171,67 @@ func isRefusal(err error) bool {
 	return !errors.As(err, new(net.Error))
 }
 
+// run reconciles until the publisher is stopped.
 func (p *publisher) run(ctx context.Context, helper slicePublisher) {
-	ticker := time.NewTicker(retryInterval)
-	defer ticker.Stop()
-	var last layout
+	var last publication
 	for {
-		select {
-		case <-ctx.Done():
+		key, shutdown := p.queue.Get()
+		if shutdown {
 			return
-		case <-p.kicks:
-		case <-ticker.C:
 		}
 		before := p.status()
-		if err := p.reconcile(ctx, helper, &last); err != nil && ctx.Err() == nil {
+		if err := p.reconcile(ctx, helper, &last); err == nil {
+			p.queue.Forget(key)
+			p.queue.AddAfter(key, resyncInterval)
+		} else if ctx.Err() == nil {
 			klog.FromContext(ctx).Error(err, "Cannot update the ResourceSlices")
+			p.queue.AddRateLimited(key)
 		}
+		p.queue.Done(key)
 		if !reflect.DeepEqual(before, p.status()) {
 			p.wake()
 		}
 	}
 }
 
-// layout is what the helper was last given, and what that was made from.
-type layout struct {
-	offer     *offer
+// publication is what the helper was last given, and what that was made from.
+type publication struct {
+	state     *desiredState
 	features  catalog.Features
 	resources resourceslice.DriverResources
 }
 
-func (p *publisher) reconcile(ctx context.Context, helper slicePublisher, last *layout) error {
+func (p *publisher) reconcile(ctx context.Context, helper slicePublisher, last *publication) error {
 	p.mutex.Lock()
-	wanted, recheck := p.wanted, time.Now().Before(p.recheckUntil)
+	desired, resync := p.desired, p.clock.Now().Before(p.resyncUntil)
 	p.mutex.Unlock()
-	if wanted == nil || wanted.withdrawn && last.offer == wanted {
+	if desired == nil || desired.withdrawn && last.state == desired {
 		return nil
 	}
-	if wanted.withdrawn {
-		return p.withdraw(ctx, helper, wanted, last)
+	if desired.withdrawn {
+		return p.withdraw(ctx, helper, desired, last)
 	}
 
 	features, err := p.currentFeatures(ctx)
 	if err != nil {
 		return err
 	}
-	if last.offer != wanted || last.features != features {
-		*last = layout{offer: wanted, features: features}
+	if last.state != desired || last.features != features {
+		*last = publication{state: desired, features: features}
 		features.Shares = features.Shares && p.shares
-		if slices := wanted.inventory.Slices(wanted.faults, features); len(slices) > 0 {
+		if slices := desired.inventory.Slices(desired.faults, features); len(slices) > 0 {
 			last.resources.Pools = map[string]resourceslice.Pool{p.nodeName: {Slices: slices}}
 		}
-	} else if !recheck {
+	} else if !resync {
 		return nil
 	}
 	if err := helper.PublishResources(ctx, last.resources); err != nil {
-		last.offer = nil
+		last.state = nil
 		return err
 	}
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
-	p.handled, p.published = wanted, true
+	p.reconciled, p.published = desired, true
 	return nil
 }
 
@@ -221,7 +240,7 @@ func (p *publisher) currentFeatures(ctx context.Context) (catalog.Features, erro
 	p.mutex.Lock()
 	features, probedAt := p.features, p.probedAt
 	p.mutex.Unlock()
-	if time.Since(probedAt) < probeInterval {
+	if p.clock.Since(probedAt) < probeInterval {
 		return features, nil
 	}
 	probed, err := probeFeatures(ctx, p.client, p.nodeName)
@@ -231,11 +250,12 @@ func (p *publisher) currentFeatures(ctx context.Context) (catalog.Features, erro
 	switch {
 	case err == nil:
 		if probedAt.IsZero() || probed != features {
-			klog.FromContext(ctx).Info("Found the cluster's DRA features", "shares", probed.Shares, "counters", probed.Counters, "taints", probed.Taints)
+			klog.FromContext(ctx).Info("Found the cluster's DRA features",
+				"shares", probed.Shares, "counters", probed.Counters, "taints", probed.Taints)
 		}
-		p.features, p.probedAt, p.err = probed, time.Now(), nil
+		p.features, p.probedAt, p.err = probed, p.clock.Now(), nil
 	case probedAt.IsZero():
-		p.err, p.errAt = err, time.Now()
+		p.err, p.errAt = err, p.clock.Now()
 		return features, err
 	}
 	return p.features, nil
@@ -243,22 +263,27 @@ func (p *publisher) currentFeatures(ctx context.Context) (catalog.Features, erro
 
 // withdraw deletes the slices itself, because the helper does not say when it
 // has. If that fails the handover goes on, and the kubelet removes them later.
-func (p *publisher) withdraw(ctx context.Context, helper slicePublisher, wanted *offer, last *layout) error {
+func (p *publisher) withdraw(
+	ctx context.Context, helper slicePublisher, desired *desiredState, last *publication,
+) error {
 	var err error
 	if len(last.resources.Pools) > 0 {
 		err = helper.PublishResources(ctx, resourceslice.DriverResources{})
-		*last = layout{}
+		*last = publication{}
 	}
-	ctx, cancel := context.WithTimeout(ctx, retryInterval)
+	ctx, cancel := context.WithTimeout(ctx, resyncInterval)
 	defer cancel()
-	ours := fields.Set{resourceapi.ResourceSliceSelectorDriver: schema.DriverName, resourceapi.ResourceSliceSelectorNodeName: p.nodeName}
-	err = errors.Join(err, p.client.ResourceV1().ResourceSlices().DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{FieldSelector: ours.String()}))
+	ours := metav1.ListOptions{FieldSelector: fields.Set{
+		resourceapi.ResourceSliceSelectorDriver:   schema.DriverName,
+		resourceapi.ResourceSliceSelectorNodeName: p.nodeName,
+	}.String()}
+	err = errors.Join(err, p.client.ResourceV1().ResourceSlices().DeleteCollection(ctx, metav1.DeleteOptions{}, ours))
 	if err == nil {
-		last.offer = wanted
+		last.state = desired
 	}
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
-	p.handled, p.published = wanted, false
-	p.recheckUntil = time.Now().Add(2 * retryInterval)
+	p.reconciled, p.published = desired, false
+	p.resyncUntil = p.clock.Now().Add(resyncPeriod)
 	return err
 }

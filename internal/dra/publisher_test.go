@@ -6,15 +6,20 @@ import (
 	"fmt"
 	"io"
 	"net/url"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	resourceapi "k8s.io/api/resource/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/kubernetes/fake"
 	clienttesting "k8s.io/client-go/testing"
 	"k8s.io/dynamic-resource-allocation/resourceslice"
+	clocktesting "k8s.io/utils/clock/testing"
 
 	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/pkg/gpu"
@@ -37,6 +42,14 @@ func apiServer(admit func(*resourceapi.Device) error) *fake.Clientset {
 	return client
 }
 
+func newTestPublisher(t *testing.T, client kubernetes.Interface) (*publisher, *clocktesting.FakeClock) {
+	t.Helper()
+	clock := clocktesting.NewFakeClock(time.Now())
+	p := newPublisher(client, "node", true, clock, func() {})
+	t.Cleanup(p.stop)
+	return p, clock
+}
+
 func TestProbeFeatures(t *testing.T) {
 	tests := map[string]struct {
 		admit func(*resourceapi.Device) error
@@ -53,7 +66,8 @@ func TestProbeFeatures(t *testing.T) {
 		"counters must be beside their devices": {
 			func(d *resourceapi.Device) error {
 				if len(d.ConsumesCounters) > 0 {
-					return apierrors.NewInvalid(resourceapi.SchemeGroupVersion.WithKind("ResourceSlice").GroupKind(), "probe", nil)
+					kind := resourceapi.SchemeGroupVersion.WithKind("ResourceSlice").GroupKind()
+					return apierrors.NewInvalid(kind, "probe", nil)
 				}
 				return nil
 			},
@@ -78,9 +92,9 @@ func TestRefusedSlicesFailReadiness(t *testing.T) {
 		apierrors.NewConflict(slices, "a", errors.New("stale")):      false,
 		&url.Error{Op: "Post", Err: io.EOF}:                          false,
 	} {
-		p := newPublisher(nil, "node", true, func() {})
+		p, _ := newTestPublisher(t, nil)
 		p.published = true
-		p.failed(fmt.Errorf("sync: %w", err))
+		p.handleError(fmt.Errorf("sync: %w", err))
 		if problem := p.status().problem; (problem != nil) != want {
 			t.Errorf("%v: got the problem %v, want one: %t", err, problem, want)
 		}
@@ -100,11 +114,12 @@ func (l *lastPublished) PublishResources(_ context.Context, resources resourcesl
 
 func TestOverlappingDevicesNeedTheirCounters(t *testing.T) {
 	apiErr := errors.New("the API server is away")
-	p := newPublisher(apiServer(func(*resourceapi.Device) error { return apiErr }), "node", true, func() {})
+	p, _ := newTestPublisher(t, apiServer(func(*resourceapi.Device) error { return apiErr }))
 	mig := gpu.MIG{Capable: true, Profiles: []gpu.MIGProfile{{Name: "1g.5gb", Placements: []gpu.Placement{{Size: 1}}}}}
-	p.set(offer{inventory: catalog.Inventory{Machine: &gpu.Machine{GPUs: []gpu.GPU{{UUID: "GPU-0", MIG: mig}}}, OnDemand: true}})
+	machine := &gpu.Machine{GPUs: []gpu.GPU{{UUID: "GPU-0", MIG: mig}}}
+	p.set(desiredState{inventory: catalog.Inventory{Machine: machine, OnDemand: true}})
 	var helper lastPublished
-	var last layout
+	var last publication
 	wantDevices := func(when string, want int) {
 		t.Helper()
 		if err := p.reconcile(t.Context(), &helper, &last); !errors.Is(err, apiErr) {
@@ -118,9 +133,81 @@ func TestOverlappingDevicesNeedTheirCounters(t *testing.T) {
 	wantDevices("before the features are known", 0)
 	apiErr = nil
 	wantDevices("with counters", 2)
-	p.failed(&resourceslice.DroppedFieldsError{
-		DesiredSlice: &resourceapi.ResourceSlice{Spec: resourceapi.ResourceSliceSpec{SharedCounters: []resourceapi.CounterSet{{}}}},
-		ActualSlice:  &resourceapi.ResourceSlice{},
+	p.handleError(&resourceslice.DroppedFieldsError{
+		DesiredSlice: &resourceapi.ResourceSlice{
+			Spec: resourceapi.ResourceSliceSpec{SharedCounters: []resourceapi.CounterSet{{}}},
+		},
+		ActualSlice: &resourceapi.ResourceSlice{},
 	})
 	wantDevices("after an older API server dropped them", 1)
+}
+
+// countingHelper stands in for the kubeletplugin helper.
+type countingHelper struct{ calls atomic.Int32 }
+
+func (h *countingHelper) PublishResources(context.Context, resourceslice.DriverResources) error {
+	h.calls.Add(1)
+	return nil
+}
+
+// advance steps a fake clock, and lets the goroutines of the synctest bubble run before and after.
+func advance(clock *clocktesting.FakeClock, d time.Duration) {
+	synctest.Wait()
+	clock.Step(d)
+	synctest.Wait()
+}
+
+func TestPublisherTimers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var outage, noTaints atomic.Bool
+		p, clock := newTestPublisher(t, apiServer(func(d *resourceapi.Device) error {
+			if outage.Load() {
+				return errors.New("the API server is unavailable")
+			}
+			if noTaints.Load() {
+				d.Taints = nil
+			}
+			return nil
+		}))
+		var helper countingHelper
+		go p.run(t.Context(), &helper)
+		after := func(d time.Duration, when string, wantCalls int32, wantProblem bool) {
+			t.Helper()
+			advance(clock, d)
+			calls, problem := helper.calls.Swap(0), p.status().problem
+			if calls != wantCalls || (problem != nil) != wantProblem {
+				t.Fatalf("%s: published %d times with the problem %v", when, calls, problem)
+			}
+		}
+
+		outage.Store(true)
+		p.set(desiredState{})
+		after(0, "during an outage", 0, true)
+		outage.Store(false)
+		after(minRetryDelay, "at the first retry", 1, false)
+		after(resyncInterval, "with nothing changed", 0, false)
+
+		p.handleError(errors.New("found duplicate device"))
+		after(resyncInterval, "after a refusal", 1, true)
+		after(resyncInterval, "after no further refusal", 0, false)
+
+		noTaints.Store(true)
+		after(resyncInterval, "before the next probe", 0, false)
+		after(probeInterval, "at the next probe", 1, false)
+		if p.status().features.Taints {
+			t.Error("the probe did not notice that taints are off")
+		}
+	})
+}
+
+func TestHandoverDoesNotWaitForEverForTheWithdrawal(t *testing.T) {
+	p, clock := newTestPublisher(t, nil) // It is not run, as if it were waiting for the API server.
+	p.set(desiredState{withdrawn: true})
+	if !p.status().withdrawing {
+		t.Error("the handover does not wait for the withdrawal")
+	}
+	clock.Step(withdrawTimeout)
+	if p.status().withdrawing {
+		t.Error("the handover still waits after the timeout")
+	}
 }

@@ -34,7 +34,7 @@ type service struct {
 	opts   options
 	client kubernetes.Interface
 
-	arrivals *arrivals
+	pendingPods *pendingPods
 	// session is nil while the kubelet is not being served.
 	session *session
 	// migManaged is whether the last Sync found NVIDIA's MIG manager.
@@ -54,7 +54,8 @@ func (o *options) newService(env node.Environment) (node.Service, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &service{env: env, opts: *o, client: client, arrivals: newArrivals(client, env.NodeName, env.Wake)}, nil
+	pending := newPendingPods(client, env.NodeName, env.Wake)
+	return &service{env: env, opts: *o, client: client, pendingPods: pending}, nil
 }
 
 func (s *service) stateDir() string { return filepath.Join(s.env.StateDir, "dra") }
@@ -73,9 +74,10 @@ func (s *service) Sync(ctx context.Context, state *node.State) node.Report {
 		return node.Report{}
 	}
 	if err := s.ensureSession(ctx, state); err != nil {
-		return node.Report{Problem: cannotServe(err), Busy: []string{"the DRA driver's checkpoints, which cannot be read"}}
+		busy := []string{"the DRA driver's checkpoints, which cannot be read"}
+		return node.Report{Problem: cannotServe(err), Busy: busy}
 	}
-	state, missing := withoutUnreachable(state)
+	state, missing := markMissingDeviceNodes(state)
 	s.session.ledger.Observe(ctx, s.conditions(state))
 	snapshot := s.session.ledger.Snapshot()
 	report := node.Report{Busy: snapshot.Busy, Devices: uses(snapshot, state.Pods)}
@@ -88,7 +90,7 @@ func (s *service) Sync(ctx context.Context, state *node.State) node.Report {
 	}
 
 	if state.Role == node.Draining {
-		report.Busy = append(report.Busy, s.arrivals.awaited(ctx, state.APIPods)...)
+		report.Busy = append(report.Busy, s.pendingPods.names(ctx, state.APIPods)...)
 	}
 	status := s.session.publisher.status()
 	switch {
@@ -98,10 +100,12 @@ func (s *service) Sync(ctx context.Context, state *node.State) node.Report {
 		}
 	case snapshot.SpecsErr != nil:
 		report.Problem = &node.Problem{Reason: v1alpha1.ReasonCDISpecFailed, Message: snapshot.SpecsErr.Error()}
-	case noneReachable(state, missing) != nil:
-		report.Problem = noneReachable(state, missing)
+	case allDeviceNodesMissing(state, missing) != nil:
+		report.Problem = allDeviceNodesMissing(state, missing)
 	case !s.session.registered.Load():
-		report.Problem = &node.Problem{Reason: v1alpha1.ReasonNotRegistered, Message: "the kubelet has not registered the DRA driver"}
+		report.Problem = &node.Problem{
+			Reason: v1alpha1.ReasonNotRegistered, Message: "the kubelet has not registered the DRA driver",
+		}
 	default:
 		report.Problem, report.Note = status.problem, s.note(status)
 		if status.problem == nil && (!snapshot.Inventory.OnDemand || !status.features.Counters) {
@@ -113,10 +117,11 @@ func (s *service) Sync(ctx context.Context, state *node.State) node.Report {
 
 func (s *service) ensureSession(ctx context.Context, state *node.State) (err error) {
 	if s.session != nil {
-		if err = s.session.check(state); err == nil {
+		reason := s.session.restartReason(state)
+		if reason == nil {
 			return nil
 		}
-		klog.FromContext(ctx).Info("Starting the DRA service again", "reason", err)
+		klog.FromContext(ctx).Info("Restarting the DRA service", "reason", reason)
 		s.Stop()
 	}
 	s.session, err = s.open(ctx, state)
@@ -160,9 +165,10 @@ func hasMIGManager(n *corev1.Node) bool {
 	return false
 }
 
-const migManagerNote = "dynamic MIG is refused, as the label nvidia.com/mig.config gives the node to NVIDIA's MIG manager"
+const migManagerNote = "dynamic MIG is refused, " +
+	"as the label nvidia.com/mig.config gives the node to NVIDIA's MIG manager"
 
-// note says what was asked for but is not offered, and why.
+// note says which of the configured features are not published, and why.
 func (s *service) note(status publishStatus) string {
 	var notes []string
 	if s.opts.memoryShares && !status.features.Shares {
@@ -171,10 +177,11 @@ func (s *service) note(status publishStatus) string {
 	if s.migManaged {
 		notes = append(notes, migManagerNote)
 	} else if s.opts.dynamicMIG && !status.features.Counters {
-		notes = append(notes, "MIG devices are fixed, as the cluster lacks DRAPartitionableDevices or is older than 1.35")
+		notes = append(notes,
+			"MIG devices are fixed, as the cluster lacks DRAPartitionableDevices or is older than 1.35")
 	}
 	if !status.features.Taints {
-		notes = append(notes, "sick GPUs are left out, as the cluster lacks DRADeviceTaints")
+		notes = append(notes, "unhealthy GPUs are left out, as the cluster lacks DRADeviceTaints")
 	}
 	return strings.Join(notes, "; ")
 }

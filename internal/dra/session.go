@@ -14,12 +14,10 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/dynamic-resource-allocation/kubeletplugin"
 	"k8s.io/klog/v2"
 	registerapi "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
-	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/internal/dra/prepare"
 	"github.com/gpupack/gpupack/internal/node"
@@ -27,18 +25,18 @@ import (
 )
 
 const (
-	// Our sockets keep clear of NVIDIA's, by which its driver is detected.
+	// These names differ from those of NVIDIA's driver, which the agent detects by its sockets.
 	pluginDirName      = "gpupack.io"
 	pluginSocket       = "dra.sock"
 	registrationSocket = "gpupack.io-dra-reg.sock"
 
 	apiTimeout      = 10 * time.Second
 	rebuildInterval = 2 * time.Second
-	sweepInterval   = time.Minute
+	orphanInterval  = time.Minute
 )
 
-// session is one period of serving the kubelet. It has the ledger open first,
-// whose lock keeps the next instance of the driver off the sockets.
+// session is one period of serving the kubelet. It opens the ledger before the sockets,
+// so the ledger's file lock keeps a second instance of the driver from taking them.
 type session struct {
 	env    node.Environment
 	client kubernetes.Interface
@@ -77,7 +75,7 @@ func (s *service) open(ctx context.Context, state *node.State) (*session, error)
 		InUse:  s.env.Holders.ClaimInUse,
 		Events: s.env.Events,
 		Node:   s.env.Node,
-		Clock:  clock.RealClock{},
+		Clock:  s.env.Clock,
 	}, claimsInUse(state.Pods))
 	if err != nil {
 		return nil, err
@@ -87,8 +85,8 @@ func (s *service) open(ctx context.Context, state *node.State) (*session, error)
 		client:    s.client,
 		bootID:    bootID,
 		ledger:    ledger,
-		publisher: newPublisher(s.client, s.env.NodeName, s.opts.memoryShares, s.env.Wake),
-		health:    newHealthFeed(),
+		publisher: newPublisher(s.client, s.env.NodeName, s.opts.memoryShares, s.env.Clock, s.env.Wake),
+		health:    newHealthFeed(s.env.Clock),
 	}, nil
 }
 
@@ -98,16 +96,16 @@ func (s *session) pluginDir() string {
 
 func (s *session) registryDir() string { return filepath.Join(s.env.KubeletRoot, "plugins_registry") }
 
-// serve passes the state on, and opens the sockets if they are not open.
+// serve updates the devices' health and the slices, and opens the sockets if they are not open.
 func (s *session) serve(ctx context.Context, state *node.State, snapshot prepare.Snapshot) error {
 	s.inUse.Store(new(claimsInUse(state.Pods)))
 	s.health.set(deviceHealth(s.env.NodeName, snapshot, state.Faults))
 	switch {
 	case state.Role != node.Serving:
-		s.publisher.set(offer{withdrawn: true})
-	case state.Node != nil: // Its labels decide what is offered.
+		s.publisher.set(desiredState{withdrawn: true})
+	case state.Node != nil: // The Node's labels decide what is published.
 		s.nodeUID = state.Node.UID
-		s.publisher.set(offer{inventory: snapshot.Inventory, faults: state.Faults})
+		s.publisher.set(desiredState{inventory: snapshot.Inventory, faults: state.Faults})
 	}
 	if s.helper != nil {
 		return nil
@@ -130,7 +128,8 @@ func (s *session) listen(ctx context.Context) error {
 		kubeletplugin.RegistrarSocketFilename(registrationSocket),
 		kubeletplugin.GRPCInterceptor(s.noteRegistration),
 		kubeletplugin.GRPCInterceptor(s.measure),
-		// The ledger has a lock, which it does not hold while it waits for the API.
+		// The helper would run one call at a time, and a slow GPU would delay the claims
+		// of all others. The ledger locks by claim and by GPU instead.
 		kubeletplugin.Serialize(false),
 	)
 	if err != nil {
@@ -143,39 +142,47 @@ func (s *session) listen(ctx context.Context) error {
 	return nil
 }
 
-func (s *session) noteRegistration(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+func (s *session) noteRegistration(
+	ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler,
+) (any, error) {
 	if status, ok := request.(*registerapi.RegistrationStatus); ok {
-		klog.FromContext(ctx).V(2).Info("The kubelet answered the registration", "registered", status.GetPluginRegistered(), "error", status.GetError())
+		klog.FromContext(ctx).V(2).Info("The kubelet answered the registration",
+			"registered", status.GetPluginRegistered(), "error", status.GetError())
 		s.registered.Store(status.GetPluginRegistered())
 		// A kubelet deletes its node's slices when it starts.
-		s.publisher.recheck()
+		s.publisher.resync()
 		s.env.Wake()
 	}
 	return handler(ctx, request)
 }
 
-// recoverClaims rebuilds the lost checkpoints, and then sweeps orphans for good.
+// recoverClaims rebuilds the lost checkpoints, and then releases orphans until the context ends.
 func (s *session) recoverClaims(ctx context.Context) {
 	logger := klog.FromContext(ctx)
-	_ = wait.PollUntilContextCancel(ctx, rebuildInterval, true, func(ctx context.Context) (bool, error) {
+	pollUntil(ctx, s.env.Clock, rebuildInterval, func() bool {
 		err := s.ledger.Rebuild(ctx)
 		if err != nil {
 			logger.V(2).Info("Cannot rebuild checkpoints yet", "err", err)
 		}
-		return err == nil, nil
+		return err == nil
 	})
-	wait.UntilWithContext(ctx, func(ctx context.Context) {
+	if ctx.Err() != nil {
+		return
+	}
+	pollUntil(ctx, s.env.Clock, orphanInterval, func() bool {
 		if err := s.ledger.ReleaseOrphans(ctx, *s.inUse.Load()); err != nil {
-			logger.V(2).Info("Cannot look for orphans", "err", err)
+			logger.V(2).Info("Cannot release orphans", "err", err)
 		}
 		s.env.Wake()
-	}, sweepInterval)
+		return false
+	})
 }
 
-// check returns why the session must be replaced, if it must.
-func (s *session) check(state *node.State) error {
+// restartReason returns why the session must be replaced, or nil.
+func (s *session) restartReason(state *node.State) error {
+	// The ledger is opened for one boot ID. On a simulated machine that can change under a running process.
 	if bootID, err := s.env.BootID(); err == nil && bootID != s.bootID {
-		return errors.New("the simulated machine has rebooted")
+		return errors.New("the boot ID has changed")
 	}
 	if s.helper == nil {
 		return nil
@@ -186,7 +193,8 @@ func (s *session) check(state *node.State) error {
 	if state.Node != nil && s.nodeUID != "" && state.Node.UID != s.nodeUID {
 		return errors.New("the Node that owns the slices was replaced")
 	}
-	for _, socket := range []string{filepath.Join(s.pluginDir(), pluginSocket), filepath.Join(s.registryDir(), registrationSocket)} {
+	sockets := []string{filepath.Join(s.pluginDir(), pluginSocket), filepath.Join(s.registryDir(), registrationSocket)}
+	for _, socket := range sockets {
 		if _, err := os.Stat(socket); err != nil {
 			return fmt.Errorf("a socket is gone: %w", err)
 		}
@@ -195,6 +203,7 @@ func (s *session) check(state *node.State) error {
 }
 
 func (s *session) close() {
+	s.publisher.stop()
 	if s.helper != nil {
 		s.cancel()
 		s.helper.Stop()

@@ -13,17 +13,20 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
-func TestOnlyPendingPodsWithOurGPUsAreAwaited(t *testing.T) {
+func TestOnlyPendingPodsWithOurGPUsDelayAHandover(t *testing.T) {
 	claim := func(name, driver string) *resourceapi.ResourceClaim {
 		c := &resourceapi.ResourceClaim{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: name}}
 		c.Status.Allocation = &resourceapi.AllocationResult{}
-		c.Status.Allocation.Devices.Results = []resourceapi.DeviceRequestAllocationResult{{Driver: driver, Pool: "node"}}
+		result := resourceapi.DeviceRequestAllocationResult{Driver: driver, Pool: "node"}
+		c.Status.Allocation.Devices.Results = append(c.Status.Allocation.Devices.Results, result)
 		return c
 	}
 	pod := func(name string, phase corev1.PodPhase, claims ...string) corev1.Pod {
-		p := corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: name, UID: types.UID(name)}, Status: corev1.PodStatus{Phase: phase}}
+		p := corev1.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: name, UID: types.UID(name)}}
+		p.Status.Phase = phase
 		for _, claim := range claims {
-			p.Spec.ResourceClaims = append(p.Spec.ResourceClaims, corev1.PodResourceClaim{Name: claim, ResourceClaimName: &claim})
+			p.Spec.ResourceClaims = append(p.Spec.ResourceClaims,
+				corev1.PodResourceClaim{Name: claim, ResourceClaimName: &claim})
 		}
 		return p
 	}
@@ -34,13 +37,16 @@ func TestOnlyPendingPodsWithOurGPUsAreAwaited(t *testing.T) {
 		pod("plain", corev1.PodPending), pod("ended", corev1.PodFailed, "gpu"),
 	}
 	answered := make(chan struct{})
-	a := newArrivals(fake.NewClientset(claim("gpu", schema.DriverName), claim("card", "example.com")), "node", func() { close(answered) })
+	client := fake.NewClientset(claim("gpu", schema.DriverName), claim("card", "example.com"))
+	pending := newPendingPods(client, "node", func() { close(answered) })
 
-	if got, want := a.awaited(t.Context(), pods), []string{"pod ns/both", "pod ns/limit", "pod ns/card"}; !slices.Equal(got, want) {
+	got, want := pending.names(t.Context(), pods), []string{"pod ns/both", "pod ns/limit", "pod ns/card"}
+	if !slices.Equal(got, want) {
 		t.Errorf("before the answer: got %q, want %q", got, want)
 	}
 	<-answered
-	if got, want := a.awaited(t.Context(), pods), []string{"pod ns/both", "pod ns/limit"}; !slices.Equal(got, want) {
+	got, want = pending.names(t.Context(), pods), []string{"pod ns/both", "pod ns/limit"}
+	if !slices.Equal(got, want) {
 		t.Errorf("after it: got %q, want %q", got, want)
 	}
 }

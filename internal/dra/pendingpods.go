@@ -17,32 +17,32 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
-// arrivals finds the pods that are bound to the node with its GPUs, but have yet to
-// start. The ledger does not know them, and no other agent could serve them.
-type arrivals struct {
+// pendingPods finds the pods that are bound to the node and allocated its GPUs, but have
+// not started. A handover must wait for them, though the ledger does not know them yet.
+type pendingPods struct {
 	client kubernetes.Interface
 	pool   string
 	wake   func()
 
 	mutex sync.Mutex
-	// hasGPUs holds the answers so far. A bound pod's claims keep their allocations.
-	hasGPUs map[types.UID]bool
-	asking  bool
+	// hasGPUs caches the answer for each pod, since a bound pod's allocations do not change.
+	hasGPUs  map[types.UID]bool
+	fetching bool
 }
 
-func newArrivals(client kubernetes.Interface, pool string, wake func()) *arrivals {
-	return &arrivals{client: client, pool: pool, wake: wake, hasGPUs: map[types.UID]bool{}}
+func newPendingPods(client kubernetes.Interface, pool string, wake func()) *pendingPods {
+	return &pendingPods{client: client, pool: pool, wake: wake, hasGPUs: map[types.UID]bool{}}
 }
 
-// awaited names those pods, and any of which it cannot tell yet. It does not wait
-// for the API server.
-func (a *arrivals) awaited(ctx context.Context, pods []corev1.Pod) []string {
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
+// names lists those pods, and any whose claims have not been read yet. It reads them
+// in the background, and does not wait for the API server.
+func (p *pendingPods) names(ctx context.Context, pods []corev1.Pod) []string {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
 	pods = slices.DeleteFunc(slices.Clone(pods), func(pod corev1.Pod) bool {
 		return pod.Status.Phase != corev1.PodPending || len(schema.AllClaimNames(&pod)) == 0
 	})
-	maps.DeleteFunc(a.hasGPUs, func(uid types.UID, _ bool) bool {
+	maps.DeleteFunc(p.hasGPUs, func(uid types.UID, _ bool) bool {
 		return !slices.ContainsFunc(pods, func(pod corev1.Pod) bool { return pod.UID == uid })
 	})
 	var (
@@ -50,7 +50,7 @@ func (a *arrivals) awaited(ctx context.Context, pods []corev1.Pod) []string {
 		unknown []*corev1.Pod
 	)
 	for i := range pods {
-		hasGPUs, known := a.hasGPUs[pods[i].UID]
+		hasGPUs, known := p.hasGPUs[pods[i].UID]
 		if !known {
 			unknown = append(unknown, &pods[i])
 		}
@@ -58,39 +58,39 @@ func (a *arrivals) awaited(ctx context.Context, pods []corev1.Pod) []string {
 			names = append(names, "pod "+pods[i].Namespace+"/"+pods[i].Name)
 		}
 	}
-	if len(unknown) > 0 && !a.asking {
-		a.asking = true
-		go a.ask(ctx, unknown)
+	if len(unknown) > 0 && !p.fetching {
+		p.fetching = true
+		go p.fetch(ctx, unknown)
 	}
 	return names
 }
 
-func (a *arrivals) ask(ctx context.Context, pods []*corev1.Pod) {
+func (p *pendingPods) fetch(ctx context.Context, pods []*corev1.Pod) {
 	answers := map[types.UID]bool{}
 	for _, pod := range pods {
-		if hasGPUs, err := a.lookUp(ctx, pod); err == nil {
+		if hasGPUs, err := p.lookUp(ctx, pod); err == nil {
 			answers[pod.UID] = hasGPUs
 		} else {
 			klog.FromContext(ctx).V(2).Info("Cannot read a pod's claims yet", "pod", klog.KObj(pod), "err", err)
 		}
 	}
-	a.mutex.Lock()
-	defer a.mutex.Unlock()
-	maps.Copy(a.hasGPUs, answers)
-	a.asking = false
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	maps.Copy(p.hasGPUs, answers)
+	p.fetching = false
 	if len(answers) > 0 {
-		a.wake()
+		p.wake()
 	}
 }
 
-func (a *arrivals) lookUp(ctx context.Context, pod *corev1.Pod) (bool, error) {
+func (p *pendingPods) lookUp(ctx context.Context, pod *corev1.Pod) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, apiTimeout)
 	defer cancel()
 	isOurs := func(r resourceapi.DeviceRequestAllocationResult) bool {
-		return r.Driver == schema.DriverName && r.Pool == a.pool
+		return r.Driver == schema.DriverName && r.Pool == p.pool
 	}
 	for _, name := range schema.AllClaimNames(pod) {
-		claim, err := a.client.ResourceV1().ResourceClaims(pod.Namespace).Get(ctx, name, metav1.GetOptions{})
+		claim, err := p.client.ResourceV1().ResourceClaims(pod.Namespace).Get(ctx, name, metav1.GetOptions{})
 		switch {
 		case apierrors.IsNotFound(err):
 		case err != nil:
