@@ -133,7 +133,7 @@ func TestEachFaultCostsOneGPUUntilItIsOver(t *testing.T) {
 				t.Errorf("the other GPUs: %v", err)
 			}
 			if _, err := b.allocate(p, id[1]); err == nil {
-				t.Error("the sick GPU was handed out")
+				t.Error("the unhealthy GPU was handed out")
 			}
 			b.write("machine.yaml", fourT4s)
 			b.await(gpuResource, 4, 0)
@@ -205,7 +205,7 @@ func TestNoSpecNoDevices(t *testing.T) {
 func TestStandsBackForNVIDIAsPlugin(t *testing.T) {
 	t.Parallel()
 	b := newBench(t, fourT4s)
-	rival, err := net.ListenUnix("unix", &net.UnixAddr{Name: b.path("device-plugins/nvidia-gpu.sock")})
+	nvidia, err := net.ListenUnix("unix", &net.UnixAddr{Name: b.path("device-plugins/nvidia-gpu.sock")})
 	b.must(err)
 	b.start("--device-list-strategy=cdi-cri")
 	b.awaitHTTP("/readyz", http.StatusServiceUnavailable, "NVIDIA's device plugin serves this node")
@@ -214,8 +214,8 @@ func TestStandsBackForNVIDIAsPlugin(t *testing.T) {
 	}
 
 	// A killed plugin leaves its socket behind.
-	rival.SetUnlinkOnClose(false)
-	b.must(rival.Close())
+	nvidia.SetUnlinkOnClose(false)
+	b.must(nvidia.Close())
 	b.await(gpuResource, 4, 0)
 }
 

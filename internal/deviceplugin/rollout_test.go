@@ -27,7 +27,8 @@ func (b *bench) awaitOther(old *registrar.Plugin) *registrar.Plugin {
 	b.t.Helper()
 	var p *registrar.Plugin
 	b.eventually(func() error {
-		if p = b.kubelet.Plugin(gpuResource); p == old || len(p.Devices()) == 0 {
+		p = b.kubelet.Plugin(gpuResource)
+		if p == old || len(p.Devices()) == 0 {
 			return errors.New("there is no new registration")
 		}
 		return nil

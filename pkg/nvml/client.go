@@ -24,19 +24,20 @@ const (
 	eventBuffer = 256
 )
 
-// timing is how patient a client is with a slow driver.
+// timing holds a client's timeouts for a slow driver.
 type timing struct {
-	// poll is how long Discover waits before it makes do with an earlier reading.
+	// poll is how long Discover waits before it falls back to an earlier reading.
 	poll time.Duration
 	// firstPoll and firstLinks are the same where there is no earlier reading.
 	firstPoll, firstLinks time.Duration
 	// stall is how long a read may go unanswered before other calls to its GPU
 	// fail at once.
 	stall time.Duration
-	// silence is how long before the GPU is lost. Working GPUs on a busy node
-	// have been seen to take 20 seconds.
+	// silence is how long a GPU may give no answer before it counts as lost.
+	// Working GPUs on a busy node have been seen to take 20 seconds.
 	silence time.Duration
-	sample  time.Duration
+	// sample is the pause between checks of single NVLinks.
+	sample time.Duration
 }
 
 var defaultTiming = timing{
@@ -56,15 +57,16 @@ type Client struct {
 	resets  *resetDetector
 	wiring  *wiring
 
-	// Lanes outlive sessions, because a hung call does.
+	// Lanes outlive sessions, because a call that has hung may still be running when NVML is opened again.
 	systemLane *lane
 	editsLane  *lane
 	gpuLanes   [gpu.MaxGPUs]*lane
 
-	// turn is held to discover or close. It guards writes to known.
-	turn    chan struct{}
-	session atomic.Pointer[session]
-	known   atomic.Pointer[[]reading]
+	// semaphore is a lock that a context can give up on. It is held to discover or
+	// close, and guards writes to known.
+	semaphore chan struct{}
+	session   atomic.Pointer[session]
+	known     atomic.Pointer[[]reading]
 }
 
 // New returns a client. It does not touch the driver.
@@ -75,7 +77,7 @@ func New(backend Backend) *Client {
 		events:     make(chan gpu.Event, eventBuffer),
 		systemLane: newLane(),
 		editsLane:  newLane(),
-		turn:       make(chan struct{}, 1),
+		semaphore:  make(chan struct{}, 1),
 		wiring:     &wiring{links: Links{}, pcie: map[pair]gpu.PCIeLevel{}},
 	}
 	c.resets = newResetDetector(c.events)
@@ -101,24 +103,23 @@ func (c *Client) HasGPUs() bool { return c.backend.HasGPUs() }
 // same for the client's life, and is never closed.
 func (c *Client) Events() <-chan gpu.Event { return c.events }
 
-// Close lets go of NVML, so that a GPU can be reset or the driver unloaded. The
-// next Discover opens it again.
+// Close closes NVML, so that a GPU can be reset or the driver unloaded. The next Discover opens it again.
 func (c *Client) Close() error {
-	c.turn <- struct{}{}
+	c.semaphore <- struct{}{}
 	defer c.unlock()
 	return c.close(context.Background())
 }
 
 func (c *Client) lock(ctx context.Context) error {
 	select {
-	case c.turn <- struct{}{}:
+	case c.semaphore <- struct{}{}:
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()
 	}
 }
 
-func (c *Client) unlock() { <-c.turn }
+func (c *Client) unlock() { <-c.semaphore }
 
 // open returns the session, and starts one if there is none.
 func (c *Client) open(ctx context.Context) (*session, error) {
@@ -209,10 +210,11 @@ func (c *Client) onGPU(ctx context.Context, s *session, index int, limit time.Du
 	})
 }
 
-// withSession runs fn while NVML is open, and leaves it as it found it.
+// withSession runs fn while NVML is open. If it had to open NVML, it closes it again.
 func withSession[T any](ctx context.Context, c *Client, fn func(*session) (T, error)) (value T, err error) {
 	if s := c.session.Load(); s != nil {
-		if value, err = fn(s); !driverGone(err) {
+		value, err = fn(s)
+		if !driverGone(err) {
 			return value, explain(err)
 		}
 	}

@@ -34,8 +34,8 @@ func (c *Client) Discover(ctx context.Context) (*gpu.Machine, error) {
 	}
 	s := c.session.Load()
 	if firstRead := s.links.update(readings); firstRead != nil {
-		// GPUs offered without their links would be paired badly. Only a client
-		// that has nothing to serve yet can afford to wait long for those.
+		// The first poll waits for the links, since GPUs offered without them would be
+		// paired badly. The wait is long only for a client that has nothing to serve yet.
 		awaitClose(ctx, firstRead, c.timing.poll)
 		if starting && !c.wiring.covers(readings) {
 			awaitClose(ctx, firstRead, c.timing.firstLinks-c.timing.poll)

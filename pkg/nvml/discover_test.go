@@ -84,12 +84,12 @@ func TestDiscoverFollowsFaults(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			n := newNode(t, h100s(""))
-			well, want := n.discover(), n.discover()
+			healthy, want := n.discover(), n.discover()
 			tc.change(want)
 			n.edit(tc.file)
 			equal(t, "with the fault", want, n.discover())
 			n.edit(h100s(""))
-			equal(t, "repaired", well, n.discover())
+			equal(t, "repaired", healthy, n.discover())
 		})
 	}
 }

@@ -27,7 +27,7 @@ type watcher struct {
 	done   chan struct{}
 
 	mu sync.Mutex
-	// gpus names the source of an event, which a lost GPU can no longer do.
+	// gpus identifies the source of an event by its handle, since a lost GPU can no longer be asked.
 	gpus map[gonvml.Device]watchedGPU
 }
 
@@ -76,7 +76,7 @@ func (w *watcher) stop(limit time.Duration) {
 	}
 }
 
-// free leaves the set alone if a wait on it has hung.
+// free frees the event set, unless a wait on it has hung.
 func (w *watcher) free() {
 	if w == nil {
 		return
@@ -99,7 +99,7 @@ func (c *Client) forward(ctx context.Context, s *session, w *watcher) {
 			failing = false
 			continue
 		}
-		// The error names no GPU. Reading them all finds the one that is meant.
+		// The error does not say which GPU failed, so all of them are read.
 		if !failing {
 			c.send(ctx, gpu.Event{Kind: gpu.EventChanged, GPUInstanceID: gpu.WholeGPU})
 		}
@@ -116,8 +116,8 @@ func (c *Client) deliver(ctx context.Context, s *session, w *watcher, data gonvm
 	source, known := w.gpus[data.Device]
 	w.mu.Unlock()
 	if known {
-		// A reset from before this event must be reported before it, or it
-		// would pass for its cure. A GPU that cannot say is left to the poll.
+		// A reset that preceded this event must be reported first, or it would seem to have
+		// repaired the fault. If the GPU does not answer, the next poll checks for the reset.
 		_ = c.onGPU(ctx, s, source.index, c.timing.poll, func(handle gonvml.Device) error {
 			p := probe{session: s, index: source.index, handle: handle}
 			c.resets.observe(source.uuid, p.counters())
@@ -137,7 +137,8 @@ func (c *Client) deliver(ctx context.Context, s *session, w *watcher, data gonvm
 	c.send(ctx, event)
 }
 
-// send waits for room for an XID. Other events only hasten the next poll.
+// send blocks while the channel is full if the event is an XID. Other events
+// may be dropped, since they only bring the next poll forward.
 func (c *Client) send(ctx context.Context, event gpu.Event) {
 	select {
 	case c.events <- event:

@@ -71,18 +71,18 @@ func TestResetEvidence(t *testing.T) {
 
 func TestResetEvidenceWithoutPersistence(t *testing.T) {
 	t.Parallel()
-	const sick = "xids: [48], uncorrectableECC: 2"
+	const faulty = "xids: [48], uncorrectableECC: 2"
 	off := func(settings string) string { return h100s(settings) + "persistenceMode: false" }
 	for name, tc := range map[string]struct {
 		before, after string
 		closed, reset bool
 	}{
-		"NVML closed and opened":        {before: off(sick), after: off(sick), closed: true},
-		"persistence ended meanwhile":   {before: h100s(sick), after: off(sick), closed: true},
-		"persistence began meanwhile":   {before: off(sick), after: h100s(""), closed: true},
-		"reset meanwhile, with no sign": {before: off(sick), after: off(""), closed: true},
-		"reset that the driver wanted":  {before: off(sick + ", recovery: reset"), after: off(""), closed: true, reset: true},
-		"counts fell while it was open": {before: off(sick), after: off(""), reset: true},
+		"NVML closed and opened":        {before: off(faulty), after: off(faulty), closed: true},
+		"persistence ended meanwhile":   {before: h100s(faulty), after: off(faulty), closed: true},
+		"persistence began meanwhile":   {before: off(faulty), after: h100s(""), closed: true},
+		"reset meanwhile, with no sign": {before: off(faulty), after: off(""), closed: true},
+		"reset that the driver wanted":  {before: off(faulty + ", recovery: reset"), after: off(""), closed: true, reset: true},
+		"counts fell while it was open": {before: off(faulty), after: off(""), reset: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

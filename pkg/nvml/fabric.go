@@ -19,7 +19,7 @@ func (p *probe) readFabric() {
 	if !p.has.fabric {
 		return
 	}
-	// This call's successor returns a type that cannot be simulated.
+	// The newer call, GetGpuFabricInfoV, returns a type that cannot be simulated.
 	info, code := p.handle.GetGpuFabricInfo()
 	if !p.ok(code) {
 		return
@@ -34,11 +34,10 @@ func (p *probe) readFabric() {
 	}
 }
 
-// inferFabricPending does the same for the GPUs before Hopper, on a machine that
-// needs a fabric manager. They report no state, but it is the manager that brings
-// their links up. One link that is up shows that it has run, as it may leave a GPU
-// with a broken link to work alone. The links of a GPU that is lost or in MIG mode
-// show nothing: they may be from before a reboot.
+// inferFabricPending sets FabricPending for GPUs before Hopper, on a machine that needs a fabric
+// manager. They report no fabric state, but the manager is what brings their links up. A single link
+// that is up on any GPU shows that it has run, since it may leave a GPU with a broken link to work
+// alone. The links of a GPU that is lost or in MIG mode do not count: they may be from before a reboot.
 func (w *wiring) inferFabricPending(gpus []gpu.GPU) {
 	hung := func(g gpu.GPU) bool { return g.Lost && g.Stale }
 	if len(gpus) < minLinkedGPUs || slices.ContainsFunc(gpus, hung) {

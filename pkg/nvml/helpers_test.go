@@ -14,7 +14,7 @@ import (
 	"github.com/gpupack/gpupack/pkg/nvml/sim"
 )
 
-const patience = time.Minute
+const testTimeout = time.Minute
 
 // node is a simulated machine and a client of it.
 type node struct {
@@ -39,7 +39,7 @@ func equal[T any](tb testing.TB, what string, want, got T) {
 
 func eventually(tb testing.TB, what string, holds func() bool) {
 	tb.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(10 * time.Millisecond) {
+	for deadline := time.Now().Add(testTimeout); !holds(); time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			tb.Fatalf("timed out waiting until %s", what)
 		}
@@ -68,8 +68,8 @@ func (n *node) process() *node { return n.processOn(n.backend()) }
 
 func (n *node) processOn(backend nvml.Backend) *node {
 	other := &node{Client: nvml.New(backend), t: n.t, dir: n.dir}
-	other.SetPollWait(patience)
-	other.SetSilenceLimit(patience)
+	other.SetPollWait(testTimeout)
+	other.SetSilenceLimit(testTimeout)
 	n.t.Cleanup(func() { must(n.t, other.Close()) })
 	return other
 }
@@ -100,7 +100,7 @@ func (n *node) await(what string, holds func(*gpu.Machine) bool) (machine *gpu.M
 // next returns the next XID or reset.
 func (n *node) next() gpu.Event {
 	n.t.Helper()
-	for timeout := time.After(patience); ; {
+	for timeout := time.After(testTimeout); ; {
 		select {
 		case event := <-n.Events():
 			if event.Kind != gpu.EventChanged {

@@ -51,8 +51,7 @@ type host struct {
 	// sys and proc are where those file systems are mounted.
 	sys, proc string
 
-	// searched is the driver's stamp at the last search for its files. It belongs
-	// to the client's edits lane.
+	// searched is the driverStamp at the last search for the driver's files. It belongs to the client's edits lane.
 	searched string
 	// capabilityMinors holds the rows of the driver's fixed table that were needed
 	// so far. It has thousands, too many to read at each poll.
@@ -144,8 +143,8 @@ func readAttribute(dir, name string) string {
 	return strings.TrimSpace(string(value))
 }
 
-// toolkitLog keeps NVIDIA's toolkit, which warns of every optional file that a
-// driver lacks, to the debug levels.
+// toolkitLog logs for NVIDIA's toolkit at debug levels, because that warns of
+// every optional file that a driver lacks.
 type toolkitLog struct{}
 
 func (toolkitLog) Errorf(format string, args ...any)   { klog.V(2).Infof(format, args...) }

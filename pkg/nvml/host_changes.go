@@ -10,8 +10,8 @@ import (
 	"tags.cncf.io/container-device-interface/specs-go"
 )
 
-// daemonFiles are what the toolkit mounts, under the driver root, of NVIDIA's
-// daemons. They come and go with those.
+// daemonFiles are the files of NVIDIA's daemons that the toolkit mounts, under
+// the driver root. They exist only while those daemons run.
 var daemonFiles = []string{
 	"/run/nvidia-persistenced/socket", "/var/run/nvidia-persistenced/socket",
 	"/run/nvidia-fabricmanager/socket", "/var/run/nvidia-fabricmanager/socket",
@@ -20,8 +20,8 @@ var daemonFiles = []string{
 
 func (h *host) DriverChanged() bool { return h.searched != h.driverStamp() }
 
-// driverStamp changes when a search could find files that the last one did not.
-// It takes a few calls of stat, where a search reads the whole linker cache.
+// driverStamp returns a value that changes when a search could find files that the last
+// one did not. It takes a few calls of stat, where a search reads the whole linker cache.
 func (h *host) driverStamp() string {
 	var stamp strings.Builder
 	for _, dir := range []string{filepath.Dir(loadedPath()), filepath.Join(h.DriverRoot, "usr/bin")} {

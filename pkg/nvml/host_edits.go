@@ -16,20 +16,20 @@ import (
 // flagEnableSandboxUtils is our own feature flag. The toolkit ignores it.
 const flagEnableSandboxUtils = "enable-nvsandboxutils"
 
-// borrowed is a library that its user may neither open nor close.
-type borrowed struct{ gonvml.Interface }
+// unownedLibrary is an open library for the toolkit, whose Init and Shutdown do nothing.
+type unownedLibrary struct{ gonvml.Interface }
 
-func (borrowed) Init() gonvml.Return     { return gonvml.SUCCESS }
-func (borrowed) Shutdown() gonvml.Return { return gonvml.SUCCESS }
+func (unownedLibrary) Init() gonvml.Return     { return gonvml.SUCCESS }
+func (unownedLibrary) Shutdown() gonvml.Return { return gonvml.SUCCESS }
 
-// located finds one device by its index. The toolkit looks devices up by UUID,
-// which NVML refuses for all of them while any GPU is lost.
-type located struct {
+// indexedLibrary answers a lookup by UUID with one device that was found by index. The
+// toolkit looks devices up by UUID, which NVML refuses for all of them while any GPU is lost.
+type indexedLibrary struct {
 	gonvml.Interface
 	device Device
 }
 
-func (l located) DeviceGetHandleByUUID(uuid string) (gonvml.Device, gonvml.Return) {
+func (l indexedLibrary) DeviceGetHandleByUUID(uuid string) (gonvml.Device, gonvml.Return) {
 	handle, code := l.DeviceGetHandleByIndex(l.device.GPU.Index)
 	if code == gonvml.SUCCESS && l.device.MIG != nil && uuid == l.device.MIG.UUID {
 		handle, code = handle.GetMigDeviceHandleByIndex(l.device.MIG.Index)
@@ -45,7 +45,7 @@ func (l located) DeviceGetHandleByUUID(uuid string) (gonvml.Device, gonvml.Retur
 func (h *host) toolkit(lib gonvml.Interface, mode nvcdi.Mode) (nvcdi.Interface, error) {
 	return nvcdi.New(
 		nvcdi.WithMode(mode),
-		nvcdi.WithNvmlLib(borrowed{lib}),
+		nvcdi.WithNvmlLib(unownedLibrary{lib}),
 		nvcdi.WithLogger(toolkitLog{}),
 		nvcdi.WithDriverRoot(h.DriverRoot),
 		nvcdi.WithDevRoot(h.devRoot()),
@@ -89,7 +89,7 @@ func (h *host) searchDriver(lib gonvml.Interface) (specs.ContainerEdits, error) 
 	if err != nil {
 		return specs.ContainerEdits{}, err
 	}
-	// The toolkit is content with any one library, but no CUDA program would be.
+	// The toolkit succeeds if it finds any library, but CUDA programs need libcuda.
 	isCUDA := func(m *specs.Mount) bool { return strings.HasPrefix(filepath.Base(m.HostPath), "libcuda.so.") }
 	if !slices.ContainsFunc(edits.Mounts, isCUDA) {
 		return specs.ContainerEdits{}, fmt.Errorf("libcuda.so of the loaded driver's version is not under %s", h.HostDriverRoot)
@@ -102,7 +102,7 @@ func (h *host) DeviceEdits(lib gonvml.Interface, device Device) (specs.Container
 	if err != nil {
 		return specs.ContainerEdits{}, err
 	}
-	return h.deviceEdits(located{lib, device}, nvcdi.ModeNvml, device.UUID(), paths)
+	return h.deviceEdits(indexedLibrary{lib, device}, nvcdi.ModeNvml, device.UUID(), paths)
 }
 
 func (h *host) FeatureEdits(lib gonvml.Interface, feature Feature) (specs.ContainerEdits, error) {
@@ -124,8 +124,8 @@ func (h *host) deviceEdits(lib gonvml.Interface, mode nvcdi.Mode, id string, req
 	return h.forHost(devices[0].ContainerEdits, required)
 }
 
-// forHost turns this process's paths into the host's. It also insists on the
-// required nodes, which the toolkit would leave out with a warning.
+// forHost turns this process's paths into the host's. It fails if a required
+// node is missing, which the toolkit would only warn of.
 func (h *host) forHost(edits specs.ContainerEdits, required []string) (specs.ContainerEdits, error) {
 	for _, path := range required {
 		if !slices.ContainsFunc(edits.DeviceNodes, func(n *specs.DeviceNode) bool { return n.Path == path }) {

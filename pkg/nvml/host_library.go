@@ -19,7 +19,7 @@ var otherLibraryDirs = []string{
 	"/usr/local/glibc/usr/lib", "/usr/local/lib",
 	// Bottlerocket, whose /usr is a link into its sys-root
 	"/*-bottlerocket-linux-gnu/sys-root/usr/lib", "/*-bottlerocket-linux-gnu/sys-root/usr/lib/nvidia/tesla",
-	// WSL, which is found only to be refused by name
+	// WSL, so that the agent can say that it is unsupported
 	"/usr/lib/wsl/lib",
 }
 

@@ -16,7 +16,7 @@ var (
 // so a lane abandons one that takes too long, and starts no other until it has
 // returned. A hung GPU thus costs one thread, however often it is asked.
 type lane struct {
-	turn chan struct{}
+	semaphore chan struct{}
 	// running is nil when there is no call.
 	running atomic.Pointer[progress]
 }
@@ -24,33 +24,35 @@ type lane struct {
 // progress is when a running call began or last had an answer from the driver,
 // and for how long it may go without one.
 type progress struct {
-	heard time.Time
-	limit time.Duration
+	lastAnswer time.Time
+	limit      time.Duration
 }
 
 func newLane() *lane {
-	return &lane{turn: make(chan struct{}, 1)}
+	return &lane{semaphore: make(chan struct{}, 1)}
 }
 
 // silence returns for how long the running call has had no answer.
 func (l *lane) silence() time.Duration {
 	if p := l.running.Load(); p != nil {
-		return time.Since(p.heard)
+		return time.Since(p.lastAnswer)
 	}
 	return 0
 }
 
-// answered is how the running call says that it is slow, and not hung.
+// answered restarts the running call's timeout. A call of several steps uses
+// it to show that it is slow, and not hung.
 func (l *lane) answered() {
-	l.running.Store(&progress{heard: time.Now(), limit: l.running.Load().limit})
+	l.running.Store(&progress{lastAnswer: time.Now(), limit: l.running.Load().limit})
 }
 
-// enter waits for the running call, until that counts as hung.
+// enter takes the lane. It fails with errHung if the running call has exceeded
+// its own limit, and with errBusy if the lane is not free within this one.
 func (l *lane) enter(ctx context.Context, limit time.Duration) error {
 	for deadline := time.Now().Add(limit); ctx.Err() == nil; {
 		wait := time.Until(deadline)
 		if p := l.running.Load(); p != nil {
-			left := p.limit - time.Since(p.heard)
+			left := p.limit - time.Since(p.lastAnswer)
 			if left <= 0 {
 				return errHung
 			}
@@ -60,8 +62,8 @@ func (l *lane) enter(ctx context.Context, limit time.Duration) error {
 			return errBusy
 		}
 		select {
-		case l.turn <- struct{}{}:
-			l.running.Store(&progress{heard: time.Now(), limit: limit})
+		case l.semaphore <- struct{}{}:
+			l.running.Store(&progress{lastAnswer: time.Now(), limit: limit})
 			return nil
 		case <-ctx.Done():
 		case <-time.After(wait):
@@ -72,7 +74,7 @@ func (l *lane) enter(ctx context.Context, limit time.Duration) error {
 
 func (l *lane) leave() {
 	l.running.Store(nil)
-	<-l.turn
+	<-l.semaphore
 }
 
 // call runs fn in a lane. fn may outlive the call, so it must hand back its

@@ -12,8 +12,8 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// A link call holds the driver's lock on all GPUs for about 30 ms, so tenants
-// wait for it. These keep that under 1% of the time.
+// An NVLink call holds the driver's lock on all GPUs for about 30 ms, during
+// which workloads wait. These intervals keep that under 1% of the time.
 const (
 	// sampleInterval is the pause between checks of one link, taken in turn.
 	sampleInterval = 6 * time.Second
@@ -21,7 +21,7 @@ const (
 	linkCallInterval = 4 * time.Second
 )
 
-// minLinkedGPUs is the fewest GPUs that have a topology, and so their links read.
+// minLinkedGPUs is the fewest GPUs that have a topology. With fewer, no link is read.
 const minLinkedGPUs = 2
 
 // linkXIDs are the errors that may come with a change in a GPU's links.
@@ -68,7 +68,7 @@ func (c *Client) startLinkReader(ctx context.Context, s *session) *linkReader {
 	return r
 }
 
-// stop gives up on a call that has hung. No other follows it.
+// stop ends the reader. It waits for a running call only up to the limit; no other call follows a hung one.
 func (r *linkReader) stop(limit time.Duration) {
 	r.cancel()
 	select {
@@ -97,7 +97,7 @@ func (r *linkReader) update(readings []reading) (firstRead <-chan struct{}) {
 			r.due[now.gpu.UUID], firstRead = true, r.nextRound
 		case linksMayDiffer(&before.gpu, &now.gpu):
 			r.due[now.gpu.UUID] = true
-		case now.answers() == before.answers():
+		case now.responsive() == before.responsive():
 			continue
 		}
 		r.wake()
@@ -148,9 +148,8 @@ func (r *linkReader) run(ctx context.Context, interval time.Duration) {
 	}
 }
 
-// sample checks one link. It goes across the GPUs first, so that one which has
-// lost or gained many is soon found. Each begins at another link, so that the same
-// goes for a switch, which has the same link numbers on all.
+// sample checks one link. Successive samples take the GPUs in turn, to find soon a GPU that has lost or gained many
+// links. Each GPU starts at another link number, to find soon a failed switch, which has the same numbers on all.
 func (r *linkReader) sample(ctx context.Context) {
 	gpus := slices.DeleteFunc(slices.Clone(r.readings()), func(g reading) bool { return !g.reportsLinks() })
 	if len(gpus) == 0 || !r.has.nvlink {
@@ -167,7 +166,7 @@ func (r *linkReader) sample(ctx context.Context) {
 	}
 }
 
-// round reads what is due. What it cannot read stays due for the next.
+// round reads the links of the GPUs that are due. A GPU that cannot be read stays due for the next round.
 func (r *linkReader) round(ctx context.Context) {
 	r.mu.Lock()
 	gpus, over := r.gpus, r.nextRound
@@ -201,14 +200,14 @@ func (r *linkReader) round(ctx context.Context) {
 			links[uuid], gained = ends, gained || countUp(ends) > countUp(known)
 		}
 	}
-	// All at once, so that no topology shows a half-read machine.
+	// The links are stored all at once, so that no topology shows a half-read machine.
 	r.wiring.set(links, nil)
 	if gained {
 		r.readOtherEnds(gpus, links)
 	}
 }
 
-// readOtherEnds follows up links that came up, as their far ends have too.
+// readOtherEnds queues the other GPUs that have a link down, since it may be the far end of one that just came up.
 func (r *linkReader) readOtherEnds(gpus []reading, justRead Links) {
 	for _, g := range gpus {
 		ends := r.wiring.linksOf(g.gpu.UUID)
@@ -233,7 +232,7 @@ func (r *linkReader) measurePCIe(ctx context.Context, gpus []reading) map[pair]g
 	for i, a := range gpus {
 		for _, b := range gpus[i+1:] {
 			key := pairOf(a, b)
-			if !a.answers() || !b.answers() || r.measured[key] || ctx.Err() != nil {
+			if !a.responsive() || !b.responsive() || r.measured[key] || ctx.Err() != nil {
 				continue
 			}
 			switch level, code := a.handle.GetTopologyCommonAncestor(b.handle); {

@@ -17,7 +17,7 @@ type linkQuery struct {
 	of reading
 	// known is the earlier reading, which stands in for what cannot be read.
 	known []LinkEnd
-	// free is set for a first reading, which the budget does not hold back.
+	// free is set for a GPU's first reading, which is not rate-limited.
 	free bool
 
 	// count is one more than the last link that the GPU answered for.
@@ -47,7 +47,8 @@ func (q *linkQuery) all(ctx context.Context) ([]LinkEnd, error) {
 		if err != nil {
 			return nil, err
 		}
-		if ends = append(ends, end); end != linkDown {
+		ends = append(ends, end)
+		if end != linkDown {
 			q.count = link + 1
 		}
 	}
@@ -57,7 +58,7 @@ func (q *linkQuery) all(ctx context.Context) ([]LinkEnd, error) {
 // end returns where a link leads now.
 func (q *linkQuery) end(ctx context.Context, link int) (LinkEnd, error) {
 	known := endAt(q.known, link)
-	if err := q.awaitTurn(ctx); err != nil {
+	if err := q.throttle(ctx); err != nil {
 		return linkDown, err
 	}
 	state, code := q.of.handle.GetNvLinkState(link)
@@ -81,11 +82,11 @@ func (q *linkQuery) end(ctx context.Context, link int) (LinkEnd, error) {
 	return linkDown, nil
 }
 
-// remoteEnd is for a link that is up.
+// remoteEnd returns where a link that is up leads.
 func (q *linkQuery) remoteEnd(ctx context.Context, link int) (LinkEnd, error) {
 	unanswered := cmp.Or(endAt(q.known, link), linkToUnknown)
 	if q.has.nvlinkRemoteType {
-		if err := q.awaitTurn(ctx); err != nil {
+		if err := q.throttle(ctx); err != nil {
 			return linkDown, err
 		}
 		kind, code := q.of.handle.GetNvLinkRemoteDeviceType(link)
@@ -97,7 +98,7 @@ func (q *linkQuery) remoteEnd(ctx context.Context, link int) (LinkEnd, error) {
 			return unanswered, nil
 		}
 	}
-	if err := q.awaitTurn(ctx); err != nil {
+	if err := q.throttle(ctx); err != nil {
 		return linkDown, err
 	}
 	info, code := q.of.handle.GetNvLinkRemotePciInfo(link)
@@ -108,9 +109,9 @@ func (q *linkQuery) remoteEnd(ctx context.Context, link int) (LinkEnd, error) {
 	return LinkEnd(pciAddress(info)), nil
 }
 
-// awaitTurn comes before each link call. It refuses while any GPU is slow: the
-// call would wait for that one, and on hardware hold up the others meanwhile.
-func (q *linkQuery) awaitTurn(ctx context.Context) error {
+// throttle waits for the rate limit before a link call. It fails while any GPU is slow:
+// the call would wait for that one, and on hardware hold up the others meanwhile.
+func (q *linkQuery) throttle(ctx context.Context) error {
 	anySlow := func() bool { return slices.ContainsFunc(q.readings(), func(g reading) bool { return g.gpu.Stale }) }
 	if !q.free && !anySlow() {
 		if err := q.budget.Wait(ctx); err != nil {
@@ -131,7 +132,7 @@ func (q *linkQuery) hiddenByMIG(end LinkEnd) bool {
 		if g.gpu.UUID != q.of.gpu.UUID && LinkEnd(g.gpu.PCI.Address) != end {
 			return false
 		}
-		if g.gpu.MIG.Enabled || !g.gpu.MIG.Capable || !g.answers() {
+		if g.gpu.MIG.Enabled || !g.gpu.MIG.Capable || !g.responsive() {
 			return g.gpu.MIG.Enabled
 		}
 		mode, _, code := g.handle.GetMigMode()

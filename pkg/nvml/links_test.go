@@ -201,7 +201,7 @@ func TestBlockedLinkCallCostsNothing(t *testing.T) {
 	backend := &interceptor{Backend: n.backend()}
 	n = n.processOn(backend)
 	n.SetSampleInterval(time.Hour)
-	well := n.discover()
+	healthy := n.discover()
 	calls := backend.linkCalls.Load()
 
 	// The XID's link call begins before any poll knows of the hung GPU.
@@ -210,7 +210,7 @@ func TestBlockedLinkCallCostsNothing(t *testing.T) {
 	n.SetPollWait(shortWait)
 	n.SetSilenceLimit(shortWait)
 	machine := n.await("only the hung GPU is lost", func(m *gpu.Machine) bool { return m.GPUs[1].Lost && fresh(m, 0, 2, 3) })
-	equal(t, "topology", well.Topology, machine.Topology)
+	equal(t, "topology", healthy.Topology, machine.Topology)
 	equal(t, "link calls since", 1, backend.linkCalls.Load()-calls)
 }
 

@@ -30,7 +30,7 @@ func (p *probe) readMIGMode() {
 	current, pending, code := p.handle.GetMigMode()
 	if !p.ok(code) {
 		if !unavailable(code) && !p.cache.mode.capable && p.cache.facts == nil {
-			p.fatal = code // It might be partitioned, so it cannot pass for a whole GPU.
+			p.fatal = code // The GPU may be partitioned, so it must not be offered whole.
 		}
 		return
 	}
@@ -158,7 +158,7 @@ func (p *probe) instances() []gpu.MIGInstance {
 	case p.failures == failures:
 		p.cache.instances, p.cache.instancesRead = instances, true
 	case !p.cache.instancesRead && p.fatal == nil:
-		p.fatal = gonvml.ERROR_UNKNOWN // It cannot pass for a GPU that has none.
+		p.fatal = gonvml.ERROR_UNKNOWN // The GPU must not be reported as having no instances.
 	}
 	return p.cache.instances
 }

@@ -97,10 +97,10 @@ func (p *probe) setMIGMode(enabled bool) error {
 	case p.cache.mode.enabled == enabled:
 		return nil
 	case activation == gonvml.SUCCESS, activation == gonvml.ERROR_RESET_REQUIRED, p.facts().Architecture == "Ampere":
-		// An Ampere GPU reports the handle that we hold as a use.
+		// An Ampere GPU counts our own open handle as a use, so the change needs a reset.
 		return ErrResetRequired
 	}
-	// Left pending, a change that was refused would happen at the next reset.
+	// The refused change is undone, or it would stay pending and happen at the next reset.
 	_, code = p.handle.SetMigMode(migModeValue(before.pending))
 	return errors.Join(check("activate the mode", activation), check("restore the mode", code))
 }
@@ -128,7 +128,7 @@ func (p *probe) createMIG(profileID int, placement gpu.Placement) (gpu.MIGInstan
 			return gpu.MIGInstance{}, err
 		}
 	}
-	if err := fill(handle, profile); err != nil {
+	if err := addComputeInstance(handle, profile); err != nil {
 		if !found {
 			err = errors.Join(err, check("remove the empty GPU instance", handle.Destroy()))
 		}
@@ -150,8 +150,8 @@ func (p *probe) findInstance(profile migProfile, placement gpu.Placement) (gpu.M
 	return gpu.MIGInstance{}, cmp.Or(p.fatal, errors.New("the driver does not list the new instance"))
 }
 
-// fill gives an empty GPU instance the largest compute instance that it offers.
-func fill(handle gonvml.GpuInstance, profile migProfile) error {
+// addComputeInstance gives an empty GPU instance the largest compute instance that it offers.
+func addComputeInstance(handle gonvml.GpuInstance, profile migProfile) error {
 	kinds, existing, err := computeInstances(handle)
 	if err != nil || len(existing) > 0 {
 		return err

@@ -15,13 +15,13 @@ var errNoAnswerYet = errors.New("the driver has not answered yet")
 // itself, and a later poll collects it.
 type poller[T any] struct {
 	lane *lane
-	// last is nil once it has been collected.
+	// last is the latest read, and nil once its result has been collected.
 	last *read[T]
 	// timingOutSince is zero unless the driver itself reports timeouts.
 	timingOutSince time.Time
 }
 
-// A read's other fields are set once done is closed.
+// A read is one attempt of a poller. Its result fields are set once done is closed.
 type read[T any] struct {
 	started time.Time
 	done    chan struct{}
@@ -42,9 +42,8 @@ func (r *read[T]) await(ctx context.Context, wait time.Duration) bool {
 	}
 }
 
-// poll returns the result of fn, if that comes within wait. Otherwise it returns
-// a late result of an earlier poll, or errNoAnswerYet. It waits once for a slow
-// driver, and not again until that has been quick.
+// poll returns the result of fn, if that comes within wait. Otherwise it returns a late result of an
+// earlier poll, or errNoAnswerYet. After a slow read it does not wait again until a read has been quick.
 func (p *poller[T]) poll(
 	ctx context.Context, wait, laneLimit time.Duration, fn func() (T, error),
 ) (value T, late bool, err error) {
@@ -73,7 +72,8 @@ func (p *poller[T]) start(ctx context.Context, laneLimit time.Duration, fn func(
 	p.last = r
 	go func() {
 		defer close(r.done)
-		if r.err = p.lane.enter(ctx, laneLimit); r.err == nil {
+		r.err = p.lane.enter(ctx, laneLimit)
+		if r.err == nil {
 			r.value, r.err = fn()
 			p.lane.leave()
 		}

@@ -12,13 +12,12 @@ type reading struct {
 	handle gonvml.Device
 }
 
-// answers reports whether the GPU can be called without a long wait.
-func (r reading) answers() bool { return !r.gpu.Lost && !r.gpu.Stale }
+// responsive reports whether the GPU can be called without a long wait.
+func (r reading) responsive() bool { return !r.gpu.Lost && !r.gpu.Stale }
 
-func (r reading) reportsLinks() bool { return r.answers() && !r.gpu.MIG.Enabled }
+func (r reading) reportsLinks() bool { return r.responsive() && !r.gpu.MIG.Enabled }
 
-// gpuCache holds what need not be asked twice, and the last answers to what
-// must, which stand in when a call fails.
+// gpuCache holds a GPU's fixed facts, and the last values of its polled readings, which are used when a call fails.
 type gpuCache struct {
 	uuid       string
 	registered bool
@@ -31,12 +30,12 @@ type gpuCache struct {
 	instances []gpu.MIGInstance
 	vitals    gpu.Vitals
 	clique    string
-	// These tell an empty reading from none.
+	// These are set once the reading has succeeded, so that a zero value can be told from no value.
 	instancesRead, eccRead, rowRemapRead, sramRead, recoveryRead bool
 }
 
-// A probe is one turn in a GPU's lane. Most of what it asks is optional, so it
-// sorts failures itself and its methods return whatever could be read.
+// A probe is a series of calls to one GPU, in its lane. Most readings are optional,
+// so it classifies failures itself, and its methods return whatever could be read.
 type probe struct {
 	*session
 	index  int
@@ -86,7 +85,7 @@ func (p *probe) ok(code gonvml.Return) bool {
 	return false
 }
 
-// unavailable reports whether a code means that there is no answer to be had.
+// unavailable reports whether a code means that the reading will never be available, so that a retry is useless.
 func unavailable(code gonvml.Return) bool {
 	return code == gonvml.ERROR_NOT_SUPPORTED || code == gonvml.ERROR_INVALID_ARGUMENT ||
 		code == gonvml.ERROR_NOT_FOUND || code == gonvml.ERROR_FUNCTION_NOT_FOUND ||
@@ -101,7 +100,8 @@ func (p *probe) facts() gpu.GPU {
 	failures := p.failures
 	g := gpu.GPU{Index: p.index, UUID: p.uuid, NUMANode: gpu.NoNUMANode}
 	var code gonvml.Return
-	if g.Minor, code = p.handle.GetMinorNumber(); !p.ok(code) {
+	g.Minor, code = p.handle.GetMinorNumber()
+	if !p.ok(code) {
 		// A guess would hand out another GPU's device node.
 		p.fatal = code
 		return g

@@ -6,8 +6,8 @@ import (
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// continues reports whether the driver has kept the GPU started since an earlier
-// reading. If not, the counts may have begun again with nothing mended.
+// continues reports whether the driver has kept the GPU started since an
+// earlier reading. If not, the counters may have restarted without any reset.
 func (c counters) continues(before counters) bool {
 	return c.session == before.session || c.persistent && before.persistent
 }
@@ -15,8 +15,8 @@ func (c counters) continues(before counters) bool {
 // resetSince reports whether only a reset explains the step from before to c.
 func (c counters) resetSince(before counters) bool {
 	fell := func(from, to *uint64) bool { return from != nil && to != nil && *to < *from }
-	// The driver keeps its call for a reset in a register of the GPU, so that
-	// holds even without persistence mode.
+	// The driver stores its request for a reset in a register of the GPU, so the
+	// request lasts even without persistence mode.
 	return before.recovery.NeedsReset() && c.recovery == gpu.RecoveryNone ||
 		c.continues(before) && (fell(before.energy, c.energy) || fell(before.uncorrectableECC, c.uncorrectableECC))
 }

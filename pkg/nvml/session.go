@@ -28,7 +28,7 @@ type session struct {
 
 	// Each entry of gpus belongs to that GPU's lane.
 	gpus []gpuCache
-	// The pollers belong to the holder of the client's turn.
+	// The pollers belong to the holder of the client's semaphore.
 	systemPoller poller[system]
 	gpuPollers   []poller[reading]
 	// commonEdits belongs to the edits lane.
@@ -127,7 +127,7 @@ func (s *session) stillOpen() error {
 	return nil
 }
 
-// handle goes by index: a search by UUID would touch other GPUs, sick ones too.
+// handle finds a GPU by index, because a search by UUID would touch other GPUs, failed ones too.
 func (s *session) handle(index int) (gonvml.Device, error) {
 	if err := s.stillOpen(); err != nil {
 		return nil, err

@@ -12,16 +12,16 @@ import (
 // shortWait stands for the seconds that a client waits for a slow driver.
 const shortWait = 100 * time.Millisecond
 
-// impatient returns a client that has read the machine once, and that from now
+// withShortTimeouts returns a client that has read the machine once, and that from now
 // on waits only shortWait for it.
-func impatient(t *testing.T, machine string) (*node, *gpu.Machine) {
+func withShortTimeouts(t *testing.T, machine string) (*node, *gpu.Machine) {
 	t.Helper()
 	n := newNode(t, machine)
-	well := n.discover()
+	healthy := n.discover()
 	must(t, n.Close())
 	n.SetPollWait(shortWait)
 	n.await("it is read again", func(m *gpu.Machine) bool { return fresh(m, 0, 1, 2, 3) })
-	return n, well
+	return n, healthy
 }
 
 func fresh(m *gpu.Machine, indexes ...int) bool {
@@ -35,15 +35,15 @@ func fresh(m *gpu.Machine, indexes ...int) bool {
 
 func TestSlowGPUIsNoFault(t *testing.T) {
 	t.Parallel()
-	n, well := impatient(t, h100s(""))
+	n, healthy := withShortTimeouts(t, h100s(""))
 	n.edit("model: H100-80GB\ncount: 4\ngpus: [{index: 1, hung: true}, {index: 2, uncorrectableECC: 1}]\n")
 	for range 10 {
 		machine := n.await("the others are read", func(m *gpu.Machine) bool { return fresh(m, 0, 2, 3) })
-		want := well.GPUs[1]
+		want := healthy.GPUs[1]
 		want.Stale = true
 		equal(t, "the slow GPU", want, machine.GPUs[1])
 		equal(t, "another's errors", 1, machine.GPUs[2].Vitals.UncorrectableECC)
-		equal(t, "topology", well.Topology, machine.Topology)
+		equal(t, "topology", healthy.Topology, machine.Topology)
 		time.Sleep(shortWait / 2)
 	}
 
@@ -55,7 +55,7 @@ func TestSlowGPUIsNoFault(t *testing.T) {
 // A poll is about ten calls, so all of them together outlast the silence limit.
 func TestGPUThatIsAlwaysSlowIsStillRead(t *testing.T) {
 	t.Parallel()
-	n, _ := impatient(t, h100s(""))
+	n, _ := withShortTimeouts(t, h100s(""))
 	n.SetSilenceLimit(2 * time.Second)
 	n.edit(h100s("latency: 300ms, uncorrectableECC: 1"))
 	n.await("its errors are seen", func(m *gpu.Machine) bool {
@@ -69,7 +69,7 @@ func TestGPUThatIsAlwaysSlowIsStillRead(t *testing.T) {
 
 func TestSlowSystemCalls(t *testing.T) {
 	t.Parallel()
-	n, _ := impatient(t, h100s(""))
+	n, _ := withShortTimeouts(t, h100s(""))
 	n.edit(h100s("uncorrectableECC: 1") + "latency: {system: 1h}")
 	n.await("the GPUs are read", func(m *gpu.Machine) bool { return m.GPUs[1].Vitals.UncorrectableECC == 1 })
 

@@ -70,11 +70,11 @@ func (w *wiring) linksOf(uuid string) []LinkEnd {
 	return w.links[uuid]
 }
 
-// covers reports whether all that can be read of the GPUs has been, at some time.
+// covers reports whether every link and PCIe level that can be read of these GPUs is known.
 func (w *wiring) covers(readings []reading) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	answering := slices.DeleteFunc(slices.Clone(readings), func(r reading) bool { return !r.answers() })
+	answering := slices.DeleteFunc(slices.Clone(readings), func(r reading) bool { return !r.responsive() })
 	for i, a := range answering {
 		if _, known := w.links[a.gpu.UUID]; !known && a.reportsLinks() {
 			return false

@@ -71,8 +71,8 @@ func (p *probe) recovery() gpu.RecoveryAction {
 	return recoveryActions[gonvml.DeviceGpuRecoveryAction(binary.NativeEndian.Uint32(fields[0].Value[:]))]
 }
 
-// vitals keeps the last value of whatever cannot be read now: a failed call is
-// no sign that a fault has gone.
+// vitals reads a GPU's health. It keeps the last value of whatever cannot be
+// read now: a failed call is no sign that a fault has gone.
 func (p *probe) vitals(c counters) gpu.Vitals {
 	v := &p.cache.vitals
 	p.cache.eccRead = p.cache.eccRead || c.eccAnswered

@@ -90,7 +90,7 @@ func (d *decoder) keys(at *field.Path, node *yaml.Node, into reflect.Value) erro
 }
 
 func (d *decoder) unknownKey(key string) string {
-	// Looking costs more than all else, and nobody sees the later errors.
+	// The search for a suggestion is the slowest step, and errors past maxErrors are not shown.
 	if len(d.errs) < maxErrors {
 		for _, path := range keyPaths(d.root) {
 			if strings.EqualFold(path[strings.LastIndex(path, ".")+1:], key) || strings.EqualFold(path, key) {

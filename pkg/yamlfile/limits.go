@@ -9,8 +9,8 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// A limit on a file's size bounds little: two bytes make a node of 150, and an
-// alias repeats any amount. These limits are far above what a real file needs.
+// A limit on a file's size does not bound memory: two bytes of text make a node of 150
+// bytes, and an alias repeats any amount. These limits are far above what a real file needs.
 const (
 	maxEntries       = 50_000
 	maxExpandedNodes = 2 * maxEntries
@@ -36,8 +36,8 @@ func checkEntryCount(text string) error {
 // tagDirective begins a line. The parser ends lines at Unicode's separators too.
 var tagDirective = regexp.MustCompile(`(?m)(?:^|[\x{2028}\x{2029}])%TAG[ \t]`)
 
-// checkNoTagDirective refuses what no file needs, and what the parser would copy
-// into each node that uses it, before any limit on nodes could stop that.
+// checkNoTagDirective refuses %TAG. No config needs it, and the parser would copy
+// its prefix into each node that uses it, before any limit on nodes applies.
 func checkNoTagDirective(text string) error {
 	if at := tagDirective.FindStringIndex(text); at != nil {
 		return fmt.Errorf("line %d: has a %%TAG directive; remove the line", strings.Count(text[:at[0]], "\n")+1)

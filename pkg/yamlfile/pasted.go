@@ -45,7 +45,8 @@ func checkCharacters(text string) error {
 		if i := strings.IndexFunc(content, isPasted); i >= 0 {
 			return pastedError(number, content[i:])
 		}
-		if blockIndent = outside; blockHeader.MatchString(content) {
+		blockIndent = outside
+		if blockHeader.MatchString(content) {
 			blockIndent = indent
 		}
 	}

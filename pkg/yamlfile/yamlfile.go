@@ -95,8 +95,7 @@ const (
 	maxErrorBytes = 300
 )
 
-// Join makes one line of a file's faults, short enough for a log or an Event.
-// It returns nil if there are none.
+// Join makes one line of a file's errors, short enough for a log or an Event. It returns nil if there are none.
 func Join[E error](errs []E) error {
 	if len(errs) == 0 {
 		return nil

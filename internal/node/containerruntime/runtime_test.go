@@ -133,7 +133,7 @@ func TestCDIEnabled(t *testing.T) {
 	}
 }
 
-func TestContainerdIsAskedOnceInEachLife(t *testing.T) {
+func TestContainerdIsQueriedOncePerRestart(t *testing.T) {
 	t.Parallel()
 	n := newNode(t, shimCommand, nil)
 	first := n.start("2.0.0", configOf(`"enableCDI": false,`, "runc", runc))
@@ -151,7 +151,7 @@ func TestContainerdIsAskedOnceInEachLife(t *testing.T) {
 	wantProblem(t, n.check(config.ListCDICRI), "")
 }
 
-func TestNoObjectionWithoutEvidence(t *testing.T) {
+func TestNoProblemWithoutEvidence(t *testing.T) {
 	t.Parallel()
 	for name, parent := range map[string]string{
 		"CRI-O":     "/usr/bin/conmon -b /run/containers",

@@ -6,7 +6,7 @@ import (
 	"github.com/gpupack/gpupack/api/v1alpha1"
 )
 
-func TestLostRecordIsRecalledFromTheGPUNode(t *testing.T) {
+func TestLostRecordIsRestoredFromTheGPUNode(t *testing.T) {
 	with := func(reason string) v1alpha1.DeviceStatus {
 		return v1alpha1.DeviceStatus{UUID: "GPU-a", Fault: &v1alpha1.Fault{Reason: reason, XID: 79}}
 	}

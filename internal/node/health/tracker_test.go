@@ -65,7 +65,7 @@ func reboot(o *Observation)  { o.BootID += "+" }
 func nothing(*Observation)   {}
 func dropGPU(o *Observation) { o.Machine.GPUs = o.Machine.GPUs[:1] }
 
-func TestJudge(t *testing.T) {
+func TestEvaluate(t *testing.T) {
 	cleared := operator(v1alpha1.GPUSpec{UUID: "GPU-a", Clear: "1"})
 	runSteps(t, map[string][]step{
 		"application faults cost nothing": {{xid(13), ""}, {xid(31), ""}, {xid(43), ""}, {xid(45), ""}, {xid(68), ""}, {xid(109), ""}},
@@ -90,7 +90,7 @@ func TestJudge(t *testing.T) {
 		"a failed remap outlives a reboot": {
 			{vitals(gpu.Vitals{RowRemapFailed: true}), "a:RowRemapFailed"}, {reboot, "a:RowRemapFailed"}, {cleared, "a:RowRemapFailed"},
 		},
-		"the fabric is no sickness": slices.Repeat([]step{{vitals(gpu.Vitals{FabricPending: true}), "a:FabricNotReady"}, {vitals(gpu.Vitals{}), ""}}, 4),
+		"a late fabric does not recur": slices.Repeat([]step{{vitals(gpu.Vitals{FabricPending: true}), "a:FabricNotReady"}, {vitals(gpu.Vitals{}), ""}}, 4),
 		"the third time stays": {
 			{xid(79), "a:XID"}, {reset, ""}, {lost(true), "a:Lost"}, {lost(false), ""},
 			{xid(79), "a:Recurring a:XID"}, {reboot, "a:Recurring"}, {cleared, ""}, {xid(79), "a:XID"},

@@ -40,7 +40,7 @@ func TestHealthyGPUsStay(t *testing.T) {
 			slices.Repeat([]step{{asks(gpu.RecoveryReset), "a:RecoveryAction"}, {asks(gpu.RecoveryNone), ""}}, 2),
 			[]step{{asks(gpu.RecoveryDrainP2P), "a:RecoveryAction"}, {asks(gpu.RecoveryReset), "a:Recurring a:RecoveryAction"}}),
 		"an IMEX domain costs nothing": {{asks(gpu.RecoveryIMEXDomain), ""}, {xid(145), ""}},
-		"a link error is the driver's to judge": {
+		"a link error is left to the driver": {
 			{together(asks(gpu.RecoveryNone), xid(145)), ""},
 			{asks(gpu.RecoveryReset), "a:RecoveryAction"},
 			{xid(149), "a:XID a:RecoveryAction"},
@@ -56,7 +56,7 @@ func TestHealthyGPUsStay(t *testing.T) {
 	})
 }
 
-func TestSickGPUsStayOut(t *testing.T) {
+func TestUnhealthyGPUsStayWithdrawn(t *testing.T) {
 	unpersisted := func(count uint64) func(*Observation) {
 		return vitals(gpu.Vitals{NoPersistence: true, UncorrectableECC: count})
 	}

@@ -41,7 +41,8 @@ func TestFindsAPodsProcesses(t *testing.T) {
 			if p := now(); !p.podRuns(tc.pod) || p.scanned != nil {
 				t.Error("a pod whose process is known took a scan")
 			}
-			if end(); now().podRuns(tc.pod) {
+			end()
+			if now().podRuns(tc.pod) {
 				t.Error("the pod was found after its end")
 			}
 		})

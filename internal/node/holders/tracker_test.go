@@ -167,7 +167,8 @@ func TestClaims(t *testing.T) {
 		t.Error(err)
 	}
 	gets := n.gets
-	if n.want("train"); n.gets != gets {
+	n.want("train")
+	if n.gets != gets {
 		t.Error("the kubelet was asked again, though nothing had changed")
 	}
 
@@ -232,7 +233,7 @@ func TestPurgesOnlyWhenNeededAndSafe(t *testing.T) {
 	wantLists(0, "during an admission")
 	n.api = []corev1.Pod{limit}
 	wantLists(1, "after it")
-	wantLists(1, "at the next pass")
+	wantLists(1, "at the next reconcile")
 	n.clock.SetTime(n.clock.Now().Add(purgeInterval))
 	wantLists(2, "when the kubelet may have restarted")
 }

@@ -17,7 +17,7 @@ const (
 	dra    = v1alpha1.ModeDRA
 )
 
-func newClaimant(t *testing.T, dir string, mode v1alpha1.Mode) *Candidate {
+func newCandidate(t *testing.T, dir string, mode v1alpha1.Mode) *Candidate {
 	t.Helper()
 	c, err := New(dir, mode)
 	if err != nil {
@@ -36,14 +36,14 @@ func claim(t *testing.T, c *Candidate, facts Facts, want Record) {
 
 func TestHandoverWithTheAPIServerAway(t *testing.T) {
 	dir := t.TempDir()
-	p, d := newClaimant(t, dir, plugin), newClaimant(t, dir, dra)
+	p, d := newCandidate(t, dir, plugin), newCandidate(t, dir, dra)
 	free := Facts{OtherModeIdle: true}
 	claim(t, d, free, Record{})
 	claim(t, p, free, Record{Owner: plugin})
 	claim(t, d, Facts{Label: dra, OtherModeIdle: true}, Record{Owner: plugin})
 	claim(t, p, Facts{Label: dra}, Record{Owner: plugin, Next: dra})
 
-	claim(t, newClaimant(t, dir, plugin), free, Record{Owner: plugin, Next: dra})
+	claim(t, newCandidate(t, dir, plugin), free, Record{Owner: plugin, Next: dra})
 	if err := p.Release(dra); err != nil {
 		t.Fatal(err)
 	}
@@ -55,7 +55,7 @@ func TestHandoverWithTheAPIServerAway(t *testing.T) {
 
 func TestAnUninstalledOwnerLosesTheNode(t *testing.T) {
 	dir, now := t.TempDir(), time.Now()
-	p, d := newClaimant(t, dir, plugin), newClaimant(t, dir, dra)
+	p, d := newCandidate(t, dir, plugin), newCandidate(t, dir, dra)
 	later := func(free bool) Facts {
 		now = now.Add(abandonedAfter)
 		return Facts{Label: dra, OtherModeIdle: free, Now: now}
@@ -73,7 +73,7 @@ func TestAnUninstalledOwnerLosesTheNode(t *testing.T) {
 
 func TestADamagedRecordGoesToTheAgentWithPods(t *testing.T) {
 	dir := t.TempDir()
-	p, d := newClaimant(t, dir, plugin), newClaimant(t, dir, dra)
+	p, d := newCandidate(t, dir, plugin), newCandidate(t, dir, dra)
 	if err := os.WriteFile(p.file.Path, []byte("{"), 0o600); err != nil {
 		t.Fatal(err)
 	}
@@ -86,7 +86,7 @@ func TestADamagedRecordGoesToTheAgentWithPods(t *testing.T) {
 // Each agent may have heard of any label, or of none.
 func TestOnlyAReleaseChangesARunningOwner(t *testing.T) {
 	random, dir := rand.New(rand.NewPCG(1, 2)), t.TempDir()
-	agents := []*Candidate{newClaimant(t, dir, plugin), newClaimant(t, dir, dra)}
+	agents := []*Candidate{newCandidate(t, dir, plugin), newCandidate(t, dir, dra)}
 	var owner v1alpha1.Mode
 	for range 300 {
 		c := agents[random.IntN(2)]
@@ -94,9 +94,11 @@ func TestOnlyAReleaseChangesARunningOwner(t *testing.T) {
 		if err != nil || owner != "" && got.Owner != owner {
 			t.Fatalf("got %+v and %v while %s owned the node", got, err, owner)
 		}
-		if owner = got.Owner; owner == c.mode && got.Next != "" && random.IntN(2) == 0 {
-			if owner = ""; c.Release(got.Next) != nil {
-				t.Fatal("release failed")
+		owner = got.Owner
+		if owner == c.mode && got.Next != "" && random.IntN(2) == 0 {
+			owner = ""
+			if err := c.Release(got.Next); err != nil {
+				t.Fatal(err)
 			}
 		}
 	}
@@ -108,5 +110,5 @@ func TestReleasedRecordOpensWhole(t *testing.T) {
 	if err := errors.Join(err, os.WriteFile(filepath.Join(dir, "owner.json"), fixture, 0o600)); err != nil {
 		t.Fatal(err)
 	}
-	claim(t, newClaimant(t, dir, dra), Facts{}, Record{Owner: plugin, Next: dra})
+	claim(t, newCandidate(t, dir, dra), Facts{}, Record{Owner: plugin, Next: dra})
 }

@@ -45,7 +45,8 @@ func Describe(m *gpu.Machine) ([]byte, error) {
 		if g.Vitals.NoPersistence {
 			file.PersistenceMode = new(false)
 		}
-		if file.Model = cmp.Or(file.Model, spec.Model); spec.Model == file.Model {
+		file.Model = cmp.Or(file.Model, spec.Model)
+		if spec.Model == file.Model {
 			spec.Model = ""
 		}
 		file.Clique = cmp.Or(file.Clique, g.Clique)

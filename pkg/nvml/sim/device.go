@@ -35,8 +35,7 @@ func (d device) view(st *state) view {
 	return view{card: c, condition: m.conditions[d.slot], machine: m, state: st.GPUs[c.uuid]}
 }
 
-// reach takes the time of a call, and waits for as long as the GPU hangs. It is
-// called with the simulator's lock held.
+// reach simulates a call's latency, and blocks while the GPU hangs. The caller holds the simulator's lock.
 func (d device) reach() gonvml.Return {
 	s := d.lib.sim
 	d.lib.delay(func(m *machine) time.Duration { return m.callLatency(d.slot) })
@@ -62,8 +61,8 @@ func ask[T any](d device, answer func(view) (T, gonvml.Return)) (T, gonvml.Retur
 	return answer(d.view(s.state))
 }
 
-// alter answers a call that changes a GPU.
-func alter(d device, apply func(view, *state) gonvml.Return) gonvml.Return {
+// mutate answers a call that changes a GPU.
+func mutate(d device, apply func(view, *state) gonvml.Return) gonvml.Return {
 	s := d.lib.sim
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -72,7 +71,8 @@ func alter(d device, apply func(view, *state) gonvml.Return) gonvml.Return {
 		return code
 	}
 	if err := s.change(func(st *state) {
-		if code = d.lib.status(); code == gonvml.SUCCESS {
+		code = d.lib.status()
+		if code == gonvml.SUCCESS {
 			code = apply(d.view(st), st)
 		}
 	}); err != nil {

@@ -71,8 +71,8 @@ func (d device) RegisterEvents(types uint64, set gonvml.EventSet) gonvml.Return 
 	return code
 }
 
-// notice forgets the XIDs that have left the file, so that they can come again.
-func (e *eventSet) notice(st *state) {
+// forgetRemovedXIDs forgets the XIDs that have left the file, so that they can come again.
+func (e *eventSet) forgetRemovedXIDs(st *state) {
 	if e.lib.status() != gonvml.SUCCESS {
 		return
 	}

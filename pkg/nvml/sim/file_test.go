@@ -141,8 +141,8 @@ func TestFileInConfigMap(t *testing.T) {
 	}})
 
 	for _, step := range []struct {
-		content      string
-		gpus, faults int
+		content           string
+		gpus, fieldErrors int
 	}{
 		{"{model: T4, count: 2}", 2, 0},
 		{"{model: T4, count: many}", 2, 1},
@@ -153,7 +153,7 @@ func TestFileInConfigMap(t *testing.T) {
 		poll()
 		gpus := len(poll().GPUs)
 		mu.Lock()
-		if gpus != step.gpus || len(reported) != step.faults {
+		if gpus != step.gpus || len(reported) != step.fieldErrors {
 			t.Errorf("after %s: %d GPUs, and reported %q", step.content, gpus, reported)
 		}
 		mu.Unlock()
@@ -200,7 +200,7 @@ func FuzzMachineFile(f *testing.F) {
 			return
 		}
 		var st state
-		st.follow(m, "boot")
+		st.reconcile(m, "boot")
 		if len(st.GPUs) != len(m.cards) {
 			t.Errorf("%d GPUs have %d UUIDs", len(m.cards), len(st.GPUs))
 		}

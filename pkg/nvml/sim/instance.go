@@ -80,7 +80,7 @@ func (h gpuInstanceHandle) GetComputeInstances(info *gonvml.ComputeInstanceProfi
 
 func (h gpuInstanceHandle) CreateComputeInstance(info *gonvml.ComputeInstanceProfileInfo) (gonvml.ComputeInstance, gonvml.Return) {
 	var handle gonvml.ComputeInstance
-	code := alter(h.parent, func(v view, st *state) gonvml.Return {
+	code := mutate(h.parent, func(v view, st *state) gonvml.Return {
 		instance, p := h.find(v)
 		c := computeInstance{Slices: computeSizes[int(info.Id)]}
 		if instance == nil || !computeFits(c.Slices, p.computeSlices()) {
@@ -111,7 +111,7 @@ func (g *gpuState) freeIndex() int {
 }
 
 func (h gpuInstanceHandle) Destroy() gonvml.Return {
-	return alter(h.parent, func(v view, _ *state) gonvml.Return {
+	return mutate(h.parent, func(v view, _ *state) gonvml.Return {
 		instance, _ := h.find(v)
 		if instance == nil {
 			return gonvml.ERROR_INVALID_ARGUMENT
@@ -132,7 +132,7 @@ type computeInstanceHandle struct {
 }
 
 func (h computeInstanceHandle) Destroy() gonvml.Return {
-	return alter(h.parent, func(v view, _ *state) gonvml.Return {
+	return mutate(h.parent, func(v view, _ *state) gonvml.Return {
 		isThis := func(c computeInstance) bool { return c.UUID == h.uuid }
 		instance, _ := v.state.find(isThis)
 		if instance == nil {

@@ -66,8 +66,8 @@ func (m *machine) hangs(slot int) bool {
 	return m.conditions[slot].Hung && !m.conditions[slot].Lost && !m.cards[slot].removed
 }
 
-// delay takes as long as the machine file says, even if that changes meanwhile.
-// It is called with the simulator's lock held, as is waitWhile.
+// delay sleeps for as long as the machine file says, even if that changes
+// meanwhile. The caller holds the simulator's lock, as for waitWhile.
 func (l *library) delay(length func(*machine) time.Duration) {
 	for start := time.Now(); l.status() == gonvml.SUCCESS; {
 		left := length(l.sim.machine) - time.Since(start)
@@ -91,7 +91,7 @@ func (l *library) waitWhile(condition func(*machine) bool) gonvml.Return {
 	return l.status()
 }
 
-// sleep lets other calls run.
+// sleep releases the simulator's lock while it waits, so that other calls can run.
 func (s *simulator) sleep(length time.Duration) {
 	s.mu.Unlock()
 	defer s.mu.Lock()
@@ -100,6 +100,6 @@ func (s *simulator) sleep(length time.Duration) {
 		time.Sleep(length)
 	}
 	for time.Now().Before(end) {
-		// A timer would make microseconds a millisecond.
+		// This spins, because a timer would round microseconds up to a millisecond.
 	}
 }

@@ -35,8 +35,8 @@ func (i *gpuInstance) usedSlices() int {
 	return used
 }
 
-// fits reports whether a GPU has room for one more instance, as the hardware
-// judges it: by memory slices, by count, and by the engines that +me takes.
+// fits reports whether a GPU has room for one more instance, by the hardware's
+// rules: memory slices, count, and the engines that +me takes.
 func (m *model) fits(instances []gpuInstance, p profile, start int) bool {
 	if !slices.Contains(p.Starts, whole(start)) {
 		return false
@@ -153,7 +153,7 @@ func parseLayoutEntry(m *model, entry string) (w *wanted, computeSlices int, err
 	return nil, 0, fmt.Errorf("%s has no profile %.40q: want one of %s", m.Name, entry, strings.Join(names, ", "))
 }
 
-// place tries every order, of which a GPU's eight slices allow few.
+// place places the instances by backtracking, which is cheap with a GPU's eight slices.
 func (m *model) place(placed []gpuInstance, rest []*wanted) ([]gpuInstance, bool) {
 	if len(rest) == 0 {
 		return placed, true

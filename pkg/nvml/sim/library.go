@@ -34,8 +34,8 @@ func (l *library) status() gonvml.Return {
 	return gonvml.SUCCESS
 }
 
-// look returns the machine as it is now.
-func (l *library) look() (*machine, gonvml.Return) {
+// snapshot returns the machine as it is now.
+func (l *library) snapshot() (*machine, gonvml.Return) {
 	l.sim.mu.Lock()
 	defer l.sim.mu.Unlock()
 	l.refresh()
@@ -53,7 +53,7 @@ func (l *library) askSystem() (*machine, gonvml.Return) {
 
 func (l *library) refresh() {
 	if !l.closed {
-		_ = l.sim.refresh() // It has gone to OnError, and the last state stands.
+		_ = l.sim.refresh() // OnError has been told, and the last state stays.
 	}
 }
 
@@ -101,7 +101,7 @@ func (l *library) DeviceGetCount() (int, gonvml.Return) {
 }
 
 func (l *library) DeviceGetHandleByIndex(index int) (gonvml.Device, gonvml.Return) {
-	m, code := l.look()
+	m, code := l.snapshot()
 	slots := m.slots()
 	switch {
 	case code != gonvml.SUCCESS:

@@ -38,7 +38,7 @@ func (s *simulator) countLinkLock(held time.Duration) {
 	// Written in place, so that a reader never finds the file empty.
 	file, err := os.OpenFile(filepath.Join(s.store.dir, linkLockFileName), os.O_WRONLY|os.O_CREATE, 0o600)
 	if err == nil {
-		_ = errors.Join(binary.Write(file, binary.BigEndian, s.linkLockHeld), file.Close()) // The GPUs work without it.
+		_ = errors.Join(binary.Write(file, binary.BigEndian, s.linkLockHeld), file.Close()) // Only measurements read the file.
 	}
 }
 
@@ -62,7 +62,8 @@ func askLink[T any](d device, link int, answer func(v view, peer int) (T, gonvml
 		if code := d.lib.holdAllGPUs(); code != gonvml.SUCCESS {
 			return none, code
 		}
-		switch v = d.view(d.lib.sim.state); {
+		v = d.view(d.lib.sim.state)
+		switch {
 		case v.state.Enabled:
 			return none, gonvml.ERROR_NOT_SUPPORTED
 		case link < 0 || link >= len(v.links):
@@ -72,8 +73,7 @@ func askLink[T any](d device, link int, answer func(v view, peer int) (T, gonvml
 	})
 }
 
-// holdAllGPUs takes the time of a link call. It is called with the simulator's
-// lock held.
+// holdAllGPUs simulates a link call's latency under the lock on all GPUs. The caller holds the simulator's lock.
 func (l *library) holdAllGPUs() gonvml.Return {
 	s := l.sim
 	anyHangs := func(m *machine) bool { return slices.ContainsFunc(m.slots(), m.hangs) }

@@ -98,10 +98,10 @@ func (c *card) migCapable() bool {
 // maxErrors keeps the message for a very wrong file readable.
 const maxErrors = 10
 
-// faults collects what is wrong with a file, by field.
-type faults []error
+// fieldErrors collects what is wrong with a file, by field.
+type fieldErrors []error
 
-func (f *faults) require(ok bool, field, format string, args ...any) bool {
+func (f *fieldErrors) require(ok bool, field, format string, args ...any) bool {
 	if !ok && len(*f) < maxErrors {
 		*f = append(*f, errors.New(field+": "+fmt.Sprintf(format, args...)))
 	}
@@ -109,7 +109,7 @@ func (f *faults) require(ok bool, field, format string, args ...any) bool {
 }
 
 // choose checks an optional value, and corrects its letter case.
-func (f *faults) choose(field string, value *string, choices []string) {
+func (f *fieldErrors) choose(field string, value *string, choices []string) {
 	given := strings.TrimSpace(*value)
 	if i := slices.IndexFunc(choices, func(c string) bool { return strings.EqualFold(c, given) }); i >= 0 {
 		*value = choices[i]
@@ -118,7 +118,7 @@ func (f *faults) choose(field string, value *string, choices []string) {
 	f.require(*value == "", field, "unknown value %.40q: want one of %s", *value, strings.Join(choices, ", "))
 }
 
-func (f *faults) err() error {
+func (f *fieldErrors) err() error {
 	return yamlfile.Join(*f)
 }
 
@@ -129,7 +129,7 @@ func stableID(parts ...any) uuid.UUID {
 
 // builder turns a file into a machine. Each step may rely on those before it.
 type builder struct {
-	faults
+	fieldErrors
 	file     *machineFile
 	nodeName string
 
@@ -197,7 +197,7 @@ func (b *builder) defineModels() {
 	defined := map[string]bool{}
 	for i, m := range b.file.Models {
 		path := fmt.Sprintf("models[%d]", i)
-		m.validate(path, &b.faults)
+		m.validate(path, &b.fieldErrors)
 		b.require(!defined[m.Name], path+".name", "%.40q is defined twice", m.Name)
 		b.models[m.Name], defined[m.Name] = &m, true
 	}
@@ -207,7 +207,8 @@ func (b *builder) count() {
 	f := b.file
 	if strings.TrimSpace(f.Topology) != "" {
 		var err error
-		if b.matrix, err = parseMatrix(f.Topology); !b.require(err == nil, "topology", "%v", err) {
+		b.matrix, err = parseMatrix(f.Topology)
+		if !b.require(err == nil, "topology", "%v", err) {
 			return
 		}
 		rows := whole(len(b.matrix.links))

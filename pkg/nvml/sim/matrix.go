@@ -188,8 +188,8 @@ func (h header) numaNodes(rows [][]string) ([]int, error) {
 	return nodes, nil
 }
 
-// numberCPUSets serves older drivers, which print only the CPUs. Where GPUs
-// differ in those, each set is a node, in the order of their first CPUs.
+// numberCPUSets infers NUMA nodes for older drivers, which print only the CPUs.
+// Where GPUs differ in those, each set is a node, in the order of their first CPUs.
 func numberCPUSets(rows [][]string) []int {
 	firstCPUs := make([]int, len(rows))
 	for i, cells := range rows {

@@ -33,7 +33,7 @@ func (d device) GetMigMode() (current, pending int, code gonvml.Return) {
 }
 
 func (d device) SetMigMode(mode int) (activation, code gonvml.Return) {
-	code = alter(d, func(v view, _ *state) gonvml.Return {
+	code = mutate(d, func(v view, _ *state) gonvml.Return {
 		if !v.migCapable() {
 			return gonvml.ERROR_NOT_SUPPORTED
 		}
@@ -87,7 +87,7 @@ func (d device) GetGpuInstancePossiblePlacements(info *gonvml.GpuInstanceProfile
 
 func (d device) CreateGpuInstanceWithPlacement(info *gonvml.GpuInstanceProfileInfo, at *gonvml.GpuInstancePlacement) (gonvml.GpuInstance, gonvml.Return) {
 	var handle gonvml.GpuInstance
-	code := alter(d, func(v view, _ *state) gonvml.Return {
+	code := mutate(d, func(v view, _ *state) gonvml.Return {
 		p, ok := v.model.profile(int(info.Id))
 		switch {
 		case !v.state.Enabled:

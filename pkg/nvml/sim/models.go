@@ -150,36 +150,36 @@ func formatVersion(v gpu.Version) string { return fmt.Sprintf("%d.%d", v.Major, 
 // maxSlices is the most memory slices that any GPU has.
 const maxSlices = 8
 
-func (m *model) validate(path string, faults *faults) {
-	faults.require(m.Name != "", path+".name", "is required")
-	faults.require(m.Product != "", path+".product", "is required")
-	faults.require(m.MemoryMiB >= 0 && m.MemoryMiB < 1<<30, path+".memoryMiB", "is out of range")
-	faults.require(m.NVLinks >= 0 && m.NVLinks <= gonvml.NVLINK_MAX_LINKS, path+".nvlinks", "must be from 0 to %d", gonvml.NVLINK_MAX_LINKS)
+func (m *model) validate(path string, fieldErrors *fieldErrors) {
+	fieldErrors.require(m.Name != "", path+".name", "is required")
+	fieldErrors.require(m.Product != "", path+".product", "is required")
+	fieldErrors.require(m.MemoryMiB >= 0 && m.MemoryMiB < 1<<30, path+".memoryMiB", "is out of range")
+	fieldErrors.require(m.NVLinks >= 0 && m.NVLinks <= gonvml.NVLINK_MAX_LINKS, path+".nvlinks", "must be from 0 to %d", gonvml.NVLINK_MAX_LINKS)
 	_, ok := parseVersion(m.ComputeCapability)
-	faults.require(ok || m.ComputeCapability == "", path+".computeCapability", "must be a version such as 9.0")
-	faults.choose(path+".brand", &m.Brand, slices.Sorted(maps.Keys(brands)))
-	faults.choose(path+".architecture", &m.Architecture, slices.Sorted(maps.Keys(architectures)))
-	faults.choose(path+".addressingMode", &m.AddressingMode, slices.Sorted(maps.Keys(addressingModes)))
-	faults.choose(path+".pciClass", &m.PCIClass, slices.Sorted(maps.Keys(pciClasses)))
+	fieldErrors.require(ok || m.ComputeCapability == "", path+".computeCapability", "must be a version such as 9.0")
+	fieldErrors.choose(path+".brand", &m.Brand, slices.Sorted(maps.Keys(brands)))
+	fieldErrors.choose(path+".architecture", &m.Architecture, slices.Sorted(maps.Keys(architectures)))
+	fieldErrors.choose(path+".addressingMode", &m.AddressingMode, slices.Sorted(maps.Keys(addressingModes)))
+	fieldErrors.choose(path+".pciClass", &m.PCIClass, slices.Sorted(maps.Keys(pciClasses)))
 
 	shapes, ids := map[string]int{}, map[whole]bool{}
 	for i, p := range m.MIGProfiles {
 		path := fmt.Sprintf("%s.migProfiles[%d]", path, i)
 		shapes[p.shape()]++
-		faults.require(shapes[p.shape()] <= len(profileKinds[p.shape()]), path+".name", "%q is no MIG profile, or one too many of its kind", p.Name)
-		faults.require(p.ID >= 0 && !ids[p.ID], path+".id", "must be unique and not negative")
+		fieldErrors.require(shapes[p.shape()] <= len(profileKinds[p.shape()]), path+".name", "%q is no MIG profile, or one too many of its kind", p.Name)
+		fieldErrors.require(p.ID >= 0 && !ids[p.ID], path+".id", "must be unique and not negative")
 		ids[p.ID] = true
-		p.validate(path, faults)
+		p.validate(path, fieldErrors)
 	}
 }
 
-func (p profile) validate(path string, faults *faults) {
-	faults.require(p.Max > 0 && p.Max <= maxSlices, path+".max", "must be from 1 to %d", maxSlices)
-	faults.require(p.Size > 0 && p.Size <= maxSlices, path+".size", "must be from 1 to %d", maxSlices)
-	faults.require(p.MemoryMiB > 0 && p.MemoryMiB < 1<<30, path+".memoryMiB", "is out of range")
+func (p profile) validate(path string, fieldErrors *fieldErrors) {
+	fieldErrors.require(p.Max > 0 && p.Max <= maxSlices, path+".max", "must be from 1 to %d", maxSlices)
+	fieldErrors.require(p.Size > 0 && p.Size <= maxSlices, path+".size", "must be from 1 to %d", maxSlices)
+	fieldErrors.require(p.MemoryMiB > 0 && p.MemoryMiB < 1<<30, path+".memoryMiB", "is out of range")
 	e := p.Engines
-	faults.require(min(p.Multiprocessors, e.Copy, e.Decoder, e.Encoder, e.JPEG, e.OFA) >= 0, path, "has a negative count")
+	fieldErrors.require(min(p.Multiprocessors, e.Copy, e.Decoder, e.Encoder, e.JPEG, e.OFA) >= 0, path, "has a negative count")
 	for _, start := range p.Starts {
-		faults.require(start >= 0 && start <= maxSlices-p.Size, path+".starts", "%d lies outside the GPU's %d slices", start, maxSlices)
+		fieldErrors.require(start >= 0 && start <= maxSlices-p.Size, path+".starts", "%d lies outside the GPU's %d slices", start, maxSlices)
 	}
 }

@@ -9,9 +9,8 @@ import (
 // usersFileName is locked, shared, by each process that has the library open.
 const usersFileName = "simulated-gpus.users"
 
-// attach makes the caller a user of the GPUs, until it calls detach or dies.
-// Without persistence mode, the driver starts an idle GPU afresh for its first
-// user. That restarts its counters, and mends nothing.
+// attach makes the caller a user of the GPUs, until it calls detach or dies. Without persistence mode, the
+// driver starts an idle GPU afresh for its first user. That restarts its counters, and repairs nothing.
 func (s *simulator) attach() (detach func()) {
 	first, detach := true, func() {}
 	if s.store.dir != "" {
@@ -22,7 +21,7 @@ func (s *simulator) attach() (detach func()) {
 		detach = func() { _ = users.Close() }
 	}
 	if first && !s.machine.persistenceMode {
-		_ = s.change(func(st *state) { st.restartIdleGPUs(s.machine) }) // It has gone to OnError.
+		_ = s.change(func(st *state) { st.restartIdleGPUs(s.machine) }) // OnError is told of an error.
 	}
 	return detach
 }

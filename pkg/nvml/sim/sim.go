@@ -29,7 +29,7 @@ type Options struct {
 	StateDir string
 	// NodeName makes the GPUs' UUIDs those of one node.
 	NodeName string
-	// OnError is told once of each fault that appears after New, such as an edit
+	// OnError is called once for each error that appears after New, such as an edit
 	// that makes the file invalid. It must not call the simulator or its client.
 	OnError func(error)
 }
@@ -56,8 +56,8 @@ type simulator struct {
 	store  store
 	state  *state
 	stored []byte
-	// followed is the machine that the state was last brought in line with.
-	followed *machine
+	// reconciled is the machine that the state was last brought in line with.
+	reconciled *machine
 
 	fileFault, stateFault string
 	eventSets             map[*eventSet]bool
@@ -77,7 +77,7 @@ func New(options Options) (nvml.Backend, error) {
 	return s, nil
 }
 
-// readFile compares content, since a quick edit can keep a file's size and time.
+// readFile reloads the machine file if its content has changed. A quick edit can keep a file's size and time.
 func (s *simulator) readFile() error {
 	content, err := yamlfile.Read(s.options.File, maxFileBytes)
 	if err != nil {
@@ -98,7 +98,7 @@ func (s *simulator) readFile() error {
 	return nil
 }
 
-// report passes on a fault unless it is the one that was passed on last.
+// report passes an error to OnError, unless it is the same as the last one.
 func (s *simulator) report(last *string, err error) {
 	if err == nil {
 		*last = ""
@@ -115,7 +115,7 @@ func (s *simulator) refreshFile() { s.report(&s.fileFault, s.readFile()) }
 // refresh catches up with the machine file and with other processes.
 func (s *simulator) refresh() error {
 	s.refreshFile()
-	if stored, err := s.store.read(); err == nil && s.followed == s.machine && bytes.Equal(stored, s.stored) {
+	if stored, err := s.store.read(); err == nil && s.reconciled == s.machine && bytes.Equal(stored, s.stored) {
 		return nil
 	}
 	return s.change(func(*state) {})
@@ -124,10 +124,10 @@ func (s *simulator) refresh() error {
 // change applies fn to the shared state.
 func (s *simulator) change(fn func(*state)) error {
 	next, stored, err := s.store.update(func(st *state) {
-		// Under the lock, so that a process with an older view of the file
+		// The file is read under the lock, so that a process with an older view of it
 		// cannot undo what one with a newer view has done.
 		s.refreshFile()
-		st.follow(s.machine, s.bootID())
+		st.reconcile(s.machine, s.bootID())
 		fn(st)
 	})
 	if err != nil {
@@ -137,14 +137,14 @@ func (s *simulator) change(fn func(*state)) error {
 	if err != nil {
 		// A full disk must not stop the file from being followed.
 		if s.state != nil {
-			s.state.follow(s.machine, s.bootID())
+			s.state.reconcile(s.machine, s.bootID())
 		}
 		return err
 	}
 	for set := range s.eventSets {
-		set.notice(next)
+		set.forgetRemovedXIDs(next)
 	}
-	s.state, s.stored, s.followed = next, stored, s.machine
+	s.state, s.stored, s.reconciled = next, stored, s.machine
 	return nil
 }
 

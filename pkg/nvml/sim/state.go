@@ -49,8 +49,8 @@ type gpuState struct {
 	ForgottenECC int `json:"forgottenECC,omitempty"`
 }
 
-// follow brings the state in line with the machine file.
-func (s *state) follow(m *machine, bootID string) {
+// reconcile brings the state in line with the machine file.
+func (s *state) reconcile(m *machine, bootID string) {
 	rebooted := s.BootID != bootID
 	gpus := map[string]*gpuState{}
 	for slot := range m.cards {
@@ -63,13 +63,13 @@ func (s *state) follow(m *machine, bootID string) {
 			g.Pending = g.Pending && c.model.modeChangeNeedsReset() || m.layouts[slot] != nil
 			g.reset(m.layouts[slot])
 		}
-		g.follow(c, m.conditions[slot], m.layouts[slot])
+		g.reconcile(c, m.conditions[slot], m.layouts[slot])
 		gpus[c.uuid] = g
 	}
 	s.Version, s.BootID, s.GPUs = stateVersion, bootID, gpus
 }
 
-func (g *gpuState) follow(c *card, cond condition, l *layout) {
+func (g *gpuState) reconcile(c *card, cond condition, l *layout) {
 	list := ""
 	if l != nil {
 		list = l.list
