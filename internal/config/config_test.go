@@ -41,7 +41,8 @@ func newSource(t *testing.T, files map[string]string, args ...string) *Source {
 
 func load(t *testing.T, content string, args ...string) (*Config, error) {
 	t.Helper()
-	return newSource(t, map[string]string{"config.yaml": content}, append(args, "--config-file=DIR/config.yaml")...).Load("")
+	return newSource(t, map[string]string{"config.yaml": content},
+		append(args, "--config-file=DIR/config.yaml")...).Load("")
 }
 
 func mustLoad(t *testing.T, content string, args ...string) *Config {
@@ -94,14 +95,19 @@ func TestReadsEveryKeyHoweverItIsSaved(t *testing.T) {
 			GDRCopy: true, GDS: true, MOFED: true, UseNodeFeatureAPI: true, DiscoveryStrategy: "nvml",
 			Plugin: Plugin{
 				PassDeviceSpecs: true, ListStrategies: ListStrategies{ListEnvVar, ListCDICRI}, IDStrategy: IDIndex,
-				CDIAnnotationPrefix: "nvidia.cdi.k8s.io/", HookPath: "/opt/nvidia-ctk", ContainerDriverRoot: "/host", SharedPolicy: "packed",
+				CDIAnnotationPrefix: "nvidia.cdi.k8s.io/", HookPath: "/opt/nvidia-ctk",
+				ContainerDriverRoot: "/host", SharedPolicy: "packed",
 			},
 			GFD: GFD{NoTimestamp: true, SleepInterval: "60s", OutputFile: "/gfd", MachineTypeFile: "/type"},
 		},
 		Resources: Resources{GPUs: []NamedPattern{{"*A100*", "a100"}}, MIG: []NamedPattern{{"1g.5gb", "small"}}},
-		Sharing: Sharing{TimeSlicing: TimeSlicing{RenameByDefault: true, FailRequestsGreaterThanOne: true, Resources: []SlicedResource{
-			{Name: "nvidia.com/gpu", Rename: "slice", Replicas: 4, Devices: DeviceSelector{Refs: []DeviceRef{"0", "1:0"}}},
-		}}},
+		Sharing: Sharing{TimeSlicing: TimeSlicing{RenameByDefault: true,
+			FailRequestsGreaterThanOne: true, Resources: []SlicedResource{
+				{
+					Name: "nvidia.com/gpu", Rename: "slice", Replicas: 4,
+					Devices: DeviceSelector{Refs: []DeviceRef{"0", "1:0"}},
+				},
+			}}},
 		IMEX:   IMEX{ChannelIDs: []int{}},
 		Health: Health{RecurrenceLimit: 3},
 	}
@@ -110,12 +116,14 @@ func TestReadsEveryKeyHoweverItIsSaved(t *testing.T) {
 		t.Fatal(err)
 	}
 	for name, content := range map[string]string{
-		"clean":            everyNVIDIAKey,
-		"BOM and CRLF":     "\ufeff" + strings.ReplaceAll(everyNVIDIAKey, "\n", "\r\n\r\n"),
-		"UTF-16":           utf16,
-		"a title":          "# GPU settings\n---\n" + everyNVIDIAKey + "---\n",
-		"all in quotes":    strings.NewReplacer("true", `"true"`, "false", `'False'`, "replicas: 4", `replicas: "4"`, "[0,", `["0",`).Replace(everyNVIDIAKey),
-		"keys in capitals": strings.NewReplacer("migStrategy", "MIGSTRATEGY", "sharing", "Sharing").Replace(everyNVIDIAKey),
+		"clean":        everyNVIDIAKey,
+		"BOM and CRLF": "\ufeff" + strings.ReplaceAll(everyNVIDIAKey, "\n", "\r\n\r\n"),
+		"UTF-16":       utf16,
+		"a title":      "# GPU settings\n---\n" + everyNVIDIAKey + "---\n",
+		"all in quotes": strings.NewReplacer("true", `"true"`, "false", `'False'`,
+			"replicas: 4", `replicas: "4"`, "[0,", `["0",`).Replace(everyNVIDIAKey),
+		"keys in capitals": strings.NewReplacer("migStrategy",
+			"MIGSTRATEGY", "sharing", "Sharing").Replace(everyNVIDIAKey),
 	} {
 		t.Run(name, func(t *testing.T) {
 			if diff := cmp.Diff(want, mustLoad(t, content)); diff != "" {
@@ -128,16 +136,18 @@ func TestReadsEveryKeyHoweverItIsSaved(t *testing.T) {
 func TestErrorsNameTheFileAndTheKey(t *testing.T) {
 	sliced := func(entries string) string { return "sharing: {timeSlicing: {resources: [" + entries + "]}}" }
 	for content, want := range map[string]string{
-		"flags: {plugin: {colour: red}}":                 "line 1: flags.plugin.colour: unknown key",
-		"flags: {deviceListStrategy: envvar}":            "flags.deviceListStrategy: misplaced key; did you mean flags.plugin.deviceListStrategy?",
-		"sharing: {timeSlicing: {replicas: 2}}":          "did you mean sharing.timeSlicing.resources[*].replicas?",
-		"flags: {gdsEnabled: true, GDSEnabled: false}":   "given twice",
-		"version: v1\nversion: v1":                       "line 2",
-		"version: v1\n---\nhide: [0]":                    "more than one YAML document",
-		"GPU settings":                                   "want keys with values",
-		"version: v2":                                    "version: Unsupported value",
-		"flags: {gdsEnabled: maybe}":                     "flags.gdsEnabled: want true or false",
-		"flags: {migStrategy: both}":                     `flags.migStrategy: Unsupported value: "both": supported values: "none", "single", "mixed"`,
+		"flags: {plugin: {colour: red}}": "line 1: flags.plugin.colour: unknown key",
+		"flags: {deviceListStrategy: envvar}": "flags.deviceListStrategy: misplaced key; " +
+			"did you mean flags.plugin.deviceListStrategy?",
+		"sharing: {timeSlicing: {replicas: 2}}":        "did you mean sharing.timeSlicing.resources[*].replicas?",
+		"flags: {gdsEnabled: true, GDSEnabled: false}": "given twice",
+		"version: v1\nversion: v1":                     "line 2",
+		"version: v1\n---\nhide: [0]":                  "more than one YAML document",
+		"GPU settings":                                 "want keys with values",
+		"version: v2":                                  "version: Unsupported value",
+		"flags: {gdsEnabled: maybe}":                   "flags.gdsEnabled: want true or false",
+		"flags: {migStrategy: both}": `flags.migStrategy: Unsupported value: "both": ` +
+			`supported values: "none", "single", "mixed"`,
 		"flags: {plugin: {deviceListStrategy: []}}":      "flags.plugin.deviceListStrategy: Required",
 		"flags: {deviceDiscoveryStrategy: tegra}":        "does not support Tegra",
 		"flags: {deviceDiscoveryStrategy: vgpu}":         "does not support vGPU",
@@ -145,9 +155,10 @@ func TestErrorsNameTheFileAndTheKey(t *testing.T) {
 		"imex: {channelIDs: [1]}":                        "imex.channelIDs: Invalid value: [1]: must be [] or [0]",
 		"flags:\n\u00a0\u00a0migStrategy: mixed":         "line 2: has a pasted no-break space",
 		"resources: {gpus: [{pattern: “T4”, name: t4}]}": "line 1: has a pasted left double quotation mark",
-		"resources: {gpus: [{name: a, pattern: '" + strings.Repeat("*", 300) + "'}]}": "resources.gpus[0].pattern: Too long",
-		"hide: [" + strings.Repeat("x, ", 40_000) + "]":                               "and 39990 more",
-		"version: " + strings.Repeat("v", 100_000):                                    `supported values: "v1"`,
+		"resources: {gpus: [{name: a, pattern: '" + strings.Repeat("*",
+			300) + "'}]}": "resources.gpus[0].pattern: Too long",
+		"hide: [" + strings.Repeat("x, ", 40_000) + "]": "and 39990 more",
+		"version: " + strings.Repeat("v", 100_000):      `supported values: "v1"`,
 		"hostRoot: /":                   "unknown key",
 		"hide: 3":                       "hide: want a list",
 		"hide: [GPU-1]":                 "hide[0]: Invalid value",
@@ -161,7 +172,8 @@ func TestErrorsNameTheFileAndTheKey(t *testing.T) {
 		sliced("{name: gpu, replicas: 2, rename: example.com/my-slice}"): "resources[0].rename",
 		"#" + strings.Repeat(" ", maxFileBytes):                          "larger than the limit",
 	} {
-		if _, err := load(t, content); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), "config.yaml") {
+		if _, err := load(t, content); err == nil || !strings.Contains(err.Error(), want) ||
+			!strings.Contains(err.Error(), "config.yaml") {
 			t.Errorf("%.80s: got %v, want the file's name and %q", content, err, want)
 		} else if len(err.Error()) > 1000 {
 			t.Errorf("%.80s: the error has %d bytes", content, len(err.Error()))
@@ -175,12 +187,15 @@ func TestFlagBeatsEnvironmentBeatsFileBeatsDefault(t *testing.T) {
 	t.Setenv("GDS_ENABLED", "")
 	t.Setenv("DP_DISABLE_HEALTHCHECKS", "48, 79")
 	t.Setenv("NVIDIA_DRIVER_ROOT", "/env")
-	c := mustLoad(t, everyNVIDIAKey, "--mig-strategy=single", "--nvidia-driver-root=/flag", "--default-device-list-strategy=volume-mounts")
-	got := fmt.Sprintf("%v %v %v %v %v %v", c.Flags.MIGStrategy, c.Flags.DriverRoot, c.Flags.Plugin.IDStrategy, c.Flags.GDS, c.Flags.Plugin.ListStrategies, c.Health.Ignore)
+	c := mustLoad(t, everyNVIDIAKey, "--mig-strategy=single",
+		"--nvidia-driver-root=/flag", "--default-device-list-strategy=volume-mounts")
+	got := fmt.Sprintf("%v %v %v %v %v %v", c.Flags.MIGStrategy, c.Flags.DriverRoot,
+		c.Flags.Plugin.IDStrategy, c.Flags.GDS, c.Flags.Plugin.ListStrategies, c.Health.Ignore)
 	if want := "single /flag uuid true [envvar cdi-cri] [48 79]"; got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
-	if got := mustLoad(t, "", "--default-device-list-strategy=cdi-cri").Flags.Plugin.ListStrategies; !cmp.Equal(got, ListStrategies{ListCDICRI}) {
+	if got := mustLoad(t, "", "--default-device-list-strategy=cdi-cri").Flags.Plugin.ListStrategies; !cmp.Equal(got,
+		ListStrategies{ListCDICRI}) {
 		t.Errorf("with no key the strategies are %q, want the changed default", got)
 	}
 	for file, want := range map[string]bool{"": false, "flags: {failOnInitError: true}": true} {
@@ -196,13 +211,16 @@ func TestLocalRoots(t *testing.T) {
 		t.Fatal(err)
 	}
 	for name, tc := range map[string]struct{ flags, arg, driver, dev string }{
-		"not in a pod":        {"nvidiaDriverRoot: /opt/a", "--driver-root-ctr-path=DIR/absent", "/opt/a", ""},
-		"mounted by itself":   {"nvidiaDriverRoot: /opt/a", "--driver-root-ctr-path=" + host, host, ""},
-		"the host's root":     {"plugin: {containerDriverRoot: /tmp}", "--host-root=" + host, host, ""},
-		"below the host root": {"nvidiaDriverRoot: /opt/a, nvidiaDevRoot: /", "--host-root=" + host, host + "/opt/a", host},
-		"through a link":      {"nvidiaDriverRoot: /current", "--host-root=" + host, host + "/opt/driver-580", ""},
+		"not in a pod":      {"nvidiaDriverRoot: /opt/a", "--driver-root-ctr-path=DIR/absent", "/opt/a", ""},
+		"mounted by itself": {"nvidiaDriverRoot: /opt/a", "--driver-root-ctr-path=" + host, host, ""},
+		"the host's root":   {"plugin: {containerDriverRoot: /tmp}", "--host-root=" + host, host, ""},
+		"below the host root": {
+			"nvidiaDriverRoot: /opt/a, nvidiaDevRoot: /", "--host-root=" + host, host + "/opt/a", host,
+		},
+		"through a link": {"nvidiaDriverRoot: /current", "--host-root=" + host, host + "/opt/driver-580", ""},
 	} {
-		if driver, dev := mustLoad(t, "flags: {"+tc.flags+"}", tc.arg).LocalRoots(); driver != tc.driver || dev != tc.dev {
+		if driver, dev := mustLoad(t, "flags: {"+tc.flags+"}", tc.arg).LocalRoots(); driver != tc.driver ||
+			dev != tc.dev {
 			t.Errorf("%s: got %q and %q, want %q and %q", name, driver, dev, tc.driver, tc.dev)
 		}
 	}
@@ -211,7 +229,8 @@ func TestLocalRoots(t *testing.T) {
 func TestPatterns(t *testing.T) {
 	for pattern, want := range map[Pattern]bool{
 		"Tesla T4": true, "*": true, "*T4": true, "Tesla*": true, "*la*": true, "T*T**4": true, "Tesla T4*": true,
-		"Tesla": false, "T4": false, "*T": false, "esla*": false, "*T4*T4": false, "Tesla T*T4": false, "Tesla.T4": false,
+		"Tesla": false, "T4": false, "*T": false, "esla*": false,
+		"*T4*T4": false, "Tesla T*T4": false, "Tesla.T4": false,
 	} {
 		if got := pattern.Matches("Tesla T4"); got != want {
 			t.Errorf("%q matches: %t", pattern, got)
@@ -287,26 +306,31 @@ func TestOffers(t *testing.T) {
 		"mixed":  {mixed, "0=gpu 1=gpu 2:0=mig-1g.5gb.me 2:1=mig-3g.20gb"},
 		"hidden": {mixed + "hide: [2, " + strings.ToUpper(t4) + "]", "1=gpu"},
 		"by model and profile": {
-			mixed + "resources: {gpus: [{pattern: A100, name: never}, {pattern: '*A100', name: a100}], mig: [{pattern: '1g.*', name: small}]}",
+			mixed + "resources: {gpus: [{pattern: A100, name: never}, {pattern: '*A100', name: a100}], mig: " +
+				"[{pattern: '1g.*', name: small}]}",
 			"0=gpu 1=a100 2:0=small 2:1=mig-3g.20gb",
 		},
 		"a count, then the rest": {
-			"sharing: {timeSlicing: {resources: [{name: gpu, devices: 2, replicas: 2}, {name: gpu, devices: all, rename: many, replicas: 8}]}}",
+			"sharing: {timeSlicing: {resources: [{name: gpu, devices: 2, replicas: 2}, {name: gpu, devices: " +
+				"all, rename: many, replicas: 8}]}}",
 			"0=gpu*2 1=gpu*2 2=many*8",
 		},
 		"one replica is not shared": {
-			"sharing: {timeSlicing: {renameByDefault: true, resources: [{name: gpu, devices: '1', replicas: 1}, {name: gpu, replicas: 2048}]}}",
+			"sharing: {timeSlicing: {renameByDefault: true, resources: [{name: gpu, devices: '1', replicas: " +
+				"1}, {name: gpu, replicas: 2048}]}}",
 			"0=gpu 1=gpu.shared*2048 2=gpu.shared*2048",
 		},
 		"some, renamed": {
-			"flags: {migStrategy: single}\nsharing: {timeSlicing: {renameByDefault: true, resources: [{name: gpu, devices: [" + t4 + ", '2:1'], replicas: 3}]}}",
+			"flags: {migStrategy: single}\nsharing: {timeSlicing: {renameByDefault: true, resources: [{name: " +
+				"gpu, devices: [" + t4 + ", '2:1'], replicas: 3}]}}",
 			"0=gpu.shared*3 1=gpu 2:0=gpu 2:1=gpu.shared*3",
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			var got []string
 			for _, offer := range mustLoad(t, tc.config).Offers(machine) {
-				text := fmt.Sprintf("%s=%s*%d", IndexRef(offer.GPU, offer.MIG), strings.TrimPrefix(string(offer.Resource), "nvidia.com/"), offer.Replicas)
+				text := fmt.Sprintf("%s=%s*%d", IndexRef(offer.GPU, offer.MIG),
+					strings.TrimPrefix(string(offer.Resource), "nvidia.com/"), offer.Replicas)
 				got = append(got, strings.TrimSuffix(text, "*0"))
 			}
 			if got := strings.Join(got, " "); got != tc.want {

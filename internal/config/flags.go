@@ -25,34 +25,51 @@ func (c *Config) addFlags(fs *pflag.FlagSet) {
 		BindEnv(fs, name, env...)
 	}
 
-	text((*string)(&f.MIGStrategy), "mig-strategy", "How MIG devices are offered: none, single or mixed.", "MIG_STRATEGY", "GFD_MIG_STRATEGY")
-	toggle(&f.FailOnInitError, "fail-on-init-error", "Exit if there is no working driver at the start, instead of waiting for one.",
+	text((*string)(&f.MIGStrategy), "mig-strategy",
+		"How MIG devices are offered: none, single or mixed.", "MIG_STRATEGY", "GFD_MIG_STRATEGY")
+	toggle(&f.FailOnInitError, "fail-on-init-error",
+		"Exit if there is no working driver at the start, instead of waiting for one.",
 		"FAIL_ON_INIT_ERROR", "GFD_FAIL_ON_INIT_ERROR")
-	text(&f.DriverRoot, "driver-root", "Root of the NVIDIA driver on the host.", "NVIDIA_DRIVER_ROOT", "HOST_DRIVER_ROOT")
-	text(&f.DevRoot, "dev-root", "Root of the driver's /dev on the host. The default is the driver root.", "NVIDIA_DEV_ROOT")
-	text(&p.ContainerDriverRoot, "driver-root-ctr-path", "Where the driver root is mounted in this container.", "DRIVER_ROOT_CTR_PATH", "CONTAINER_DRIVER_ROOT")
-	text(&p.HookPath, "nvidia-cdi-hook-path", "Host path of the program that CDI hooks run.", "NVIDIA_CDI_HOOK_PATH", "NVIDIA_CTK_PATH")
-	text(&f.DiscoveryStrategy, "device-discovery-strategy", "How GPUs are found: auto or nvml.", "DEVICE_DISCOVERY_STRATEGY")
+	text(&f.DriverRoot, "driver-root", "Root of the NVIDIA driver on the host.",
+		"NVIDIA_DRIVER_ROOT", "HOST_DRIVER_ROOT")
+	text(&f.DevRoot, "dev-root",
+		"Root of the driver's /dev on the host. The default is the driver root.", "NVIDIA_DEV_ROOT")
+	text(&p.ContainerDriverRoot, "driver-root-ctr-path",
+		"Where the driver root is mounted in this container.", "DRIVER_ROOT_CTR_PATH", "CONTAINER_DRIVER_ROOT")
+	text(&p.HookPath, "nvidia-cdi-hook-path", "Host path of the program that CDI hooks run.",
+		"NVIDIA_CDI_HOOK_PATH", "NVIDIA_CTK_PATH")
+	text(&f.DiscoveryStrategy, "device-discovery-strategy",
+		"How GPUs are found: auto or nvml.", "DEVICE_DISCOVERY_STRATEGY")
 	toggle(&f.GDRCopy, "gdrcopy-enabled", "Give GPU containers GDRCopy.", "GDRCOPY_ENABLED")
 	toggle(&f.GDS, "gds-enabled", "Give GPU containers GPUDirect Storage.", "GDS_ENABLED")
 	toggle(&f.MOFED, "mofed-enabled", "Give GPU containers the MOFED devices.", "MOFED_ENABLED")
 
-	toggle(&p.PassDeviceSpecs, "pass-device-specs", "Tell the kubelet the device nodes too, as the CPU manager needs without CDI.", "PASS_DEVICE_SPECS")
+	toggle(&p.PassDeviceSpecs, "pass-device-specs",
+		"Tell the kubelet the device nodes too, as the CPU manager needs without CDI.", "PASS_DEVICE_SPECS")
 	list(newWords((*[]ListStrategy)(&p.ListStrategies)), "device-list-strategy",
-		"How devices reach the runtime: any of envvar, volume-mounts, cdi-annotations and cdi-cri.", "DEVICE_LIST_STRATEGY")
-	text((*string)(&p.IDStrategy), "device-id-strategy", "How devices are named to the runtime: uuid or index.", "DEVICE_ID_STRATEGY")
-	text(&p.CDIAnnotationPrefix, "cdi-annotation-prefix", "Prefix of the annotation under cdi-annotations.", "CDI_ANNOTATION_PREFIX")
-	text((*string)(&p.SharedPolicy), "shared-devices-allocation-policy", "Which time-sliced device a pod gets: distributed or packed.",
+		"How devices reach the runtime: any of envvar, volume-mounts, cdi-annotations and cdi-cri.",
+		"DEVICE_LIST_STRATEGY")
+	text((*string)(&p.IDStrategy), "device-id-strategy",
+		"How devices are named to the runtime: uuid or index.", "DEVICE_ID_STRATEGY")
+	text(&p.CDIAnnotationPrefix, "cdi-annotation-prefix",
+		"Prefix of the annotation under cdi-annotations.", "CDI_ANNOTATION_PREFIX")
+	text((*string)(&p.SharedPolicy), "shared-devices-allocation-policy",
+		"Which time-sliced device a pod gets: distributed or packed.",
 		"SHARED_DEVICES_ALLOCATION_POLICY")
-	list(&numbers{list: &c.IMEX.ChannelIDs}, "imex-channel-ids", "IMEX channels to give GPU containers: none, or 0.", "IMEX_CHANNEL_IDS")
-	toggle(&c.IMEX.Required, "imex-required", "Make it an error if the node lacks one of those channels.", "IMEX_REQUIRED")
+	list(&numbers{list: &c.IMEX.ChannelIDs}, "imex-channel-ids",
+		"IMEX channels to give GPU containers: none, or 0.", "IMEX_CHANNEL_IDS")
+	toggle(&c.IMEX.Required, "imex-required",
+		"Make it an error if the node lacks one of those channels.", "IMEX_REQUIRED")
 
-	list(newWords((*[]string)(&c.Health.Ignore)), "ignore-xids", `XIDs that are no fault; "xids" for every XID, "all" for the polled checks too.`,
+	list(newWords((*[]string)(&c.Health.Ignore)), "ignore-xids",
+		`XIDs that are no fault; "xids" for every XID, "all" for the polled checks too.`,
 		"DP_DISABLE_HEALTHCHECKS", "ADDITIONAL_XIDS_TO_IGNORE")
-	list(newWords((*[]string)(&c.Health.Fault)), "fault-xids", `XIDs that are a fault even if ignored otherwise, or "all".`, "DP_ENABLE_HEALTHCHECKS")
+	list(newWords((*[]string)(&c.Health.Fault)), "fault-xids",
+		`XIDs that are a fault even if ignored otherwise, or "all".`, "DP_ENABLE_HEALTHCHECKS")
 
 	toggle(&f.GFD.NoTimestamp, "no-timestamp", "Leave out the node label nvidia.com/gfd.timestamp.", "GFD_NO_TIMESTAMP")
-	text(&f.GFD.MachineTypeFile, "machine-type-file", "File that holds the value of nvidia.com/gpu.machine. The default is the DMI product name.",
+	text(&f.GFD.MachineTypeFile, "machine-type-file",
+		"File that holds the value of nvidia.com/gpu.machine. The default is the DMI product name.",
 		"GFD_MACHINE_TYPE_FILE")
 
 	toggle(&f.GFD.Oneshot, "oneshot", "Refused: the agent does not label once and exit.", "GFD_ONESHOT")

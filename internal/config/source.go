@@ -54,19 +54,22 @@ func NewSource(fs *pflag.FlagSet) *Source {
 	Default().addFlags(fs)
 	fs.StringVar(&s.file, "config-file", "", "Config file. It is read again when it changes.")
 	BindEnv(fs, "config-file", "CONFIG_FILE", "GFD_CONFIG_FILE")
-	fs.StringVar(&s.directory, "config-dir", "", "Folder of config files, such as a ConfigMap, among which a node label chooses.")
+	fs.StringVar(&s.directory, "config-dir", "",
+		"Folder of config files, such as a ConfigMap, among which a node label chooses.")
 	BindEnv(fs, "config-dir", "CONFIG_FILE_SRCDIR")
 	fs.StringVar(&s.defaultName, "default-config", "", "File of --config-dir for a node without the label.")
 	BindEnv(fs, "default-config", "DEFAULT_CONFIG")
 	fs.StringSliceVar(&s.fallbacks, "fallback-strategies", []string{fallbackNamed, fallbackSingle},
-		`What to try with no label and no default: the file named "default" (named), the only file (single), no file (empty).`)
+		`What to try with no label and no default: the file named "default" (named), `+
+			`the only file (single), no file (empty).`)
 	BindEnv(fs, "fallback-strategies", "FALLBACK_STRATEGIES")
 	fs.Var(newWords((*[]ListStrategy)(&s.Defaults.Flags.Plugin.ListStrategies)), "default-device-list-strategy",
 		"Like --device-list-strategy, but a config file outranks it.")
 	fs.BoolVar(&s.Defaults.Flags.FailOnInitError, "default-fail-on-init-error", s.Defaults.Flags.FailOnInitError,
 		"Like --fail-on-init-error, but a config file outranks it.")
 	fs.StringVar(&s.Defaults.HostRoot, "host-root", "",
-		"Where the host's / is mounted in this container. The driver's roots are then sought below it, and not at --driver-root-ctr-path.")
+		"Where the host's / is mounted in this container. "+
+			"The driver's roots are then sought below it, and not at --driver-root-ctr-path.")
 	return s
 }
 
@@ -79,7 +82,8 @@ func (e FileError) Unwrap() error { return e.error }
 // start with any, unless it is a [FileError] and the program has an earlier config to use.
 func (s *Source) Check() error {
 	for _, fallback := range s.fallbacks {
-		if errs := oneOf(field.NewPath("--fallback-strategies"), fallback, fallbackNamed, fallbackSingle, fallbackEmpty); errs != nil {
+		errs := oneOf(field.NewPath("--fallback-strategies"), fallback, fallbackNamed, fallbackSingle, fallbackEmpty)
+		if errs != nil {
 			return errs[0]
 		}
 	}

@@ -28,7 +28,10 @@ const (
 // and have spaces around them.
 func (c *Config) lowerKeywords() {
 	f, p := &c.Flags, &c.Flags.Plugin
-	words := []*string{&c.Version, &f.DiscoveryStrategy, (*string)(&f.MIGStrategy), (*string)(&p.IDStrategy), (*string)(&p.SharedPolicy)}
+	words := []*string{
+		&c.Version, &f.DiscoveryStrategy, (*string)(&f.MIGStrategy),
+		(*string)(&p.IDStrategy), (*string)(&p.SharedPolicy),
+	}
 	p.ListStrategies = slices.Clone(p.ListStrategies) // The slice may be shared with the defaults.
 	for i := range p.ListStrategies {
 		words = append(words, (*string)(&p.ListStrategies[i]))
@@ -84,14 +87,16 @@ func (f *Flags) validate(at *field.Path) field.ErrorList {
 		absolute(plugin.Child("nvidiaCTKPath"), f.Plugin.HookPath),
 		absolute(plugin.Child("containerDriverRoot"), f.Plugin.ContainerDriverRoot),
 		oneOf(plugin.Child("deviceIDStrategy"), f.Plugin.IDStrategy, IDUUID, IDIndex),
-		oneOf(plugin.Child("sharedDevicesAllocationPolicy"), f.Plugin.SharedPolicy, v1alpha1.SharedDistributed, v1alpha1.SharedPacked),
+		oneOf(plugin.Child("sharedDevicesAllocationPolicy"), f.Plugin.SharedPolicy,
+			v1alpha1.SharedDistributed, v1alpha1.SharedPacked),
 	)
 	strategies := plugin.Child("deviceListStrategy")
 	if len(f.Plugin.ListStrategies) == 0 {
 		errs = append(errs, field.Required(strategies, "containers would get no GPU"))
 	}
 	for _, strategy := range f.Plugin.ListStrategies {
-		errs = append(errs, oneOf(strategies, strategy, ListEnvVar, ListVolumeMounts, ListCDIAnnotations, ListCDICRI)...)
+		errs = append(errs,
+			oneOf(strategies, strategy, ListEnvVar, ListVolumeMounts, ListCDIAnnotations, ListCDICRI)...)
 	}
 	return errs
 }
@@ -124,11 +129,13 @@ func (t *TimeSlicing) validate(list *field.Path) field.ErrorList {
 		}
 		whollyShared[name] = whollyShared[name] || entry.Devices.All()
 		if entry.Replicas < 1 || entry.Replicas > maxReplicas {
-			errs = append(errs, field.Invalid(at.Child("replicas"), entry.Replicas, validation.InclusiveRangeError(1, maxReplicas)))
+			errs = append(errs,
+				field.Invalid(at.Child("replicas"), entry.Replicas, validation.InclusiveRangeError(1, maxReplicas)))
 		}
 		for j, ref := range entry.Devices.Refs {
 			if !gpuRef.MatchString(string(ref)) && !migRef.MatchString(string(ref)) {
-				errs = append(errs, field.Invalid(at.Child("devices").Index(j), ref, `want a UUID, or an index such as 2 or "2:0"`))
+				errs = append(errs,
+					field.Invalid(at.Child("devices").Index(j), ref, `want a UUID, or an index such as 2 or "2:0"`))
 			}
 		}
 	}

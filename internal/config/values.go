@@ -50,7 +50,8 @@ type DeviceRef string
 
 var (
 	gpuRef = regexp.MustCompile(`^(?i:0|[1-9][0-9]*|GPU-[0-9a-f-]{36})$`)
-	migRef = regexp.MustCompile(`^(?i:(0|[1-9][0-9]*):(0|[1-9][0-9]*)|MIG-[0-9a-f-]{36}|MIG-GPU-[0-9a-f-]{36}/[0-9]+/[0-9]+)$`)
+	migRef = regexp.MustCompile(
+		`^(?i:(0|[1-9][0-9]*):(0|[1-9][0-9]*)|MIG-[0-9a-f-]{36}|MIG-GPU-[0-9a-f-]{36}/[0-9]+/[0-9]+)$`)
 )
 
 // IndexRef returns the index form of a GPU, or of one of its MIG devices.
@@ -69,7 +70,9 @@ func anyNames(refs []DeviceRef, g gpu.GPU, mig *gpu.MIGInstance) bool {
 		names = append(names, string(IndexRef(g, mig)), mig.UUID)
 	}
 	return slices.ContainsFunc(names, func(name string) bool {
-		return slices.ContainsFunc(refs, func(ref DeviceRef) bool { return len(ref) == len(name) && strings.EqualFold(string(ref), name) })
+		return slices.ContainsFunc(refs, func(ref DeviceRef) bool {
+			return len(ref) == len(name) && strings.EqualFold(string(ref), name)
+		})
 	})
 }
 

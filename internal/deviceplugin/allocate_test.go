@@ -17,7 +17,9 @@ const (
 	uuid0 = "GPU-00000000-0000-0000-0000-000000000000"
 	uuid1 = "GPU-11111111-1111-1111-1111-111111111111"
 	// The minors differ from the indexes, as they may on hardware.
-	twoGPUs = "model: T4\ncount: 2\ngpus:\n- {index: 0, minor: 5, uuid: " + uuid0 + "}\n- {index: 1, minor: 3, uuid: " + uuid1 + "}\n"
+	twoGPUs = "model: T4\ncount: 2\ngpus:\n" +
+		"- {index: 0, minor: 5, uuid: " + uuid0 + "}\n" +
+		"- {index: 1, minor: 3, uuid: " + uuid1 + "}\n"
 
 	interleavedPairs = `model: A100-80GB
 topology: |
@@ -37,7 +39,9 @@ func TestAllocateAnswersAsNVIDIAsPlugin(t *testing.T) {
 		}
 		return specs
 	}
-	cdiDevices := []*pluginapi.CDIDevice{{Name: "k8s.device-plugin.nvidia.com/gpu=" + uuid0}, {Name: "k8s.device-plugin.nvidia.com/gpu=" + uuid1}}
+	cdiDevices := []*pluginapi.CDIDevice{
+		{Name: "k8s.device-plugin.nvidia.com/gpu=" + uuid0}, {Name: "k8s.device-plugin.nvidia.com/gpu=" + uuid1},
+	}
 	for name, tc := range map[string]struct {
 		args, env []string
 		want      *pluginapi.ContainerAllocateResponse
@@ -46,8 +50,15 @@ func TestAllocateAnswersAsNVIDIAsPlugin(t *testing.T) {
 			want: &pluginapi.ContainerAllocateResponse{Envs: map[string]string{visibleDevicesEnv: uuid0 + "," + uuid1}},
 		},
 		"indexes, by NVIDIA's environment": {
-			env:  []string{"DEVICE_ID_STRATEGY=index", "GDRCOPY_ENABLED=true", "GDS_ENABLED=true", "MOFED_ENABLED=true"},
-			want: &pluginapi.ContainerAllocateResponse{Envs: map[string]string{visibleDevicesEnv: "0,1", "NVIDIA_GDRCOPY": "enabled", "NVIDIA_GDS": "enabled", "NVIDIA_MOFED": "enabled"}},
+			env: []string{
+				"DEVICE_ID_STRATEGY=index", "GDRCOPY_ENABLED=true", "GDS_ENABLED=true", "MOFED_ENABLED=true",
+			},
+			want: &pluginapi.ContainerAllocateResponse{
+				Envs: map[string]string{
+					visibleDevicesEnv: "0,1", "NVIDIA_GDRCOPY": "enabled",
+					"NVIDIA_GDS": "enabled", "NVIDIA_MOFED": "enabled",
+				},
+			},
 		},
 		"mounts override the variable": {
 			args: []string{"--device-list-strategy=volume-mounts,envvar", "--device-id-strategy=index"},
@@ -61,7 +72,9 @@ func TestAllocateAnswersAsNVIDIAsPlugin(t *testing.T) {
 		},
 		"CDI alone passes no device specs": {
 			args: []string{"--device-list-strategy=cdi-cri", "--pass-device-specs"},
-			want: &pluginapi.ContainerAllocateResponse{CdiDevices: cdiDevices, Envs: map[string]string{visibleDevicesEnv: "void"}},
+			want: &pluginapi.ContainerAllocateResponse{
+				CdiDevices: cdiDevices, Envs: map[string]string{visibleDevicesEnv: "void"},
+			},
 		},
 		"device specs go by minor": {
 			args: []string{"--pass-device-specs"},
@@ -108,7 +121,8 @@ func TestAnnotatedCDINamesResolve(t *testing.T) {
 		if device == nil {
 			t.Fatalf("%s is in no spec", name)
 		}
-		if path := device.ContainerEdits.DeviceNodes[0].Path; strings.Contains(name, "/gpu=") && path != "/dev/nvidia3" {
+		if path := device.ContainerEdits.DeviceNodes[0].Path; strings.Contains(name, "/gpu=") &&
+			path != "/dev/nvidia3" {
 			t.Errorf("%s gives %s, want /dev/nvidia3", name, path)
 		}
 	}
@@ -133,10 +147,12 @@ func TestReplicas(t *testing.T) {
 		t.Errorf("two replicas of one GPU give %q, want it once", got)
 	}
 
-	b.write("config.yaml", "sharing: {timeSlicing: {renameByDefault: true, failRequestsGreaterThanOne: true, resources: [{name: gpu, replicas: 2}]}}")
+	b.write("config.yaml", "sharing: {timeSlicing: {renameByDefault: true, failRequestsGreaterThanOne: "+
+		"true, resources: [{name: gpu, replicas: 2}]}}")
 	p = b.await("nvidia.com/gpu.shared", 4, 0)
 	b.await(gpuResource, 0, 0)
-	if _, err := b.allocate(p, ids[0], ids[2]); err == nil || !strings.Contains(err.Error(), "failRequestsGreaterThanOne") {
+	if _, err := b.allocate(p, ids[0], ids[2]); err == nil ||
+		!strings.Contains(err.Error(), "failRequestsGreaterThanOne") {
 		t.Errorf("two replicas: %v, want a refusal that names the setting", err)
 	}
 	if _, err := b.allocate(p, uuid0); err == nil || !strings.Contains(err.Error(), "unknown device") {
@@ -159,10 +175,12 @@ func TestPreference(t *testing.T) {
 		size                         int32
 		available, mustInclude, want []string
 	}{
-		"a linked pair":           {size: 2, available: []string{id[3], id[0], id[1]}, want: []string{id[1], id[3]}},
-		"the last pair stays":     {size: 1, available: []string{id[0], id[2], id[3]}, want: []string{id[3]}},
-		"must include":            {size: 2, available: id, mustInclude: id[3:], want: []string{id[1], id[3]}},
-		"unknown IDs do no harm":  {size: 2, available: []string{"x", "y", id[2]}, mustInclude: []string{"y"}, want: []string{"y", id[2]}},
+		"a linked pair":       {size: 2, available: []string{id[3], id[0], id[1]}, want: []string{id[1], id[3]}},
+		"the last pair stays": {size: 1, available: []string{id[0], id[2], id[3]}, want: []string{id[3]}},
+		"must include":        {size: 2, available: id, mustInclude: id[3:], want: []string{id[1], id[3]}},
+		"unknown IDs do no harm": {
+			size: 2, available: []string{"x", "y", id[2]}, mustInclude: []string{"y"}, want: []string{"y", id[2]},
+		},
 		"more than there are":     {size: 9, available: id[:1], want: id[:1]},
 		"nothing, or less than 0": {size: -1, available: id},
 	} {

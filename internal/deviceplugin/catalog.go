@@ -66,7 +66,8 @@ func newCatalog(previous *catalog, state *node.State, delivery *delivery) *catal
 			c.withdrawn[offer.UUID()] = problem
 		}
 	}
-	if c.resources == nil || !maps.EqualFunc(c.withdrawn, previous.withdrawn, func(_, _ *node.Problem) bool { return true }) {
+	sameWithdrawn := maps.EqualFunc(c.withdrawn, previous.withdrawn, func(_, _ *node.Problem) bool { return true })
+	if c.resources == nil || !sameWithdrawn {
 		c.resources = map[corev1.ResourceName]*resource{}
 		for i := range c.offers {
 			c.add(&c.offers[i])
@@ -135,7 +136,8 @@ func (c *catalog) resolve(name corev1.ResourceName, ids []string) ([]*config.Off
 			return nil, fmt.Errorf("device %s has just been withdrawn; the node's GPUNode says why", id)
 		}
 		if len(ids) > 1 && d.offer.Replicas > 0 && c.config.Sharing.TimeSlicing.FailRequestsGreaterThanOne {
-			return nil, fmt.Errorf("request for %d replicas is too large: failRequestsGreaterThanOne allows 1", len(ids))
+			return nil, fmt.Errorf("request for %d replicas is too large: failRequestsGreaterThanOne allows 1",
+				len(ids))
 		}
 		wanted[d.offer] = true
 	}

@@ -56,7 +56,8 @@ func usesCDI(cfg *config.Config) bool {
 }
 
 func passesNodes(cfg *config.Config) bool {
-	return cfg.Flags.Plugin.PassDeviceSpecs && cfg.Flags.Plugin.ListStrategies.Has(config.ListEnvVar, config.ListVolumeMounts)
+	return cfg.Flags.Plugin.PassDeviceSpecs &&
+		cfg.Flags.Plugin.ListStrategies.Has(config.ListEnvVar, config.ListVolumeMounts)
 }
 
 // channel is an IMEX channel, through which GPUs of different nodes share memory.
@@ -212,7 +213,9 @@ func (d *delivery) deviceSpecs(offers []*config.Offer) []*pluginapi.DeviceSpec {
 	for i, n := range nodes {
 		// The MIG devices of one GPU share its node.
 		if !slices.Contains(nodes[:i], n) {
-			devices = append(devices, &pluginapi.DeviceSpec{ContainerPath: n.Path, HostPath: n.HostPath, Permissions: "rw"})
+			devices = append(devices, &pluginapi.DeviceSpec{
+				ContainerPath: n.Path, HostPath: n.HostPath, Permissions: "rw",
+			})
 		}
 	}
 	return devices

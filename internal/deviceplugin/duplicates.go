@@ -19,9 +19,12 @@ func (p *plugin) warnOfDuplicates(pods []holders.Pod) {
 		}
 		warned.Insert(pod.ObjectUID)
 		if !p.warnedOfDuplicates.Has(pod.ObjectUID) {
-			subject := &corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.ObjectUID}
+			subject := &corev1.ObjectReference{
+				APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.ObjectUID,
+			}
 			p.env.Events.Eventf(subject, corev1.EventTypeWarning, "ReplicasOfOneGPU",
-				"Container %s asked for %d of %s and sees only %d: node %s time-slices its GPUs, and had no free replica of another one",
+				"Container %s asked for %d of %s and sees only %d: "+
+					"node %s time-slices its GPUs, and had no free replica of another one",
 				first.Container, replicas, first.Resource, devices, p.env.NodeName)
 		}
 	}

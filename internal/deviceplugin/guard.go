@@ -31,8 +31,9 @@ const (
 
 // These errors end up in a tenant's Events, so they do not name the other pod.
 var (
-	errHeldByDeletedPod = errors.New("a GPU is still in use by a pod that the kubelet has forgotten, as after a forced deletion; " +
-		"this container starts when that pod has ended")
+	errHeldByDeletedPod = errors.New(
+		"a GPU is still in use by a pod that the kubelet has forgotten, as after a forced deletion; " +
+			"this container starts when that pod has ended")
 	errGivenTwice = errors.New(schema.MessageGivenTwice + "; this container starts when the other has ended")
 )
 
@@ -85,33 +86,39 @@ func (g *guard) await(ctx context.Context, machine *gpu.Machine, resource corev1
 		return lastErr == nil, nil
 	})
 	if lastErr != nil {
-		klog.FromContext(ctx).Error(lastErr, "Not starting a container yet", "devices", ids, "holders", fmt.Sprint(conflicting))
+		klog.FromContext(ctx).Error(lastErr, "Not starting a container yet",
+			"devices", ids, "holders", fmt.Sprint(conflicting))
 	}
 	return lastErr
 }
 
 // admit decides whether a container may start with the devices now. If not, it returns the pods that conflict.
-func (g *guard) admit(ctx context.Context, machine *gpu.Machine, resource corev1.ResourceName, ids []string) ([]holders.Pod, error) {
+func (g *guard) admit(
+	ctx context.Context, machine *gpu.Machine, resource corev1.ResourceName, ids []string,
+) ([]holders.Pod, error) {
 	g.mutex.Lock()
 	defer g.mutex.Unlock()
 	pods, err := g.holders.Verified(ctx)
 	if err != nil {
 		return nil, err
 	}
-	conflictsWithRequest := func(held holders.Device) bool {
+	overlaps := func(held holders.Device) bool {
 		return slices.ContainsFunc(ids, func(id string) bool { return conflicts(machine, held.ID, id) })
 	}
 	requested := func(held holders.Device) bool { return held.Resource == resource && slices.Contains(ids, held.ID) }
-	conflicting := slices.DeleteFunc(slices.Clone(pods), func(pod holders.Pod) bool { return !slices.ContainsFunc(pod.Devices, conflictsWithRequest) })
+	conflicting := slices.DeleteFunc(slices.Clone(pods), func(pod holders.Pod) bool {
+		return !slices.ContainsFunc(pod.Devices, overlaps)
+	})
 
 	switch {
 	case slices.ContainsFunc(conflicting, func(pod holders.Pod) bool { return !pod.Allocated }):
 		return conflicting, errHeldByDeletedPod
 	case len(conflicting) == 0:
 		// The devices are time-sliced replicas, which conflict with no pod's.
-	case len(conflicting) == 1 && slices.ContainsFunc(conflicting[0].Devices, requested) && !g.holders.GivenTwice(conflictsWithRequest):
+	case len(conflicting) == 1 && slices.ContainsFunc(conflicting[0].Devices, requested) &&
+		!g.holders.GivenTwice(overlaps):
 		// The devices' only holder is the pod that asks.
-	case g.suspended, g.mayBeStarting(conflicting, conflictsWithRequest), g.holders.AnyRuns(conflicting, conflictsWithRequest):
+	case g.suspended, g.mayBeStarting(conflicting, overlaps), g.holders.AnyRuns(conflicting, overlaps):
 		// Several pods were given the devices and any of them may be asking, so one container runs at a time.
 		return conflicting, errGivenTwice
 	}

@@ -50,7 +50,9 @@ func (n *guardedNode) passStartLimit() { n.clock.SetTime(n.clock.Now().Add(start
 
 func (n *guardedNode) want(want error, when string, ids ...string) {
 	n.t.Helper()
-	machine := &gpu.Machine{GPUs: []gpu.GPU{{UUID: "GPU-0", MIG: gpu.MIG{Instances: []gpu.MIGInstance{{UUID: "MIG-a"}, {UUID: "MIG-b"}}}}}}
+	machine := &gpu.Machine{
+		GPUs: []gpu.GPU{{UUID: "GPU-0", MIG: gpu.MIG{Instances: []gpu.MIGInstance{{UUID: "MIG-a"}, {UUID: "MIG-b"}}}}},
+	}
 	if _, err := n.guard.admit(n.t.Context(), machine, gpuResource, ids); !errors.Is(err, want) {
 		n.t.Errorf("%s: got %v, want %v", when, err, want)
 	}
@@ -89,7 +91,8 @@ func TestGuardWaitsForAForgottenPod(t *testing.T) {
 
 func TestGuardLetsAPodPassItsGPUsOn(t *testing.T) {
 	n := newGuardedNode(t)
-	n.Allocate(fakenode.Entry(podB, "init", gpuResource, "GPU-0", "GPU-1"), fakenode.Entry(podB, "main", gpuResource, "GPU-0"))
+	n.Allocate(fakenode.Entry(podB, "init", gpuResource, "GPU-0", "GPU-1"),
+		fakenode.Entry(podB, "main", gpuResource, "GPU-0"))
 	n.want(nil, "the init container", "GPU-0", "GPU-1")
 	n.want(nil, "the main container", "GPU-0")
 	n.want(nil, "its restart", "GPU-0")
@@ -99,7 +102,8 @@ func TestGuardLetsOneOfTwoPodsHaveAGPU(t *testing.T) {
 	n := newGuardedNode(t)
 	endPod := n.Run(podA, "")
 	n.Run(podB, "sidecar")
-	n.Allocate(fakenode.Entry(podA, "main", gpuResource, "GPU-0", "GPU-1"), fakenode.Entry(podB, "main", gpuResource, "GPU-1"))
+	n.Allocate(fakenode.Entry(podA, "main", gpuResource, "GPU-0", "GPU-1"),
+		fakenode.Entry(podB, "main", gpuResource, "GPU-1"))
 	n.want(nil, "the first to ask", "GPU-0", "GPU-1")
 	n.want(errGivenTwice, "while that container is being created", "GPU-1")
 	n.restart()
@@ -156,9 +160,16 @@ func TestPrefersGPUsThatAreReallyFree(t *testing.T) {
 func TestNeverPrefersAnActivePodsGPU(t *testing.T) {
 	c := &catalog{}
 	offerOf := func(uuid string) *config.Offer { return &config.Offer{GPU: gpu.GPU{UUID: uuid}} }
-	r := &resource{byID: map[string]device{"GPU-0": {offer: offerOf("GPU-0")}, "GPU-1": {offer: offerOf("GPU-1"), at: allocator.Device{GPU: 1}}}}
-	pods := []holders.Pod{{Active: true, Devices: []holders.Device{{ID: "GPU-0"}}}, {Devices: []holders.Device{{ID: "GPU-0"}}}}
-	if free, terminating := c.available(r, []string{"GPU-0", "GPU-1"}, pods); !slices.Equal(free, []allocator.Device{{GPU: 1}}) || len(terminating) > 0 {
+	r := &resource{
+		byID: map[string]device{
+			"GPU-0": {offer: offerOf("GPU-0")}, "GPU-1": {offer: offerOf("GPU-1"), at: allocator.Device{GPU: 1}},
+		},
+	}
+	pods := []holders.Pod{
+		{Active: true, Devices: []holders.Device{{ID: "GPU-0"}}}, {Devices: []holders.Device{{ID: "GPU-0"}}},
+	}
+	free, terminating := c.available(r, []string{"GPU-0", "GPU-1"}, pods)
+	if !slices.Equal(free, []allocator.Device{{GPU: 1}}) || len(terminating) > 0 {
 		t.Errorf("free are %v and vacating %v, want only GPU 1", free, terminating)
 	}
 }

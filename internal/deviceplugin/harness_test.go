@@ -69,7 +69,8 @@ func (b *bench) write(name, content string) {
 }
 
 func (b *bench) command(args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(b.t.Context(), os.Args[0], append([]string{"--simulate", b.path("machine.yaml"), "--kubelet-root", b.root}, args...)...)
+	cmd := exec.CommandContext(b.t.Context(), os.Args[0],
+		append([]string{"--simulate", b.path("machine.yaml"), "--kubelet-root", b.root}, args...)...)
 	cmd.Env = append([]string{asPlugin + "=1"}, b.env...)
 	return cmd
 }
@@ -98,10 +99,11 @@ func (b *bench) stop(signal syscall.Signal) error {
 func (b *bench) eventually(condition func() error) {
 	b.t.Helper()
 	var last error
-	if wait.PollUntilContextTimeout(b.t.Context(), 20*time.Millisecond, 2*time.Minute, true, func(context.Context) (bool, error) {
-		last = condition()
-		return last == nil, nil
-	}) != nil {
+	if wait.PollUntilContextTimeout(b.t.Context(), 20*time.Millisecond,
+		2*time.Minute, true, func(context.Context) (bool, error) {
+			last = condition()
+			return last == nil, nil
+		}) != nil {
 		b.t.Fatal(last)
 	}
 }
@@ -112,8 +114,10 @@ func (b *bench) await(resource string, healthy, unhealthy int) *registrar.Plugin
 	var p *registrar.Plugin
 	b.eventually(func() error {
 		p = b.kubelet.Plugin(resource)
-		if gotHealthy, gotUnhealthy := len(p.IDs(pluginapi.Healthy)), len(p.IDs(pluginapi.Unhealthy)); gotHealthy != healthy || gotUnhealthy != unhealthy {
-			return fmt.Errorf("%s has %d healthy and %d unhealthy devices, want %d and %d", resource, gotHealthy, gotUnhealthy, healthy, unhealthy)
+		gotHealthy, gotUnhealthy := len(p.IDs(pluginapi.Healthy)), len(p.IDs(pluginapi.Unhealthy))
+		if gotHealthy != healthy || gotUnhealthy != unhealthy {
+			return fmt.Errorf("%s has %d healthy and %d unhealthy devices, want %d and %d",
+				resource, gotHealthy, gotUnhealthy, healthy, unhealthy)
 		}
 		return nil
 	})
@@ -138,7 +142,9 @@ func (b *bench) awaitHTTP(path string, status int, text string) {
 }
 
 func (b *bench) allocate(p *registrar.Plugin, ids ...string) (*pluginapi.ContainerAllocateResponse, error) {
-	response, err := p.Allocate(b.t.Context(), &pluginapi.AllocateRequest{ContainerRequests: []*pluginapi.ContainerAllocateRequest{{DevicesIds: ids}}})
+	response, err := p.Allocate(b.t.Context(), &pluginapi.AllocateRequest{
+		ContainerRequests: []*pluginapi.ContainerAllocateRequest{{DevicesIds: ids}},
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -148,7 +154,9 @@ func (b *bench) allocate(p *registrar.Plugin, ids ...string) (*pluginapi.Contain
 func (b *bench) prefer(p *registrar.Plugin, size int32, available []string, mustInclude ...string) []string {
 	b.t.Helper()
 	response, err := p.GetPreferredAllocation(b.t.Context(), &pluginapi.PreferredAllocationRequest{
-		ContainerRequests: []*pluginapi.ContainerPreferredAllocationRequest{{AvailableDeviceIDs: available, MustIncludeDeviceIDs: mustInclude, AllocationSize: size}},
+		ContainerRequests: []*pluginapi.ContainerPreferredAllocationRequest{
+			{AvailableDeviceIDs: available, MustIncludeDeviceIDs: mustInclude, AllocationSize: size},
+		},
 	})
 	b.must(err)
 	return response.GetContainerResponses()[0].GetDeviceIDs()

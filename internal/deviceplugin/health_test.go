@@ -31,7 +31,8 @@ func TestStallCostsNothing(t *testing.T) {
 
 func TestRestartIsNoReset(t *testing.T) {
 	t.Parallel()
-	const unhealthy = "gpus: [{index: 0, xids: [119]}, {index: 1, uncorrectableECC: 1}, {index: 2, xids: [95], recovery: reset}]\n"
+	const unhealthy = "gpus: [{index: 0, xids: [119]}, {index: 1, uncorrectableECC: 1}, {index: 2, xids: " +
+		"[95], recovery: reset}]\n"
 	for mode, provenByReset := range map[string]int{"true": 3, "false": 1} {
 		t.Run("persistenceMode "+mode, func(t *testing.T) {
 			t.Parallel()

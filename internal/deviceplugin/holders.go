@@ -63,8 +63,11 @@ func heldDevices(pods []holders.Pod) []heldDevice {
 // withhold says why a healthy device must not be handed out, or returns nil.
 func withhold(machine *gpu.Machine, offer *config.Offer, held []heldDevice, delivery *delivery) *node.Problem {
 	if offer.MIG == nil && offer.GPU.MIG.Enabled {
-		return &node.Problem{Reason: v1alpha1.FaultMIGModeEnabled, Message: "CUDA cannot use a GPU in MIG mode as a whole; " +
-			"set migStrategy to single or mixed, or turn MIG mode off"}
+		return &node.Problem{
+			Reason: v1alpha1.FaultMIGModeEnabled,
+			Message: "CUDA cannot use a GPU in MIG mode as a whole; " +
+				"set migStrategy to single or mixed, or turn MIG mode off",
+		}
 	}
 	if err := delivery.failure(offer); err != nil {
 		return &node.Problem{Reason: v1alpha1.FaultDeviceFilesMissing, Message: err.Error()}
@@ -86,7 +89,9 @@ func (c *catalog) uses(pods []holders.Pod) map[string]node.Use {
 	uses := map[string]node.Use{}
 	for i := range c.offers {
 		offer := &c.offers[i]
-		uses[offer.UUID()] = node.Use{Resource: offer.Resource, Replicas: offer.Replicas, Withheld: c.withdrawn[offer.UUID()]}
+		uses[offer.UUID()] = node.Use{
+			Resource: offer.Resource, Replicas: offer.Replicas, Withheld: c.withdrawn[offer.UUID()],
+		}
 	}
 	for _, h := range heldDevices(pods) {
 		if h.pod.Name == "" {
@@ -95,7 +100,9 @@ func (c *catalog) uses(pods []holders.Pod) map[string]node.Use {
 		uuid, replica := splitID(h.id)
 		use := uses[uuid]
 		if len(use.Holders) == 0 || use.Holders[len(use.Holders)-1].UID != h.pod.ObjectUID {
-			use.Holders = append(use.Holders, v1alpha1.Holder{Namespace: h.pod.Namespace, Name: h.pod.Name, UID: h.pod.ObjectUID})
+			use.Holders = append(use.Holders, v1alpha1.Holder{
+				Namespace: h.pod.Namespace, Name: h.pod.Name, UID: h.pod.ObjectUID,
+			})
 		}
 		if replica {
 			use.Holders[len(use.Holders)-1].Replicas++

@@ -23,8 +23,10 @@ func TestIMEXChannelUnderEachStrategy(t *testing.T) {
 	}
 	for strategy, want := range map[string]*pluginapi.ContainerAllocateResponse{
 		"envvar": {
-			Envs:    map[string]string{visibleDevicesEnv: uuid0, "NVIDIA_IMEX_CHANNELS": "0"},
-			Devices: []*pluginapi.DeviceSpec{node("/dev/nvidiactl"), node("/dev/nvidia-uvm"), node("/dev/nvidia5"), node(channelPath)},
+			Envs: map[string]string{visibleDevicesEnv: uuid0, "NVIDIA_IMEX_CHANNELS": "0"},
+			Devices: []*pluginapi.DeviceSpec{
+				node("/dev/nvidiactl"), node("/dev/nvidia-uvm"), node("/dev/nvidia5"), node(channelPath),
+			},
 		},
 		"volume-mounts": {
 			Envs: map[string]string{visibleDevicesEnv: "/var/run/nvidia-container-devices"},
@@ -32,11 +34,15 @@ func TestIMEXChannelUnderEachStrategy(t *testing.T) {
 				{HostPath: "/dev/null", ContainerPath: "/var/run/nvidia-container-devices/" + uuid0},
 				{HostPath: "/dev/null", ContainerPath: "/var/run/nvidia-container-devices/imex/0"},
 			},
-			Devices: []*pluginapi.DeviceSpec{node("/dev/nvidiactl"), node("/dev/nvidia-uvm"), node("/dev/nvidia5"), node(channelPath)},
+			Devices: []*pluginapi.DeviceSpec{
+				node("/dev/nvidiactl"), node("/dev/nvidia-uvm"), node("/dev/nvidia5"), node(channelPath),
+			},
 		},
 		"cdi-cri": {
-			Envs:       map[string]string{visibleDevicesEnv: "void"},
-			CdiDevices: []*pluginapi.CDIDevice{{Name: "k8s.device-plugin.nvidia.com/gpu=" + uuid0}, {Name: channelCDIName}},
+			Envs: map[string]string{visibleDevicesEnv: "void"},
+			CdiDevices: []*pluginapi.CDIDevice{
+				{Name: "k8s.device-plugin.nvidia.com/gpu=" + uuid0}, {Name: channelCDIName},
+			},
 		},
 	} {
 		t.Run(strategy, func(t *testing.T) {
@@ -78,7 +84,8 @@ func TestIMEXChannelThatComesLate(t *testing.T) {
 	}
 	cache, err := cdi.NewCache(cdi.WithSpecDirs(b.path("cdi")), cdi.WithAutoRefresh(false))
 	b.must(err)
-	if device := cache.GetDevice(channelCDIName); device == nil || device.ContainerEdits.DeviceNodes[0].Path != channelPath {
+	if device := cache.GetDevice(channelCDIName); device == nil ||
+		device.ContainerEdits.DeviceNodes[0].Path != channelPath {
 		t.Errorf("%s is %+v, want %s", channelCDIName, device, channelPath)
 	}
 }

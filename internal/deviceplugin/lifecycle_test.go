@@ -23,7 +23,8 @@ func TestRegistersAgain(t *testing.T) {
 		"a deleted socket": func(b *bench, p *registrar.Plugin) { b.must(os.Remove(p.Socket)) },
 		"a new kubelet": func(b *bench, _ *registrar.Plugin) {
 			b.kubelet.Stop()
-			b.awaitHTTP("/readyz", http.StatusServiceUnavailable, "NotRegistered: nvidia.com/gpu: the kubelet is not listening")
+			b.awaitHTTP("/readyz", http.StatusServiceUnavailable,
+				"NotRegistered: nvidia.com/gpu: the kubelet is not listening")
 			b.awaitHTTP("/healthz", http.StatusOK, "")
 			b.kubelet = registrar.Start(b.t, b.root)
 		},
@@ -67,9 +68,12 @@ func TestRefusesToStart(t *testing.T) {
 		"no driver":          {machine: fourT4s + "driver: absent\n", want: "--fail-on-init-error=false"},
 		"a bad machine file": {machine: "model: T5\ncount: 1\n", want: "machine.yaml"},
 		"a misplaced key":    {machine: fourT4s, config: "migStrategy: mixed", want: "did you mean flags.migStrategy"},
-		"MPS":                {machine: fourT4s, config: "sharing: {mps: {resources: [{name: gpu, replicas: 2}]}}", want: "does not support MPS"},
-		"IMEX":               {machine: fourT4s, env: []string{"IMEX_CHANNEL_IDS=1"}, want: "must be [] or [0]"},
-		"a bad variable":     {machine: fourT4s, env: []string{"GDS_ENABLED=maybe"}, want: "$GDS_ENABLED"},
+		"MPS": {
+			machine: fourT4s, config: "sharing: {mps: {resources: [{name: gpu, replicas: 2}]}}",
+			want: "does not support MPS",
+		},
+		"IMEX":           {machine: fourT4s, env: []string{"IMEX_CHANNEL_IDS=1"}, want: "must be [] or [0]"},
+		"a bad variable": {machine: fourT4s, env: []string{"GDS_ENABLED=maybe"}, want: "$GDS_ENABLED"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -227,7 +231,8 @@ func TestInspectPrintsAMachineFile(t *testing.T) {
 	b.write("machine.yaml", string(first))
 	second, err := b.command("inspect").Output()
 	b.must(err)
-	if !strings.Contains(string(first), "3g.40gb") || !strings.Contains(string(first), "NV12") || string(first) != string(second) {
+	if !strings.Contains(string(first), "3g.40gb") ||
+		!strings.Contains(string(first), "NV12") || string(first) != string(second) {
 		t.Errorf("inspect printed:\n%s\nand, simulating that:\n%s", first, second)
 	}
 }

@@ -30,7 +30,8 @@ func NewCommand() *cobra.Command {
 		Short: "Offer this node's NVIDIA GPUs to the kubelet as extended resources",
 		Mode:  v1alpha1.ModeDevicePlugin,
 		AddFlags: func(fs *pflag.FlagSet) {
-			fs.String("kubelet-socket", "", "Where to register. The default is device-plugins/kubelet.sock under the kubelet's root; empty is not to register.")
+			fs.String("kubelet-socket", "", "Where to register. "+
+				"The default is device-plugins/kubelet.sock under the kubelet's root; empty is not to register.")
 			config.BindEnv(fs, "kubelet-socket", "KUBELET_SOCKET")
 			socketFlag = fs.Lookup("kubelet-socket")
 		},

@@ -13,7 +13,10 @@ import (
 
 // prefer picks the devices for a container. It leaves out those that are gone or withdrawn since the kubelet
 // last heard, and those that the kubelet wrongly takes for free, unless the request must include them.
-func (c *catalog) prefer(name corev1.ResourceName, request *pluginapi.ContainerPreferredAllocationRequest, pods []holders.Pod, avoid allocator.Set) []string {
+func (c *catalog) prefer(
+	name corev1.ResourceName, request *pluginapi.ContainerPreferredAllocationRequest,
+	pods []holders.Pod, avoid allocator.Set,
+) []string {
 	r := c.resources[name]
 	if r == nil {
 		return request.GetMustIncludeDeviceIDs()

@@ -37,12 +37,13 @@ func (s *server) gpusOfReplicas(ctx context.Context, r *resource, held []holders
 		return 0
 	}
 	var arriving *corev1.Pod
-	// With no pod found in time, nothing is avoided.
-	_ = wait.PollUntilContextTimeout(ctx, arrivalInterval, arrivalTimeout, true, func(ctx context.Context) (bool, error) {
+	arrived := func(ctx context.Context) (bool, error) {
 		pods, _ := s.apiPods(ctx)
 		arriving = firstArrival(pods, held, s.resource)
 		return arriving != nil, nil
-	})
+	}
+	// With no pod found in time, nothing is avoided.
+	_ = wait.PollUntilContextTimeout(ctx, arrivalInterval, arrivalTimeout, true, arrived)
 	if arriving == nil {
 		return 0
 	}
@@ -59,7 +60,8 @@ func (r *resource) partlyHeldByOwner(pods []corev1.Pod, held []holders.Pod) map[
 	for _, h := range heldDevices(held) {
 		_, isReplica := splitID(h.id)
 		device, offered := r.byID[h.id]
-		if owner := owners[h.pod.ObjectUID]; owner != "" && offered && (isReplica || device.at.Instance != allocator.WholeGPU) {
+		owner := owners[h.pod.ObjectUID]
+		if owner != "" && offered && (isReplica || device.at.Instance != allocator.WholeGPU) {
 			byOwner[owner] |= allocator.SetOf(device.at.GPU)
 		}
 	}
@@ -85,9 +87,11 @@ func lacks(pod *corev1.Pod, held []holders.Pod, name corev1.ResourceName) bool {
 	if i := slices.IndexFunc(held, func(h holders.Pod) bool { return h.ObjectUID == pod.UID }); i >= 0 {
 		given = held[i].Devices
 	}
-	return slices.ContainsFunc(slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers), func(c corev1.Container) bool {
+	containers := slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers)
+	return slices.ContainsFunc(containers, func(c corev1.Container) bool {
 		limit := c.Resources.Limits[name]
-		return !limit.IsZero() && !slices.ContainsFunc(given, func(d holders.Device) bool { return d.Container == c.Name && d.Resource == name })
+		isGiven := func(d holders.Device) bool { return d.Container == c.Name && d.Resource == name }
+		return !limit.IsZero() && !slices.ContainsFunc(given, isGiven)
 	})
 }
 

@@ -92,10 +92,9 @@ func (s *endpointSet) socketAppeared(ctx context.Context, path string) {
 	s.superseded = s.superseded || s.suspended
 	s.mutex.Unlock()
 	if path == filepath.Clean(s.kubeletSocket) {
+		done := func(context.Context) (bool, error) { return s.reregister(ctx), nil }
 		// The agent's next reconcile reports a failure.
-		_ = wait.PollUntilContextTimeout(ctx, reregisterInterval, reregisterTimeout, true, func(context.Context) (bool, error) {
-			return s.reregister(ctx), nil
-		})
+		_ = wait.PollUntilContextTimeout(ctx, reregisterInterval, reregisterTimeout, true, done)
 		s.wake()
 	}
 }

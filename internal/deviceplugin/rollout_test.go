@@ -99,7 +99,8 @@ func TestBrokenSuccessorLeavesTheKubeletAlone(t *testing.T) {
 func TestSuspendedGuardPicksNeitherOfTwoPods(t *testing.T) {
 	n := newGuardedNode(t)
 	n.Run(podA, "")
-	n.Allocate(fakenode.Entry(podA, "main", gpuResource, "GPU-0", "GPU-1"), fakenode.Entry(podB, "main", gpuResource, "GPU-1", "GPU-2"),
+	n.Allocate(fakenode.Entry(podA, "main", gpuResource, "GPU-0", "GPU-1"),
+		fakenode.Entry(podB, "main", gpuResource, "GPU-1", "GPU-2"),
 		fakenode.Entry(podB, "other", gpuResource, "GPU-3"))
 	n.guard.suspend()
 	n.want(nil, "a GPU with one holder", "GPU-3")

@@ -46,10 +46,13 @@ func (s *server) GetDevicePluginOptions(context.Context, *pluginapi.Empty) (*plu
 
 // PreStartContainer runs the guard. The kubelet retries after an error here, whereas
 // an error from Allocate fails the pod, and a wait there stalls the whole kubelet.
-func (s *server) PreStartContainer(ctx context.Context, request *pluginapi.PreStartContainerRequest) (*pluginapi.PreStartContainerResponse, error) {
+func (s *server) PreStartContainer(
+	ctx context.Context, request *pluginapi.PreStartContainerRequest,
+) (*pluginapi.PreStartContainerResponse, error) {
 	current := s.catalog.Load()
 	if problem := current.undeliverable; problem != nil {
-		return nil, status.Errorf(codes.FailedPrecondition, "the container would not get its GPUs (%s); the node's GPUNode says why", problem.Reason)
+		return nil, status.Errorf(codes.FailedPrecondition,
+			"the container would not get its GPUs (%s); the node's GPUNode says why", problem.Reason)
 	}
 	if err := s.guard.await(ctx, current.machine, s.resource, request.GetDevicesIds()); err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
@@ -57,7 +60,9 @@ func (s *server) PreStartContainer(ctx context.Context, request *pluginapi.PreSt
 	return &pluginapi.PreStartContainerResponse{}, nil
 }
 
-func (s *server) ListAndWatch(_ *pluginapi.Empty, stream grpc.ServerStreamingServer[pluginapi.ListAndWatchResponse]) error {
+func (s *server) ListAndWatch(
+	_ *pluginapi.Empty, stream grpc.ServerStreamingServer[pluginapi.ListAndWatchResponse],
+) error {
 	s.list.addWatcher(1)
 	// The kubelet never reopens a stream, so the plugin must register again when this one ends.
 	defer s.disconnected()
@@ -76,14 +81,18 @@ func (s *server) ListAndWatch(_ *pluginapi.Empty, stream grpc.ServerStreamingSer
 }
 
 // GetPreferredAllocation never fails, since that would fail the pod.
-func (s *server) GetPreferredAllocation(ctx context.Context, request *pluginapi.PreferredAllocationRequest) (*pluginapi.PreferredAllocationResponse, error) {
+func (s *server) GetPreferredAllocation(
+	ctx context.Context, request *pluginapi.PreferredAllocationRequest,
+) (*pluginapi.PreferredAllocationResponse, error) {
 	current := s.catalog.Load()
 	pods, _ := s.guard.holders.Current(ctx) // With an error, these are the last known.
 	avoid := s.gpusOfReplicas(ctx, current.resources[s.resource], pods)
 	response := &pluginapi.PreferredAllocationResponse{}
 	for _, container := range request.GetContainerRequests() {
 		response.ContainerResponses = append(response.ContainerResponses,
-			&pluginapi.ContainerPreferredAllocationResponse{DeviceIDs: current.prefer(s.resource, container, pods, avoid)})
+			&pluginapi.ContainerPreferredAllocationResponse{
+				DeviceIDs: current.prefer(s.resource, container, pods, avoid),
+			})
 	}
 	return response, nil
 }

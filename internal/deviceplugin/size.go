@@ -29,7 +29,8 @@ func (*plugin) CheckConfig(cfg *config.Config, machine *gpu.Machine) error {
 		}
 	}
 	if size > maxMessageBytes {
-		return fmt.Errorf("sharing.timeSlicing: the replicas make %d devices on this node, and the kubelet's limit of %d MiB for their list has room for about %d",
+		return fmt.Errorf("sharing.timeSlicing: the replicas make %d devices on this node, "+
+			"and the kubelet's limit of %d MiB for their list has room for about %d",
 			devices, maxMessageBytes>>20, maxMessageBytes*devices/size)
 	}
 	return nil

@@ -18,12 +18,14 @@ func TestDevicesMustFitOneMessage(t *testing.T) {
 	)
 	b := newBench(t, twoGPUs)
 	share := func(replicas int) {
-		b.write("config.yaml", fmt.Sprintf("sharing: {timeSlicing: {resources: [{name: gpu, replicas: %d}]}}", replicas))
+		b.write("config.yaml", fmt.Sprintf("sharing: {timeSlicing: {resources: [{name: gpu, replicas: %d}]}}",
+			replicas))
 	}
 
 	share(most + 1)
 	b.start("--config-file", b.path("config.yaml"))
-	b.awaitHTTP("/readyz", http.StatusServiceUnavailable, "TooManyDevices: sharing.timeSlicing: the replicas make 62008 devices")
+	b.awaitHTTP("/readyz", http.StatusServiceUnavailable,
+		"TooManyDevices: sharing.timeSlicing: the replicas make 62008 devices")
 
 	share(most)
 	p := b.await(gpuResource, 2*most, 0)

@@ -24,7 +24,9 @@ func (p *plugin) kubeletWarmUp(ctx context.Context) *node.Problem {
 		return nil
 	}
 	if !p.env.Holders.KubeletKnows(ctx, p.env.Pod) {
-		return &node.Problem{Reason: v1alpha1.ReasonKubeletStarting, Message: "the kubelet has started, and has not read its pods yet"}
+		return &node.Problem{
+			Reason: v1alpha1.ReasonKubeletStarting, Message: "the kubelet has started, and has not read its pods yet",
+		}
 	}
 	p.warmKubeletStart = started
 	return nil

@@ -246,7 +246,8 @@ func (a *agent) readHardware(ctx context.Context) (*Problem, error) {
 		return problemf(v1alpha1.ReasonDriverReleased, "NVML is closed, as the GPUNode's spec.releaseDriver asks"), nil
 	}
 	err := a.inventory.refresh(ctx, cfg, spec.GPUs, func(err error) { a.events.warn(ctx, "HealthRecordFailed", err) })
-	noGPUs := errors.Is(err, nvml.ErrNoDriver) && a.inventory.evaluation.Machine == nil && !a.inventory.client.Load().HasGPUs()
+	noGPUs := errors.Is(err, nvml.ErrNoDriver) &&
+		a.inventory.evaluation.Machine == nil && !a.inventory.client.Load().HasGPUs()
 	switch {
 	case err == nil:
 		return nil, nil

@@ -29,7 +29,6 @@ func newBackend(ctx context.Context, opts *options, stateDir string, host nvml.H
 	if opts.simulate == "" {
 		return nvml.NewHost(host), nil
 	}
-	return sim.New(sim.Options{File: opts.simulate, StateDir: stateDir, NodeName: opts.nodeName, OnError: func(err error) {
-		klog.FromContext(ctx).Error(err, "Keeping the last good machine file")
-	}})
+	onError := func(err error) { klog.FromContext(ctx).Error(err, "Keeping the last good machine file") }
+	return sim.New(sim.Options{File: opts.simulate, StateDir: stateDir, NodeName: opts.nodeName, OnError: onError})
 }

@@ -84,7 +84,8 @@ func NewCommand(program Program) *cobra.Command {
 			defer stop()
 			// NVIDIA's config sidecar sends SIGHUP for a reload. The agent rereads its config without it.
 			signal.Ignore(syscall.SIGHUP)
-			klog.FromContext(ctx).Info("Starting", "program", program.Name, "version", version.String(), "node", opts.nodeName)
+			klog.FromContext(ctx).Info("Starting", "program", program.Name,
+				"version", version.String(), "node", opts.nodeName)
 			return run(ctx, &program, &opts, clock.RealClock{})
 		},
 	}

@@ -31,7 +31,8 @@ type configStore struct {
 }
 
 func newConfigStore(source *config.Source, stateDir string) *configStore {
-	return &configStore{source: source, file: record.File[*storedConfig]{Path: filepath.Join(stateDir, "config.json"), Version: 1}}
+	file := record.File[*storedConfig]{Path: filepath.Join(stateDir, "config.json"), Version: 1}
+	return &configStore{source: source, file: file}
 }
 
 // load reads the config that the node's label names, and falls back to the last good one if that is invalid. check

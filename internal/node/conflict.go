@@ -65,9 +65,12 @@ func (n *nvidiaAgent) find(ctx context.Context, kubeletRoot string, pods []corev
 }
 
 func (n *nvidiaAgent) runsIn(pod *corev1.Pod) bool {
+	isAgent := func(c corev1.Container) bool { return slices.Contains(n.containers, c.Name) }
+	isRegistry := func(v corev1.Volume) bool {
+		return v.HostPath != nil && filepath.Base(v.HostPath.Path) == n.registry
+	}
 	return pod.Status.Phase != corev1.PodSucceeded && pod.Status.Phase != corev1.PodFailed &&
-		slices.ContainsFunc(pod.Spec.Containers, func(c corev1.Container) bool { return slices.Contains(n.containers, c.Name) }) &&
-		slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool { return v.HostPath != nil && filepath.Base(v.HostPath.Path) == n.registry })
+		slices.ContainsFunc(pod.Spec.Containers, isAgent) && slices.ContainsFunc(pod.Spec.Volumes, isRegistry)
 }
 
 // conflictDetector tells whether one of NVIDIA's agents serves the node.

@@ -34,7 +34,9 @@ type deliveryCheck struct {
 }
 
 // run installs the CDI hook and checks the node. The inventory must have been refreshed in this reconcile.
-func (c *deliveryCheck) run(ctx context.Context, opts *options, mode v1alpha1.Mode, state *State, inv *inventory) *Problem {
+func (c *deliveryCheck) run(
+	ctx context.Context, opts *options, mode v1alpha1.Mode, state *State, inv *inventory,
+) *Problem {
 	// Containers that the previous process serves still run the installed hook, so
 	// a preflight tries the new hook under another name before it replaces that.
 	if state.Preflight && opts.bundledHook != "" {
@@ -54,7 +56,9 @@ func (c *deliveryCheck) run(ctx context.Context, opts *options, mode v1alpha1.Mo
 }
 
 // check runs the checks. It tries the program at ownHook in place of the hook that the agent installs.
-func (c *deliveryCheck) check(ctx context.Context, opts *options, mode v1alpha1.Mode, cfg *config.Config, inv *inventory, ownHook string) *Problem {
+func (c *deliveryCheck) check(
+	ctx context.Context, opts *options, mode v1alpha1.Mode, cfg *config.Config, inv *inventory, ownHook string,
+) *Problem {
 	if opts.simulate != "" {
 		return nil // A simulated driver has no files, and its pod may not inspect the runtime.
 	}
@@ -79,7 +83,8 @@ func (c *deliveryCheck) check(ctx context.Context, opts *options, mode v1alpha1.
 	}
 	for _, node := range common.DeviceNodes {
 		if runtime.Lacks(node.HostPath) {
-			return filesProblem(fmt.Errorf("the node has no %s. Set the chart's nvidiaDevRoot to the folder that holds its dev", node.HostPath))
+			return filesProblem(fmt.Errorf(
+				"the node has no %s. Set the chart's nvidiaDevRoot to the folder that holds its dev", node.HostPath))
 		}
 	}
 	c.findDeviceHooks(ctx, client, inv.gpus())

@@ -62,9 +62,12 @@ func (e *eventReporter) unknownGPUs(ctx context.Context, uuids []string) {
 		return
 	}
 	before := e.warnings[reason]
-	e.warn(ctx, reason, fmt.Errorf("the GPUNode's spec.gpus names GPUs that node %s does not have, to no effect: %q", e.node.Name, uuids))
+	e.warn(ctx, reason, fmt.Errorf("the GPUNode's spec.gpus names GPUs that node %s does not have, to no effect: %q",
+		e.node.Name, uuids))
 	if message := e.warnings[reason]; message != before {
-		gpuNode := &corev1.ObjectReference{APIVersion: v1alpha1.GroupVersion.String(), Kind: "GPUNode", Name: e.node.Name, UID: e.gpuNodeUID}
+		gpuNode := &corev1.ObjectReference{
+			APIVersion: v1alpha1.GroupVersion.String(), Kind: "GPUNode", Name: e.node.Name, UID: e.gpuNodeUID,
+		}
 		e.recorder.Event(gpuNode, corev1.EventTypeWarning, reason, message)
 	}
 }
@@ -120,7 +123,10 @@ func (e *eventReporter) faults(ctx context.Context, status *v1alpha1.GPUNodeStat
 	e.faulted, e.reported = faulted, reported
 }
 
-func (e *eventReporter) withdrawn(ctx context.Context, name string, device *v1alpha1.DeviceStatus, holders []v1alpha1.Holder, reported map[podFault]bool) {
+func (e *eventReporter) withdrawn(
+	ctx context.Context, name string, device *v1alpha1.DeviceStatus,
+	holders []v1alpha1.Holder, reported map[podFault]bool,
+) {
 	fault := device.Fault
 	message := fmt.Sprintf("%s is withdrawn: %s: %s", name, fault.Reason, fault.Message)
 	if fault.Reason == v1alpha1.FaultCordoned || v1alpha1.IsWithheld(fault.Reason) {
@@ -135,8 +141,11 @@ func (e *eventReporter) withdrawn(ctx context.Context, name string, device *v1al
 		key := podFault{pod: holder.UID, device: device.UUID, reason: fault.Reason}
 		// Without its UID, an Event would not show under the pod.
 		if holder.UID != "" && !e.reported[key] && !reported[key] {
-			pod := &corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: holder.Namespace, Name: holder.Name, UID: holder.UID}
-			e.recorder.Event(pod, corev1.EventTypeWarning, "GPUUnhealthy", fmt.Sprintf("On node %s, this pod's %s", e.node.Name, message))
+			pod := &corev1.ObjectReference{
+				APIVersion: "v1", Kind: "Pod", Namespace: holder.Namespace, Name: holder.Name, UID: holder.UID,
+			}
+			e.recorder.Event(pod, corev1.EventTypeWarning, "GPUUnhealthy",
+				fmt.Sprintf("On node %s, this pod's %s", e.node.Name, message))
 		}
 		reported[key] = true
 	}

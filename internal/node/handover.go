@@ -48,7 +48,8 @@ type holderSnapshot struct {
 func (h holderSnapshot) podsUsing(mode v1alpha1.Mode) []string {
 	var names []string
 	for _, pod := range h.Pods {
-		if mode == v1alpha1.ModeDRA && len(pod.Claims) > 0 || mode == v1alpha1.ModeDevicePlugin && len(pod.Devices) > 0 {
+		if mode == v1alpha1.ModeDRA && len(pod.Claims) > 0 ||
+			mode == v1alpha1.ModeDevicePlugin && len(pod.Devices) > 0 {
 			names = append(names, pod.String())
 		}
 	}
@@ -77,7 +78,12 @@ func (h holderSnapshot) blockers(mode v1alpha1.Mode) []string {
 func (a *agent) acquireOwnership(ctx context.Context, node *corev1.Node, held holderSnapshot) (owner.Record, *Problem) {
 	other := owner.Other(a.mode)
 	label, otherPods := a.modeLabel(ctx, node), held.blockers(other)
-	record, err := a.ownership.Acquire(owner.Facts{Label: label, OwnModeInUse: len(held.podsUsing(a.mode)) > 0, OtherModeIdle: len(otherPods) == 0, Now: a.clock.Now()})
+	record, err := a.ownership.Acquire(owner.Facts{
+		Label:         label,
+		OwnModeInUse:  len(held.podsUsing(a.mode)) > 0,
+		OtherModeIdle: len(otherPods) == 0,
+		Now:           a.clock.Now(),
+	})
 	a.events.warn(ctx, "OwnerRecordFailed", err)
 	switch {
 	case record.Owner == a.mode:
@@ -87,7 +93,8 @@ func (a *agent) acquireOwnership(ctx context.Context, node *corev1.Node, held ho
 	case err != nil:
 		return record, &Problem{Reason: v1alpha1.ReasonOwnerRecordFailed, Message: err.Error()}
 	case len(otherPods) == 0:
-		return record, problemf(v1alpha1.ReasonAwaitingHandover, "waiting for the %s agent to hand the node over", other)
+		return record, problemf(v1alpha1.ReasonAwaitingHandover,
+			"waiting for the %s agent to hand the node over", other)
 	}
 	return record, awaitingPods(other, otherPods)
 }

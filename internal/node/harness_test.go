@@ -134,7 +134,8 @@ func (a *testAgent) want(when string, role Role, reason string) {
 		got = p.Ready.Reason
 	}
 	if a.service.state.Role != role || got != reason {
-		a.t.Fatalf("%s: the role is %d and the reason %s, want %d and %s", when, a.service.state.Role, got, role, reason)
+		a.t.Fatalf("%s: the role is %d and the reason %s, want %d and %s",
+			when, a.service.state.Role, got, role, reason)
 	}
 }
 

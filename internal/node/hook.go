@@ -1,7 +1,6 @@
 package node
 
 import (
-	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -27,7 +26,7 @@ func (h *hookInstaller) install(opts *options) *Problem {
 
 func copyHook(opts *options, to string) *Problem {
 	if err := copyProgram(opts.bundledHook, to); err != nil {
-		return &Problem{Reason: v1alpha1.ReasonCDIHookMissing, Message: fmt.Sprintf("install the CDI hook as %s: %v", to, err)}
+		return problemf(v1alpha1.ReasonCDIHookMissing, "install the CDI hook as %s: %v", to, err)
 	}
 	return nil
 }
@@ -55,7 +54,8 @@ func copyProgram(from, to string) error {
 	if err := os.MkdirAll(filepath.Dir(to), 0o755); err != nil {
 		return err
 	}
-	target, err := renameio.NewPendingFile(to, renameio.WithTempDir(filepath.Dir(to)), renameio.WithStaticPermissions(0o755))
+	target, err := renameio.NewPendingFile(to,
+		renameio.WithTempDir(filepath.Dir(to)), renameio.WithStaticPermissions(0o755))
 	if err != nil {
 		return err
 	}

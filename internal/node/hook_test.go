@@ -9,7 +9,8 @@ import (
 
 func TestCopyProgramLeavesARunningOneWhole(t *testing.T) {
 	dir := t.TempDir()
-	from, to, running := filepath.Join(dir, "source"), filepath.Join(dir, "host", "bin", "hook"), filepath.Join(dir, "running")
+	from, to := filepath.Join(dir, "source"), filepath.Join(dir, "host", "bin", "hook")
+	running := filepath.Join(dir, "running")
 	if err := errors.Join(
 		os.WriteFile(from, []byte("old"), 0o600), copyProgram(from, to),
 		os.Link(to, running),

@@ -32,7 +32,9 @@ type instructionStore struct {
 }
 
 func newInstructionStore(stateDir string) *instructionStore {
-	return &instructionStore{file: record.File[*instructions]{Path: filepath.Join(stateDir, "instructions.json"), Version: 1}}
+	return &instructionStore{
+		file: record.File[*instructions]{Path: filepath.Join(stateDir, "instructions.json"), Version: 1},
+	}
 }
 
 func (s *instructionStore) load() (err error) {

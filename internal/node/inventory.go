@@ -91,7 +91,9 @@ func (inv *inventory) driverEvents() <-chan gpu.Event {
 
 // refresh reads the hardware and evaluates its health. Errors that do not
 // spoil the reading, such as a failure to store it, go to warn.
-func (inv *inventory) refresh(ctx context.Context, cfg *config.Config, specs []v1alpha1.GPUSpec, warn func(error)) error {
+func (inv *inventory) refresh(
+	ctx context.Context, cfg *config.Config, specs []v1alpha1.GPUSpec, warn func(error),
+) error {
 	client := inv.client.Load()
 	machine, err := client.Discover(ctx)
 	inv.collectEvents(client)
@@ -151,7 +153,9 @@ func (inv *inventory) evaluateHealth() error {
 func (inv *inventory) markUnavailable(problem *Problem) {
 	inv.unavailable = cmp.Or(inv.unavailable, inv.lastUnavailable)
 	if inv.unavailable == nil {
-		inv.unavailable = &health.Fault{Reason: v1alpha1.FaultDriverUnavailable, Since: inv.clock.Now().UTC().Truncate(time.Second)}
+		inv.unavailable = &health.Fault{
+			Reason: v1alpha1.FaultDriverUnavailable, Since: inv.clock.Now().UTC().Truncate(time.Second),
+		}
 	}
 	inv.unavailable.Message = problem.Message
 }
@@ -204,7 +208,8 @@ func (inv *inventory) closeNVML() error {
 // recordXIDs evaluates the last reading again if an XID has come since.
 func (inv *inventory) recordXIDs(client *nvml.Client) error {
 	inv.collectEvents(client)
-	if inv.observed == nil || !slices.ContainsFunc(inv.events, func(e gpu.Event) bool { return e.Kind == gpu.EventXID }) {
+	if inv.observed == nil ||
+		!slices.ContainsFunc(inv.events, func(e gpu.Event) bool { return e.Kind == gpu.EventXID }) {
 		return nil
 	}
 	return inv.evaluateHealth()

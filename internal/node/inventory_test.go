@@ -24,14 +24,16 @@ func TestAnXIDThatNoReconcileHasSeenIsKept(t *testing.T) {
 		"the agent stops": func(inv *inventory, _ *nvmltest.ShutdownWatcher) (*inventory, error) {
 			return start(inv.opts), inv.closeNVML()
 		},
-		"the agent is killed while NVML closes": func(inv *inventory, driver *nvmltest.ShutdownWatcher) (*inventory, error) {
+		"the agent is killed while NVML closes": func(inv *inventory,
+			driver *nvmltest.ShutdownWatcher) (*inventory, error) {
 			left := &options{kubeletRoot: t.TempDir(), simulate: inv.opts.simulate}
 			var copyErr error
 			driver.BeforeShutdown = func() { copyErr = os.CopyFS(left.kubeletRoot, os.DirFS(inv.opts.kubeletRoot)) }
 			err := inv.closeNVML()
 			return start(left), errors.Join(err, copyErr)
 		},
-		"the agent stops as its client is replaced": func(inv *inventory, _ *nvmltest.ShutdownWatcher) (*inventory, error) {
+		"the agent stops as its client is replaced": func(inv *inventory,
+			_ *nvmltest.ShutdownWatcher) (*inventory, error) {
 			inv.outdated = true
 			return start(inv.opts), errors.Join(inv.configure(t.Context(), cfg), inv.closeNVML())
 		},

@@ -25,7 +25,9 @@ func (a *agent) labels(ctx context.Context, state *State) map[string]string {
 	labels, held := gfd.HoldBack(state.Node, publish.AppliedLabels(state.Node), wanted, pods)
 	var errs []error
 	for _, key := range slices.Sorted(maps.Keys(held)) {
-		errs = append(errs, fmt.Errorf("label %s is out of date, and stays so until the pods that require it have ended: %s", key, summarize(held[key])))
+		errs = append(errs,
+			fmt.Errorf("label %s is out of date, and stays so until the pods that require it have ended: %s",
+				key, summarize(held[key])))
 	}
 	a.events.warn(ctx, "LabelHeldBack", errors.Join(errs...))
 	return labels

@@ -32,21 +32,32 @@ type options struct {
 }
 
 func (o *options) addFlags(fs *pflag.FlagSet) {
-	fs.StringVar(&o.kubeletRoot, "kubelet-root", "/var/lib/kubelet", "The kubelet's root. Sockets and state lie under it.")
-	fs.StringVar(&o.cdiRoot, "cdi-root", "", "Folder for CDI specs. The default is /var/run/cdi, or <kubelet-root>/cdi with --simulate.")
-	fs.StringVar(&o.procRoot, "proc-root", "/proc", "Where the host's /proc is mounted. It tells which pods still run, and leads to the container runtime.")
-	fs.StringVar(&o.simulate, "simulate", "", "Machine file that describes simulated GPUs to serve in place of real ones.")
-	fs.StringVar(&o.nvmlLibrary, "nvml-library", "", "NVML library to load. By default it is sought under the driver root.")
-	fs.StringVar(&o.containerDevRoot, "dev-root-ctr-path", "", "Where --dev-root is mounted in this container, if it is not the driver root.")
-	fs.StringVar(&o.nodeName, "node-name", "", "Name of this Node. Without it the agent does not talk to the API server.")
+	fs.StringVar(&o.kubeletRoot, "kubelet-root", "/var/lib/kubelet",
+		"The kubelet's root. Sockets and state lie under it.")
+	fs.StringVar(&o.cdiRoot, "cdi-root", "",
+		"Folder for CDI specs. The default is /var/run/cdi, or <kubelet-root>/cdi with --simulate.")
+	fs.StringVar(&o.procRoot, "proc-root", "/proc",
+		"Where the host's /proc is mounted. It tells which pods still run, and leads to the container runtime.")
+	fs.StringVar(&o.simulate, "simulate", "",
+		"Machine file that describes simulated GPUs to serve in place of real ones.")
+	fs.StringVar(&o.nvmlLibrary, "nvml-library", "",
+		"NVML library to load. By default it is sought under the driver root.")
+	fs.StringVar(&o.containerDevRoot, "dev-root-ctr-path", "",
+		"Where --dev-root is mounted in this container, if it is not the driver root.")
+	fs.StringVar(&o.nodeName, "node-name", "",
+		"Name of this Node. Without it the agent does not talk to the API server.")
 	fs.StringVar(&o.podNamespace, "pod-namespace", "", "Namespace of this agent's pod.")
-	fs.StringVar(&o.podName, "pod-name", "", "Name of this agent's pod. The GPUNode names it, so that the scheduler can tell when the agent is gone.")
+	fs.StringVar(&o.podName, "pod-name", "",
+		"Name of this agent's pod. The GPUNode names it, so that the scheduler can tell when the agent is gone.")
 	fs.StringVar(&o.kubeconfig, "kubeconfig", "", "Kubeconfig file. By default the pod's service account is used.")
-	fs.StringVar(&o.httpEndpoint, "http-endpoint", "", "Address for /healthz, /readyz and /metrics, such as :9400. Off when empty.")
+	fs.StringVar(&o.httpEndpoint, "http-endpoint", "",
+		"Address for /healthz, /readyz and /metrics, such as :9400. Off when empty.")
 	fs.BoolVar(&o.profiling, "profiling", false, "Serve /debug/pprof on the HTTP endpoint.")
-	fs.StringVar(&o.bundledHook, "install-cdi-hook", "", "Copy this nvidia-cdi-hook under the kubelet's root, and make the copy the default hook.")
+	fs.StringVar(&o.bundledHook, "install-cdi-hook", "",
+		"Copy this nvidia-cdi-hook under the kubelet's root, and make the copy the default hook.")
 	fs.BoolVar(&o.labelNode, "label-node", true, "Keep GPU Feature Discovery's labels on the Node.")
-	fs.StringSliceVar(&o.cdiFeatureFlags, "cdi-feature-flags", nil, "Feature flags of NVIDIA's CDI generator. It leaves libnvidia-sandboxutils alone unless one is enable-nvsandboxutils.")
+	fs.StringSliceVar(&o.cdiFeatureFlags, "cdi-feature-flags", nil, "Feature flags of NVIDIA's CDI generator. "+
+		"It leaves libnvidia-sandboxutils alone unless one is enable-nvsandboxutils.")
 	fs.StringSliceVar(&o.cdiDisabledHooks, "cdi-disable-hooks", nil, `CDI hooks to leave out, or "all".`)
 	config.BindEnv(fs, "cdi-root", "CDI_ROOT")
 	config.BindEnv(fs, "node-name", "NODE_NAME")

@@ -77,7 +77,7 @@ func (a *agent) yieldLeadership(ctx context.Context) error {
 
 // failPreflight returns the lock to the backup. This pod stays unready, which stops the rollout.
 func (a *agent) failPreflight(ctx context.Context, problem *Problem) error {
-	problem = &Problem{Reason: problem.Reason, Message: "leaving the node to the agent's previous pod: " + problem.Message}
+	problem = problemf(problem.Reason, "leaving the node to the agent's previous pod: %s", problem.Message)
 	a.events.warn(ctx, "RolloutBlocked", fmt.Errorf("%s: %s", problem.Reason, problem.Message))
 	a.monitor.Set(readiness(problem, ""), nil)
 	return a.stepDown(ctx)

@@ -27,13 +27,19 @@ import (
 const cacheSyncTimeout = 5 * time.Second
 
 // run puts an agent together and runs it until shortly after the context ends.
-func run(untilSignal context.Context, program *Program, opts *options, clock clock.WithTickerAndDelayedExecution) error {
+func run(
+	untilSignal context.Context, program *Program, opts *options, clock clock.WithTickerAndDelayedExecution,
+) error {
 	ctx, stop := context.WithCancel(context.WithoutCancel(untilSignal))
 	defer stop()
 	// The default burst of 25 Events for each object would drop Events in an hour with several faults.
-	broadcaster := record.NewBroadcaster(record.WithCorrelatorOptions(record.CorrelatorOptions{BurstSize: 500, QPS: 0.1, MaxEvents: 100}))
+	broadcaster := record.NewBroadcaster(record.WithCorrelatorOptions(record.CorrelatorOptions{
+		BurstSize: 500, QPS: 0.1, MaxEvents: 100,
+	}))
 	defer broadcaster.Shutdown()
-	recorder := broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: "gpupack-" + program.Name, Host: opts.nodeName})
+	recorder := broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{
+		Component: "gpupack-" + program.Name, Host: opts.nodeName,
+	})
 
 	a, err := newAgent(program, opts, clock, recorder)
 	if err != nil {

@@ -48,7 +48,9 @@ func (a *agent) publishStatus(ctx context.Context, state *State, report *Report,
 }
 
 func readiness(problem *Problem, otherwise string) metav1.Condition {
-	ready := metav1.Condition{Type: v1alpha1.ConditionReady, Status: metav1.ConditionTrue, Reason: v1alpha1.ReasonServing, Message: otherwise}
+	ready := metav1.Condition{
+		Type: v1alpha1.ConditionReady, Status: metav1.ConditionTrue, Reason: v1alpha1.ReasonServing, Message: otherwise,
+	}
 	if problem != nil {
 		ready.Status, ready.Reason, ready.Message = metav1.ConditionFalse, problem.Reason, problem.Message
 	}
@@ -100,7 +102,8 @@ func describeGPU(status *v1alpha1.GPUStatus, g *gpu.GPU, faults health.Faults, u
 		describeDevice(device, faults.OfSlices(g.UUID, instance.Placement), uses[instance.UUID])
 		markFatal(device.Fault, faults.DeadSince(g.UUID, instance.Placement))
 		// A fault of one instance shows there, unless the GPU is offered whole.
-		if fault != nil && fault.Confined() && fault.Placement.Overlaps(instance.Placement) && uses[g.UUID].Resource == "" {
+		if fault != nil && fault.Confined() &&
+			fault.Placement.Overlaps(instance.Placement) && uses[g.UUID].Resource == "" {
 			fault = nil
 		}
 	}
@@ -128,7 +131,9 @@ func describeDevice(status *v1alpha1.DeviceStatus, fault *health.Fault, use Use)
 	status.Resource, status.Replicas, status.Holders = string(use.Resource), int32(use.Replicas), use.Holders
 	switch {
 	case fault != nil:
-		status.Fault = &v1alpha1.Fault{Reason: fault.Reason, Message: fault.Message, XID: int32(fault.XID), Since: metav1.NewTime(fault.Since)}
+		status.Fault = &v1alpha1.Fault{
+			Reason: fault.Reason, Message: fault.Message, XID: int32(fault.XID), Since: metav1.NewTime(fault.Since),
+		}
 	case use.Withheld != nil:
 		status.Fault = &v1alpha1.Fault{Reason: use.Withheld.Reason, Message: truncate(use.Withheld.Message)}
 	}

@@ -32,13 +32,17 @@ func TestOnlyWithdrawalsFromAnOfferingNodeWait(t *testing.T) {
 		notOffering bool
 		wantReason  string
 	}{
-		"a cordon":               {to: cordoned, wantReason: "Reconfiguring"},
-		"a release":              {to: settings{spec: v1alpha1.GPUNodeSpec{ReleaseDriver: true}}, wantReason: "Reconfiguring"},
-		"a config":               {to: settings{config: config.Default()}, wantReason: "Reconfiguring"},
-		"the plugin's drain":     {to: settings{next: v1alpha1.ModeDRA}, wantReason: "Draining"},
-		"the driver's drain":     {to: settings{next: v1alpha1.ModeDevicePlugin}},
-		"an uncordon":            {from: cordoned},
-		"a clear":                {from: cordoned, to: gpus(v1alpha1.GPUSpec{UUID: "gpu-A", Cordoned: true, Clear: "1"})},
+		"a cordon": {to: cordoned, wantReason: "Reconfiguring"},
+		"a release": {
+			to: settings{spec: v1alpha1.GPUNodeSpec{ReleaseDriver: true}}, wantReason: "Reconfiguring",
+		},
+		"a config":           {to: settings{config: config.Default()}, wantReason: "Reconfiguring"},
+		"the plugin's drain": {to: settings{next: v1alpha1.ModeDRA}, wantReason: "Draining"},
+		"the driver's drain": {to: settings{next: v1alpha1.ModeDevicePlugin}},
+		"an uncordon":        {from: cordoned},
+		"a clear": {
+			from: cordoned, to: gpus(v1alpha1.GPUSpec{UUID: "gpu-A", Cordoned: true, Clear: "1"}),
+		},
 		"a node that takes none": {to: cordoned, notOffering: true},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -47,7 +51,8 @@ func TestOnlyWithdrawalsFromAnOfferingNodeWait(t *testing.T) {
 			if tc.wantReason != "" {
 				// The GPUNode is not ready during the delay, so the node is no longer offering.
 				staged.update(tc.to, false, admitted, now.Add(withdrawalDelay/2))
-				if staged.pending == nil || staged.pending.Reason != tc.wantReason || !reflect.DeepEqual(staged.applied, tc.from) {
+				if staged.pending == nil || staged.pending.Reason != tc.wantReason ||
+					!reflect.DeepEqual(staged.applied, tc.from) {
 					t.Errorf("during the delay: %+v", staged)
 				}
 				staged.update(tc.to, false, admitted, now.Add(withdrawalDelay))

@@ -200,7 +200,9 @@ func (c *Client) drain(ctx context.Context, l *lane) error {
 }
 
 // onGPU runs fn in the lane of the GPU with the given index.
-func (c *Client) onGPU(ctx context.Context, s *session, index int, limit time.Duration, fn func(gonvml.Device) error) error {
+func (c *Client) onGPU(
+	ctx context.Context, s *session, index int, limit time.Duration, fn func(gonvml.Device) error,
+) error {
 	return run(ctx, c.gpuLanes[index], limit, func() error {
 		handle, err := s.handle(index)
 		if err != nil {

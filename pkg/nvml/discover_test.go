@@ -55,7 +55,11 @@ func TestDiscoverFollowsFaults(t *testing.T) {
 		"lost":      {h100s("lost: true"), func(m *gpu.Machine) { m.GPUs[1].Lost = true }},
 		"ECC":       {h100s("uncorrectableECC: 2"), func(m *gpu.Machine) { m.GPUs[1].Vitals.UncorrectableECC = 2 }},
 		"row remap": {h100s("rowRemapFailed: true"), func(m *gpu.Machine) { m.GPUs[1].Vitals.RowRemapFailed = true }},
-		"recovery":  {h100s("recovery: drain-and-reset"), func(m *gpu.Machine) { m.GPUs[1].Vitals.Recovery = gpu.RecoveryDrainAndReset }},
+		"recovery": {
+			h100s("recovery: drain-and-reset"), func(m *gpu.Machine) {
+				m.GPUs[1].Vitals.Recovery = gpu.RecoveryDrainAndReset
+			},
+		},
 		"no memory": {h100s("unsupported: [memory, ecc, events]"), func(m *gpu.Machine) { m.GPUs[1].MemoryBytes = 0 }},
 		"no MIG":    {h100s("unsupported: [mig]"), func(m *gpu.Machine) { m.GPUs[1].MIG = gpu.MIG{} }},
 		"no NVLink": {h100s("unsupported: [nvlink]"), func(m *gpu.Machine) {
@@ -165,7 +169,8 @@ func TestHungGPU(t *testing.T) {
 	lost := func(gpu1 bool) func() bool {
 		return func() bool {
 			machine, err := n.Discover(t.Context())
-			return err == nil && machine.GPUs[1].Lost == gpu1 && !machine.GPUs[0].Lost && !machine.GPUs[2].Lost && !machine.GPUs[3].Lost
+			return err == nil && machine.GPUs[1].Lost == gpu1 &&
+				!machine.GPUs[0].Lost && !machine.GPUs[2].Lost && !machine.GPUs[3].Lost
 		}
 	}
 
@@ -174,11 +179,15 @@ func TestHungGPU(t *testing.T) {
 		eventually(t, "only the hung GPU is lost", lost(true))
 	}
 	equal(t, "what is kept of it", want.GPUs[1].UUID, n.discover().GPUs[1].UUID)
-	eventually(t, "only the hung call and the readers of events and links run", func() bool { return goroutines() == 3 })
+	eventually(t, "only the hung call and the readers of events and links run", func() bool {
+		return goroutines() == 3
+	})
 	if err := n.SetMIGMode(t.Context(), want.GPUs[1].UUID, true); err == nil {
 		t.Error("SetMIGMode succeeded on the hung GPU")
 	}
-	eventually(t, "another GPU takes a change", func() bool { return n.SetMIGMode(t.Context(), want.GPUs[0].UUID, true) == nil })
+	eventually(t, "another GPU takes a change", func() bool {
+		return n.SetMIGMode(t.Context(), want.GPUs[0].UUID, true) == nil
+	})
 
 	n.edit(h100s(""))
 	eventually(t, "the GPU is back", lost(false))

@@ -88,7 +88,9 @@ func (c *Client) CheckEdits(edits specs.ContainerEdits) error { return c.backend
 // but a program that starts now, such as NVIDIA's container runtime, does not.
 func (c *Client) CheckLibrary() error { return c.backend.CheckLibrary() }
 
-func (c *Client) edits(ctx context.Context, fn func(*session) (specs.ContainerEdits, error)) (specs.ContainerEdits, error) {
+func (c *Client) edits(
+	ctx context.Context, fn func(*session) (specs.ContainerEdits, error),
+) (specs.ContainerEdits, error) {
 	return withSession(ctx, c, func(s *session) (specs.ContainerEdits, error) {
 		return call(ctx, c.editsLane, changeLimit, func() (specs.ContainerEdits, error) {
 			if err := s.stillOpen(); err != nil {

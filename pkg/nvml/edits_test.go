@@ -32,7 +32,8 @@ func TestSimulatedEdits(t *testing.T) {
 	slice := nvml.Device{GPU: g, MIG: &g.MIG.Instances[0]}
 	edits, err := n.DeviceEdits(t.Context(), slice)
 	must(t, err)
-	equal(t, "nodes of a slice", nullNodes("/dev/nvidia5", "/dev/nvidia-caps/nvidia-cap687", "/dev/nvidia-caps/nvidia-cap688"), edits.DeviceNodes)
+	equal(t, "nodes of a slice", nullNodes("/dev/nvidia5", "/dev/nvidia-caps/nvidia-cap687",
+		"/dev/nvidia-caps/nvidia-cap688"), edits.DeviceNodes)
 	must(t, n.DestroyMIG(t.Context(), g.UUID, id3g, at(0, 4)))
 	if _, err := n.DeviceEdits(t.Context(), slice); err == nil {
 		t.Error("got edits for an instance that is gone")

@@ -81,7 +81,9 @@ func TestResetEvidenceWithoutPersistence(t *testing.T) {
 		"persistence ended meanwhile":   {before: h100s(faulty), after: off(faulty), closed: true},
 		"persistence began meanwhile":   {before: off(faulty), after: h100s(""), closed: true},
 		"reset meanwhile, with no sign": {before: off(faulty), after: off(""), closed: true},
-		"reset that the driver wanted":  {before: off(faulty + ", recovery: reset"), after: off(""), closed: true, reset: true},
+		"reset that the driver wanted": {
+			before: off(faulty + ", recovery: reset"), after: off(""), closed: true, reset: true,
+		},
 		"counts fell while it was open": {before: off(faulty), after: off(""), reset: true},
 	} {
 		t.Run(name, func(t *testing.T) {

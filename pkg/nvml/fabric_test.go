@@ -72,7 +72,8 @@ func TestNoGPUWaitsForLinksThatCannotBeRead(t *testing.T) {
 	t.Parallel()
 	for name, machine := range map[string]string{
 		"a hung GPU": switchedA100s + "gpus: [{index: 1, hung: true}]",
-		"one GPU":    switchedA100s + "gpus: [{index: 1, removed: true}, {index: 2, removed: true}, {index: 3, removed: true}]",
+		"one GPU": switchedA100s + "gpus: [{index: 1, removed: true}, {index: 2, removed: true}, {index: " +
+			"3, removed: true}]",
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -84,7 +85,9 @@ func TestNoGPUWaitsForLinksThatCannotBeRead(t *testing.T) {
 			heir.RestoreLinks(n.Links())
 			heir.SetPollWait(shortWait)
 			heir.SetSilenceLimit(shortWait)
-			heir.await("a GPU is served", func(m *gpu.Machine) bool { return fresh(m, 0) && len(awaitingFabric(m)) == 0 })
+			heir.await("a GPU is served", func(m *gpu.Machine) bool {
+				return fresh(m, 0) && len(awaitingFabric(m)) == 0
+			})
 		})
 	}
 }

@@ -43,7 +43,8 @@ func (h *host) CheckEdits(edits specs.ContainerEdits) error {
 		if mount.HostPath == os.DevNull {
 			continue // The toolkit's marker is not under the driver root.
 		}
-		if _, err := os.Stat(filepath.Join(h.DriverRoot, strings.TrimPrefix(mount.HostPath, h.HostDriverRoot))); err != nil {
+		local := filepath.Join(h.DriverRoot, strings.TrimPrefix(mount.HostPath, h.HostDriverRoot))
+		if _, err := os.Stat(local); err != nil {
 			return fmt.Errorf("the file %s is missing", mount.HostPath)
 		}
 	}

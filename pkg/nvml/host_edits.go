@@ -92,7 +92,8 @@ func (h *host) searchDriver(lib gonvml.Interface) (specs.ContainerEdits, error) 
 	// The toolkit succeeds if it finds any library, but CUDA programs need libcuda.
 	isCUDA := func(m *specs.Mount) bool { return strings.HasPrefix(filepath.Base(m.HostPath), "libcuda.so.") }
 	if !slices.ContainsFunc(edits.Mounts, isCUDA) {
-		return specs.ContainerEdits{}, fmt.Errorf("libcuda.so of the loaded driver's version is not under %s", h.HostDriverRoot)
+		return specs.ContainerEdits{},
+			fmt.Errorf("libcuda.so of the loaded driver's version is not under %s", h.HostDriverRoot)
 	}
 	return h.forHost(*edits.ContainerEdits, requiredControlNodes)
 }
@@ -109,7 +110,9 @@ func (h *host) FeatureEdits(lib gonvml.Interface, feature Feature) (specs.Contai
 	return h.deviceEdits(lib, nvcdi.Mode(feature), "all", nil)
 }
 
-func (h *host) deviceEdits(lib gonvml.Interface, mode nvcdi.Mode, id string, required []string) (specs.ContainerEdits, error) {
+func (h *host) deviceEdits(
+	lib gonvml.Interface, mode nvcdi.Mode, id string, required []string,
+) (specs.ContainerEdits, error) {
 	toolkit, err := h.toolkit(lib, mode)
 	if err != nil {
 		return specs.ContainerEdits{}, err
@@ -133,7 +136,8 @@ func (h *host) forHost(edits specs.ContainerEdits, required []string) (specs.Con
 		}
 	}
 	spec := specs.Spec{ContainerEdits: edits}
-	if err := root.New(root.WithRoot(h.DriverRoot), root.WithTargetRoot(h.HostDriverRoot)).Transform(&spec); err != nil {
+	toHost := root.New(root.WithRoot(h.DriverRoot), root.WithTargetRoot(h.HostDriverRoot))
+	if err := toHost.Transform(&spec); err != nil {
 		return specs.ContainerEdits{}, err
 	}
 	for _, node := range spec.ContainerEdits.DeviceNodes {

@@ -40,7 +40,8 @@ func loadedPath() string {
 func (h *host) Open() (gonvml.Interface, error) {
 	path := h.findLibrary()
 	if path != libraryName && h.hasNode("/dev/dxg") && !h.hasNode("/dev/nvidiactl") {
-		return nil, fmt.Errorf("%w: under WSL all GPUs share /dev/dxg, so no container could be held to its own", ErrUnsupported)
+		return nil, fmt.Errorf("%w: under WSL all GPUs share /dev/dxg, so no container could be held to its own",
+			ErrUnsupported)
 	}
 	loaded.Lock()
 	defer loaded.Unlock()
@@ -57,7 +58,8 @@ func (h *host) Open() (gonvml.Interface, error) {
 	case code == gonvml.SUCCESS:
 		return lib, nil
 	case replaced && (code == gonvml.ERROR_LIB_RM_VERSION_MISMATCH || code == gonvml.ERROR_LIBRARY_NOT_FOUND):
-		return nil, fmt.Errorf("%w: %s is now %s: %w", ErrRestartRequired, loaded.path, path, gonvml.ERROR_LIB_RM_VERSION_MISMATCH)
+		return nil, fmt.Errorf("%w: %s is now %s: %w",
+			ErrRestartRequired, loaded.path, path, gonvml.ERROR_LIB_RM_VERSION_MISMATCH)
 	case code == gonvml.ERROR_LIBRARY_NOT_FOUND && path == libraryName:
 		return nil, fmt.Errorf("%s is neither under %s nor on the loader's path: %w", libraryName, h.DriverRoot, code)
 	}
@@ -110,6 +112,7 @@ func (h *host) CheckLibrary() error {
 	case libraryName:
 		return fmt.Errorf("%w: %s is no longer under %s", ErrNoDriver, filepath.Base(path), h.HostDriverRoot)
 	default:
-		return fmt.Errorf("%w: %s was replaced by %s; reboot, or reload the kernel module", ErrDriverMismatch, filepath.Base(path), current)
+		return fmt.Errorf("%w: %s was replaced by %s; reboot, or reload the kernel module",
+			ErrDriverMismatch, filepath.Base(path), current)
 	}
 }

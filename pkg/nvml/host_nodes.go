@@ -133,7 +133,8 @@ func (h *host) ensureDeviceNodes(device Device) ([]string, error) {
 		return paths, nil
 	}
 	gpuInstance := fmt.Sprintf("gpu%d/gi%d", device.GPU.Minor, device.MIG.GPUInstanceID)
-	for _, capability := range []string{gpuInstance, fmt.Sprintf("%s/ci%d", gpuInstance, device.MIG.ComputeInstanceID)} {
+	computeInstance := fmt.Sprintf("%s/ci%d", gpuInstance, device.MIG.ComputeInstanceID)
+	for _, capability := range []string{gpuInstance, computeInstance} {
 		path, err := h.ensureCapabilityNode(capability + "/access")
 		if err != nil {
 			return nil, err
@@ -157,7 +158,8 @@ func (h *host) createGPUNode(path string, minor int) error {
 	if h.moduleParameter("ModifyDeviceFiles", 1) == 0 {
 		return errors.New("the kernel module was loaded with NVreg_ModifyDeviceFiles=0")
 	}
-	if err := h.makeNode(path, uint32(major), uint32(minor), fs.FileMode(h.moduleParameter("DeviceFileMode", 0o666))); err != nil {
+	mode := fs.FileMode(h.moduleParameter("DeviceFileMode", 0o666))
+	if err := h.makeNode(path, uint32(major), uint32(minor), mode); err != nil {
 		return err
 	}
 	owner, group := h.moduleParameter("DeviceFileUID", 0), h.moduleParameter("DeviceFileGID", 0)

@@ -74,7 +74,8 @@ func TestNeedsFabricManager(t *testing.T) {
 		t.Error("false for an NVSwitch")
 	}
 	params := filepath.Join(h.proc, "driver/nvidia/params")
-	if err := errors.Join(os.MkdirAll(filepath.Dir(params), 0o755), os.WriteFile(params, []byte("NvLinkDisable: 1\n"), 0o600)); err != nil {
+	if err := errors.Join(os.MkdirAll(filepath.Dir(params), 0o755),
+		os.WriteFile(params, []byte("NvLinkDisable: 1\n"), 0o600)); err != nil {
 		t.Fatal(err)
 	}
 	if h.NeedsFabricManager() {

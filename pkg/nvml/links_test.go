@@ -209,7 +209,9 @@ func TestBlockedLinkCallCostsNothing(t *testing.T) {
 	eventually(t, "a link call waits", func() bool { return backend.linkCalls.Load() > calls })
 	n.SetPollWait(shortWait)
 	n.SetSilenceLimit(shortWait)
-	machine := n.await("only the hung GPU is lost", func(m *gpu.Machine) bool { return m.GPUs[1].Lost && fresh(m, 0, 2, 3) })
+	machine := n.await("only the hung GPU is lost", func(m *gpu.Machine) bool {
+		return m.GPUs[1].Lost && fresh(m, 0, 2, 3)
+	})
 	equal(t, "topology", healthy.Topology, machine.Topology)
 	equal(t, "link calls since", 1, backend.linkCalls.Load()-calls)
 }

@@ -34,7 +34,9 @@ func (p *probe) readMIGMode() {
 		}
 		return
 	}
-	mode := migMode{capable: true, enabled: current == gonvml.DEVICE_MIG_ENABLE, pending: pending == gonvml.DEVICE_MIG_ENABLE}
+	mode := migMode{
+		capable: true, enabled: current == gonvml.DEVICE_MIG_ENABLE, pending: pending == gonvml.DEVICE_MIG_ENABLE,
+	}
 	if mode.enabled != p.cache.mode.enabled {
 		// The change may have given the GPU another minor, and older drivers
 		// list profiles only in MIG mode.
@@ -86,7 +88,8 @@ func (p *probe) profiles() []migProfile {
 	}
 	slices.SortFunc(profiles, func(a, b migProfile) int {
 		return cmp.Or(cmp.Compare(a.ComputeSlices, b.ComputeSlices),
-			cmp.Compare(a.Resources.MemoryBytes, b.Resources.MemoryBytes), cmp.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID))
+			cmp.Compare(a.Resources.MemoryBytes, b.Resources.MemoryBytes),
+			cmp.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID))
 	})
 	if p.failures == failures {
 		p.cache.profiles = profiles
@@ -215,7 +218,8 @@ func (p *probe) readPlacement(instance *gpu.MIGInstance) bool {
 	if i < 0 {
 		return false
 	}
-	instance.Profile, instance.ProfileID, instance.Placement = profiles[i].Name, profiles[i].ID, placementOf(info.Placement)
+	instance.Profile, instance.ProfileID = profiles[i].Name, profiles[i].ID
+	instance.Placement = placementOf(info.Placement)
 	if instance.ComputeInstanceSlices != instance.GPUInstanceSlices {
 		instance.Profile = fmt.Sprintf("%dc.%s", instance.ComputeInstanceSlices, instance.Profile)
 	}

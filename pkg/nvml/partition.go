@@ -37,10 +37,15 @@ func (c *Client) SetMIGMode(ctx context.Context, uuid string, enabled bool) erro
 
 // CreateMIG makes a GPU instance with one compute instance of its full size.
 // It returns the instance if it exists, and completes one that is half made.
-func (c *Client) CreateMIG(ctx context.Context, uuid string, profileID int, placement gpu.Placement) (gpu.MIGInstance, error) {
-	instance, err := withGPU(ctx, c, uuid, func(p *probe) (gpu.MIGInstance, error) { return p.createMIG(profileID, placement) })
+func (c *Client) CreateMIG(
+	ctx context.Context, uuid string, profileID int, placement gpu.Placement,
+) (gpu.MIGInstance, error) {
+	instance, err := withGPU(ctx, c, uuid, func(p *probe) (gpu.MIGInstance, error) {
+		return p.createMIG(profileID, placement)
+	})
 	if err != nil {
-		return gpu.MIGInstance{}, fmt.Errorf("create MIG profile %d at slice %d of %s: %w", profileID, placement.Start, uuid, err)
+		return gpu.MIGInstance{},
+			fmt.Errorf("create MIG profile %d at slice %d of %s: %w", profileID, placement.Start, uuid, err)
 	}
 	return instance, nil
 }
@@ -64,7 +69,9 @@ func (c *Client) HasMIG(ctx context.Context, uuid string, profileID int, placeme
 // DestroyMIG removes a GPU instance and whatever compute instances it has. It
 // succeeds if there is none, and returns ErrInUse if a process is using it.
 func (c *Client) DestroyMIG(ctx context.Context, uuid string, profileID int, placement gpu.Placement) error {
-	_, err := withGPU(ctx, c, uuid, func(p *probe) (struct{}, error) { return struct{}{}, p.destroyMIG(profileID, placement) })
+	_, err := withGPU(ctx, c, uuid, func(p *probe) (struct{}, error) {
+		return struct{}{}, p.destroyMIG(profileID, placement)
+	})
 	if err != nil {
 		return fmt.Errorf("destroy MIG profile %d at slice %d of %s: %w", profileID, placement.Start, uuid, err)
 	}
@@ -156,7 +163,9 @@ func addComputeInstance(handle gonvml.GpuInstance, profile migProfile) error {
 	if err != nil || len(existing) > 0 {
 		return err
 	}
-	kinds = slices.DeleteFunc(kinds, func(k gonvml.ComputeInstanceProfileInfo) bool { return k.SliceCount != profile.info.SliceCount })
+	kinds = slices.DeleteFunc(kinds, func(k gonvml.ComputeInstanceProfileInfo) bool {
+		return k.SliceCount != profile.info.SliceCount
+	})
 	if len(kinds) == 0 {
 		return fmt.Errorf("%s has no compute instance of its full size", profile.Name)
 	}
@@ -208,7 +217,9 @@ func (p *probe) findProfile(id int) (migProfile, error) {
 	return migProfile{}, errNoProfile
 }
 
-func (p *probe) findGPUInstance(profile migProfile, placement gpu.Placement) (handle gonvml.GpuInstance, found bool, err error) {
+func (p *probe) findGPUInstance(
+	profile migProfile, placement gpu.Placement,
+) (handle gonvml.GpuInstance, found bool, err error) {
 	handles, code := p.handle.GetGpuInstances(&profile.info)
 	if err := check("list GPU instances", code); err != nil {
 		return nil, false, err
@@ -226,7 +237,9 @@ func (p *probe) findGPUInstance(profile migProfile, placement gpu.Placement) (ha
 }
 
 // computeInstances lists the kinds that a GPU instance offers, and those it has.
-func computeInstances(handle gonvml.GpuInstance) ([]gonvml.ComputeInstanceProfileInfo, []gonvml.ComputeInstance, error) {
+func computeInstances(
+	handle gonvml.GpuInstance,
+) ([]gonvml.ComputeInstanceProfileInfo, []gonvml.ComputeInstance, error) {
 	var kinds []gonvml.ComputeInstanceProfileInfo
 	var existing []gonvml.ComputeInstance
 	for kind := range gonvml.COMPUTE_INSTANCE_PROFILE_COUNT {

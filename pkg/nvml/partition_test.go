@@ -135,7 +135,8 @@ func TestHalfMadeInstances(t *testing.T) {
 	must(t, err)
 	handle, _ := lib.DeviceGetHandleByIndex(1)
 	for _, start := range []uint32{0, 4} {
-		_, code := handle.CreateGpuInstanceWithPlacement(&gonvml.GpuInstanceProfileInfo{Id: id3g}, &gonvml.GpuInstancePlacement{Start: start, Size: 4})
+		_, code := handle.CreateGpuInstanceWithPlacement(&gonvml.GpuInstanceProfileInfo{Id: id3g},
+			&gonvml.GpuInstancePlacement{Start: start, Size: 4})
 		equal(t, "result", gonvml.SUCCESS, code)
 	}
 	g := n.discover().GPUs[1]
@@ -174,7 +175,9 @@ func TestAmpereNeedsAReset(t *testing.T) {
 		t.Errorf("SetMIGMode: %v", err)
 	}
 	mig := n.discover().GPUs[0].MIG
-	equal(t, "enabled, pending, needs reset", []bool{false, true, true}, []bool{mig.Enabled, mig.PendingEnabled, mig.ModeChangeNeedsReset})
+	equal(t, "enabled, pending, needs reset", []bool{false, true, true}, []bool{
+		mig.Enabled, mig.PendingEnabled, mig.ModeChangeNeedsReset,
+	})
 	n.edit(a100(""))
 	equal(t, "enabled after the reset", true, n.discover().GPUs[0].MIG.Enabled)
 }
@@ -211,7 +214,8 @@ func TestProcessesRaceForSlices(t *testing.T) {
 			for range 3 {
 				_, createErr := client.CreateMIG(t.Context(), uuid, id1g, at(start, 1))
 				_, discoverErr := n.Discover(t.Context())
-				if err := errors.Join(createErr, discoverErr, n.Close(), n.DestroyMIG(t.Context(), uuid, id1g, at(start, 1))); err != nil {
+				if err := errors.Join(createErr, discoverErr, n.Close(),
+					n.DestroyMIG(t.Context(), uuid, id1g, at(start, 1))); err != nil {
 					t.Error(err)
 				}
 			}

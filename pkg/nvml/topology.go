@@ -105,7 +105,9 @@ func (w *wiring) topology(readings []reading) gpu.Topology {
 			// A link works only if both of its ends say so.
 			direct := min(count(a, LinkEnd(b.gpu.PCI.Address)), count(b, LinkEnd(a.gpu.PCI.Address)))
 			switched := min(count(a, linkToSwitch), count(b, linkToSwitch))
-			topology.Connect(i, j, gpu.Link{PCIe: w.pcie[pairOf(a, b)], NVLinks: direct + switched, NVSwitch: switched > 0})
+			topology.Connect(i, j, gpu.Link{
+				PCIe: w.pcie[pairOf(a, b)], NVLinks: direct + switched, NVSwitch: switched > 0,
+			})
 		}
 	}
 	return topology

@@ -15,10 +15,14 @@ func TestVitals(t *testing.T) {
 		"fabric pending":              {h100s("") + "driver: fabric-pending", gpu.Vitals{FabricPending: true}},
 		"fabric pending, in MIG mode": {h100s("mig: []") + "driver: fabric-pending", gpu.Vitals{}},
 		"fabric manager's error":      {h100s("") + "driver: fabric-failed", gpu.Vitals{}},
-		"instances hide remapping":    {h100s("mig: [7g.80gb], rowRemapFailed: true"), gpu.Vitals{RowRemapUnread: true}},
-		"SRAM threshold":              {h100s("sramThresholdExceeded: true"), gpu.Vitals{SRAMThresholdExceeded: true}},
-		"IMEX domain":                 {h100s("recovery: recover-imex-domain"), gpu.Vitals{Recovery: gpu.RecoveryIMEXDomain}},
-		"no persistence mode":         {h100s("") + "persistenceMode: false", gpu.Vitals{NoPersistence: true}},
+		"instances hide remapping": {
+			h100s("mig: [7g.80gb], rowRemapFailed: true"), gpu.Vitals{RowRemapUnread: true},
+		},
+		"SRAM threshold": {h100s("sramThresholdExceeded: true"), gpu.Vitals{SRAMThresholdExceeded: true}},
+		"IMEX domain": {
+			h100s("recovery: recover-imex-domain"), gpu.Vitals{Recovery: gpu.RecoveryIMEXDomain},
+		},
+		"no persistence mode": {h100s("") + "persistenceMode: false", gpu.Vitals{NoPersistence: true}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -155,7 +155,8 @@ func Int(node *yaml.Node) (int, error) {
 	}
 	// Tools write 4.0 and 1e+06. But 1.000 is a thousand in much of the world.
 	var number float64
-	if node.Decode(&number) != nil || isNull(node) || number != math.Trunc(number) || math.Abs(number) > math.MaxInt32 ||
+	if node.Decode(&number) != nil || isNull(node) ||
+		number != math.Trunc(number) || math.Abs(number) > math.MaxInt32 ||
 		strings.HasSuffix(text, ".000") {
 		return 0, errors.New("want a whole number")
 	}

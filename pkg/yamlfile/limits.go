@@ -90,7 +90,8 @@ func mergeKeys(mapping *yaml.Node) error {
 		case key.Kind != yaml.ScalarNode:
 			return fmt.Errorf("line %d: a key must be text; is this a template that was not filled in?", key.Line)
 		case lines[key.Value] != 0:
-			return fmt.Errorf("line %d: the key %.40q is given twice, first in line %d", key.Line, key.Value, lines[key.Value])
+			return fmt.Errorf("line %d: the key %.40q is given twice, first in line %d",
+				key.Line, key.Value, lines[key.Value])
 		case key.ShortTag() == "!!merge":
 			merged = append(merged, Items(value)...)
 		default:

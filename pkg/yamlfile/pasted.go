@@ -63,8 +63,9 @@ func IsInvisible(r rune) bool {
 
 // isPasted reports whether a character cannot be seen, or passes for one of YAML's marks.
 func isPasted(r rune) bool {
-	return r >= utf8.RuneSelf && (IsInvisible(r) || unicode.In(r, unicode.White_Space, unicode.Quotation_Mark, unicode.Dash) ||
-		strings.ContainsRune("•∗＊：，＃［］｛｝\ufffd", r))
+	return r >= utf8.RuneSelf &&
+		(IsInvisible(r) || unicode.In(r, unicode.White_Space, unicode.Quotation_Mark, unicode.Dash) ||
+			strings.ContainsRune("•∗＊：，＃［］｛｝\ufffd", r))
 }
 
 // pastedError is about the first character of rest.

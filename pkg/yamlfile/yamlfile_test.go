@@ -75,8 +75,10 @@ func TestFormsOfOneFile(t *testing.T) {
 		"empty documents":     "---\n# A title\n---\n" + clean + "---\n...\n",
 		"anything in comment": "# “Rack”\u00a0– caf\xe9\n" + edit("a1", "a1 # it’s\u200b"),
 		"marks in a comment":  "#" + strings.Repeat("\ufeff", 1000) + "\n" + clean,
-		"merge":               edit("{on: true,", "&first {on: true,", "{on: false, watts: 350}", "{<<: *first, on: false}"),
-		"JSON with tabs": "{\n\t\"name\": \"a1\", \"delay\": \"30ms\", \"on\": true, \"watts\": 700,\n\t\"servers\": [\n" +
+		"merge": edit("{on: true,", "&first {on: true,",
+			"{on: false, watts: 350}", "{<<: *first, on: false}"),
+		"JSON with tabs": "{\n\t\"name\": \"a1\", \"delay\": \"30ms\", \"on\": true, \"watts\": 700,\n" +
+			"\t\"servers\": [\n" +
 			`{"slot": 0, "power": {"on": true, "watts": 350}}, {"slot": 1, "power": {"watts": 350}}]}`,
 	} {
 		got, err := decode(content)
@@ -132,15 +134,16 @@ func TestErrors(t *testing.T) {
 		`"a\e[2J": 1`:                     `line 1: "a\x1b[2J": unknown key`,
 		"slot: 1":                         "slot: misplaced key; did you mean servers[*].slot?",
 		"servers: [{watts: 1}]":           "did you mean watts?",
-		"watts: 1.5\non: maybe":           `line 1: watts: want a whole number, not "1.5"; line 2: on: want true or false, not "maybe"`,
-		"watts: 1.000":                    "want a whole number",
-		"watts: 1e30":                     "want a whole number",
-		"watts: .nan":                     "want a whole number",
-		"delay: 30":                       "want a time such as 30ms",
-		"name: [a]":                       "name: want text, not this list",
-		"tags: a":                         "tags: want a list",
-		"tags:\n- a\n-\n":                 "line 3: tags[1]: is empty",
-		"<<: [1]":                         "only keys with values can be merged",
+		"watts: 1.5\non: maybe": `line 1: watts: want a whole number, not "1.5"; ` +
+			`line 2: on: want true or false, not "maybe"`,
+		"watts: 1.000":    "want a whole number",
+		"watts: 1e30":     "want a whole number",
+		"watts: .nan":     "want a whole number",
+		"delay: 30":       "want a time such as 30ms",
+		"name: [a]":       "name: want text, not this list",
+		"tags: a":         "tags: want a list",
+		"tags:\n- a\n-\n": "line 3: tags[1]: is empty",
+		"<<: [1]":         "only keys with values can be merged",
 	} {
 		if _, err := decode(content); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want %q", content, err, want)
@@ -167,11 +170,17 @@ func costlyFiles() map[string]struct{ content, want string } {
 		laughs += fmt.Sprintf("a%d: &a%d [*a%d, *a%d]\n", i+1, i+1, i, i)
 	}
 	return map[string]struct{ content, want string }{
-		"aliases of a long text": {"name: &a " + repeat("x", 100_000) + "\ntags: [" + repeat("*a,", 40_000) + "]", "aliases expanded"},
-		"aliases of aliases":     {laughs, "aliases expanded"},
-		"an alias of itself":     {"tags: &a [*a]", "nested more than"},
-		"merges":                 {"a: &a {" + numbered("k%d: 1,", 99) + "}\nb: {<<: [" + repeat("*a,", 40_000) + "]}", "aliases expanded"},
-		"uses of a long tag":     {"%TAG !a! " + repeat("x", 100_000) + "\n---\ntags: [" + repeat("!a!b 1,", 1000) + "]", "line 1: has a %TAG"},
+		"aliases of a long text": {
+			"name: &a " + repeat("x", 100_000) + "\ntags: [" + repeat("*a,", 40_000) + "]", "aliases expanded",
+		},
+		"aliases of aliases": {laughs, "aliases expanded"},
+		"an alias of itself": {"tags: &a [*a]", "nested more than"},
+		"merges": {
+			"a: &a {" + numbered("k%d: 1,", 99) + "}\nb: {<<: [" + repeat("*a,", 40_000) + "]}", "aliases expanded",
+		},
+		"uses of a long tag": {
+			"%TAG !a! " + repeat("x", 100_000) + "\n---\ntags: [" + repeat("!a!b 1,", 1000) + "]", "line 1: has a %TAG",
+		},
 		"a tag behind a comment": {"\n# \u2028\ufeff%TAG !a! x\n---\nname: a", "line 2: has a %TAG"},
 		"items behind a comment": {"# \u2028tags:\u2028" + repeat("-\u2029", 240_000), "more than 50000"},
 		"one key again":          {repeat("a: 1\n", 40_000), "given twice"},
@@ -197,7 +206,8 @@ func TestCostlyFilesAreBounded(t *testing.T) {
 		runtime.ReadMemStats(&before)
 		_, err := decode(tc.content)
 		runtime.ReadMemStats(&after)
-		if message := fmt.Sprint(err); (err == nil) != (tc.want == "") || !strings.Contains(message, tc.want) || len(message) > 1000 {
+		if message := fmt.Sprint(err); (err == nil) != (tc.want == "") ||
+			!strings.Contains(message, tc.want) || len(message) > 1000 {
 			t.Errorf("%s: got %.2000s, want a short error with %q", name, message, tc.want)
 		}
 		if allocated := after.TotalAlloc - before.TotalAlloc; allocated > maxAllocated {
@@ -234,7 +244,8 @@ func FuzzDecode(f *testing.F) {
 	f.Add(clean)
 	f.Add("a: &a {<<: [*a], ? b : !!int c}\n--- |\n\t“")
 	f.Fuzz(func(t *testing.T, content string) {
-		if _, err := decode(content); err != nil && (len(err.Error()) > 2*maxErrors*maxErrorBytes || strings.ContainsFunc(err.Error(), isControl)) {
+		if _, err := decode(content); err != nil &&
+			(len(err.Error()) > 2*maxErrors*maxErrorBytes || strings.ContainsFunc(err.Error(), isControl)) {
 			t.Errorf("the error is too long, or not one line of text: %q", err)
 		}
 	})

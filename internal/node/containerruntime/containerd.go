@@ -98,13 +98,15 @@ func (c *containerdConfig) checkCDIEnabled() *Problem {
 			table = "io.containerd.grpc.v1.cri"
 		}
 		state = "has CDI off"
-		fix = fmt.Sprintf("Set enable_cdi = true under [plugins.%q] in its config, usually /etc/containerd/config.toml, and restart it", table)
+		fix = fmt.Sprintf("Set enable_cdi = true under [plugins.%q] in its config, "+
+			"usually /etc/containerd/config.toml, and restart it", table)
 	case c.EnableCDI == nil && c.isVersion1():
 		state, fix = "has no CDI", "Upgrade it to 2.0, or to 1.7 with enable_cdi = true"
 	default:
 		return nil
 	}
-	return &Problem{v1alpha1.ReasonCDIDisabled, fmt.Sprintf("containerd %s %s, so pods would start without their GPUs. %s", c.version, state, fix)}
+	return problemf(v1alpha1.ReasonCDIDisabled,
+		"containerd %s %s, so pods would start without their GPUs. %s", c.version, state, fix)
 }
 
 func (c *containerdConfig) isVersion1() bool {
@@ -125,6 +127,7 @@ func (r *Runtime) checkSpecDir(dir string) *Problem {
 	}) {
 		return nil
 	}
-	return &Problem{v1alpha1.ReasonCDISpecsNotRead, fmt.Sprintf("containerd reads CDI specs only in %q, so no GPU container could start. "+
-		"Set the chart's cdi.root to one of those, or add it to containerd's cdi_spec_dirs", dirs)}
+	return problemf(v1alpha1.ReasonCDISpecsNotRead,
+		"containerd reads CDI specs only in %q, so no GPU container could start. "+
+			"Set the chart's cdi.root to one of those, or add it to containerd's cdi_spec_dirs", dirs)
 }

@@ -33,12 +33,15 @@ type HookChecker struct {
 func (p *HookChecker) Check(ctx context.Context, r *Runtime, hooks []*specs.Hook) *Problem {
 	for _, hook := range hooks {
 		if r.Lacks(hook.Path) {
-			return &Problem{v1alpha1.ReasonCDIHookMissing, fmt.Sprintf("the node has no %s. Correct the chart's cdi.nvidiaHookPath, "+
-				"or leave it empty for gpupack's own hook", hook.Path)}
+			return problemf(v1alpha1.ReasonCDIHookMissing,
+				"the node has no %s. Correct the chart's cdi.nvidiaHookPath, "+
+					"or leave it empty for gpupack's own hook", hook.Path)
 		}
 		if err := p.try(ctx, r, hook); err != nil {
-			return &Problem{v1alpha1.ReasonCDIHookFailed, fmt.Sprintf("no GPU container could start, as the CDI hook %s does not run on this node: %v. "+
-				"Set the chart's cdi.nvidiaHookPath to an nvidia-cdi-hook that does, of NVIDIA Container Toolkit 1.18 or later", hook.Path, err)}
+			return problemf(v1alpha1.ReasonCDIHookFailed,
+				"no GPU container could start, as the CDI hook %s does not run on this node: %v. "+
+					"Set the chart's cdi.nvidiaHookPath to an nvidia-cdi-hook that does, "+
+					"of NVIDIA Container Toolkit 1.18 or later", hook.Path, err)
 		}
 	}
 	return nil

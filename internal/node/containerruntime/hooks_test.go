@@ -42,15 +42,18 @@ func TestHooksThatCannotRun(t *testing.T) {
 		(&node{t: t}).must(install.Run(), os.Chmod(filepath.Join(dir, name), mode))
 	}
 	// Before toolkit 1.18, a command that it did not know was an error.
-	write("old", "#!/bin/sh\n[ \"$1 $2\" = 'update-ldcache --help' ] || { echo \"No help topic for '$1'\"; exit 3; }", 0o755)
-	write("confined", "#!/bin/sh\necho 'libc.so.6: cannot open shared object file: Permission denied' >&2; exit 127", 0o755)
+	write("old", "#!/bin/sh\n[ \"$1 $2\" = 'update-ldcache --help' ] || { echo \"No help topic for '$1'\"; exit 3; }",
+		0o755)
+	write("confined", "#!/bin/sh\necho 'libc.so.6: cannot open shared object file: Permission denied' >&2; exit 127",
+		0o755)
 	write("text", "#!/bin/sh\n", 0o644)
 	write("foreign", "\x7fELF", 0o755)
 	write("no-loader", "#!/lib/absent.so\n", 0o755)
 	// A program that was linked against a newer version of a library than the node has.
 	library := func(version string) {
 		write("versions", version+" { global: f; };", 0o644)
-		compile(t, "int f(void) { return 0; }", "-shared", "-Wl,--version-script="+dir+"/versions", "-o", dir+"/libc-like.so")
+		compile(t, "int f(void) { return 0; }", "-shared",
+			"-Wl,--version-script="+dir+"/versions", "-o", dir+"/libc-like.so")
 	}
 	library("GLIBC_99")
 	compile(t, "int f(void); int main(void) { return f(); }", dir+"/libc-like.so", "-o", dir+"/new")

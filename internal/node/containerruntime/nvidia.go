@@ -57,7 +57,8 @@ func (n *nvidiaRuntime) howToRefuseVariable() string {
 	if n.file == packagedConfig {
 		return fmt.Sprintf("set %s = false at the top of %s", acceptVariableKey, n.file)
 	}
-	return fmt.Sprintf("set %s=false in the GPU Operator's toolkit.env, from which it writes %s", acceptVariableEnv, n.file)
+	return fmt.Sprintf("set %s=false in the GPU Operator's toolkit.env, from which it writes %s",
+		acceptVariableEnv, n.file)
 }
 
 // Isolation says whether an unprivileged pod can take GPUs that it was not given.
@@ -66,14 +67,16 @@ func (r *Runtime) Isolation() metav1.Condition {
 	if r.containerd == nil {
 		return r.isolationByFiles()
 	}
-	condition := isolated(metav1.ConditionTrue, v1alpha1.ReasonNoNVIDIARuntime, "no handler of containerd runs NVIDIA's container runtime")
+	condition := isolated(metav1.ConditionTrue, v1alpha1.ReasonNoNVIDIARuntime,
+		"no handler of containerd runs NVIDIA's container runtime")
 	defaultName, handlers := r.containerd.Containerd.DefaultRuntimeName, r.containerd.Containerd.Runtimes
 	// The default handler comes first, as it concerns the most pods.
 	for _, name := range slices.Concat([]string{defaultName}, slices.Sorted(maps.Keys(handlers))) {
 		h := handlers[name]
 		if !h.isNVIDIAs() {
 			if h.Type == runcShim && !h.isPlain() {
-				condition = notInspected(fmt.Errorf("containerd's handler %q has a program or base spec of its own, which may add GPUs", name))
+				condition = notInspected(fmt.Errorf(
+					"containerd's handler %q has a program or base spec of its own, which may add GPUs", name))
 			}
 			continue
 		}
@@ -88,10 +91,12 @@ func (r *Runtime) Isolation() metav1.Condition {
 			return variableAccepted(who, &n)
 		case h.passesAnnotations(n.AnnotationPrefixes):
 			return isolated(metav1.ConditionFalse, v1alpha1.ReasonAnnotationsAccepted, fmt.Sprintf(
-				"%s can take GPUs by naming them in an annotation. Remove what matches %s from pod_annotations of containerd's handler %q",
+				"%s can take GPUs by naming them in an annotation. "+
+					"Remove what matches %s from pod_annotations of containerd's handler %q",
 				who, strings.Join(n.AnnotationPrefixes, " or "), name))
 		case condition.Status == metav1.ConditionTrue:
-			condition = isolated(metav1.ConditionTrue, v1alpha1.ReasonVariableRefused, "NVIDIA's container runtime ignores what unprivileged pods ask for")
+			condition = isolated(metav1.ConditionTrue, v1alpha1.ReasonVariableRefused,
+				"NVIDIA's container runtime ignores what unprivileged pods ask for")
 		}
 	}
 	return condition
@@ -120,7 +125,8 @@ func (h *handler) passesAnnotations(prefixes []string) bool {
 
 func variableAccepted(who string, n *nvidiaRuntime) metav1.Condition {
 	return isolated(metav1.ConditionFalse, v1alpha1.ReasonVariableAccepted, fmt.Sprintf(
-		"%s gets every GPU if it asks for none and has NVIDIA_VISIBLE_DEVICES=all, as CUDA images do. Use the deviceListStrategy cdi-cri, and %s",
+		"%s gets every GPU if it asks for none and has NVIDIA_VISIBLE_DEVICES=all, as CUDA images do. "+
+			"Use the deviceListStrategy cdi-cri, and %s",
 		who, n.howToRefuseVariable()))
 }
 

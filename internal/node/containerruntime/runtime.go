@@ -28,6 +28,10 @@ type Problem struct {
 	Message string
 }
 
+func problemf(reason, format string, args ...any) *Problem {
+	return &Problem{Reason: reason, Message: fmt.Sprintf(format, args...)}
+}
+
 // Runtime is what is known of the container runtime at one moment.
 type Runtime struct {
 	// root leads to the file system as the runtime sees it. It is empty if that

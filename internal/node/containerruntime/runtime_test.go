@@ -20,9 +20,10 @@ import (
 const (
 	shimCommand = "/usr/bin/containerd-shim-runc-v2 -namespace k8s.io -id abc -address /var/run/c.sock"
 	runc        = `"runc": {"runtimeType": "io.containerd.runc.v2", "options": {"BinaryName": ""}}`
-	packaged    = `"nvidia": {"runtimeType": "io.containerd.runc.v2", "options": {"BinaryName": "/usr/bin/nvidia-container-runtime"}}`
-	operators   = `"nvidia": {"options": {"BinaryName": "/opt/toolkit/nvidia-container-runtime.cdi"}}`
-	refusing    = acceptVariableKey + " = false\n"
+	packaged    = `"nvidia": {"runtimeType": "io.containerd.runc.v2",
+		"options": {"BinaryName": "/usr/bin/nvidia-container-runtime"}}`
+	operators = `"nvidia": {"options": {"BinaryName": "/opt/toolkit/nvidia-container-runtime.cdi"}}`
+	refusing  = acceptVariableKey + " = false\n"
 )
 
 // node is a /proc in which our parent has a root of its own.
@@ -101,7 +102,8 @@ func (n *node) start(version, config string) *containerd {
 }
 
 func configOf(settings, defaultHandler string, handlers ...string) string {
-	return "{" + settings + `"containerd": {"defaultRuntimeName": "` + defaultHandler + `", "runtimes": {` + strings.Join(handlers, ",") + "}}}"
+	return "{" + settings + `"containerd": {"defaultRuntimeName": "` + defaultHandler +
+		`", "runtimes": {` + strings.Join(handlers, ",") + "}}}"
 }
 
 // wantProblem takes "" for none, or else the reason and a part of the message.
@@ -116,10 +118,16 @@ func wantProblem(t *testing.T, got *Problem, want string) {
 func TestCDIEnabled(t *testing.T) {
 	t.Parallel()
 	for name, test := range map[string]struct{ version, config, want string }{
-		"1.6":                  {"1.6.20~ds1", configOf("", "runc", runc), "CDIDisabled: has no CDI"},
-		"1.7 by default":       {"v1.7.28", configOf(`"enableCDI": false,`, "runc", runc), `CDIDisabled: [plugins."io.containerd.grpc.v1.cri"]`},
-		"1.7 with CDI on":      {"v1.7.28", configOf(`"enableCDI": true,`, "runc", runc), ""},
-		"2.1 with CDI off":     {"v2.1.4-k3s1", configOf(`"enableCDI": false,`, "runc", runc), `CDIDisabled: [plugins."io.containerd.cri.v1.runtime"]`},
+		"1.6": {"1.6.20~ds1", configOf("", "runc", runc), "CDIDisabled: has no CDI"},
+		"1.7 by default": {
+			"v1.7.28", configOf(`"enableCDI": false,`, "runc", runc),
+			`CDIDisabled: [plugins."io.containerd.grpc.v1.cri"]`,
+		},
+		"1.7 with CDI on": {"v1.7.28", configOf(`"enableCDI": true,`, "runc", runc), ""},
+		"2.1 with CDI off": {
+			"v2.1.4-k3s1", configOf(`"enableCDI": false,`, "runc", runc),
+			`CDIDisabled: [plugins."io.containerd.cri.v1.runtime"]`,
+		},
 		"2.4, with no setting": {"v2.4.2", configOf("", "runc", runc), ""},
 		"an unknown format":    {"1.99", `{"cri": {}}`, ""},
 		"no JSON":              {"1.7.0", "", ""},
@@ -197,7 +205,8 @@ func TestNVIDIARuntime(t *testing.T) {
 			"True NoNVIDIARuntime: ", "DeviceListIgnored: no handler", "DeviceListIgnored: no handler",
 		},
 		"a wrapper that may hide it": {
-			configOf("", "wrapped", runc, `"wrapped": {"runtimeType": "io.containerd.runc.v2", "options": {"BinaryName": "shimpei"}}`), nil,
+			configOf("", "wrapped", runc,
+				`"wrapped": {"runtimeType": "io.containerd.runc.v2", "options": {"BinaryName": "shimpei"}}`), nil,
 			"Unknown RuntimeNotInspected: wrapped", "", "",
 		},
 		"the default handler, with no config": {
@@ -206,15 +215,19 @@ func TestNVIDIARuntime(t *testing.T) {
 		},
 		"through a RuntimeClass": {
 			configOf("", "runc", runc, packaged), map[string]string{packagedConfig: "#" + refusing},
-			"False VariableAccepted: = false at the top of " + packagedConfig, "", "DeviceListIgnored: " + packagedConfig,
+			"False VariableAccepted: = false at the top of " + packagedConfig,
+			"", "DeviceListIgnored: " + packagedConfig,
 		},
 		"mounts only": {
-			configOf("", "nvidia", packaged), map[string]string{packagedConfig: refusing + "accept-nvidia-visible-devices-as-volume-mounts = true"},
+			configOf("", "nvidia", packaged), map[string]string{
+				packagedConfig: refusing + "accept-nvidia-visible-devices-as-volume-mounts = true",
+			},
 			"True VariableRefused: ", "DeviceListIgnored: " + packagedConfig, "",
 		},
 		"the GPU Operator's, with the fix in the wrong file": {
 			configOf("", "nvidia", operators), map[string]string{packagedConfig: refusing, operatorsFile: ""},
-			"False VariableAccepted: toolkit.env, from which it writes " + operatorsFile, "", "DeviceListIgnored: " + operatorsFile,
+			"False VariableAccepted: toolkit.env, from which it writes " + operatorsFile,
+			"", "DeviceListIgnored: " + operatorsFile,
 		},
 		"pods' annotations are passed on": {
 			configOf("", "nvidia", annotated), map[string]string{packagedConfig: refusing},
@@ -258,5 +271,6 @@ func TestStrategiesThatWorkWithCDIOff(t *testing.T) {
 	wantProblem(t, without.check(config.ListCDIAnnotations), "CDIDisabled: ")
 	wantProblem(t, without.check(config.ListCDICRI, config.ListEnvVar), "CDIDisabled: ")
 	wantProblem(t, without.inspect().CheckStrategies(config.ListStrategies{config.ListEnvVar}, true, ""), "")
-	wantProblem(t, without.inspect().CheckStrategies(config.ListStrategies{config.ListCDICRI}, true, ""), "CDIDisabled: ")
+	wantProblem(t, without.inspect().CheckStrategies(config.ListStrategies{config.ListCDICRI}, true, ""),
+		"CDIDisabled: ")
 }

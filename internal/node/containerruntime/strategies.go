@@ -2,7 +2,6 @@ package containerruntime
 
 import (
 	"cmp"
-	"fmt"
 	"maps"
 	"path/filepath"
 	"slices"
@@ -52,8 +51,9 @@ func (r *Runtime) checkNVIDIARuntime(strategies config.ListStrategies) *Problem 
 		}
 		why = n.file + " has NVIDIA's container runtime ignore it"
 	}
-	return &Problem{v1alpha1.ReasonDeviceListIgnored, fmt.Sprintf("pods would start without their GPUs under this deviceListStrategy: %s. "+
-		"Use cdi-cri, or configure that runtime", why)}
+	return problemf(v1alpha1.ReasonDeviceListIgnored,
+		"pods would start without their GPUs under this deviceListStrategy: %s. "+
+			"Use cdi-cri, or configure that runtime", why)
 }
 
 func (n *nvidiaRuntime) accepts(strategies config.ListStrategies) bool {

@@ -13,7 +13,9 @@ import (
 // HoldBack returns the wanted labels, less any change after which one of the pods would no longer
 // match the node: a kubelet that restarts fails such a pod. applied lists the keys of the labels
 // that an agent has put on the node. held names, by key, the pods that each change waits for.
-func HoldBack(node *corev1.Node, applied []string, wanted map[string]string, pods []corev1.Pod) (labels map[string]string, held map[string][]string) {
+func HoldBack(
+	node *corev1.Node, applied []string, wanted map[string]string, pods []corev1.Pod,
+) (labels map[string]string, held map[string][]string) {
 	changed := sets.KeySet(wanted).Insert(applied...).Delete(LabelTimestamp)
 	maps.DeleteFunc(changed, func(key string, _ sets.Empty) bool {
 		old, had := node.Labels[key]
@@ -23,7 +25,9 @@ func HoldBack(node *corev1.Node, applied []string, wanted map[string]string, pod
 	if len(changed) == 0 {
 		return wanted, nil
 	}
-	pods = slices.DeleteFunc(slices.Clone(pods), func(pod corev1.Pod) bool { return !needsProtection(&pod) || !matches(&pod, node.Name, node.Labels) })
+	pods = slices.DeleteFunc(slices.Clone(pods), func(pod corev1.Pod) bool {
+		return !needsProtection(&pod) || !matches(&pod, node.Name, node.Labels)
+	})
 	// Changes may do no harm together, as when a pod accepts either of two labels.
 	all := labelsWith(node.Labels, wanted, changed.UnsortedList()...)
 	if len(mismatched(pods, node.Name, all)) == 0 {
@@ -54,7 +58,9 @@ func needsProtection(pod *corev1.Pod) bool {
 
 func matches(pod *corev1.Pod, nodeName string, labels map[string]string) bool {
 	// Like the kubelet, this takes a term that cannot be parsed as no match.
-	match, _ := nodeaffinity.GetRequiredNodeAffinity(pod).Match(&corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: nodeName, Labels: labels}})
+	match, _ := nodeaffinity.GetRequiredNodeAffinity(pod).Match(&corev1.Node{
+		ObjectMeta: metav1.ObjectMeta{Name: nodeName, Labels: labels},
+	})
 	return match
 }
 

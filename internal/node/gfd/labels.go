@@ -31,7 +31,9 @@ func (l labels) flag(key string, value bool)  { l.text(key, strconv.FormatBool(v
 // Labels describes the GPUs that the config does not hide. With several models,
 // the gpu.* labels describe the commonest.
 func Labels(machine *gpu.Machine, cfg *config.Config, machineType string) map[string]string {
-	gpus := slices.DeleteFunc(slices.Clone(machine.GPUs), func(g gpu.GPU) bool { return g.Product == "" || cfg.Hides(g) })
+	gpus := slices.DeleteFunc(slices.Clone(machine.GPUs), func(g gpu.GPU) bool {
+		return g.Product == "" || cfg.Hides(g)
+	})
 	l := labels{}
 	if len(gpus) == 0 {
 		return l
@@ -85,7 +87,9 @@ func (l labels) addNode(gpus []gpu.GPU) {
 func (l labels) addModel(gpus []gpu.GPU, offers []config.Offer) {
 	// Of a lost GPU, only the product may be known.
 	model := gpus[max(0, slices.IndexFunc(gpus, func(g gpu.GPU) bool { return !g.Lost }))]
-	whole := slices.DeleteFunc(slices.Clone(offers), func(o config.Offer) bool { return o.GPU.MIG.Enabled || o.GPU.Product != model.Product })
+	whole := slices.DeleteFunc(slices.Clone(offers), func(o config.Offer) bool {
+		return o.GPU.MIG.Enabled || o.GPU.Product != model.Product
+	})
 	l.addSharing("gpu", model.Product, whole)
 	l.number("gpu.count", len(gpus))
 	if model.MemoryBytes > 0 {
@@ -100,7 +104,8 @@ func (l labels) addModel(gpus []gpu.GPU, offers []config.Offer) {
 func (l labels) addSharing(resource, product string, offers []config.Offer) {
 	replicas, strategy := min(len(offers), 1), "none"
 	if len(offers) > 0 {
-		if most := slices.MaxFunc(offers, func(a, b config.Offer) int { return a.Replicas - b.Replicas }); most.Replicas > 0 {
+		most := slices.MaxFunc(offers, func(a, b config.Offer) int { return a.Replicas - b.Replicas })
+		if most.Replicas > 0 {
 			replicas, strategy = most.Replicas, "time-slicing"
 			if !most.Renamed {
 				product += "-SHARED"
@@ -118,7 +123,8 @@ func (l labels) addSingleMIG(gpus []gpu.GPU, offers []config.Offer) {
 		return
 	}
 	profiles := byProfile(offers)
-	if len(profiles) != 1 || slices.ContainsFunc(gpus, func(g gpu.GPU) bool { return !g.Lost && len(g.MIG.Instances) == 0 }) {
+	if len(profiles) != 1 ||
+		slices.ContainsFunc(gpus, func(g gpu.GPU) bool { return !g.Lost && len(g.MIG.Instances) == 0 }) {
 		l.text("gpu.product", gpus[first].Product+"-MIG-INVALID")
 		l.text("gpu.sharing-strategy", "")
 		for _, key := range []string{"gpu.count", "gpu.replicas", "gpu.memory"} {

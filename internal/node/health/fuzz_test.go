@@ -13,9 +13,11 @@ import (
 
 // Whatever the record holds, a new fault withdraws its GPU.
 func FuzzRecord(f *testing.F) {
-	f.Add(`{"version": 1, "data": {"bootID": "boot", "gpus": [{"uuid": "GPU-a", "ecc": 2, "resetAsked": true, "onsets": ["2026-01-01T00:00:00Z"],
+	f.Add(`{"version": 1, "data": {"bootID": "boot", "gpus": [{"uuid": "GPU-a", "ecc": 2, "resetAsked": true,
+		"onsets": ["2026-01-01T00:00:00Z"],
 		"faults": [{"reason": "XID", "xid": 79, "firstSlice": 4, "slices": 4}]}, {"uuid": "GPU-b", "index": 1}]}}`)
-	f.Add(`{"version": 1, "data": {"gpus": [null, {}, {"uuid": "GPU-a", "faults": [{}]}, {"uuid": "GPU-a", "index": -1}]}}`)
+	f.Add(`{"version": 1, "data": {"gpus": [null, {}, {"uuid": "GPU-a", "faults": [{}]},
+		{"uuid": "GPU-a", "index": -1}]}}`)
 	f.Add(`{"version": 1, "da`)
 	f.Fuzz(func(t *testing.T, content string) {
 		dir := t.TempDir()

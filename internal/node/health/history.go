@@ -68,7 +68,8 @@ func (s storedFault) fault() Fault {
 
 // isHardwareFault tells a failing GPU from one that is merely not available.
 func (s storedFault) isHardwareFault() bool {
-	return !s.Transient && s.Reason != v1alpha1.FaultCordoned && s.Reason != v1alpha1.FaultFabricNotReady && s.Reason != v1alpha1.FaultMissing
+	return !s.Transient && s.Reason != v1alpha1.FaultCordoned &&
+		s.Reason != v1alpha1.FaultFabricNotReady && s.Reason != v1alpha1.FaultMissing
 }
 
 // precedence orders the reasons so that the one which best tells an operator what to do comes first.
@@ -160,7 +161,8 @@ func (h *history) addXID(g *gpu.GPU, event gpu.Event, now time.Time) {
 	}
 	fault.Message = describeXID(event.XID) + "; it returns " + h.remedy()
 	if !slices.ContainsFunc(h.Faults, func(f storedFault) bool {
-		return f.Reason == v1alpha1.FaultXID && f.XID == fault.XID && f.FirstSlice == fault.FirstSlice && f.Slices == fault.Slices
+		return f.Reason == v1alpha1.FaultXID && f.XID == fault.XID &&
+			f.FirstSlice == fault.FirstSlice && f.Slices == fault.Slices
 	}) {
 		h.Faults = append(h.Faults, fault)
 	}
@@ -188,6 +190,7 @@ func (h *history) recordOnset(limit int, now time.Time) {
 	}
 	h.Faults = append(h.Faults, storedFault{
 		Reason: v1alpha1.FaultRecurring, Since: now, FirstSlice: last.FirstSlice, Slices: last.Slices,
-		Message: fmt.Sprintf("became unhealthy %d times in a day, last with %s; it stays out until cleared in the GPUNode's spec", len(h.Onsets), cause),
+		Message: fmt.Sprintf("became unhealthy %d times in a day, last with %s; "+
+			"it stays out until cleared in the GPUNode's spec", len(h.Onsets), cause),
 	})
 }

@@ -32,7 +32,9 @@ func (t *Tracker) restore(o *Observation) {
 }
 
 // restoredReasons lists the faults that a poll may not find a second time.
-var restoredReasons = []string{v1alpha1.FaultXID, v1alpha1.FaultRecurring, v1alpha1.FaultRowRemapFailed, v1alpha1.FaultSRAMThresholdExceeded}
+var restoredReasons = []string{
+	v1alpha1.FaultXID, v1alpha1.FaultRecurring, v1alpha1.FaultRowRemapFailed, v1alpha1.FaultSRAMThresholdExceeded,
+}
 
 // restore adds a published fault to the history if it has one of restoredReasons, and reports whether it did.
 func (h *history) restore(fault *v1alpha1.Fault, at gpu.Placement) bool {

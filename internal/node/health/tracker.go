@@ -76,7 +76,9 @@ func (t *Tracker) Evaluate(o *Observation) (Evaluation, error) {
 	before, lost := t.snapshot(), t.state.GPUs == nil
 
 	now := o.Now.UTC().Truncate(time.Second)
-	evaluation := Evaluation{Machine: t.identifyLostGPUs(o.Machine), Faults: Faults{}, LastMIGDevices: map[string][]string{}}
+	evaluation := Evaluation{
+		Machine: t.identifyLostGPUs(o.Machine), Faults: Faults{}, LastMIGDevices: map[string][]string{},
+	}
 	if o.BootID != "" && o.BootID != t.state.BootID {
 		t.state.BootID = o.BootID
 		for _, h := range t.state.GPUs {
@@ -156,7 +158,8 @@ func (t *Tracker) identifyLostGPUs(machine *gpu.Machine) *gpu.Machine {
 			if g.UUID != "" {
 				break
 			}
-			samePlace := g.PCI.Address == "" && h.Index == g.Index || g.PCI.Address != "" && h.PCIAddress == g.PCI.Address
+			samePlace := g.PCI.Address == "" && h.Index == g.Index ||
+				g.PCI.Address != "" && h.PCIAddress == g.PCI.Address
 			if _, present := known.Find(h.UUID); samePlace && !present {
 				g.UUID, g.Product, g.PCI.Address = h.UUID, h.Product, h.PCIAddress
 			}
@@ -252,7 +255,9 @@ func evaluateGPU(h *history, g *gpu.GPU, o *Observation, now time.Time) {
 	}
 	// An XID stops being a fault if the config now ignores it, or if the recovery
 	// action now shows it to be harmless.
-	h.Faults = slices.DeleteFunc(h.Faults, func(f storedFault) bool { return f.Reason == v1alpha1.FaultXID && !isFault(f.XID) })
+	h.Faults = slices.DeleteFunc(h.Faults, func(f storedFault) bool {
+		return f.Reason == v1alpha1.FaultXID && !isFault(f.XID)
+	})
 	if !g.Lost {
 		h.evaluateVitals(&g.Vitals, !o.Overrides.Ignore.HasVitals(), now)
 	}
@@ -282,5 +287,7 @@ func (t *Tracker) find(uuid string) *history {
 func (h *history) isNamedBy(spec v1alpha1.GPUSpec) bool { return strings.EqualFold(h.UUID, spec.UUID) }
 
 func (h *history) gpu() gpu.GPU {
-	return gpu.GPU{Lost: true, UUID: h.UUID, Product: h.Product, PCI: gpu.PCI{Address: h.PCIAddress}, NUMANode: gpu.NoNUMANode}
+	return gpu.GPU{
+		Lost: true, UUID: h.UUID, Product: h.Product, PCI: gpu.PCI{Address: h.PCIAddress}, NUMANode: gpu.NoNUMANode,
+	}
 }

@@ -24,7 +24,11 @@ var (
 )
 
 func newObservation() *Observation {
-	mig := gpu.MIG{Enabled: true, Instances: []gpu.MIGInstance{{GPUInstanceID: 1, Placement: left}, {GPUInstanceID: 2, Placement: right}}}
+	mig := gpu.MIG{
+		Enabled: true, Instances: []gpu.MIGInstance{
+			{GPUInstanceID: 1, Placement: left}, {GPUInstanceID: 2, Placement: right},
+		},
+	}
 	return &Observation{
 		Machine: &gpu.Machine{GPUs: []gpu.GPU{
 			{Index: 0, UUID: "GPU-a", Product: "H100", PCI: gpu.PCI{Address: "0000:00:00.0"}, MIG: mig},
@@ -42,7 +46,9 @@ type step struct {
 
 func xid(number int) func(*Observation) {
 	return func(o *Observation) {
-		o.Events = append(o.Events, gpu.Event{Kind: gpu.EventXID, UUID: "GPU-a", XID: number, GPUInstanceID: gpu.WholeGPU})
+		o.Events = append(o.Events, gpu.Event{
+			Kind: gpu.EventXID, UUID: "GPU-a", XID: number, GPUInstanceID: gpu.WholeGPU,
+		})
 	}
 }
 
@@ -68,10 +74,14 @@ func dropGPU(o *Observation) { o.Machine.GPUs = o.Machine.GPUs[:1] }
 func TestEvaluate(t *testing.T) {
 	cleared := operator(v1alpha1.GPUSpec{UUID: "GPU-a", Clear: "1"})
 	runSteps(t, map[string][]step{
-		"application faults cost nothing": {{xid(13), ""}, {xid(31), ""}, {xid(43), ""}, {xid(45), ""}, {xid(68), ""}, {xid(109), ""}},
-		"an unknown XID is a fault":       {{xid(999), "a:XID"}},
-		"an XID needs a reset":            {{xid(79), "a:XID"}, {lost(true), "a:XID a:Lost"}, {lost(false), "a:XID"}, {reset, ""}},
-		"or a reboot":                     {{xid(79), "a:XID"}, {reboot, ""}},
+		"application faults cost nothing": {
+			{xid(13), ""}, {xid(31), ""}, {xid(43), ""}, {xid(45), ""}, {xid(68), ""}, {xid(109), ""},
+		},
+		"an unknown XID is a fault": {{xid(999), "a:XID"}},
+		"an XID needs a reset": {
+			{xid(79), "a:XID"}, {lost(true), "a:XID a:Lost"}, {lost(false), "a:XID"}, {reset, ""},
+		},
+		"or a reboot": {{xid(79), "a:XID"}, {reboot, ""}},
 		"a reset before an XID is no cure": {
 			{func(o *Observation) { reset(o); xid(79)(o) }, "a:XID"},
 		},
@@ -81,16 +91,23 @@ func TestEvaluate(t *testing.T) {
 			{vitals(gpu.Vitals{Recovery: gpu.RecoveryReset}), "a:XID a:RecoveryAction"},
 			{vitals(gpu.Vitals{Recovery: gpu.RecoveryNone}), ""},
 		},
-		"so is a fallen count": {{xid(48), "a:XID"}, {vitals(gpu.Vitals{UncorrectableECC: 1}), "a:XID a:UncorrectableECC"}, {vitals(gpu.Vitals{}), ""}},
+		"so is a fallen count": {
+			{xid(48), "a:XID"}, {vitals(gpu.Vitals{UncorrectableECC: 1}), "a:XID a:UncorrectableECC"}, {
+				vitals(gpu.Vitals{}), "",
+			},
+		},
 		"a failed reading is no cure": {
 			{vitals(gpu.Vitals{UncorrectableECC: 1, RowRemapFailed: true}), "a:RowRemapFailed a:UncorrectableECC"},
 			{vitals(gpu.Vitals{ECCUnread: true, RowRemapUnread: true}), "a:RowRemapFailed a:UncorrectableECC"},
 			{reboot, "a:RowRemapFailed"}, {cleared, ""},
 		},
 		"a failed remap outlives a reboot": {
-			{vitals(gpu.Vitals{RowRemapFailed: true}), "a:RowRemapFailed"}, {reboot, "a:RowRemapFailed"}, {cleared, "a:RowRemapFailed"},
+			{vitals(gpu.Vitals{RowRemapFailed: true}), "a:RowRemapFailed"},
+			{reboot, "a:RowRemapFailed"}, {cleared, "a:RowRemapFailed"},
 		},
-		"a late fabric does not recur": slices.Repeat([]step{{vitals(gpu.Vitals{FabricPending: true}), "a:FabricNotReady"}, {vitals(gpu.Vitals{}), ""}}, 4),
+		"a late fabric does not recur": slices.Repeat([]step{
+			{vitals(gpu.Vitals{FabricPending: true}), "a:FabricNotReady"}, {vitals(gpu.Vitals{}), ""},
+		}, 4),
 		"the third time stays": {
 			{xid(79), "a:XID"}, {reset, ""}, {lost(true), "a:Lost"}, {lost(false), ""},
 			{xid(79), "a:Recurring a:XID"}, {reboot, "a:Recurring"}, {cleared, ""}, {xid(79), "a:XID"},
@@ -105,13 +122,20 @@ func TestEvaluate(t *testing.T) {
 		}, 4),
 		"a token clears once": {{xid(79), "a:XID"}, {cleared, ""}, {xid(79), "a:XID"}, {nothing, "a:XID"}},
 		"a cleared count is no fault until it grows": {
-			{vitals(gpu.Vitals{UncorrectableECC: 2}), "a:UncorrectableECC"}, {cleared, ""}, {vitals(gpu.Vitals{UncorrectableECC: 3}), "a:UncorrectableECC"},
+			{vitals(gpu.Vitals{UncorrectableECC: 2}), "a:UncorrectableECC"}, {cleared, ""},
+			{vitals(gpu.Vitals{UncorrectableECC: 3}), "a:UncorrectableECC"},
 		},
-		"cordon": {{operator(v1alpha1.GPUSpec{UUID: "gpu-B", Cordoned: true}), "b:Cordoned"}, {reboot, "b:Cordoned"}, {operator(v1alpha1.GPUSpec{}), ""}},
+		"cordon": {
+			{operator(v1alpha1.GPUSpec{UUID: "gpu-B", Cordoned: true}), "b:Cordoned"},
+			{reboot, "b:Cordoned"}, {operator(v1alpha1.GPUSpec{}), ""},
+		},
 		"gone since the last boot": {
-			{nothing, ""}, {func(o *Observation) { reboot(o); dropGPU(o) }, "b:Missing"}, {operator(v1alpha1.GPUSpec{UUID: "GPU-b", Clear: "sold"}), ""},
+			{nothing, ""}, {func(o *Observation) { reboot(o); dropGPU(o) }, "b:Missing"},
+			{operator(v1alpha1.GPUSpec{UUID: "GPU-b", Clear: "sold"}), ""},
 		},
-		"a replaced GPU is not missed": {{nothing, ""}, {func(o *Observation) { o.Machine.GPUs[1].UUID = "GPU-c" }, ""}},
+		"a replaced GPU is not missed": {
+			{nothing, ""}, {func(o *Observation) { o.Machine.GPUs[1].UUID = "GPU-c" }, ""},
+		},
 		"lost before it could be asked": {
 			{nothing, ""}, {func(o *Observation) { o.Machine.GPUs[1] = gpu.GPU{Index: 1, Lost: true} }, "b:Lost"},
 		},
@@ -162,7 +186,8 @@ func TestXIDOfAnInstanceSparesItsNeighbour(t *testing.T) {
 		t.Fatal(err)
 	}
 	f := evaluation.Faults
-	if f.OfSlices("GPU-a", left) != nil || f.OfSlices("GPU-a", right) == nil || f.OfSlices("GPU-a", gpu.Placement{Start: 6, Size: 1}) == nil || f.OfGPU("GPU-a") == nil {
+	if f.OfSlices("GPU-a", left) != nil || f.OfSlices("GPU-a", right) == nil ||
+		f.OfSlices("GPU-a", gpu.Placement{Start: 6, Size: 1}) == nil || f.OfGPU("GPU-a") == nil {
 		t.Errorf("faults = %+v, want one that touches the right half only", f)
 	}
 }
@@ -177,7 +202,8 @@ func TestUnknownGPUsInTheSpec(t *testing.T) {
 		{clearB, "GPU-b"},
 	} {
 		step.change(o)
-		if evaluation, err := NewTracker(dir).Evaluate(o); err != nil || strings.Join(evaluation.Unknown, " ") != step.want {
+		if evaluation, err := NewTracker(dir).Evaluate(o); err != nil ||
+			strings.Join(evaluation.Unknown, " ") != step.want {
 			t.Fatalf("step %d: got %q and %v, want %q", i, evaluation.Unknown, err, step.want)
 		}
 	}

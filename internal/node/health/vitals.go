@@ -76,7 +76,8 @@ func (h *history) evaluateVitals(v *gpu.Vitals, checked bool, now time.Time) {
 		h.set(checked && found, reason, now, cause+"; the GPU needs replacing")
 	}
 	lasting(v1alpha1.FaultRowRemapFailed, v.RowRemapFailed, v.RowRemapUnread, "bad memory could not be remapped")
-	lasting(v1alpha1.FaultSRAMThresholdExceeded, v.SRAMThresholdExceeded, v.SRAMUnread, "too many uncorrectable SRAM errors")
+	lasting(v1alpha1.FaultSRAMThresholdExceeded, v.SRAMThresholdExceeded, v.SRAMUnread,
+		"too many uncorrectable SRAM errors")
 
 	h.set(checked && v.FabricPending, v1alpha1.FaultFabricNotReady, now,
 		"the GPU has not joined its NVSwitch fabric; check the fabric manager")

@@ -31,14 +31,18 @@ func TestHealthyGPUsStay(t *testing.T) {
 	runSteps(t, map[string][]step{
 		"silence never recurs": slices.Repeat([]step{{silent(true), "a:Lost"}, {silent(false), ""}}, 4),
 		"nor does it hide an XID that does": slices.Concat(
-			slices.Repeat([]step{{silent(true), "a:Lost"}, {xid(119), "a:XID a:Lost"}, {together(silent(false), reset), ""}}, 2),
+			slices.Repeat([]step{{silent(true), "a:Lost"},
+				{xid(119), "a:XID a:Lost"}, {together(silent(false), reset), ""}}, 2),
 			[]step{{silent(true), "a:Lost"}, {xid(119), "a:Recurring a:XID a:Lost"}}),
 		"draining peers never recurs": slices.Repeat([]step{
 			{asks(gpu.RecoveryDrainP2P), "a:RecoveryAction"}, {asks(gpu.RecoveryNone), ""},
 		}, 4),
 		"calls for a reset do": slices.Concat(
 			slices.Repeat([]step{{asks(gpu.RecoveryReset), "a:RecoveryAction"}, {asks(gpu.RecoveryNone), ""}}, 2),
-			[]step{{asks(gpu.RecoveryDrainP2P), "a:RecoveryAction"}, {asks(gpu.RecoveryReset), "a:Recurring a:RecoveryAction"}}),
+			[]step{
+				{asks(gpu.RecoveryDrainP2P), "a:RecoveryAction"},
+				{asks(gpu.RecoveryReset), "a:Recurring a:RecoveryAction"},
+			}),
 		"an IMEX domain costs nothing": {{asks(gpu.RecoveryIMEXDomain), ""}, {xid(145), ""}},
 		"a link error is left to the driver": {
 			{together(asks(gpu.RecoveryNone), xid(145)), ""},
@@ -71,9 +75,12 @@ func TestUnhealthyGPUsStayWithdrawn(t *testing.T) {
 		"or the driver's": then(
 			step{vitals(gpu.Vitals{NoPersistence: true, Recovery: gpu.RecoveryReset}), both + " a:RecoveryAction"},
 			step{vitals(gpu.Vitals{NoPersistence: true, Recovery: gpu.RecoveryNone}), ""}),
-		"persistence that came late is no help": {{together(unpersisted(2), xid(48)), both}, {vitals(gpu.Vitals{}), both}},
+		"persistence that came late is no help": {
+			{together(unpersisted(2), xid(48)), both}, {vitals(gpu.Vitals{}), both},
+		},
 		"cleared errors are forgotten with the count": {
-			{unpersisted(2), "a:UncorrectableECC"}, {cleared, ""}, {unpersisted(0), ""}, {unpersisted(1), "a:UncorrectableECC"},
+			{unpersisted(2), "a:UncorrectableECC"}, {cleared, ""},
+			{unpersisted(0), ""}, {unpersisted(1), "a:UncorrectableECC"},
 		},
 		"only a reboot answers a call for one": {
 			{together(asks(gpu.RecoveryReboot), xid(79)), "a:XID a:RecoveryAction"}, {asks(gpu.RecoveryNone), "a:XID"},
@@ -100,7 +107,8 @@ func TestLostRecordOfFaultsThatCannotBeReadAgain(t *testing.T) {
 		o.Published = []v1alpha1.GPUStatus{{
 			DeviceStatus: v1alpha1.DeviceStatus{UUID: "GPU-a", Fault: &v1alpha1.Fault{Reason: reason}},
 		}}
-		if evaluation, err := NewTracker(t.TempDir()).Evaluate(o); err != nil || describe(evaluation.Faults) != "a:"+reason {
+		if evaluation, err := NewTracker(t.TempDir()).Evaluate(o); err != nil ||
+			describe(evaluation.Faults) != "a:"+reason {
 			t.Errorf("%s: got %q and %v", reason, describe(evaluation.Faults), err)
 		}
 	}

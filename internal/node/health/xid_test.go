@@ -31,7 +31,9 @@ func TestEveryXIDOfTheCatalogue(t *testing.T) {
 		"RESTART_APP": {slices.Concat(
 			[]int{8, 11, 13, 25, 31, 32, 60, 80, 88, 89, 94, 139},
 			span(39, 41), span(68, 72), span(75, 77), span(82, 86), span(96, 105), span(126, 135)), never},
-		"IGNORE":                 {[]int{14, 37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 157, 160, 161}, never},
+		"IGNORE": {
+			[]int{14, 37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 157, 160, 161}, never,
+		},
 		"follow the other XID":   {[]int{45, 154}, never},
 		"none, power smoothing":  {span(162, 165), never},
 		"RESET_GPU":              {[]int{46, 62, 64, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158}, always},
@@ -53,7 +55,8 @@ func TestEveryXIDOfTheCatalogue(t *testing.T) {
 			}
 			seen[xid] = true
 			evaluate := func(recovery gpu.RecoveryAction) bool { return isFault(xid, recovery, &config.Health{}) }
-			if got := (outcomes{evaluate(gpu.RecoveryUnknown), evaluate(gpu.RecoveryNone), evaluate(gpu.RecoveryReset)}); got != tc.want {
+			got := outcomes{evaluate(gpu.RecoveryUnknown), evaluate(gpu.RecoveryNone), evaluate(gpu.RecoveryReset)}
+			if got != tc.want {
 				t.Errorf("XID %d (%s) is a fault: %+v, want %+v", xid, action, got, tc.want)
 			}
 		}

@@ -57,7 +57,8 @@ func comparePods(a, b Pod) int {
 // sortedDevices sorts in place and drops duplicates: the checkpoint lists a device once for each of its NUMA nodes.
 func sortedDevices(devices []Device) []Device {
 	slices.SortFunc(devices, func(a, b Device) int {
-		return cmp.Or(cmp.Compare(a.Container, b.Container), cmp.Compare(a.Resource, b.Resource), cmp.Compare(a.ID, b.ID))
+		return cmp.Or(cmp.Compare(a.Container, b.Container),
+			cmp.Compare(a.Resource, b.Resource), cmp.Compare(a.ID, b.ID))
 	})
 	return slices.Compact(devices)
 }

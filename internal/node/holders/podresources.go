@@ -98,7 +98,9 @@ func (t *Tracker) getClaims(ctx context.Context, pod types.NamespacedName) (clai
 	}
 	ctx, cancel := context.WithTimeout(ctx, kubeletTimeout)
 	defer cancel()
-	response, err := t.opts.PodResources.Get(ctx, &podresourcesapi.GetPodResourcesRequest{PodNamespace: pod.Namespace, PodName: pod.Name})
+	response, err := t.opts.PodResources.Get(ctx, &podresourcesapi.GetPodResourcesRequest{
+		PodNamespace: pod.Namespace, PodName: pod.Name,
+	})
 	// The kubelet has no gRPC code for an unknown pod, so only the message tells.
 	if strings.HasSuffix(status.Convert(err).Message(), " not found") {
 		return nil, false, nil
@@ -141,7 +143,8 @@ func (t *Tracker) PurgeEndedPods(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, kubeletTimeout)
 	defer cancel()
-	if _, err := t.opts.PodResources.List(ctx, &podresourcesapi.ListPodResourcesRequest{}, grpc.MaxCallRecvMsgSize(maxListBytes)); err != nil {
+	request := &podresourcesapi.ListPodResourcesRequest{}
+	if _, err := t.opts.PodResources.List(ctx, request, grpc.MaxCallRecvMsgSize(maxListBytes)); err != nil {
 		return fmt.Errorf("have the kubelet forget ended pods: %w", err)
 	}
 	t.lastPurge = t.opts.Clock.Now()

@@ -18,7 +18,8 @@ var (
 	podCgroup = regexp.MustCompile(`(?m)[/-]pod([0-9a-f_-]{32,36})(?:[/.]|$)`)
 	// terminationLog finds the pod's UID and the container's name in the source of
 	// the one mount that the kubelet gives every container.
-	terminationLog = regexp.MustCompile(`(?m)^\S+ \S+ \S+ \S*/([0-9a-f-]{32,36})/containers/([^/\s]+)/[0-9a-f]+(?://deleted)? `)
+	terminationLog = regexp.MustCompile(
+		`(?m)^\S+ \S+ \S+ \S*/([0-9a-f-]{32,36})/containers/([^/\s]+)/[0-9a-f]+(?://deleted)? `)
 )
 
 // procFS is where the host's /proc is mounted. Only files that every user may

@@ -19,13 +19,17 @@ func TestFindsAPodsProcesses(t *testing.T) {
 		cgroups string
 		pod     types.UID
 	}{
-		"cgroupfs on v1":           {"5:memory:/kubepods/pod" + string(uid) + "/" + id + "\n0::/\n", uid},
-		"systemd on v2":            {"0::/kubepods.slice/kubepods-burstable.slice/" + systemd + "/cri-containerd-" + id + ".scope\n", uid},
-		"from a cgroup namespace":  {"0::/../../pod" + string(uid) + "/" + id + "\n", uid},
-		"in the pod's own cgroup":  {"0::/kubepods/pod" + string(uid) + "\n", uid},
-		"a static pod":             {"0::/kubepods/burstable/pod" + static + "/" + id + "\n", static},
-		"a cluster within the pod": {"0::/kubepods/pod" + string(uid) + "/" + id + "/kubepods/pod" + string(fakenode.UID(2)) + "/x\n", uid},
-		"no cgroups for pods":      {"0::/k8s.io/" + id + "\n", uid},
+		"cgroupfs on v1": {"5:memory:/kubepods/pod" + string(uid) + "/" + id + "\n0::/\n", uid},
+		"systemd on v2": {
+			"0::/kubepods.slice/kubepods-burstable.slice/" + systemd + "/cri-containerd-" + id + ".scope\n", uid,
+		},
+		"from a cgroup namespace": {"0::/../../pod" + string(uid) + "/" + id + "\n", uid},
+		"in the pod's own cgroup": {"0::/kubepods/pod" + string(uid) + "\n", uid},
+		"a static pod":            {"0::/kubepods/burstable/pod" + static + "/" + id + "\n", static},
+		"a cluster within the pod": {
+			"0::/kubepods/pod" + string(uid) + "/" + id + "/kubepods/pod" + string(fakenode.UID(2)) + "/x\n", uid,
+		},
+		"no cgroups for pods": {"0::/k8s.io/" + id + "\n", uid},
 	} {
 		t.Run(name, func(t *testing.T) {
 			node := fakenode.New(t, t.TempDir())

@@ -110,7 +110,8 @@ func (t *Tracker) file(mode v1alpha1.Mode) record.File[*stored] {
 // CheckProcesses says why a force-deleted pod's containers would go unnoticed.
 func (t *Tracker) CheckProcesses() error {
 	if err := procFS(t.opts.ProcRoot).check(); err != nil {
-		return fmt.Errorf("cannot see which pods still run; mount the host's /proc and name it with --proc-root: %w", err)
+		return fmt.Errorf("cannot see which pods still run; "+
+			"mount the host's /proc and name it with --proc-root: %w", err)
 	}
 	return nil
 }
@@ -233,7 +234,9 @@ func (t *Tracker) AnyRuns(pods []Pod, match func(Device) bool) bool {
 	defer t.mutex.Unlock()
 	running := t.processes()
 	return slices.ContainsFunc(pods, func(pod Pod) bool {
-		return slices.ContainsFunc(pod.Devices, func(d Device) bool { return match(d) && running.containerRuns(pod.UID, d.Container) })
+		return slices.ContainsFunc(pod.Devices, func(d Device) bool {
+			return match(d) && running.containerRuns(pod.UID, d.Container)
+		})
 	})
 }
 

@@ -43,31 +43,43 @@ type testNode struct {
 
 func newNode(t *testing.T) *testNode {
 	t.Helper()
-	n := &testNode{Node: fakenode.New(t, t.TempDir()), t: t, clock: clocktesting.NewFakePassiveClock(time.Now()), drivers: map[string]string{}}
+	n := &testNode{
+		Node: fakenode.New(t, t.TempDir()), t: t,
+		clock: clocktesting.NewFakePassiveClock(time.Now()), drivers: map[string]string{},
+	}
 	n.restart(v1alpha1.ModeDevicePlugin)
 	return n
 }
 
 func (n *testNode) restart(mode v1alpha1.Mode) {
 	n.tracker = NewTracker(Options{
-		Mode: mode, StateDir: n.KubeletRoot, KubeletRoot: n.KubeletRoot, ProcRoot: n.ProcRoot, PodResources: n, Clock: n.clock,
+		Mode: mode, StateDir: n.KubeletRoot, KubeletRoot: n.KubeletRoot,
+		ProcRoot: n.ProcRoot, PodResources: n, Clock: n.clock,
 		APIPods: func(context.Context) ([]corev1.Pod, bool) { return n.api, !n.apiAway },
 	})
 }
 
-func (n *testNode) Get(_ context.Context, request *podresourcesapi.GetPodResourcesRequest, _ ...grpc.CallOption) (*podresourcesapi.GetPodResourcesResponse, error) {
+func (n *testNode) Get(
+	_ context.Context, request *podresourcesapi.GetPodResourcesRequest, _ ...grpc.CallOption,
+) (*podresourcesapi.GetPodResourcesResponse, error) {
 	n.gets++
 	driver, ok := n.drivers[request.GetPodName()]
 	if !ok {
 		return nil, fmt.Errorf("pod %s in namespace %s not found", request.GetPodName(), request.GetPodNamespace())
 	}
-	claim := &podresourcesapi.DynamicResource{ClaimName: "gpus", ClaimResources: []*podresourcesapi.ClaimResource{{DriverName: driver}}}
+	claim := &podresourcesapi.DynamicResource{
+		ClaimName: "gpus", ClaimResources: []*podresourcesapi.ClaimResource{{DriverName: driver}},
+	}
 	return &podresourcesapi.GetPodResourcesResponse{PodResources: &podresourcesapi.PodResources{
-		Containers: []*podresourcesapi.ContainerResources{{DynamicResources: []*podresourcesapi.DynamicResource{claim}}},
+		Containers: []*podresourcesapi.ContainerResources{
+			{DynamicResources: []*podresourcesapi.DynamicResource{claim}},
+		},
 	}}, nil
 }
 
-func (n *testNode) List(context.Context, *podresourcesapi.ListPodResourcesRequest, ...grpc.CallOption) (*podresourcesapi.ListPodResourcesResponse, error) {
+func (n *testNode) List(
+	context.Context, *podresourcesapi.ListPodResourcesRequest, ...grpc.CallOption,
+) (*podresourcesapi.ListPodResourcesResponse, error) {
 	n.lists++
 	return &podresourcesapi.ListPodResourcesResponse{}, nil
 }
@@ -100,7 +112,8 @@ func (n *testNode) want(names ...string) Snapshot {
 func TestAPodHoldsItsGPUsUntilItsProcessesEnd(t *testing.T) {
 	n := newNode(t)
 	n.api = []corev1.Pod{object(first, "old"), object(second, "new")}
-	n.Allocate(fakenode.Entry(first, "init", gpuResource, "GPU-0"), fakenode.Entry(second, "main", "nvidia.com/hostdev", "0000:3b:00.0"))
+	n.Allocate(fakenode.Entry(first, "init", gpuResource, "GPU-0"),
+		fakenode.Entry(second, "main", "nvidia.com/hostdev", "0000:3b:00.0"))
 	n.want("old")
 
 	end := n.Run(first, "")

@@ -47,8 +47,11 @@ type result struct {
 // New returns a monitor that is not ready.
 func New(mode v1alpha1.Mode, clock clock.PassiveClock) *Monitor {
 	m := &Monitor{clock: clock, registry: prometheus.NewRegistry()}
-	m.Set(metav1.Condition{Status: metav1.ConditionFalse, Reason: v1alpha1.ReasonStarting, Message: "the first reconcile has not finished"}, nil)
-	m.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), nodeCollector{m})
+	m.Set(metav1.Condition{
+		Status: metav1.ConditionFalse, Reason: v1alpha1.ReasonStarting, Message: "the first reconcile has not finished",
+	}, nil)
+	m.registry.MustRegister(collectors.NewGoCollector(),
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), nodeCollector{m})
 	factory := promauto.With(m.registry)
 	factory.NewGauge(prometheus.GaugeOpts{
 		Name: "gpupack_build_info", Help: "Always 1. The labels say which program and version runs.",
@@ -73,7 +76,9 @@ func (m *Monitor) Set(ready metav1.Condition, status *v1alpha1.GPUNodeStatus) {
 func (m *Monitor) Ready() metav1.Condition { return m.last.Load().ready }
 
 // Measure is a [grpc.UnaryServerInterceptor].
-func (m *Monitor) Measure(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+func (m *Monitor) Measure(
+	ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler,
+) (any, error) {
 	method, start := path.Base(info.FullMethod), m.clock.Now()
 	response, err := handler(ctx, request)
 	m.duration.WithLabelValues(method).Observe(m.clock.Since(start).Seconds())

@@ -62,7 +62,9 @@ type Candidate struct {
 
 // New returns a candidate. The other agent sees this one as running until it is closed.
 func New(stateDir string, mode v1alpha1.Mode) (*Candidate, error) {
-	c := &Candidate{mode: mode, dir: stateDir, file: record.File[Record]{Path: filepath.Join(stateDir, "owner.json"), Version: 1}}
+	c := &Candidate{
+		mode: mode, dir: stateDir, file: record.File[Record]{Path: filepath.Join(stateDir, "owner.json"), Version: 1},
+	}
 	c.running = c.runningLock(mode)
 	// The lock is shared, as a rolling update runs two instances.
 	return c, c.running.RLock()

@@ -90,7 +90,10 @@ func TestOnlyAReleaseChangesARunningOwner(t *testing.T) {
 	var owner v1alpha1.Mode
 	for range 300 {
 		c := agents[random.IntN(2)]
-		got, err := c.Acquire(Facts{Label: []v1alpha1.Mode{"", plugin, dra}[random.IntN(3)], OwnModeInUse: random.IntN(2) == 0, OtherModeIdle: random.IntN(2) == 0})
+		got, err := c.Acquire(Facts{
+			Label: []v1alpha1.Mode{"", plugin,
+				dra}[random.IntN(3)], OwnModeInUse: random.IntN(2) == 0, OtherModeIdle: random.IntN(2) == 0,
+		})
 		if err != nil || owner != "" && got.Owner != owner {
 			t.Fatalf("got %+v and %v while %s owned the node", got, err, owner)
 		}

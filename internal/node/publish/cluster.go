@@ -14,6 +14,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
@@ -57,12 +58,13 @@ func NewCluster(
 	byName := fields.OneTermEqualSelector("metadata.name", nodeName)
 	c := &Cluster{nodeName: nodeName, clock: clock, queue: newQueue(clock)}
 	c.syncHandler = c.sync
-	var err error
-	c.cache, err = cache.New(config, cache.Options{Scheme: scheme, Mapper: mapper, ByObject: map[client.Object]cache.ByObject{
+	byObject := map[client.Object]cache.ByObject{
 		&corev1.Node{}:      {Field: byName, Transform: trimNode},
 		&v1alpha1.GPUNode{}: {Field: byName, Transform: cache.TransformStripManagedFields()},
 		&corev1.Pod{}:       {Field: fields.OneTermEqualSelector("spec.nodeName", nodeName), Transform: trimPod},
-	}})
+	}
+	var err error
+	c.cache, err = cache.New(config, cache.Options{Scheme: scheme, Mapper: mapper, ByObject: byObject})
 	if err != nil {
 		return nil, fmt.Errorf("create cache: %w", err)
 	}
@@ -145,7 +147,8 @@ func (c *Cluster) Node(ctx context.Context) *corev1.Node {
 // and is nil if that is not known.
 func (c *Cluster) GPUNode(ctx context.Context) *v1alpha1.GPUNode {
 	var gpuNode v1alpha1.GPUNode
-	if !c.gpuNodes.HasSynced() || client.IgnoreNotFound(c.cache.Get(ctx, client.ObjectKey{Name: c.nodeName}, &gpuNode)) != nil {
+	if !c.gpuNodes.HasSynced() ||
+		client.IgnoreNotFound(c.cache.Get(ctx, client.ObjectKey{Name: c.nodeName}, &gpuNode)) != nil {
 		return nil
 	}
 	return &gpuNode
@@ -166,7 +169,9 @@ func (c *Cluster) HasUnadmittedPods(ctx context.Context) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
 	var list corev1.PodList
-	err := c.client.List(ctx, &list, client.MatchingFields{"spec.nodeName": c.nodeName, "status.phase": string(corev1.PodPending)})
+	err := c.client.List(ctx, &list, client.MatchingFields{
+		"spec.nodeName": c.nodeName, "status.phase": string(corev1.PodPending),
+	})
 	return slices.ContainsFunc(list.Items, func(pod corev1.Pod) bool {
 		return pod.Status.StartTime == nil && pod.DeletionTimestamp == nil
 	}), err
@@ -187,11 +192,24 @@ func trimPod(object any) (any, error) {
 	if !ok {
 		return object, nil
 	}
-	trimmed := &corev1.Pod{Status: corev1.PodStatus{Phase: pod.Status.Phase, ExtendedResourceClaimStatus: pod.Status.ExtendedResourceClaimStatus}}
-	trimmed.Namespace, trimmed.Name, trimmed.UID, trimmed.ResourceVersion = pod.Namespace, pod.Name, pod.UID, pod.ResourceVersion
-	trimmed.Spec.ResourceClaims, trimmed.Status.StartTime = pod.Spec.ResourceClaims, pod.Status.StartTime
-	trimmed.OwnerReferences, trimmed.Status.ResourceClaimStatuses = pod.OwnerReferences, pod.Status.ResourceClaimStatuses
-	trimmed.Spec.NodeSelector = pod.Spec.NodeSelector
+	trimmed := &corev1.Pod{
+		ObjectMeta: metav1.ObjectMeta{
+			Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, ResourceVersion: pod.ResourceVersion,
+			OwnerReferences: pod.OwnerReferences, DeletionTimestamp: pod.DeletionTimestamp,
+		},
+		Spec: corev1.PodSpec{
+			InitContainers: trimContainers(pod.Spec.InitContainers),
+			Containers:     trimContainers(pod.Spec.Containers),
+			ResourceClaims: pod.Spec.ResourceClaims,
+			NodeSelector:   pod.Spec.NodeSelector,
+		},
+		Status: corev1.PodStatus{
+			Phase:                       pod.Status.Phase,
+			StartTime:                   pod.Status.StartTime,
+			ResourceClaimStatuses:       pod.Status.ResourceClaimStatuses,
+			ExtendedResourceClaimStatus: pod.Status.ExtendedResourceClaimStatus,
+		},
+	}
 	if affinity := pod.Spec.Affinity; affinity != nil {
 		trimmed.Spec.Affinity = &corev1.Affinity{NodeAffinity: affinity.NodeAffinity}
 	}
@@ -203,8 +221,6 @@ func trimPod(object any) (any, error) {
 			trimmed.Spec.Volumes = append(trimmed.Spec.Volumes, volume)
 		}
 	}
-	trimmed.DeletionTimestamp = pod.DeletionTimestamp
-	trimmed.Spec.InitContainers, trimmed.Spec.Containers = trimContainers(pod.Spec.InitContainers), trimContainers(pod.Spec.Containers)
 	for _, status := range pod.Status.ContainerStatuses {
 		trimmed.Status.ContainerStatuses = append(trimmed.Status.ContainerStatuses,
 			corev1.ContainerStatus{Name: status.Name, ContainerID: status.ContainerID})

@@ -127,7 +127,9 @@ func (c *Cluster) writeStatus(ctx context.Context, node *corev1.Node, p *Publica
 	}
 	if gpuNode.Name == "" {
 		gpuNode.Name = node.Name
-		gpuNode.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID}}
+		gpuNode.OwnerReferences = []metav1.OwnerReference{
+			{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID},
+		}
 		if err := c.client.Create(ctx, gpuNode, client.FieldOwner(fieldManager)); err != nil {
 			return fmt.Errorf("create GPUNode: %w", err)
 		}
@@ -136,7 +138,8 @@ func (c *Cluster) writeStatus(ctx context.Context, node *corev1.Node, p *Publica
 	status.Conditions = slices.Clone(gpuNode.Status.Conditions)
 	ready := p.Ready
 	if ready.Status == metav1.ConditionTrue && c.stopping.Load() {
-		ready.Status, ready.Reason, ready.Message = metav1.ConditionFalse, v1alpha1.ReasonStopping, "the agent was told to stop"
+		ready.Status = metav1.ConditionFalse
+		ready.Reason, ready.Message = v1alpha1.ReasonStopping, "the agent was told to stop"
 		status.Summary.Free = 0
 	}
 	meta.SetStatusCondition(&status.Conditions, ready)
@@ -197,7 +200,10 @@ func AppliedLabels(node *corev1.Node) []string {
 		} `json:"f:metadata"`
 	}
 	for _, entry := range node.ManagedFields {
-		if entry.Manager == fieldManager && entry.FieldsV1 != nil && json.Unmarshal(entry.FieldsV1.GetRawBytes(), &applied) == nil {
+		if entry.Manager != fieldManager || entry.FieldsV1 == nil {
+			continue
+		}
+		if err := json.Unmarshal(entry.FieldsV1.GetRawBytes(), &applied); err == nil {
 			var keys []string
 			for field := range applied.Metadata.Labels {
 				keys = append(keys, strings.TrimPrefix(field, "f:"))

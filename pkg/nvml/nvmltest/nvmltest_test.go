@@ -43,7 +43,9 @@ func TestTimedSeesCallsAndChangesNoAnswer(t *testing.T) {
 	}
 
 	timings := timed.Take()
-	for _, call := range []string{"Init", "DeviceGetCount", "Device.GetNvLinkState", "Device.GetTopologyCommonAncestor", "GpuInstance.GetInfo"} {
+	for _, call := range []string{
+		"Init", "DeviceGetCount", "Device.GetNvLinkState", "Device.GetTopologyCommonAncestor", "GpuInstance.GetInfo",
+	} {
 		i := slices.IndexFunc(timings, func(timing nvmltest.Timing) bool { return timing.Call == call })
 		if i < 0 {
 			t.Errorf("%s is not among %v", call, timings)
@@ -69,12 +71,16 @@ func TestCheckIdle(t *testing.T) {
 	running := func(code gonvml.Return, processes ...gonvml.ProcessInfo) *mock.Device {
 		return &mock.Device{
 			GetComputeRunningProcessesFunc: func() ([]gonvml.ProcessInfo, gonvml.Return) { return processes, code },
-			GetMemoryInfoFunc:              func() (gonvml.Memory, gonvml.Return) { return gonvml.Memory{Total: 100, Used: 3}, gonvml.SUCCESS },
+			GetMemoryInfoFunc: func() (gonvml.Memory, gonvml.Return) {
+				return gonvml.Memory{Total: 100, Used: 3}, gonvml.SUCCESS
+			},
 		}
 	}
 	idle, busy := running(gonvml.SUCCESS), running(gonvml.SUCCESS, gonvml.ProcessInfo{Pid: 7})
 	hidden := running(gonvml.SUCCESS)
-	hidden.GetMemoryInfoFunc = func() (gonvml.Memory, gonvml.Return) { return gonvml.Memory{Total: 100, Used: 50}, gonvml.SUCCESS }
+	hidden.GetMemoryInfoFunc = func() (gonvml.Memory, gonvml.Return) {
+		return gonvml.Memory{Total: 100, Used: 50}, gonvml.SUCCESS
+	}
 	sliced := running(gonvml.ERROR_NO_PERMISSION)
 	sliced.GetMigDeviceHandleByIndexFunc = func(i int) (gonvml.Device, gonvml.Return) {
 		return []gonvml.Device{idle, busy}[i], gonvml.SUCCESS

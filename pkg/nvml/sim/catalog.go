@@ -56,11 +56,26 @@ func hopperProfiles(gb, mib, multiprocessors [6]whole) []profile {
 func a30Profiles() []profile {
 	singles, doubles := []whole{0, 1, 2, 3}, []whole{0, 2}
 	return []profile{
-		{Name: "1g.6gb", ID: 14, Max: 4, Size: 1, Starts: singles, MemoryMiB: 5836, Multiprocessors: 14, Engines: engines{Copy: 1}},
-		{Name: "1g.6gb+me", ID: 21, Max: 1, Size: 1, Starts: singles, MemoryMiB: 5836, Multiprocessors: 14, Engines: engines{Copy: 1, Decoder: 1, JPEG: 1, OFA: 1}},
-		{Name: "2g.12gb", ID: 5, Max: 2, Size: 2, Starts: doubles, MemoryMiB: 11672, Multiprocessors: 28, Engines: engines{Copy: 2, Decoder: 2}},
-		{Name: "2g.12gb+me", ID: 6, Max: 1, Size: 2, Starts: doubles, MemoryMiB: 11672, Multiprocessors: 28, Engines: engines{Copy: 2, Decoder: 2, JPEG: 1, OFA: 1}},
-		{Name: "4g.24gb", ID: 0, Max: 1, Size: 4, Starts: []whole{0}, MemoryMiB: 23344, Multiprocessors: 56, Engines: engines{Copy: 4, Decoder: 4, JPEG: 1, OFA: 1}},
+		{
+			Name: "1g.6gb", ID: 14, Max: 4, Size: 1, Starts: singles,
+			MemoryMiB: 5836, Multiprocessors: 14, Engines: engines{Copy: 1},
+		},
+		{
+			Name: "1g.6gb+me", ID: 21, Max: 1, Size: 1, Starts: singles, MemoryMiB: 5836,
+			Multiprocessors: 14, Engines: engines{Copy: 1, Decoder: 1, JPEG: 1, OFA: 1},
+		},
+		{
+			Name: "2g.12gb", ID: 5, Max: 2, Size: 2, Starts: doubles, MemoryMiB: 11672,
+			Multiprocessors: 28, Engines: engines{Copy: 2, Decoder: 2},
+		},
+		{
+			Name: "2g.12gb+me", ID: 6, Max: 1, Size: 2, Starts: doubles, MemoryMiB: 11672,
+			Multiprocessors: 28, Engines: engines{Copy: 2, Decoder: 2, JPEG: 1, OFA: 1},
+		},
+		{
+			Name: "4g.24gb", ID: 0, Max: 1, Size: 4, Starts: []whole{0}, MemoryMiB: 23344,
+			Multiprocessors: 56, Engines: engines{Copy: 4, Decoder: 4, JPEG: 1, OFA: 1},
+		},
 	}
 }
 
@@ -88,11 +103,14 @@ func catalog() []model {
 		card("A100-80GB", "NVIDIA A100-SXM4-80GB", "Ampere", "8.0", 81920, 12,
 			ampereProfiles([6]whole{10, 20, 20, 40, 40, 80}, [6]whole{9856, 19968, 19968, 40192, 40192, 80384})),
 		card("H100-80GB", "NVIDIA H100 80GB HBM3", "Hopper", "9.0", 81559, 18,
-			hopperProfiles([6]whole{10, 20, 20, 40, 40, 80}, [6]whole{9984, 20096, 20096, 40448, 40448, 81152}, hopperMultiprocessors)),
+			hopperProfiles([6]whole{10, 20, 20, 40, 40, 80},
+				[6]whole{9984, 20096, 20096, 40448, 40448, 81152}, hopperMultiprocessors)),
 		card("H200", "NVIDIA H200", "Hopper", "9.0", 143771, 18,
-			hopperProfiles([6]whole{18, 35, 35, 71, 71, 141}, [6]whole{16384, 33280, 33280, 71424, 71424, 143360}, hopperMultiprocessors)),
+			hopperProfiles([6]whole{18, 35, 35, 71, 71, 141},
+				[6]whole{16384, 33280, 33280, 71424, 71424, 143360}, hopperMultiprocessors)),
 		card("B200", "NVIDIA B200", "Blackwell", "10.0", 183359, 18,
-			hopperProfiles([6]whole{23, 45, 45, 90, 90, 180}, [6]whole{22528, 45312, 45312, 91136, 91136, 182784}, [6]whole{18, 30, 36, 70, 72, 148})),
+			hopperProfiles([6]whole{23, 45, 45, 90, 90, 180},
+				[6]whole{22528, 45312, 45312, 91136, 91136, 182784}, [6]whole{18, 30, 36, 70, 72, 148})),
 		gb10,
 	}
 }

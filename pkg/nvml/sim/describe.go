@@ -180,7 +180,8 @@ func (f *machineFile) nameModel(m model) string {
 	}
 	name := strings.Join(strings.Fields(m.Product), "-")
 	m.Name, m.NVLinks = name, 0
-	for n := 2; slices.ContainsFunc(known, func(other model) bool { return strings.EqualFold(other.Name, m.Name) }); n++ {
+	isTaken := func(other model) bool { return strings.EqualFold(other.Name, m.Name) }
+	for n := 2; slices.ContainsFunc(known, isTaken); n++ {
 		m.Name = fmt.Sprintf("%s-%d", name, n)
 	}
 	f.Models = append(f.Models, m)

@@ -56,25 +56,34 @@ func checkRoundTrip(t *testing.T, want *gpu.Machine) string {
 
 func TestDescribeReadsBack(t *testing.T) {
 	for name, content := range map[string]string{
-		"no GPUs":                "count: 0",
-		"one GPU":                "{model: H200, count: 1}",
-		"two, by switch":         "{model: B200, count: 2, clique: rack-a}",
-		"most GPUs":              "{model: A100-40GB, count: 64}",
-		"old driver":             "{model: A100-80GB, count: 2, driver: old, gpus: [{index: 1, mig: [7g.80gb]}]}",
-		"fabric pending":         "{model: H100-80GB, count: 4, driver: fabric-pending}",
-		"mixed models":           "{model: H100-80GB, count: 6, gpus: [{index: 0, model: T4}, {index: 4, model: GB10}]}",
-		"MIG":                    "{model: H100-80GB, count: 2, gpus: [{index: 0, mig: []}, {index: 1, mig: [1g.10gb+me, 1c.3g.40gb, 2g.20gb, 2c.3g.40gb]}]}",
-		"faults":                 "{model: H100-80GB, count: 8, gpus: [{index: 1, uncorrectableECC: 3, rowRemapFailed: true, recovery: reboot, deadLinks: [4]}]}",
-		"lost at start":          "{model: T4, count: 3, gpus: [{index: 0, lost: true, minor: 1}, {index: 1, minor: 0}]}",
-		"all lost":               "{model: T4, count: 1, gpus: [{index: 0, lost: true}]}",
-		"removed":                "{model: A10, count: 3, gpus: [{index: 0, removed: true}]}",
-		"unsupported":            "{model: A30, count: 2, gpus: [{index: 0, unsupported: [memory, mig, recovery]}]}",
-		"no MIG profiles":        "{model: H100-80GB, count: 2, clique: rack-a, gpus: [{index: 0, unsupported: [mig-profiles]}, {index: 1, unsupported: [mig-profiles], mig: []}]}",
-		"no profiles, new model": "{model: m, count: 1, models: [{name: m, product: GB300}], gpus: [{index: 0, unsupported: [mig-profiles], mig: []}]}",
-		"guest":                  "{model: A10, count: 1, persistenceMode: false, gpus: [{index: 0, vgpu: true, sramThresholdExceeded: true, recovery: recover-imex-domain}]}",
-		"no affinity":            `{model: L40S, count: 2, gpus: [{index: 0, numaNode: -1, pcieRoot: "", pciAddress: "10000:E1:00.0"}]}`,
-		"hidden PCIe":            "model: A30\ntopology: |\n  GPU0 GPU1\n  GPU0 X NV4\n  GPU1 NV4 X\npcie: |\n  GPU0 GPU1\n  GPU0 X PIX\n  GPU1 PIX X\n",
-		"odd product":            `{model: m, count: 1, models: [{name: m, product: "t4: \"#1\"\n"}]}`,
+		"no GPUs":        "count: 0",
+		"one GPU":        "{model: H200, count: 1}",
+		"two, by switch": "{model: B200, count: 2, clique: rack-a}",
+		"most GPUs":      "{model: A100-40GB, count: 64}",
+		"old driver":     "{model: A100-80GB, count: 2, driver: old, gpus: [{index: 1, mig: [7g.80gb]}]}",
+		"fabric pending": "{model: H100-80GB, count: 4, driver: fabric-pending}",
+		"mixed models": "{model: H100-80GB, count: 6, gpus: [{index: 0, model: T4}, {index: " +
+			"4, model: GB10}]}",
+		"MIG": "{model: H100-80GB, count: 2, gpus: [{index: 0, mig: []}, {index: 1, mig: " +
+			"[1g.10gb+me, 1c.3g.40gb, 2g.20gb, 2c.3g.40gb]}]}",
+		"faults": "{model: H100-80GB, count: 8, gpus: [{index: 1, uncorrectableECC: " +
+			"3, rowRemapFailed: true, recovery: reboot, deadLinks: [4]}]}",
+		"lost at start": "{model: T4, count: 3, gpus: [{index: 0, lost: true, minor: 1}, {index: " +
+			"1, minor: 0}]}",
+		"all lost":    "{model: T4, count: 1, gpus: [{index: 0, lost: true}]}",
+		"removed":     "{model: A10, count: 3, gpus: [{index: 0, removed: true}]}",
+		"unsupported": "{model: A30, count: 2, gpus: [{index: 0, unsupported: [memory, mig, recovery]}]}",
+		"no MIG profiles": "{model: H100-80GB, count: 2, clique: rack-a, gpus: [{index: 0, unsupported: " +
+			"[mig-profiles]}, {index: 1, unsupported: [mig-profiles], mig: []}]}",
+		"no profiles, new model": "{model: m, count: 1, models: [{name: m, product: GB300}], gpus: [{index: " +
+			"0, unsupported: [mig-profiles], mig: []}]}",
+		"guest": "{model: A10, count: 1, persistenceMode: false, gpus: [{index: 0, vgpu: " +
+			"true, sramThresholdExceeded: true, recovery: recover-imex-domain}]}",
+		"no affinity": `{model: L40S, count: 2, ` +
+			`gpus: [{index: 0, numaNode: -1, pcieRoot: "", pciAddress: "10000:E1:00.0"}]}`,
+		"hidden PCIe": "model: A30\ntopology: |\n  GPU0 GPU1\n  GPU0 X NV4\n  GPU1 NV4 X\npcie: |\n" +
+			"  GPU0 GPU1\n  GPU0 X PIX\n  GPU1 PIX X\n",
+		"odd product": `{model: m, count: 1, models: [{name: m, product: "t4: \"#1\"\n"}]}`,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

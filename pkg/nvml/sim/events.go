@@ -9,7 +9,8 @@ import (
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 )
 
-const supportedEvents = gonvml.EventTypeXidCriticalError | gonvml.EventTypeGpuRecoveryAction | gonvml.EventMigConfigChange
+const supportedEvents = gonvml.EventTypeXidCriticalError | gonvml.EventTypeGpuRecoveryAction |
+	gonvml.EventMigConfigChange
 
 // eventSet is guarded by the simulator's lock.
 type eventSet struct {
@@ -115,7 +116,8 @@ func (sub *subscription) next(s *simulator) (gonvml.EventData, bool) {
 	if due := without(v.XIDs, sub.raised); len(due) > 0 && sub.types&gonvml.EventTypeXidCriticalError != 0 {
 		x := due[0]
 		event.EventType, event.EventData = gonvml.EventTypeXidCriticalError, uint64(x.Code)
-		if instance, compute := v.state.find(func(c computeInstance) bool { return c.Index == x.Instance }); compute != nil {
+		instance, compute := v.state.find(func(c computeInstance) bool { return c.Index == x.Instance })
+		if compute != nil {
 			event.GpuInstanceId, event.ComputeInstanceId = uint32(instance.ID), uint32(compute.ID)
 		}
 		sub.raised = append(sub.raised, x)

@@ -61,14 +61,17 @@ var invalidFiles = map[string]struct{ content, want string }{
 	"overlap":             {withGPU("mig: [3g.40gb@0, 1g.10gb@3]"), "do not fit"},
 	"wrong start":         {withGPU("mig: [3g.40gb@2]"), "can start only at [0 4]"},
 	"wrong split":         {withGPU("mig: [3c.4g.40gb]"), "cannot be split into 3c"},
-	"malformed profile":   {"count: 0\nmodels: [{name: a, product: b, migProfiles: [{name: big}]}]", "models[0].migProfiles[0].name: "},
+	"malformed profile": {
+		"count: 0\nmodels: [{name: a, product: b, migProfiles: [{name: big}]}]", "models[0].migProfiles[0].name: ",
+	},
 }
 
 func TestInvalidFiles(t *testing.T) {
 	t.Parallel()
 	for name, tc := range invalidFiles {
 		file := writeFile(t, tc.content)
-		if _, err := New(Options{File: file}); err == nil || !strings.Contains(err.Error(), tc.want) || !strings.Contains(err.Error(), file) {
+		if _, err := New(Options{File: file}); err == nil ||
+			!strings.Contains(err.Error(), tc.want) || !strings.Contains(err.Error(), file) {
 			t.Errorf("%s: %v, want the file's name and %q", name, err, tc.want)
 		}
 	}
@@ -83,10 +86,11 @@ func TestFilesAsSaved(t *testing.T) {
 	}
 	want := discover(t, "node", clean)
 	for name, content := range map[string]string{
-		"BOM and CRLF":  "\ufeff" + strings.ReplaceAll(clean, "\n", "\r\n"),
-		"web page":      strings.ReplaceAll(clean, " ", "\u00a0"),
-		"UTF-16":        utf16,
-		"letter case":   strings.NewReplacer("H100-80GB", "h100-80gb", "3g.40gb", "3G.40GB", "reset", "Reset").Replace(clean),
+		"BOM and CRLF": "\ufeff" + strings.ReplaceAll(clean, "\n", "\r\n"),
+		"web page":     strings.ReplaceAll(clean, " ", "\u00a0"),
+		"UTF-16":       utf16,
+		"letter case": strings.NewReplacer("H100-80GB", "h100-80gb",
+			"3g.40gb", "3G.40GB", "reset", "Reset").Replace(clean),
 		"markers":       "# A title\n---\n" + clean + "---\n",
 		"quoted switch": strings.Replace(clean, "index: 1,", `index: 1, Lost: "false",`, 1),
 		"quoted":        strings.Replace(clean, "count: 2", `count: "2"`, 1),
@@ -141,8 +145,8 @@ func TestFileInConfigMap(t *testing.T) {
 	}})
 
 	for _, step := range []struct {
-		content           string
-		gpus, fieldErrors int
+		content       string
+		gpus, reports int
 	}{
 		{"{model: T4, count: 2}", 2, 0},
 		{"{model: T4, count: many}", 2, 1},
@@ -153,7 +157,7 @@ func TestFileInConfigMap(t *testing.T) {
 		poll()
 		gpus := len(poll().GPUs)
 		mu.Lock()
-		if gpus != step.gpus || len(reported) != step.fieldErrors {
+		if gpus != step.gpus || len(reported) != step.reports {
 			t.Errorf("after %s: %d GPUs, and reported %q", step.content, gpus, reported)
 		}
 		mu.Unlock()
@@ -171,7 +175,8 @@ func TestStateFile(t *testing.T) {
 	}
 
 	instances := start(t, open(fixture))().GPUs[1].MIG.Instances
-	if len(instances) != 1 || instances[0].UUID != "MIG-1" || instances[0].Profile != "3g.40gb" || instances[0].Placement.Start != 4 {
+	if len(instances) != 1 || instances[0].UUID != "MIG-1" ||
+		instances[0].Profile != "3g.40gb" || instances[0].Placement.Start != 4 {
 		t.Errorf("instances from version 1: %+v", instances)
 	}
 	if start(t, open(fixture[:len(fixture)/2]))().GPUs[1].MIG.Enabled {
@@ -193,7 +198,8 @@ func FuzzMachineFile(f *testing.F) {
 	}
 	f.Add(withGPU("mig: [1c.3g.40gb, 2g.20gb@4], xids: [79, {xid: 94, instance: 0}]"))
 	f.Add("model: a\ncount: 1\ngpus: [{index: 0, mig: [1g.5gb]}]\n" +
-		"models: [{name: a, product: b, migProfiles: [{name: 1g.5gb, id: 1, max: 2, size: 1, starts: [0, 1], memoryMiB: 9}]}]")
+		"models: [{name: a, product: b, migProfiles: [{name: 1g.5gb, id: 1, max: 2, size: 1, starts: " +
+		"[0, 1], memoryMiB: 9}]}]")
 	f.Fuzz(func(t *testing.T, content string) {
 		m, err := parseMachine([]byte(content), "node")
 		if err != nil {

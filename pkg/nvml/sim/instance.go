@@ -53,7 +53,9 @@ func (h gpuInstanceHandle) GetInfo() (gonvml.GpuInstanceInfo, gonvml.Return) {
 	})
 }
 
-func (h gpuInstanceHandle) GetComputeInstanceProfileInfo(kind, _ int) (gonvml.ComputeInstanceProfileInfo, gonvml.Return) {
+func (h gpuInstanceHandle) GetComputeInstanceProfileInfo(
+	kind, _ int,
+) (gonvml.ComputeInstanceProfileInfo, gonvml.Return) {
 	return askInstance(h, func(_ *gpuInstance, p profile) (gonvml.ComputeInstanceProfileInfo, gonvml.Return) {
 		size := computeSizes[kind]
 		if !computeFits(size, p.computeSlices()) {
@@ -66,7 +68,9 @@ func (h gpuInstanceHandle) GetComputeInstanceProfileInfo(kind, _ int) (gonvml.Co
 	})
 }
 
-func (h gpuInstanceHandle) GetComputeInstances(info *gonvml.ComputeInstanceProfileInfo) ([]gonvml.ComputeInstance, gonvml.Return) {
+func (h gpuInstanceHandle) GetComputeInstances(
+	info *gonvml.ComputeInstanceProfileInfo,
+) ([]gonvml.ComputeInstance, gonvml.Return) {
 	return askInstance(h, func(i *gpuInstance, _ profile) ([]gonvml.ComputeInstance, gonvml.Return) {
 		var handles []gonvml.ComputeInstance
 		for _, c := range i.Compute {
@@ -78,7 +82,9 @@ func (h gpuInstanceHandle) GetComputeInstances(info *gonvml.ComputeInstanceProfi
 	})
 }
 
-func (h gpuInstanceHandle) CreateComputeInstance(info *gonvml.ComputeInstanceProfileInfo) (gonvml.ComputeInstance, gonvml.Return) {
+func (h gpuInstanceHandle) CreateComputeInstance(
+	info *gonvml.ComputeInstanceProfileInfo,
+) (gonvml.ComputeInstance, gonvml.Return) {
 	var handle gonvml.ComputeInstance
 	code := mutate(h.parent, func(v view, st *state) gonvml.Return {
 		instance, p := h.find(v)

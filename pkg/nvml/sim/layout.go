@@ -111,7 +111,9 @@ func planLayout(c *card, entries []string) (*layout, error) {
 		} else {
 			all = append(all, w)
 		}
-		w.instance.Compute = append(w.instance.Compute, computeInstance{ID: len(w.instance.Compute), Slices: size, Index: index})
+		w.instance.Compute = append(w.instance.Compute, computeInstance{
+			ID: len(w.instance.Compute), Slices: size, Index: index,
+		})
 	}
 	// The largest have the fewest places to go.
 	slices.SortStableFunc(all, func(a, b *wanted) int { return int(b.profile.Size - a.profile.Size) })
@@ -121,7 +123,8 @@ func planLayout(c *card, entries []string) (*layout, error) {
 	}
 	for _, instance := range instances {
 		for i, compute := range instance.Compute {
-			instance.Compute[i].UUID = "MIG-" + stableID(c.uuid, instance.Profile, instance.Start, compute.ID, compute.Slices).String()
+			id := stableID(c.uuid, instance.Profile, instance.Start, compute.ID, compute.Slices)
+			instance.Compute[i].UUID = "MIG-" + id.String()
 		}
 	}
 	return &layout{list: fmt.Sprint(entries), instances: instances}, nil

@@ -125,7 +125,8 @@ func (l *library) DeviceGetHandleByUUID(uuid string) (gonvml.Device, gonvml.Retu
 		if c.uuid == uuid {
 			return d, gonvml.SUCCESS
 		}
-		if _, compute := l.sim.state.GPUs[c.uuid].find(func(c computeInstance) bool { return c.UUID == uuid }); compute != nil {
+		_, compute := l.sim.state.GPUs[c.uuid].find(func(c computeInstance) bool { return c.UUID == uuid })
+		if compute != nil {
 			return migDevice{parent: d, uuid: uuid}, gonvml.SUCCESS
 		}
 	}

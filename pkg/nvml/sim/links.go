@@ -38,7 +38,8 @@ func (s *simulator) countLinkLock(held time.Duration) {
 	// Written in place, so that a reader never finds the file empty.
 	file, err := os.OpenFile(filepath.Join(s.store.dir, linkLockFileName), os.O_WRONLY|os.O_CREATE, 0o600)
 	if err == nil {
-		_ = errors.Join(binary.Write(file, binary.BigEndian, s.linkLockHeld), file.Close()) // Only measurements read the file.
+		// Only measurements read the file.
+		_ = errors.Join(binary.Write(file, binary.BigEndian, s.linkLockHeld), file.Close())
 	}
 }
 

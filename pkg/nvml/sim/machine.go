@@ -147,7 +147,8 @@ func parseMachine(data []byte, nodeName string) (*machine, error) {
 		return nil, err
 	}
 	b := builder{file: file, nodeName: nodeName}
-	for _, step := range []func(){b.driver, b.defineModels, b.count, b.slots, b.cards, b.wire, b.identities, b.conditions} {
+	steps := []func(){b.driver, b.defineModels, b.count, b.slots, b.cards, b.wire, b.identities, b.conditions}
+	for _, step := range steps {
 		step()
 		if err := b.err(); err != nil {
 			return nil, err
@@ -229,7 +230,8 @@ func (b *builder) slots() {
 	for i, spec := range b.file.GPUs {
 		path := fmt.Sprintf("gpus[%d]", i)
 		if b.require(spec.Index != nil, path+".index", "is required") &&
-			b.require(*spec.Index >= 0 && *spec.Index < count, path+".index", "is %d, but the machine has %d GPUs, counted from 0", *spec.Index, count) &&
+			b.require(*spec.Index >= 0 && *spec.Index < count, path+".index",
+				"is %d, but the machine has %d GPUs, counted from 0", *spec.Index, count) &&
 			b.require(b.specs[*spec.Index].Index == nil, path+".index", "GPU %d is listed twice", *spec.Index) {
 			b.specs[*spec.Index], b.paths[*spec.Index] = spec, path
 		}
@@ -311,7 +313,8 @@ func (b *builder) conditions() {
 			b.require(x.Code > 0, path+".xids", "%d is no XID", x.Code)
 		}
 		for _, link := range condition.DeadLinks {
-			b.require(link >= 0 && int(link) < len(c.links), path+".deadLinks", "has link %d, but the GPU has %d NVLinks, counted from 0", link, len(c.links))
+			b.require(link >= 0 && int(link) < len(c.links), path+".deadLinks",
+				"has link %d, but the GPU has %d NVLinks, counted from 0", link, len(c.links))
 		}
 		var instances *layout
 		if spec.MIG != nil && b.require(c.migCapable(), path+".mig", "this %s does not support MIG", c.model.Name) {

@@ -47,7 +47,8 @@ func parseMatrix(text string) (*matrix, error) {
 	lines := splitCells(text)
 	start := slices.IndexFunc(lines, func(cells []string) bool { return firstColumn.MatchString(cells[0]) })
 	if start < 0 || slices.Contains(lines[start], "X") {
-		return nil, errors.New("no header: want the output of `nvidia-smi topo -m`, from the line that names GPU0, GPU1 and so on")
+		return nil, errors.New("no header: want the output of `nvidia-smi topo -m`, " +
+			"from the line that names GPU0, GPU1 and so on")
 	}
 	h, err := parseHeader(lines[start])
 	if err != nil {
@@ -124,7 +125,8 @@ func (h header) parseRow(index int, rows [][]string) ([]gpu.Link, error) {
 		}
 		var err error
 		if links[column], err = gpu.ParseLink(cells[column]); err != nil {
-			return nil, fmt.Errorf("column %.40q has %.40q, which is no link or is two cells run together", device, cells[column])
+			return nil, fmt.Errorf("column %.40q has %.40q, which is no link or is two cells run together",
+				device, cells[column])
 		}
 	}
 	for i, cell := range cells[len(links):] {
@@ -173,8 +175,12 @@ func (h header) numaNodes(rows [][]string) ([]int, error) {
 			continue
 		}
 		if len(cells) < len(longest) && cells[0] != "N/A" && !numaCell.MatchString(cells[0]) &&
-			!slices.ContainsFunc(rows, func(other []string) bool { return len(other) == len(longest) && other[0] == cells[0] }) {
-			return nil, fmt.Errorf("row GPU%d: has fewer affinity cells than the others, and %.40q may be two run together", i, cells[0])
+			!slices.ContainsFunc(rows, func(other []string) bool {
+				return len(other) == len(longest) && other[0] == cells[0]
+			}) {
+			return nil,
+				fmt.Errorf("row GPU%d: has fewer affinity cells than the others, and %.40q may be two run together",
+					i, cells[0])
 		}
 		cell := cells[0]
 		if len(cells) > 1 && (len(cells) == h.affinities || !numaCell.MatchString(cell)) {
@@ -201,7 +207,8 @@ func numberCPUSets(rows [][]string) []int {
 			}
 		}
 	}
-	sets := slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(firstCPUs))), func(cpu int) bool { return cpu < 0 })
+	sets := slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(firstCPUs))),
+		func(cpu int) bool { return cpu < 0 })
 	nodes := make([]int, len(rows))
 	for i, cpu := range firstCPUs {
 		nodes[i] = gpu.NoNUMANode

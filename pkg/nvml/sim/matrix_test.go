@@ -24,7 +24,8 @@ const pairs = "\tGPU0\tGPU1\tGPU2\tGPU3\tNIC0\tCPU Affinity\tNUMA Affinity\tGPU 
 	"GPU3\tSYS\tNV4\tSYS\t X \tSYS\t16-31,48-63\t1\t\tN/A\n" +
 	"NIC0\tPXB\tSYS\tPIX\tSYS\t X \t\t\t\t\n"
 
-const legend = "\nLegend:\n\n  X    = Self\n  SYS  = Across NUMA nodes (e.g., QPI/UPI)\n  NV#  = A bonded set of # NVLinks\n\nNIC Legend:\n\n  NIC0: mlx5_0\n"
+const legend = "\nLegend:\n\n  X    = Self\n  SYS  = Across NUMA nodes (e.g., QPI/UPI)\n" +
+	"  NV#  = A bonded set of # NVLinks\n\nNIC Legend:\n\n  NIC0: mlx5_0\n"
 
 // pastes are the ways in which a matrix is changed without changing its meaning.
 var pastes = map[string]func(string) string{
@@ -44,7 +45,9 @@ var pastes = map[string]func(string) string{
 	"fenced":            func(m string) string { return "```\n" + m + "```\n" },
 	"Markdown table":    func(m string) string { return table(m, "| ", " | ", " |", "|:---|:-:|---:|") },
 	"bare table":        func(m string) string { return table(m, "", "|", "", "---|---") },
-	"bold names":        func(m string) string { return deviceName.ReplaceAllString(table(m, "|", "|", "|", "|-|-|"), "**$0**") },
+	"bold names": func(m string) string {
+		return deviceName.ReplaceAllString(table(m, "|", "|", "|", "|-|-|"), "**$0**")
+	},
 	"code names":        func(m string) string { return deviceName.ReplaceAllString(m, "`$0`") },
 	"named corner":      func(m string) string { return table("GPU"+m, "|", "|", "|", "|-|-|") },
 	"Jira table":        func(m string) string { return table(m, "||", "||", "||", "") },
@@ -137,7 +140,8 @@ func TestAffinity(t *testing.T) {
 		"CPU sets":       {one, "14-27", "0-13,28", []int{1, 0}},
 		"one set of CPU": {one, "0-27", "0-27", []int{-1, -1}},
 	} {
-		m, err := parseMatrix(fmt.Sprintf("\tGPU0\tGPU1\t%s\nGPU0\t X \tPHB\t%s\nGPU1\tPHB\t X \t%s\n", tc.columns, tc.first, tc.second))
+		m, err := parseMatrix(fmt.Sprintf("\tGPU0\tGPU1\t%s\nGPU0\t X \tPHB\t%s\nGPU1\tPHB\t X \t%s\n",
+			tc.columns, tc.first, tc.second))
 		if err != nil {
 			t.Errorf("%s: %v", name, err)
 		} else if diff := cmp.Diff(tc.want, m.numaNodes); diff != "" {
@@ -187,14 +191,16 @@ func TestRefusedMatrices(t *testing.T) {
 		"fused rows":       {edit("N/A\nGPU2", "N/AGPU2"), "row GPU1: "},
 		"fused names":      {edit("GPU1\tGPU2", "GPU1GPU2"), "header: "},
 		"wrapped links":    {edit("SYS\t X \tSYS\tNV4", "SYS\t X \nSYS\tNV4"), `row GPU1: ends before column "GPU2"`},
-		"wrapped affinity": {edit("SYS\t X \tSYS\t16-31,48-63\t", "SYS\t X \tSYS\t16-31,48-63\n"), "row GPU3: goes on in the next line"},
-		"wrapped header":   {edit("NUMA Affinity", "NUMA\nAffinity"), "header: "},
-		"no header":        {strings.SplitN(pairs, "\n", 2)[1], "no header"},
-		"missing row":      {strings.Split(pairs, "GPU3\tSYS")[0], "row GPU3: is missing"},
-		"two matrices":     {pairs + pairs, "row GPU0: comes after"},
-		"asymmetric":       {edit("GPU2\tNV4", "GPU2\tNV2"), "row GPU2: has NV2 to GPU0, whose row has NV4"},
-		"misplaced X":      {edit("GPU1\tSYS\t X ", "GPU1\tSYS\tSYS"), "row GPU1: "},
-		"too many GPUs":    {uniform(65, "SYS"), "more than 64 GPUs"},
+		"wrapped affinity": {
+			edit("SYS\t X \tSYS\t16-31,48-63\t", "SYS\t X \tSYS\t16-31,48-63\n"), "row GPU3: goes on in the next line",
+		},
+		"wrapped header": {edit("NUMA Affinity", "NUMA\nAffinity"), "header: "},
+		"no header":      {strings.SplitN(pairs, "\n", 2)[1], "no header"},
+		"missing row":    {strings.Split(pairs, "GPU3\tSYS")[0], "row GPU3: is missing"},
+		"two matrices":   {pairs + pairs, "row GPU0: comes after"},
+		"asymmetric":     {edit("GPU2\tNV4", "GPU2\tNV2"), "row GPU2: has NV2 to GPU0, whose row has NV4"},
+		"misplaced X":    {edit("GPU1\tSYS\t X ", "GPU1\tSYS\tSYS"), "row GPU1: "},
+		"too many GPUs":  {uniform(65, "SYS"), "more than 64 GPUs"},
 	} {
 		if _, err := parseMatrix(tc.text); err == nil || !strings.Contains(err.Error(), tc.want) {
 			t.Errorf("%s: %v, want %q", name, err, tc.want)

@@ -74,7 +74,9 @@ func (d device) GetGpuInstanceProfileInfo(kind int) (gonvml.GpuInstanceProfileIn
 	})
 }
 
-func (d device) GetGpuInstancePossiblePlacements(info *gonvml.GpuInstanceProfileInfo) ([]gonvml.GpuInstancePlacement, gonvml.Return) {
+func (d device) GetGpuInstancePossiblePlacements(
+	info *gonvml.GpuInstanceProfileInfo,
+) ([]gonvml.GpuInstancePlacement, gonvml.Return) {
 	return ask(d, func(v view) ([]gonvml.GpuInstancePlacement, gonvml.Return) {
 		p, ok := v.model.profile(int(info.Id))
 		var placements []gonvml.GpuInstancePlacement
@@ -85,7 +87,9 @@ func (d device) GetGpuInstancePossiblePlacements(info *gonvml.GpuInstanceProfile
 	})
 }
 
-func (d device) CreateGpuInstanceWithPlacement(info *gonvml.GpuInstanceProfileInfo, at *gonvml.GpuInstancePlacement) (gonvml.GpuInstance, gonvml.Return) {
+func (d device) CreateGpuInstanceWithPlacement(
+	info *gonvml.GpuInstanceProfileInfo, at *gonvml.GpuInstancePlacement,
+) (gonvml.GpuInstance, gonvml.Return) {
 	var handle gonvml.GpuInstance
 	code := mutate(d, func(v view, _ *state) gonvml.Return {
 		p, ok := v.model.profile(int(info.Id))

@@ -61,13 +61,22 @@ var (
 		"GeForceRTX": gonvml.BRAND_GEFORCE_RTX, "TitanRTX": gonvml.BRAND_TITAN_RTX,
 	}
 	architectures = map[string]gonvml.DeviceArchitecture{
-		"Unknown": gonvml.DEVICE_ARCH_UNKNOWN, "Kepler": gonvml.DEVICE_ARCH_KEPLER, "Maxwell": gonvml.DEVICE_ARCH_MAXWELL,
-		"Pascal": gonvml.DEVICE_ARCH_PASCAL, "Volta": gonvml.DEVICE_ARCH_VOLTA, "Turing": gonvml.DEVICE_ARCH_TURING,
-		"Ampere": gonvml.DEVICE_ARCH_AMPERE, "Ada Lovelace": gonvml.DEVICE_ARCH_ADA, "Hopper": gonvml.DEVICE_ARCH_HOPPER,
-		"Blackwell": gonvml.DEVICE_ARCH_BLACKWELL, "Rubin": gonvml.DEVICE_ARCH_RUBIN,
+		"Unknown":      gonvml.DEVICE_ARCH_UNKNOWN,
+		"Kepler":       gonvml.DEVICE_ARCH_KEPLER,
+		"Maxwell":      gonvml.DEVICE_ARCH_MAXWELL,
+		"Pascal":       gonvml.DEVICE_ARCH_PASCAL,
+		"Volta":        gonvml.DEVICE_ARCH_VOLTA,
+		"Turing":       gonvml.DEVICE_ARCH_TURING,
+		"Ampere":       gonvml.DEVICE_ARCH_AMPERE,
+		"Ada Lovelace": gonvml.DEVICE_ARCH_ADA,
+		"Hopper":       gonvml.DEVICE_ARCH_HOPPER,
+		"Blackwell":    gonvml.DEVICE_ARCH_BLACKWELL,
+		"Rubin":        gonvml.DEVICE_ARCH_RUBIN,
 	}
 	addressingModes = map[string]gonvml.DeviceAddressingModeType{
-		"None": gonvml.DEVICE_ADDRESSING_MODE_NONE, "HMM": gonvml.DEVICE_ADDRESSING_MODE_HMM, "ATS": gonvml.DEVICE_ADDRESSING_MODE_ATS,
+		"None": gonvml.DEVICE_ADDRESSING_MODE_NONE,
+		"HMM":  gonvml.DEVICE_ADDRESSING_MODE_HMM,
+		"ATS":  gonvml.DEVICE_ADDRESSING_MODE_ATS,
 	}
 	pciClasses = map[string]gpu.PCIClass{"compute": gpu.PCIClassCompute, "graphics": gpu.PCIClassGraphics}
 
@@ -150,36 +159,39 @@ func formatVersion(v gpu.Version) string { return fmt.Sprintf("%d.%d", v.Major, 
 // maxSlices is the most memory slices that any GPU has.
 const maxSlices = 8
 
-func (m *model) validate(path string, fieldErrors *fieldErrors) {
-	fieldErrors.require(m.Name != "", path+".name", "is required")
-	fieldErrors.require(m.Product != "", path+".product", "is required")
-	fieldErrors.require(m.MemoryMiB >= 0 && m.MemoryMiB < 1<<30, path+".memoryMiB", "is out of range")
-	fieldErrors.require(m.NVLinks >= 0 && m.NVLinks <= gonvml.NVLINK_MAX_LINKS, path+".nvlinks", "must be from 0 to %d", gonvml.NVLINK_MAX_LINKS)
+func (m *model) validate(path string, errs *fieldErrors) {
+	errs.require(m.Name != "", path+".name", "is required")
+	errs.require(m.Product != "", path+".product", "is required")
+	errs.require(m.MemoryMiB >= 0 && m.MemoryMiB < 1<<30, path+".memoryMiB", "is out of range")
+	errs.require(m.NVLinks >= 0 && m.NVLinks <= gonvml.NVLINK_MAX_LINKS, path+".nvlinks",
+		"must be from 0 to %d", gonvml.NVLINK_MAX_LINKS)
 	_, ok := parseVersion(m.ComputeCapability)
-	fieldErrors.require(ok || m.ComputeCapability == "", path+".computeCapability", "must be a version such as 9.0")
-	fieldErrors.choose(path+".brand", &m.Brand, slices.Sorted(maps.Keys(brands)))
-	fieldErrors.choose(path+".architecture", &m.Architecture, slices.Sorted(maps.Keys(architectures)))
-	fieldErrors.choose(path+".addressingMode", &m.AddressingMode, slices.Sorted(maps.Keys(addressingModes)))
-	fieldErrors.choose(path+".pciClass", &m.PCIClass, slices.Sorted(maps.Keys(pciClasses)))
+	errs.require(ok || m.ComputeCapability == "", path+".computeCapability", "must be a version such as 9.0")
+	errs.choose(path+".brand", &m.Brand, slices.Sorted(maps.Keys(brands)))
+	errs.choose(path+".architecture", &m.Architecture, slices.Sorted(maps.Keys(architectures)))
+	errs.choose(path+".addressingMode", &m.AddressingMode, slices.Sorted(maps.Keys(addressingModes)))
+	errs.choose(path+".pciClass", &m.PCIClass, slices.Sorted(maps.Keys(pciClasses)))
 
 	shapes, ids := map[string]int{}, map[whole]bool{}
 	for i, p := range m.MIGProfiles {
 		path := fmt.Sprintf("%s.migProfiles[%d]", path, i)
 		shapes[p.shape()]++
-		fieldErrors.require(shapes[p.shape()] <= len(profileKinds[p.shape()]), path+".name", "%q is no MIG profile, or one too many of its kind", p.Name)
-		fieldErrors.require(p.ID >= 0 && !ids[p.ID], path+".id", "must be unique and not negative")
+		errs.require(shapes[p.shape()] <= len(profileKinds[p.shape()]),
+			path+".name", "%q is no MIG profile, or one too many of its kind", p.Name)
+		errs.require(p.ID >= 0 && !ids[p.ID], path+".id", "must be unique and not negative")
 		ids[p.ID] = true
-		p.validate(path, fieldErrors)
+		p.validate(path, errs)
 	}
 }
 
-func (p profile) validate(path string, fieldErrors *fieldErrors) {
-	fieldErrors.require(p.Max > 0 && p.Max <= maxSlices, path+".max", "must be from 1 to %d", maxSlices)
-	fieldErrors.require(p.Size > 0 && p.Size <= maxSlices, path+".size", "must be from 1 to %d", maxSlices)
-	fieldErrors.require(p.MemoryMiB > 0 && p.MemoryMiB < 1<<30, path+".memoryMiB", "is out of range")
+func (p profile) validate(path string, errs *fieldErrors) {
+	errs.require(p.Max > 0 && p.Max <= maxSlices, path+".max", "must be from 1 to %d", maxSlices)
+	errs.require(p.Size > 0 && p.Size <= maxSlices, path+".size", "must be from 1 to %d", maxSlices)
+	errs.require(p.MemoryMiB > 0 && p.MemoryMiB < 1<<30, path+".memoryMiB", "is out of range")
 	e := p.Engines
-	fieldErrors.require(min(p.Multiprocessors, e.Copy, e.Decoder, e.Encoder, e.JPEG, e.OFA) >= 0, path, "has a negative count")
+	errs.require(min(p.Multiprocessors, e.Copy, e.Decoder, e.Encoder, e.JPEG, e.OFA) >= 0, path, "has a negative count")
 	for _, start := range p.Starts {
-		fieldErrors.require(start >= 0 && start <= maxSlices-p.Size, path+".starts", "%d lies outside the GPU's %d slices", start, maxSlices)
+		errs.require(start >= 0 && start <= maxSlices-p.Size, path+".starts",
+			"%d lies outside the GPU's %d slices", start, maxSlices)
 	}
 }

@@ -78,7 +78,8 @@ func (g *gpuState) reconcile(c *card, cond condition, l *layout) {
 		_, ok := c.model.profile(i.Profile)
 		return !ok
 	}
-	if g.Model != c.model.Name || g.Layout != list || slices.ContainsFunc(g.Instances, unknown) || g.Enabled && !c.migCapable() {
+	if g.Model != c.model.Name || g.Layout != list ||
+		slices.ContainsFunc(g.Instances, unknown) || g.Enabled && !c.migCapable() {
 		g.Model, g.Layout, g.Pending = c.model.Name, list, l != nil
 		g.restore(l)
 	}
@@ -160,7 +161,8 @@ func (s *store) update(change func(*state)) (*state, []byte, error) {
 		current = state{} // A missing or damaged file counts as GPUs that were just powered on.
 	}
 	if current.Version > stateVersion {
-		return nil, nil, fmt.Errorf("%s has version %d, and this program knows only %d", s.path(), current.Version, stateVersion)
+		return nil, nil, fmt.Errorf("%s has version %d, and this program knows only %d",
+			s.path(), current.Version, stateVersion)
 	}
 	change(&current)
 	after, err := json.Marshal(&current)

@@ -29,7 +29,8 @@ func (b *builder) wire() {
 	for slot, spec := range b.specs {
 		if spec.NUMANode != nil {
 			m.numaNodes[slot] = int(*spec.NUMANode)
-			b.require(*spec.NUMANode >= gpu.NoNUMANode && *spec.NUMANode <= maxNUMANode, b.paths[slot]+".numaNode", "must be from -1 to %d", maxNUMANode)
+			b.require(*spec.NUMANode >= gpu.NoNUMANode && *spec.NUMANode <= maxNUMANode,
+				b.paths[slot]+".numaNode", "must be from -1 to %d", maxNUMANode)
 		}
 		cards[slot].numaNode = m.numaNodes[slot]
 	}
@@ -37,7 +38,8 @@ func (b *builder) wire() {
 	if switched == nil {
 		switched = new(b.matrix == nil || looksSwitched(m.links))
 	}
-	if *switched && !b.require(fitsSwitch(m.links), "nvswitch", "a switch links every pair alike, and the topology does not") {
+	if *switched &&
+		!b.require(fitsSwitch(m.links), "nvswitch", "a switch links every pair alike, and the topology does not") {
 		return
 	}
 	for slot := range cards {
@@ -52,7 +54,8 @@ func (b *builder) wirePCIe(m *matrix) {
 	if strings.TrimSpace(b.file.PCIe) != "" {
 		levels, err := parseMatrix(b.file.PCIe)
 		if !b.require(err == nil, "pcie", "%v", err) ||
-			!b.require(len(levels.links) == len(cards), "pcie", "has %d GPUs, but the machine has %d", len(levels.links), len(cards)) {
+			!b.require(len(levels.links) == len(cards), "pcie", "has %d GPUs, but the machine has %d",
+				len(levels.links), len(cards)) {
 			return
 		}
 		levels.numaNodes, m = m.numaNodes, levels
