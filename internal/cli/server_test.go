@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -40,6 +41,10 @@ type server struct {
 	objects []client.Object
 	// refused has the HTTP status with which a resource is answered.
 	refused map[string]int
+	// tenant leaves the user the namespace "team" and the chart's role for tenants.
+	tenant bool
+	// requests counts those that were answered.
+	requests atomic.Int64
 }
 
 func newServer(t *testing.T) *server {
@@ -149,10 +154,18 @@ func (s *server) answer(w http.ResponseWriter, r *http.Request, kind schema.Grou
 		http.Error(w, http.StatusText(status), status)
 		return
 	}
+	s.requests.Add(1)
+	namespaced := strings.Contains(r.URL.Path, "/namespaces/")
+	shown := []string{"nodes", "resourceslices", "deviceclasses", "devicetaintrules"}
+	if s.tenant && !namespaced && !slices.Contains(shown, resource.Resource) {
+		http.Error(w, "not for tenants", http.StatusForbidden)
+		return
+	}
 	uid, byUID := strings.CutPrefix(r.URL.Query().Get("fieldSelector"), "involvedObject.uid=")
 	items := slices.DeleteFunc(slices.Clone(s.objects), func(object client.Object) bool {
 		event, isEvent := object.(*corev1.Event)
 		return object.GetObjectKind().GroupVersionKind() != kind || name != "" && object.GetName() != name ||
+			namespaced && object.GetNamespace() != testNamespace ||
 			byUID && isEvent && string(event.InvolvedObject.UID) != uid
 	})
 	w.Header().Set("Content-Type", "application/json")

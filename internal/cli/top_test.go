@@ -212,7 +212,7 @@ func TestBadCommandLines(t *testing.T) {
 		"top -l a==(":       "--selector",
 		"topo":              "name one node",
 		"topo no-gpus":      "has no GPUs",
-		"why":               "name one pod",
+		"why a b c":         "name one pod",
 		"why job/":          "name one pod",
 		"why absent":        `pods "absent" not found in namespace "team"`,
 		"why team/trainer":  "a namespace goes after -n",

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"strings"
@@ -10,33 +11,44 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
+	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/gpupack/gpupack/internal/cli/why"
 )
 
 var resourceOfKind = map[why.Kind]schema.GroupVersionResource{
-	why.Pod:        corev1.SchemeGroupVersion.WithResource("pods"),
-	why.Job:        batchv1.SchemeGroupVersion.WithResource("jobs"),
-	why.Deployment: appsv1.SchemeGroupVersion.WithResource("deployments"),
+	why.Pod:         corev1.SchemeGroupVersion.WithResource("pods"),
+	why.Job:         batchv1.SchemeGroupVersion.WithResource("jobs"),
+	why.Deployment:  appsv1.SchemeGroupVersion.WithResource("deployments"),
+	why.StatefulSet: appsv1.SchemeGroupVersion.WithResource("statefulsets"),
+	why.PodGroup:    schedulingv1beta1.SchemeGroupVersion.WithResource("podgroups"),
 }
 
 type whyOptions struct {
 	connection
-	format *format
+	format        *format
+	allNamespaces bool
 }
 
 func newWhyCommand(kube KubeFlags) *cobra.Command {
 	var o whyOptions
 	cmd := &cobra.Command{
-		Use:   "why (POD | job/NAME | deployment/NAME)",
+		Use:   "why [POD | KIND/NAME]",
 		Short: "Explain why a pod is not running, and what would fix it",
 		Long: `Why tries a waiting pod on every node with the scheduler's own code, says what
 is in the way and what would fix it, and quotes the scheduler. For a running pod
-it shows the GPUs and their links. For a Job or a Deployment it also finds what
-stops the pods being created.`,
+it shows the GPUs and their links.
+
+For a job, deployment, statefulset or podgroup it explains the worst pods, and
+finds what stops pods being created or rolled out. With no argument it lists all
+GPU pods and workloads that wait, grouped by cause.`,
 		Example: `  kubectl gpu why trainer-0
   kubectl gpu why job/trainer -n team-a
+
+  # All that waits in the cluster
+  kubectl gpu why -A
 
   # Only the main reason, for a script
   kubectl gpu why trainer-0 -o json | jq -r '.causes[0].reason'`,
@@ -44,6 +56,7 @@ stops the pods being created.`,
 		ValidArgsFunction: o.complete,
 	}
 	o.connection, o.format = newConnection(cmd, kube), newFormat(cmd)
+	cmd.Flags().BoolVarP(&o.allNamespaces, "all-namespaces", "A", false, "list what waits in all namespaces")
 	return cmd
 }
 
@@ -51,7 +64,7 @@ stops the pods being created.`,
 func parseObject(args []string) (why.Kind, string, error) {
 	words := strings.Split(strings.Join(args, "/"), "/")
 	if len(words) > 2 || slices.Contains(words, "") {
-		return "", "", errors.New("name one pod, job/NAME or deployment/NAME")
+		return "", "", errors.New("name one pod, or one workload as KIND/NAME")
 	}
 	if len(words) == 1 {
 		return why.Pod, words[0], nil
@@ -61,24 +74,43 @@ func parseObject(args []string) (why.Kind, string, error) {
 }
 
 func (o *whyOptions) run(cmd *cobra.Command, args []string) error {
-	kind, name, err := parseObject(args)
+	result, err := o.explain(cmd.Context(), args)
 	if err != nil {
 		return err
+	}
+	return o.format.print(cmd.OutOrStdout(), result)
+}
+
+func (o *whyOptions) explain(ctx context.Context, args []string) (answer, error) {
+	var (
+		kind why.Kind
+		name string
+		err  error
+	)
+	if len(args) > 0 {
+		if o.allNamespaces {
+			return nil, errors.New("--all-namespaces takes no name; give the object's namespace with -n")
+		}
+		if kind, name, err = parseObject(args); err != nil {
+			return nil, err
+		}
 	}
 	namespace, _, err := o.ToRawKubeConfigLoader().Namespace()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	client, err := o.client()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	explainer := why.Explainer{Client: client, Kubectl: o.kubectl(), Now: time.Now()}
-	report, err := explainer.Explain(cmd.Context(), kind, namespace, name)
-	if err != nil {
-		return err
+	switch {
+	case o.allNamespaces:
+		return explainer.Overview(ctx, metav1.NamespaceAll)
+	case len(args) == 0:
+		return explainer.Overview(ctx, namespace)
 	}
-	return o.format.print(cmd.OutOrStdout(), report)
+	return explainer.Explain(ctx, kind, namespace, name)
 }
 
 func (o *whyOptions) complete(cmd *cobra.Command, given []string, typed string) ([]string, cobra.ShellCompDirective) {
@@ -88,7 +120,8 @@ func (o *whyOptions) complete(cmd *cobra.Command, given []string, typed string) 
 	}
 	prefix, _, qualified := strings.Cut(typed, "/")
 	if !qualified {
-		names, directive := completions(append(o.names(cmd.Context(), resourceOfKind[why.Pod], namespace), "job/", "deployment/"), typed)
+		pods := o.names(cmd.Context(), resourceOfKind[why.Pod], namespace)
+		names, directive := completions(append(pods, "job/", "deployment/", "statefulset/", "podgroup/"), typed)
 		if len(names) == 1 && strings.HasSuffix(names[0], "/") {
 			directive |= cobra.ShellCompDirectiveNoSpace
 		}

@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -16,6 +17,13 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/interpodaffinity"
+	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/nodeports"
+	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/nodevolumelimits"
+	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/podtopologyspread"
+	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/volumebinding"
+	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/volumerestrictions"
+	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/volumezone"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cli/why"
@@ -40,6 +48,31 @@ func (s *server) explain(object string) *why.Report {
 	}
 	return report
 }
+
+// staticDRANode adds a node of our DRA driver, without dynamic MIG.
+func (s *server) staticDRANode(name, machine string) *corev1.Node {
+	m, node := objects.Machine(s.t, machine), objects.Node(name, 0)
+	s.add(node, objects.GPUNode(name, m, v1alpha1.ModeDRA))
+	for _, slice := range objects.Slices(name, m, false) {
+		s.add(slice)
+	}
+	return node
+}
+
+// refuse gives a pod the condition of one that the scheduler has refused.
+func refuse(pod *corev1.Pod, reasons string) *corev1.Pod {
+	pod.Status.Conditions = []corev1.PodCondition{{
+		Type: corev1.PodScheduled, Status: corev1.ConditionFalse, Reason: corev1.PodReasonUnschedulable,
+		Message: "0/2 nodes are available: " + reasons + ". preemption: 0/2 nodes are available: 2 No victims.",
+	}}
+	return pod
+}
+
+func inGroup(name string) lab.PodOption {
+	return func(pod *corev1.Pod) { pod.Spec.SchedulingGroup = &corev1.PodSchedulingGroup{PodGroupName: &name} }
+}
+
+func priority(value int32) lab.PodOption { return func(pod *corev1.Pod) { pod.Spec.Priority = &value } }
 
 func selecting(key, value string) lab.PodOption {
 	return func(pod *corev1.Pod) { pod.Spec.NodeSelector = map[string]string{key: value} }
@@ -154,7 +187,7 @@ var whyCases = map[string]struct {
 		s.holding("pair", gpuNode, 1, 3)
 		s.waiting(lab.GPUs(2), lab.Annotated(schema.AnnotationLinks, "nvlink")).Spec.SchedulerName = ""
 		s.event("Pod-p", "FailedScheduling", "1 Insufficient nvidia.com/gpu", 0)
-	}, []why.Reason{why.HasRoom}, []string{"!NVLink"}},
+	}, []why.Reason{why.SchedulerRefused}, []string{"!NVLink", "!room"}},
 
 	"NVLink under topo-scorer as the default scheduler": {func(s *server) {
 		_, gpuNode := s.pluginNode("a", objects.OneBridge)
@@ -251,9 +284,101 @@ var whyCases = map[string]struct {
 	"an Event that has expired": {func(s *server) {
 		s.pluginNode("a", twoH100s)
 		s.waiting(lab.GPUs(1)).Status.Conditions = []corev1.PodCondition{
-			{Type: corev1.PodScheduled, Status: corev1.ConditionFalse, Reason: "Unschedulable", Message: "unbound volume"},
+			{Type: corev1.PodScheduled, Status: corev1.ConditionFalse, Reason: "Unschedulable", Message: "no licence"},
 		}
-	}, []why.Reason{why.HasRoom}, []string{"(condition Unschedulable) unbound volume", "such as a volume"}},
+	}, []why.Reason{why.SchedulerRefused}, []string{"(condition Unschedulable) no licence", "refused it: no licence", "!room"}},
+
+	"a volume that does not exist, and too few GPUs": {func(s *server) {
+		s.pluginNode("a", twoH100s)
+		refuse(s.waiting(lab.GPUs(3)), `persistentvolumeclaim "data" not found`)
+	}, []why.Reason{why.Volume, why.TooFewGPUs}, []string{`says: persistentvolumeclaim "data" not found.`}},
+
+	"a gang whose PodGroup has another priority": {func(s *server) {
+		s.add(objects.Gang("g", 1))
+		s.waiting(lab.GPUs(8), inGroup("g"), priority(1000))
+	}, []why.Reason{why.GangMismatch}, []string{"pods, 1000, differs from that of their PodGroup g, 0", "same priorityClassName"}},
+
+	"idle DRA nodes that do not serve limits": {func(s *server) {
+		_, gpuNode := s.pluginNode("a", twoH100s)
+		s.holding("full", gpuNode, 0, 1)
+		s.draNode("b", twoH100s)
+		s.waiting(lab.GPUs(2))
+	}, []why.Reason{why.TooFewGPUs, why.ResourceNotOffered}, []string{
+		"It would fit on b if the chart value draDriver.extendedResources were true", "!without such GPUs",
+	}},
+
+	"busy DRA nodes that do not serve limits": {func(s *server) {
+		s.draNode("b", twoH100s)
+		s.claiming("owner", "b", "gpu-0", "")
+		s.waiting(lab.GPUs(2))
+	}, []why.Reason{why.ResourceNotOffered}, []string{"!chart value", "served only to claims"}},
+
+	"DRA nodes that are too old to serve limits": {func(s *server) {
+		s.staticDRANode("b", twoH100s).Status.NodeInfo.KubeletVersion = "v1.35.2"
+		s.waiting(lab.GPUs(1))
+	}, []why.Reason{why.ResourceNotOffered}, []string{"!chart value"}},
+
+	"a MIG claim where each GPU is held whole": {func(s *server) {
+		s.staticDRANode("a", "model: H100-80GB\ncount: 1\n")
+		s.claiming("owner", "a", "gpu-0", "")
+		s.add(objects.Claim("c", objects.MIG("1g.10gb")))
+		s.waiting(lab.Claim("c"))
+	}, []why.Reason{why.NoMatchingDevice}, []string{"!chart value"}},
+
+	"a share where shares are off": {func(s *server) {
+		s.staticDRANode("a", "model: H100-80GB\ncount: 1\n")
+		for _, object := range s.objects {
+			if slice, ok := object.(*resourceapi.ResourceSlice); ok {
+				slice.Spec.Devices[0].AllowMultipleAllocations = nil
+			}
+		}
+		first := objects.Claim("first", objects.Share("10Gi"))
+		objects.Allocate(first, s.running("first", "a", lab.Claim("first")), "gpu-0", "")
+		s.add(first, objects.Claim("c", objects.Share("10Gi")))
+		s.waiting(lab.Claim("c"))
+	}, []why.Reason{why.TooFewGPUs}, []string{"--set draDriver.memoryShares=true"}},
+
+	"MIG devices under migStrategy none": {func(s *server) {
+		node, gpuNode := s.pluginNode("a", twoH100s)
+		breakGPU(node, gpuNode, 0, v1alpha1.FaultMIGModeEnabled, "in MIG mode")
+		gpuNode.Status.GPUs[0].MIGEnabled = true
+		gpuNode.Status.GPUs[0].MIGDevices = []v1alpha1.MIGDeviceStatus{
+			{Profile: "3g.40gb", Size: 4, DeviceStatus: v1alpha1.DeviceStatus{UUID: "MIG-1"}},
+		}
+		s.waiting(lab.Limit("nvidia.com/mig-3g.40gb", 1))
+	}, []why.Reason{why.ResourceNotOffered}, []string{"--set migStrategy=mixed"}},
+
+	"a tenant behind another team": {func(s *server) {
+		_, gpuNode := s.pluginNode("a", twoH100s)
+		s.holding("secret", gpuNode, 0, 1).Namespace = "other"
+		refuse(s.waiting(lab.GPUs(1)), "1 Insufficient nvidia.com/gpu")
+		s.tenant = true
+	}, []why.Reason{why.TooFewGPUs}, []string{"It could use a, where other pods have the GPUs", "!secret", "!room"}},
+
+	"a tenant short of CPU beside a node without GPUs": {func(s *server) {
+		s.pluginNode("a", twoH100s)
+		s.add(objects.Node("cpu", 0))
+		refuse(s.waiting(lab.GPUs(1)), "1 Insufficient cpu, 1 Insufficient nvidia.com/gpu")
+		s.tenant = true
+	}, []why.Reason{why.CPUOrMemory}, nil},
+
+	"a tenant who asks for more than any node has": {func(s *server) {
+		s.draNode("a", twoH100s)
+		s.draNode("b", twoH100s)
+		s.add(objects.Claim("c", objects.GPUs(3)))
+		s.waiting(lab.Claim("c"))
+		s.tenant = true
+	}, []why.Reason{why.NoNodeLargeEnough}, []string{"at most 2 on one node"}},
+
+	"a tenant whose GPU is unhealthy": {func(s *server) {
+		s.pluginNode("a", twoH100s)
+		s.running("p", "a", lab.GPUs(1)).Status.ContainerStatuses = []corev1.ContainerStatus{{
+			AllocatedResourcesStatus: []corev1.ResourceStatus{{
+				Resources: []corev1.ResourceHealth{{ResourceID: "GPU-1", Health: corev1.ResourceHealthStatusUnhealthy}},
+			}},
+		}}
+		s.tenant = true
+	}, []why.Reason{why.SickGPUs}, []string{"reports GPU-1 as unhealthy"}},
 
 	"pods that cannot be listed": {func(s *server) {
 		s.pluginNode("a", twoH100s)
@@ -303,6 +428,57 @@ func TestWhy(t *testing.T) {
 				t.Errorf("the reasons are %v, want %v", reasons, c.reasons)
 			}
 		})
+	}
+}
+
+// The messages are the constants of kube-scheduler's plugins.
+func TestWhyNamesTheSchedulersOwnCause(t *testing.T) {
+	for message, want := range map[string]why.Reason{
+		podtopologyspread.ErrReasonConstraintsNotMatch:              why.TopologySpread,
+		podtopologyspread.ErrReasonNodeLabelNotMatch:                why.TopologySpread,
+		nodeports.ErrReason:                                         why.HostPort,
+		string(volumebinding.ErrReasonBindConflict):                 why.Volume,
+		string(volumebinding.ErrReasonNodeConflict):                 why.Volume,
+		volumebinding.ErrReasonNotEnoughSpace:                       why.Volume,
+		volumebinding.ErrReasonPVNotExist:                           why.Volume,
+		volumezone.ErrReasonConflict:                                why.Volume,
+		volumerestrictions.ErrReasonDiskConflict:                    why.Volume,
+		volumerestrictions.ErrReasonReadWriteOncePodConflict:        why.Volume,
+		nodevolumelimits.ErrReasonMaxVolumeCountExceeded:            why.Volume,
+		interpodaffinity.ErrReasonExistingAntiAffinityRulesNotMatch: why.NoMatchingNode,
+		"Insufficient nvidia.com/gpu":                               why.SchedulerRefused,
+	} {
+		s := newServer(t)
+		s.pluginNode("a", twoH100s)
+		refuse(s.waiting(lab.GPUs(1)), "1 "+message)
+		s.want("why p", "!room")
+		if causes := s.explain("p").Causes; len(causes) != 1 || causes[0].Reason != want {
+			t.Errorf("%s: got %+v, want %s", message, causes, want)
+		}
+	}
+}
+
+// Dynamic MIG must be named only for a profile that the driver would then publish.
+func TestWhyNamesDynamicMIGOnlyWhereItWouldHelp(t *testing.T) {
+	for _, model := range []string{"H100-80GB", "H200", "B200", "A100-80GB", "L40S", "GB10"} {
+		machine := "model: " + model + "\ncount: 1\n"
+		helps := map[string]bool{"1g.10gb": false, "1g.5gb": false}
+		for _, slice := range objects.Slices("a", objects.Machine(t, machine), true) {
+			for i := range slice.Spec.Devices {
+				if device, _ := schema.ParseSliceDevice(&slice.Spec.Devices[i]); strings.HasSuffix(device.Profile, "gb") {
+					helps[device.Profile] = true
+				}
+			}
+		}
+		for profile, want := range helps {
+			s := newServer(t)
+			s.staticDRANode("a", machine)
+			s.add(objects.Claim("c", objects.MIG(profile)))
+			s.waiting(lab.Claim("c"))
+			if c := s.explain("p").Causes[0]; c.Reason != why.NoMatchingDevice || (c.ChartValue == "draDriver.dynamicMIG=true") != want {
+				t.Errorf("%s of %s: got %+v, want the value named: %t", profile, model, c, want)
+			}
+		}
 	}
 }
 

@@ -80,6 +80,27 @@ func (e cliEnv) waitCause(object string, reason why.Reason, texts ...string) *wh
 	return report
 }
 
+// waitReport waits until `why` knows which GPUs a running pod holds.
+func (e cliEnv) waitReport(pod string) *why.Report {
+	e.T.Helper()
+	var report why.Report
+	e.Eventually("the GPUs of "+pod, func(ctx context.Context) error {
+		output, err := e.gpu(ctx, "why -o json "+pod)
+		if err != nil {
+			return err
+		}
+		report = why.Report{}
+		if err := json.Unmarshal([]byte(output), &report); err != nil {
+			return lab.Abort(err)
+		}
+		if len(report.GPUs) == 0 || report.GPUs[0].Predicted {
+			return errors.New(output)
+		}
+		return nil
+	})
+	return &report
+}
+
 // wantRefused creates a pod that the scheduler turns down. `why` must give the
 // reason, and quote the scheduler's Event.
 func (e cliEnv) wantRefused(pod *corev1.Pod, reason why.Reason, texts ...string) *why.Report {

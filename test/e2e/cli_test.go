@@ -133,7 +133,7 @@ func cliNeedsOnlyToRead(e cliEnv, role client.Object) {
 			e.T.Errorf("the manual's role does not cover `%s`", command)
 		}
 	}
-	e.waitCause("mine --as "+tenant, why.Unknown, "Insufficient nvidia.com/gpu", "could not read leases, nodes, pods", "(forbidden)")
+	e.waitCause("mine --as "+tenant, why.Unknown, "Insufficient nvidia.com/gpu", "could not read nodes, pods", "gpupack-tenant-viewer")
 	if _, err := e.gpu(e.T.Context(), "top --as "+tenant); err == nil || !strings.Contains(err.Error(), "could not read nodes") {
 		e.T.Errorf("top without rights: %v", err)
 	}

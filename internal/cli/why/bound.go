@@ -7,7 +7,9 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cli/repair"
 	"github.com/gpupack/gpupack/internal/cli/screen"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
@@ -48,10 +50,8 @@ func (e *evidence) explainBound(r *Report) {
 	default:
 		r.Causes = e.notStarted(node)
 	}
-	if slices.ContainsFunc(own, func(h snapshot.Holding) bool { return h.Device.Fault != nil || h.GPU != nil && h.GPU.Fault != nil }) {
-		c := causef(SickGPUs, "It holds a GPU that is sick or cordoned.")
-		c.Details, c.Fixes = repair.Faults(node), e.kubectl.Fixes(node)
-		r.Causes = append(r.Causes, c)
+	if e.holdsUnhealthyGPU() {
+		r.Causes = append(r.Causes, e.unhealthyGPU(node))
 	}
 	if event := latest(e.events, "NotNVLinked"); event != nil && !hasEnded(e.pod) {
 		r.Causes = append(r.Causes, causef(NoLinkedSet, "%s.", event.Message))
@@ -102,7 +102,7 @@ func (e *evidence) admissionFailed(node *snapshot.Node, others []snapshot.Holdin
 		c.detailf("The node's GPUs are now held by %s.", screen.Some(holders, mostNamed))
 	}
 	if node != nil {
-		c.Details, c.Fixes = append(c.Details, repair.Faults(node)...), e.kubectl.Fixes(node)
+		c.Details, c.Fixes = append(c.Details, repair.Faults(node)...), e.Kubectl.Fixes(node)
 	}
 	c.fix("Delete the pod; a controller then makes a new one, and a bare pod must be created again", e.command("delete", "pod", e.pod.Name))
 	return c
@@ -113,7 +113,7 @@ func (e *evidence) failed() Cause {
 	if status := &e.pod.Status; status.Reason != "" {
 		c.detailf("%s: %s", status.Reason, status.Message)
 	}
-	for _, container := range e.containers() {
+	for _, container := range containerStatuses(e.pod) {
 		if ended := container.State.Terminated; ended != nil && ended.ExitCode != 0 {
 			c.detailf("Container %s ended with status %d (%s).", container.Name, ended.ExitCode, ended.Reason)
 			c.fix("Read its log", e.command("logs", e.pod.Name, "-c", container.Name))
@@ -122,16 +122,56 @@ func (e *evidence) failed() Cause {
 	return c
 }
 
-func (e *evidence) containers() []corev1.ContainerStatus {
-	return slices.Concat(e.pod.Status.InitContainerStatuses, e.pod.Status.ContainerStatuses)
+func containerStatuses(pod *corev1.Pod) []corev1.ContainerStatus {
+	return slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses)
+}
+
+// holdsUnhealthyGPU reports whether the pod's node, or the kubelet in the pod's
+// status, says that one of its devices is unhealthy. A tenant sees only the latter.
+func (e *evidence) holdsUnhealthyGPU() bool {
+	node := e.cluster.Node(e.pod.Spec.NodeName)
+	return len(unhealthyDevices(e.pod)) > 0 || node != nil && slices.ContainsFunc(node.Holdings(), func(h snapshot.Holding) bool {
+		return h.Is(e.pod) && (harmsHolder(h.Device.Fault) || h.GPU != nil && harmsHolder(h.GPU.Fault))
+	})
+}
+
+// harmsHolder is false of a device that is only withheld from further pods.
+func harmsHolder(fault *v1alpha1.Fault) bool {
+	return fault != nil && !v1alpha1.IsWithheld(fault.Reason)
+}
+
+// unhealthyDevices describes the devices that the kubelet reports as unhealthy in a pod's status.
+func unhealthyDevices(pod *corev1.Pod) []string {
+	var lines []string
+	for _, container := range containerStatuses(pod) {
+		for _, status := range container.AllocatedResourcesStatus {
+			for _, device := range status.Resources {
+				if device.Health == corev1.ResourceHealthStatusUnhealthy && !hasEnded(pod) {
+					line := fmt.Sprintf("The kubelet reports %s as unhealthy: %s", device.ResourceID, ptr.Deref(device.Message, ""))
+					lines = append(lines, strings.TrimSuffix(line, ": "))
+				}
+			}
+		}
+	}
+	return lines
+}
+
+func (e *evidence) unhealthyGPU(node *snapshot.Node) Cause {
+	c := causef(SickGPUs, "It holds a GPU that is unhealthy or cordoned.")
+	if node != nil {
+		c.Details, c.Fixes = repair.Faults(node), e.Kubectl.Fixes(node)
+	}
+	if node == nil || node.GPUNode == nil {
+		c.Details = append(c.Details, unhealthyDevices(e.pod)...)
+		c.fix("Delete the pod, so that a new one gets a healthy GPU", e.command("delete", "pod", e.pod.Name))
+	}
+	return c
 }
 
 // isStuckInPrepare is false once the pod has a sandbox, which comes after Prepare.
 func (e *evidence) isStuckInPrepare() bool {
 	return e.pod.Status.Phase == corev1.PodPending && latest(e.events, reasonPrepareFailed) != nil &&
-		!slices.ContainsFunc(e.pod.Status.Conditions, func(c corev1.PodCondition) bool {
-			return c.Type == corev1.PodReadyToStartContainers && c.Status == corev1.ConditionTrue
-		})
+		!hasCondition(e.pod, corev1.PodReadyToStartContainers)
 }
 
 func (e *evidence) prepareFailed(node *snapshot.Node, own []snapshot.Holding) Cause {
@@ -183,7 +223,7 @@ func conflicting(a, b *snapshot.Holding) bool {
 // notStarted is empty for a pod whose containers run or have completed.
 func (e *evidence) notStarted(node *snapshot.Node) []Cause {
 	c := causef(NotStarted, "It has its node, but not all of its containers run.")
-	for _, container := range e.containers() {
+	for _, container := range containerStatuses(e.pod) {
 		if waiting := container.State.Waiting; waiting != nil {
 			c.detailf("%s", strings.TrimSuffix(fmt.Sprintf("Container %s: %s: %s", container.Name, waiting.Reason, waiting.Message), ": "))
 		}
@@ -191,7 +231,7 @@ func (e *evidence) notStarted(node *snapshot.Node) []Cause {
 	if len(c.Details) == 0 && e.pod.Status.Phase == corev1.PodRunning {
 		return nil
 	}
-	if len(e.containers()) == 0 {
+	if len(containerStatuses(e.pod)) == 0 {
 		c.detailf("The kubelet has not reported on it.")
 	}
 	warning := slices.IndexFunc(e.events, func(event corev1.Event) bool {

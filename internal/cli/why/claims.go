@@ -2,6 +2,7 @@ package why
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"maps"
 	"slices"
@@ -22,15 +23,15 @@ import (
 const reasonClaimNotCreated = "FailedResourceClaimCreation"
 
 // missingClaims finds the claims and classes that the pod names in vain.
-func (e *evidence) missingClaims() []Cause {
+func (e *evidence) missingClaims(ctx context.Context) []Cause {
 	var causes []Cause
 	for i := range e.pod.Spec.ResourceClaims {
 		reference := &e.pod.Spec.ResourceClaims[i]
 		name, _, err := resourceclaim.Name(e.pod, reference)
 		switch {
 		case err != nil:
-			causes = append(causes, e.claimNotCreated(ptr.Deref(reference.ResourceClaimTemplateName, reference.Name)))
-		case name == nil || e.gaps.Has(snapshot.Claims):
+			causes = append(causes, e.claimNotCreated(ctx, ptr.Deref(reference.ResourceClaimTemplateName, reference.Name)))
+		case name == nil || e.cluster.Gaps.Has(snapshot.Claims):
 		case e.cluster.Claim(e.pod.Namespace, *name) == nil:
 			c := causef(ClaimMissing, "Its claim %s does not exist.", *name)
 			c.fix("Create it, or name one of these", e.command("get", "resourceclaims"))
@@ -41,7 +42,10 @@ func (e *evidence) missingClaims() []Cause {
 		for _, class := range snapshot.ClassesOf(claim) {
 			if claim.Status.Allocation == nil && e.cluster.Class(class) == nil && !e.gaps.Has(snapshot.Classes) {
 				c := causef(ClaimMissing, "The DeviceClass %s, which claim %s names, does not exist.", class, claim.Name)
-				c.fix("Create the claim again with one of these", e.kubectl.Command("get", "deviceclasses"))
+				if class == schema.ClassGPU || class == schema.ClassMIG {
+					c.fix("gpupack's chart creates it if draDriver.enabled and draDriver.deviceClasses are true", "")
+				}
+				c.fix("Create the claim again with one of these", e.Kubectl.Command("get", "deviceclasses"))
 				causes = append(causes, c)
 			}
 		}
@@ -49,10 +53,10 @@ func (e *evidence) missingClaims() []Cause {
 	return causes
 }
 
-func (e *evidence) claimNotCreated(template string) Cause {
+func (e *evidence) claimNotCreated(ctx context.Context, template string) Cause {
 	event := latest(e.events, reasonClaimNotCreated)
 	if event != nil && isQuotaError(event.Message) {
-		return quotaCause("its claim", event.Message, e.quotas, e.kubectl.In(e.pod.Namespace))
+		return e.quotaCause(ctx, e.pod.Namespace, "its claim", event.Message)
 	}
 	c := causef(ClaimMissing, "Its claim has not been made from the template %s.", template)
 	if event != nil {
@@ -88,7 +92,7 @@ func (s *survey) noMatchingDevice(supply *cluster.Supply, nodes []*candidate) Ca
 	}
 	if len(models)+len(profiles) == 0 {
 		c.detailf("No node that the pod can use offers GPUs through DRA.")
-		c.fix("Ask for "+string(schema.ResourceGPU)+" instead, or give a node to the DRA driver", s.kubectl.Command("label", "node", "NODE", schema.LabelMode+"=dra", "--overwrite"))
+		c.fix("Ask for "+string(schema.ResourceGPU)+" instead, or give a node to the DRA driver", s.Kubectl.Command("label", "node", "NODE", schema.LabelMode+"=dra", "--overwrite"))
 		return c
 	}
 	if len(models) > 0 {
@@ -97,7 +101,7 @@ func (s *survey) noMatchingDevice(supply *cluster.Supply, nodes []*candidate) Ca
 	if len(profiles) > 0 {
 		c.detailf("MIG profiles on offer: %s.", screen.Some(sets.List(profiles), 2*mostNamed))
 	}
-	c.fix("Create the claim again to match what the devices have", s.kubectl.Command("get", "resourceslices", "-o", "yaml"))
+	c.fix("Create the claim again to match what the devices have", s.Kubectl.Command("get", "resourceslices", "-o", "yaml"))
 	return c
 }
 

@@ -3,13 +3,17 @@ package why
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"maps"
 	"math"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
+	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
+	schedulinghelpers "k8s.io/component-helpers/scheduling/corev1"
+	"k8s.io/utils/ptr"
 
 	"github.com/gpupack/gpupack/internal/cli/screen"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
@@ -17,12 +21,20 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
-// gangSize is 0 for a pod that is in no gang.
-func (e *evidence) gangSize() int {
-	if e.group == nil || e.group.Spec.SchedulingPolicy.Gang == nil {
+// minCount is 0 unless there is a group, and it is a gang.
+func minCount(group *schedulingv1beta1.PodGroup) int {
+	if group == nil || group.Spec.SchedulingPolicy.Gang == nil {
 		return 0
 	}
-	return int(e.group.Spec.SchedulingPolicy.Gang.MinCount)
+	return int(group.Spec.SchedulingPolicy.Gang.MinCount)
+}
+
+// groupKey is equal for the pods of one PodGroup, or else of one Job.
+func (e *evidence) groupKey() string {
+	if e.job != nil && cluster.GroupName(e.pod) == "" {
+		return string(e.job.UID)
+	}
+	return e.pod.Namespace + "/" + cluster.GroupName(e.pod)
 }
 
 // members returns the pods of the pod's group, or else of its Job, itself first.
@@ -39,7 +51,15 @@ func (e *evidence) members() []*corev1.Pod {
 	return members
 }
 
-func (e *evidence) missingMembers() []Cause {
+// memberCauses finds what keeps the scheduler from trying the pod's group at all.
+func (e *evidence) memberCauses() []Cause {
+	if e.overview == nil || cluster.GroupName(e.pod) == "" {
+		return e.checkMembers()
+	}
+	return cached(e.overview.memberCauses, fmt.Sprint(e.groupKey(), e.pod.Spec.SchedulingGates), e.checkMembers)
+}
+
+func (e *evidence) checkMembers() []Cause {
 	name := cluster.GroupName(e.pod)
 	if name == "" || e.gaps.Has(podGroups) {
 		return nil
@@ -49,17 +69,20 @@ func (e *evidence) missingMembers() []Cause {
 		c.fix("Create the PodGroup", "")
 		return []Cause{c}
 	}
-	if e.gaps.Has(snapshot.Pods) {
+	if e.cluster.Gaps.Has(snapshot.Pods) {
 		return nil
 	}
 	var gated []string
 	members := e.members()
 	for _, pod := range members {
+		if schedulinghelpers.PodPriority(pod) != ptr.Deref(e.group.Spec.Priority, 0) {
+			return []Cause{priorityMismatch(e.group, pod)}
+		}
 		if len(pod.Spec.SchedulingGates) > 0 {
 			gated = append(gated, pod.Name)
 		}
 	}
-	switch size := e.gangSize(); {
+	switch size := minCount(e.group); {
 	case len(members) < size:
 		c := causef(GangShortOfMembers, "Its gang %s is short of members: %d of %d exist.", name, len(members), size)
 		c.fix("Create the other pods, or lower the PodGroup's minCount", "")
@@ -73,6 +96,16 @@ func (e *evidence) missingMembers() []Cause {
 		return []Cause{c}
 	}
 	return nil
+}
+
+func priorityMismatch(group *schedulingv1beta1.PodGroup, pod *corev1.Pod) Cause {
+	c := causef(GangMismatch, "The priority of its gang's pods, %d, differs from that of their PodGroup %s, %d.",
+		schedulinghelpers.PodPriority(pod), group.Name, ptr.Deref(group.Spec.Priority, 0))
+	c.detailf("The scheduler refuses such a gang, and preempts nothing for it.")
+	c.detailf("Pod %s has the priorityClassName %q, and the PodGroup has %q.",
+		pod.Name, pod.Spec.PriorityClassName, group.Spec.PriorityClassName)
+	c.fix("Create the PodGroup or the pods again, with the same priorityClassName; it cannot be changed", "")
+	return c
 }
 
 // within returns the node label that gpupack.io/within names, if that applies.
@@ -94,15 +127,22 @@ func (e *evidence) within() string {
 // jobCauses explains a pod that would fit alone, but not with the rest of its job.
 func (s *survey) jobCauses(ctx context.Context) []Cause {
 	key := s.within()
-	if s.gangSize() == 0 && key == "" {
+	if minCount(s.group) == 0 && key == "" {
 		return nil
 	}
+	if s.overview == nil {
+		return s.checkJobRoom(ctx, key)
+	}
+	return cached(s.overview.jobCauses, s.groupKey()+s.shape(), func() []Cause { return s.checkJobRoom(ctx, key) })
+}
+
+func (s *survey) checkJobRoom(ctx context.Context, key string) []Cause {
 	job := s.describeJob(ctx, func(*corev1.Pod) bool { return true })
 	var hosts []*cluster.Host
 	for _, n := range s.nodes {
 		hosts = append(hosts, &cluster.Host{Object: n.Object, Node: n.View})
 	}
-	if room := job.Room(ctx, hosts); s.gangSize() > 0 && room < job.Size() {
+	if room := job.Room(ctx, hosts); minCount(s.group) > 0 && room < job.Size() {
 		c := causef(GangShortOfRoom, "Its gang %s is short of room: %d of the %d pods that must start together would fit.", s.group.Name, room, job.Size())
 		c.detailf("This pod alone would fit. The gang holds no GPU until all can start.")
 		c.fix("Free room for "+screen.Count(job.Size()-room, "more pod")+", or make the gang smaller", "")
@@ -118,7 +158,7 @@ func (s *survey) jobCauses(ctx context.Context) []Cause {
 // describeJob has the members that keep accepts.
 func (s *survey) describeJob(ctx context.Context, keep func(*corev1.Pod) bool) *cluster.Job {
 	job, members := &cluster.Job{}, s.members()
-	size := s.gangSize()
+	size := minCount(s.group)
 	if size == 0 && s.job != nil {
 		size = cluster.JobSize(s.job)
 	}

@@ -12,10 +12,10 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
-// causes narrows the nodes down step by step, and blames the step that leaves
+// findCauses narrows the nodes down step by step, and blames the step that leaves
 // none. Labels come first, so that a mismatch is never taken for a shortage. It
 // returns nothing if some node has room.
-func (s *survey) causes(ctx context.Context) []Cause {
+func (s *survey) findCauses(ctx context.Context) []Cause {
 	if len(s.nodes) == 0 {
 		return []Cause{causef(NoMatchingNode, "The cluster has no nodes.")}
 	}
@@ -23,7 +23,7 @@ func (s *survey) causes(ctx context.Context) []Cause {
 	if len(selected) == 0 {
 		return []Cause{s.noMatchingNode("No node matches its selectors and affinity.", s.nodes)}
 	}
-	if !s.counted {
+	if !s.devicesKnown {
 		if !slices.ContainsFunc(selected, func(n *candidate) bool { return n.barrier == nil }) {
 			return []Cause{s.tainted(selected, false)}
 		}
@@ -44,6 +44,9 @@ func (s *survey) causes(ctx context.Context) []Cause {
 		return append([]Cause{s.notOffered(selected)}, s.outOfService(sick)...)
 	}
 
+	if !s.counted {
+		return s.shortagesOfIdleNodes(open, sick, suitable)
+	}
 	causes := s.shortages(ctx, open, sick)
 	barred := where(suitable, func(n *candidate) bool { return n.barrier != nil })
 	if roomy := where(barred, (*candidate).hasRoom); len(roomy) > 0 {
@@ -86,25 +89,11 @@ func (s *survey) notOffered(nodes []*candidate) Cause {
 		if len(offered) > 0 {
 			c.fix("Ask for what is on offer: "+screen.Some(sets.List(offered), 2*mostNamed), "")
 		} else if len(dra) == 0 {
-			c.fix("See whether a device plugin serves any node", s.kubectl.Command("get", "gpunodes", "-o", "wide"))
+			c.fix("See whether a device plugin serves any node", s.Kubectl.Command("get", "gpunodes", "-o", "wide"))
 		}
 		return c
 	}
 	c := causef(ResourceNotOffered, "No one node has all the kinds of device that it asks for.")
 	c.fix("Split the pod", "")
-	return c
-}
-
-func (s *survey) nothingInTheWay() Cause {
-	if !s.counted {
-		return causef(Unknown, "Without knowing what other pods hold, only the scheduler can say why.")
-	}
-	roomy := where(s.nodes, func(n *candidate) bool { return n.isOpen() && n.hasRoom() })
-	c := causef(HasRoom, "There is room for it on %s.", namesOf(roomy))
-	if s.verdict() == nil {
-		c.detailf("Its scheduler has not got to it yet.")
-	} else {
-		c.detailf("Either the scheduler has yet to try again, or the cause is one that only it checks, such as a volume, a host port or topology spread. Its own words are below.")
-	}
 	return c
 }

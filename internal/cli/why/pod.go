@@ -3,6 +3,7 @@ package why
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"maps"
 	"slices"
 	"strings"
@@ -44,39 +45,65 @@ func (e *evidence) explain(ctx context.Context) *Report {
 	return r
 }
 
-// explainWaiting lists what keeps a pod from the queue, and then what would
-// keep it off the nodes in any case.
+// explainWaiting lists what keeps a pod from the scheduler's queue, and then
+// what would keep it off the nodes in any case.
 func (e *evidence) explainWaiting(ctx context.Context, r *Report) {
-	held := slices.Concat(e.gates(), e.missingClaims(), e.missingMembers())
+	held := slices.Concat(e.gates(), e.missingClaims(ctx), e.memberCauses())
 	r.Causes = slices.Concat(held, e.schedulerDown(len(held) > 0))
-	if node := e.pod.Status.NominatedNodeName; node != "" && e.verdict() != nil {
+	if node := e.pod.Status.NominatedNodeName; node != "" && e.isRefused() {
 		c := causef(Preempting, "It waits for room on %s, where the scheduler has nominated it.", node)
 		c.detailf("Pods of lower priority are being preempted there.")
 		r.Causes = append(r.Causes, c)
 	}
-	if slices.ContainsFunc(held, func(c Cause) bool { return c.Reason == ClaimMissing || c.Reason == Quota }) {
-		return // What it asks for is not known.
-	}
-	if e.gaps.Has(snapshot.Nodes) {
-		r.Causes = otherwise(r.Causes, causef(Unknown, "Without the nodes, only the scheduler can say why."))
+	// Without its claim, what the pod asks for is not known. And a gang may preempt once its priorities agree.
+	if slices.ContainsFunc(held, func(c Cause) bool {
+		return c.Reason == ClaimMissing || c.Reason == Quota || c.Reason == GangMismatch
+	}) {
 		return
 	}
-	s := newSurvey(ctx, e)
-	causes := s.causes(ctx)
-	if s.counted {
-		r.Nodes = s.groups()
+	objections := e.objections(schedulerOnly)
+	if e.gaps.Has(snapshot.Nodes) {
+		r.Causes = append(r.Causes, objections...)
+		if len(r.Causes) == 0 {
+			r.Causes = []Cause{e.unknown()}
+		}
+		return
 	}
+	s := e.survey(ctx)
+	causes := s.causes
 	if len(causes) == 0 && s.counted {
 		causes = s.jobCauses(ctx)
 	}
-	r.Causes = otherwise(append(r.Causes, causes...), s.nothingInTheWay())
+	// An objection to the pod itself, such as a missing volume, holds on every node.
+	toPod := where(objections, func(c Cause) bool { return c.refusedNodes == 0 })
+	toNodes := where(objections, func(c Cause) bool { return c.refusedNodes > 0 })
+	r.Causes = slices.Concat(r.Causes, toPod, causes, toNodes)
+	if len(r.Causes) == 0 {
+		r.Causes = s.schedulersCauses()
+	}
+	if s.counted && e.overview == nil {
+		r.Nodes = s.groups()
+	}
 }
 
-func otherwise(causes []Cause, fallback Cause) []Cause {
-	if len(causes) == 0 {
-		return []Cause{fallback}
+// shape is equal for pods that ask the same of a node.
+func (e *evidence) shape() string {
+	spec := &e.pod.Spec
+	parts := []any{
+		spec.NodeSelector, spec.Affinity, spec.Tolerations, spec.Resources, spec.Overhead,
+		e.pod.Annotations[schema.AnnotationLinks], e.within(),
 	}
-	return causes
+	for _, container := range slices.Concat(spec.InitContainers, spec.Containers) {
+		parts = append(parts, container.Resources, container.RestartPolicy)
+	}
+	for _, claim := range e.cluster.ClaimsOf(e.pod) {
+		parts = append(parts, claim.Spec, claim.Status.Allocation)
+	}
+	if a := spec.Affinity; a != nil && (a.PodAffinity != nil || a.PodAntiAffinity != nil) {
+		parts = append(parts, e.pod.Namespace, e.selectsItself())
+	}
+	encoded, _ := json.Marshal(parts) // API objects always encode.
+	return string(encoded)
 }
 
 func (e *evidence) gates() []Cause {
@@ -99,7 +126,7 @@ func (e *evidence) gates() []Cause {
 
 // command returns a kubectl command line for the pod's namespace.
 func (e *evidence) command(args ...string) string {
-	return e.kubectl.In(e.pod.Namespace).Command(args...)
+	return e.Kubectl.In(e.pod.Namespace).Command(args...)
 }
 
 func (e *evidence) needs() []string {
@@ -123,7 +150,7 @@ func (e *evidence) needs() []string {
 	return append(needs, others...)
 }
 
-func (e *evidence) since(t time.Time) string { return duration.HumanDuration(max(e.now.Sub(t), 0)) }
+func (e *evidence) since(t time.Time) string { return duration.HumanDuration(max(e.Now.Sub(t), 0)) }
 
 func hasEnded(pod *corev1.Pod) bool {
 	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed

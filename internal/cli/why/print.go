@@ -40,6 +40,63 @@ func (r *Report) Print(page *screen.Page) {
 	r.Unread.Print(page)
 }
 
+// Print lays the overview out.
+func (o *Overview) Print(page *screen.Page) {
+	scope := "in all namespaces"
+	if o.Namespace != "" {
+		scope = "in namespace " + o.Namespace
+	}
+	var all []Object
+	for _, group := range o.Groups {
+		all = append(all, group.Objects...)
+	}
+	if len(all) == 0 {
+		page.Textf(0, screen.Bold, "No GPU pod is waiting %s.", scope)
+	} else {
+		page.Textf(0, screen.Bold, "Waiting %s: %s.", scope, countObjects(all))
+	}
+	for _, group := range o.Groups {
+		page.Gap()
+		page.Textf(0, screen.Yellow, "%s: %s", countObjects(group.Objects), group.Message)
+		names := make([]string, len(group.Objects))
+		for i, object := range group.Objects {
+			names[i] = object.argument()
+			if o.Namespace == "" {
+				names[i] = object.Namespace + "/" + names[i]
+			}
+		}
+		most := mostNamed
+		if page.Wide {
+			most = len(names)
+		}
+		page.Item(2, screen.Some(names, most))
+		first := group.Objects[0]
+		page.Line(2, screen.Span{Text: o.kubectl.In(first.Namespace).Command("gpu", "why", first.argument()), Style: screen.Cyan})
+	}
+	o.Unread.Print(page)
+}
+
+// argument is how `kubectl gpu why` is asked about the object.
+func (o Object) argument() string {
+	if o.Kind == Pod {
+		return o.Name
+	}
+	return strings.ToLower(string(o.Kind)) + "/" + o.Name
+}
+
+// countObjects returns words such as "3 pods and 1 workload".
+func countObjects(objects []Object) string {
+	var counts []string
+	pods := len(where(objects, func(o Object) bool { return o.Kind == Pod }))
+	if pods > 0 {
+		counts = append(counts, screen.Count(pods, "pod"))
+	}
+	if pods < len(objects) {
+		counts = append(counts, screen.Count(len(objects)-pods, "workload"))
+	}
+	return strings.Join(counts, " and ")
+}
+
 func (c *Cause) print(page *screen.Page) {
 	page.Gap()
 	page.Textf(0, screen.Yellow, "%s", c.Message)

@@ -1,28 +1,35 @@
 package why
 
 import (
+	"context"
 	"maps"
 	"slices"
 	"strings"
 
-	corev1 "k8s.io/api/core/v1"
-
-	"github.com/gpupack/gpupack/internal/cli/repair"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-// isQuotaError knows the words of the ResourceQuota admission plugin.
+// isQuotaError recognizes the errors of the ResourceQuota admission plugin.
 func isQuotaError(message string) bool {
-	return strings.Contains(message, "exceeded quota: ") || strings.Contains(message, "failed quota: ")
+	return isQuotaExceeded(message) || strings.Contains(message, "failed quota: ")
 }
 
-func quotaCause(what, refusal string, all []corev1.ResourceQuota, kubectl repair.Kubectl) Cause {
+func isQuotaExceeded(message string) bool { return strings.Contains(message, "exceeded quota: ") }
+
+// quotaCause explains the refusal by a quota of some object, such as "its pods".
+func (q *query) quotaCause(ctx context.Context, namespace, object, refusal string) Cause {
 	_, rest, _ := strings.Cut(refusal, " quota: ")
 	name, _, _ := strings.Cut(strings.ReplaceAll(rest, ":", ","), ",")
-	c := causef(Quota, "The ResourceQuota %s stops %s being created.", name, what)
+	c := causef(Quota, "The ResourceQuota %s stops %s being created.", name, object)
+	if q.overview != nil {
+		return c
+	}
 	c.detailf("The API server says: %s", refusal)
-	for i := range all {
-		for _, resource := range slices.Sorted(maps.Keys(all[i].Status.Hard)) {
-			if used, hard := all[i].Status.Used[resource], all[i].Status.Hard[resource]; all[i].Name == name && strings.Contains(rest, string(resource)) {
+	quota, err := q.Client.Kube.CoreV1().ResourceQuotas(namespace).Get(ctx, name, metav1.GetOptions{})
+	if !isMissing(err, name) && q.succeeded(quotas, err) {
+		for _, resource := range slices.Sorted(maps.Keys(quota.Status.Hard)) {
+			used, hard := quota.Status.Used[resource], quota.Status.Hard[resource]
+			if strings.Contains(rest, string(resource)) {
 				c.detailf("Now %s of %s %s are used.", &used, &hard, resource)
 			}
 		}
@@ -30,7 +37,8 @@ func quotaCause(what, refusal string, all []corev1.ResourceQuota, kubectl repair
 	if strings.Contains(refusal, "must specify") {
 		c.fix("Give each container the requests and limits that the quota counts", "")
 	} else {
-		c.fix("Ask for less, end other work in the namespace, or have the quota raised", kubectl.Command("edit", "resourcequota", name))
+		c.fix("Ask for less, end other work in the namespace, or have the quota raised",
+			q.Kubectl.In(namespace).Command("edit", "resourcequota", name))
 	}
 	return c
 }

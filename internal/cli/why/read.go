@@ -1,12 +1,10 @@
 package why
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	batchv1 "k8s.io/api/batch/v1"
@@ -16,77 +14,64 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/gpupack/gpupack/internal/cli/repair"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
 	"github.com/gpupack/gpupack/internal/cluster"
 )
 
-// Kind is what can be asked about.
-type Kind string
-
-// The kinds.
+// The resources that are read beside the snapshot.
 const (
-	Pod        Kind = "Pod"
-	Job        Kind = "Job"
-	Deployment Kind = "Deployment"
+	events       snapshot.Resource = "events"
+	leases       snapshot.Resource = "leases"
+	podGroups    snapshot.Resource = "podgroups"
+	jobs         snapshot.Resource = "jobs"
+	deployments  snapshot.Resource = "deployments"
+	replicaSets  snapshot.Resource = "replicasets"
+	statefulSets snapshot.Resource = "statefulsets"
+	quotas       snapshot.Resource = "resourcequotas"
 )
 
-// What is read beside the snapshot.
-const (
-	events      snapshot.Resource = "events"
-	leases      snapshot.Resource = "leases"
-	podGroups   snapshot.Resource = "podgroups"
-	jobs        snapshot.Resource = "jobs"
-	replicaSets snapshot.Resource = "replicasets"
-	quotas      snapshot.Resource = "resourcequotas"
-)
-
-// ParseKind accepts a kind's names as kubectl does.
-func ParseKind(name string) (Kind, error) {
-	switch resource, _, _ := strings.Cut(strings.ToLower(name), "."); resource {
-	case "po", "pod", "pods":
-		return Pod, nil
-	case "job", "jobs":
-		return Job, nil
-	case "deploy", "deployment", "deployments":
-		return Deployment, nil
-	}
-	return "", fmt.Errorf("unknown kind %q: want pod, job or deployment; a namespace goes after -n", name)
-}
-
-// Explainer answers one question.
+// Explainer answers questions about one cluster.
 type Explainer struct {
 	Client  *snapshot.Client
 	Kubectl repair.Kubectl
 	Now     time.Time
+}
 
-	// clusters has the snapshots so far, by the node that each is confined to.
-	clusters map[string]*snapshot.Cluster
-	gaps     snapshot.Gaps
+// query is one question, with the objects that have been read to answer it.
+type query struct {
+	*Explainer
+	// gaps has what could not be read in all namespaces. The cluster's own Gaps
+	// has what could not be read even in the namespace of the question.
+	gaps    snapshot.Gaps
+	objects *snapshot.Objects
+	cluster *snapshot.Cluster
+	leases  []coordinationv1.Lease
+	// overview is set if the question is about all waiting pods.
+	overview *overviewCache
+	// alternatives has the cluster as it would be with a chart value on, by the value's name.
+	alternatives map[string]*snapshot.Cluster
 }
 
 // evidence is all that is known about one pod.
 type evidence struct {
-	pod     *corev1.Pod
-	cluster *snapshot.Cluster
-	// events has those about this very pod, the latest first.
+	*query
+	pod *corev1.Pod
+	// events has the pod's Events, the latest first.
 	events []corev1.Event
-	leases []coordinationv1.Lease
-	quotas []corev1.ResourceQuota
 	// group and job are nil unless the pod has them and they could be read.
-	group   *schedulingv1beta1.PodGroup
-	job     *batchv1.Job
-	gaps    *snapshot.Gaps
-	kubectl repair.Kubectl
-	now     time.Time
+	group *schedulingv1beta1.PodGroup
+	job   *batchv1.Job
 }
 
 // Explain reads an object and all that bears on it.
 func (e *Explainer) Explain(ctx context.Context, kind Kind, namespace, name string) (*Report, error) {
-	e.clusters, e.gaps = map[string]*snapshot.Cluster{}, nil
+	q := &query{Explainer: e}
 	explain := map[Kind]func(ctx context.Context, namespace, name string) (*Report, error){
-		Pod: e.explainNamedPod, Job: e.explainJob, Deployment: e.explainDeployment,
+		Pod: q.explainNamedPod, Job: q.explainJob, Deployment: q.explainDeployment,
+		StatefulSet: q.explainStatefulSet, PodGroup: q.explainPodGroup,
 	}[kind]
 	report, err := explain(ctx, namespace, name)
 	if apierrors.IsNotFound(err) {
@@ -94,80 +79,118 @@ func (e *Explainer) Explain(ctx context.Context, kind Kind, namespace, name stri
 	} else if err != nil {
 		return nil, err
 	}
-	report.Unread = e.gaps
+	report.Unread = q.gaps
 	return report, nil
 }
 
-func (e *Explainer) explainNamedPod(ctx context.Context, namespace, name string) (*Report, error) {
-	pod, err := e.Client.Kube.CoreV1().Pods(namespace).Get(ctx, name, metav1.GetOptions{})
+func (q *query) explainNamedPod(ctx context.Context, namespace, name string) (*Report, error) {
+	pod, err := q.Client.Kube.CoreV1().Pods(namespace).Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
 		return nil, err
 	}
-	return e.explainPod(ctx, pod)
-}
-
-func (e *Explainer) explainPod(ctx context.Context, pod *corev1.Pod) (*Report, error) {
-	ev := &evidence{pod: pod, gaps: &e.gaps, kubectl: e.Kubectl, now: e.Now}
-	var (
-		reading sync.WaitGroup
-		err     error
-	)
-	reading.Go(func() { ev.cluster, err = e.snapshot(ctx, pod.Spec.NodeName) })
-	ev.events = e.eventsAbout(ctx, pod)
+	if err := q.readCluster(ctx, namespace, pod.Spec.NodeName); err != nil {
+		return nil, err
+	}
+	report := q.evidenceOf(ctx, pod).explain(ctx)
 	if pod.Spec.NodeName == "" {
-		e.readWaiting(ctx, ev)
+		report.Causes = append(report.Causes, q.rolloutOf(ctx, pod)...)
 	}
-	reading.Wait()
-	if err != nil {
-		return nil, err
-	}
-	for _, gap := range ev.cluster.Gaps {
-		if !e.gaps.Has(gap.Resource) {
-			e.gaps = append(e.gaps, gap)
-		}
-	}
-	return ev.explain(ctx), nil
+	return report, nil
 }
 
-// snapshot reads only the node of a pod that has one.
-func (e *Explainer) snapshot(ctx context.Context, node string) (*snapshot.Cluster, error) {
-	if c := cmp.Or(e.clusters[""], e.clusters[node]); c != nil {
-		return c, nil
-	}
-	objects, err := e.Client.Read(ctx, node)
+// readCluster reads one node, or all if node is empty. A user who cannot list
+// the pods or claims of all namespaces gets a cluster that has only their own.
+func (q *query) readCluster(ctx context.Context, namespace, node string) error {
+	objects, err := q.Client.Read(ctx, node)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	e.clusters[node] = snapshot.New(objects)
-	return e.clusters[node], nil
+	q.addGaps(objects.Gaps)
+	if namespace != metav1.NamespaceAll {
+		q.readOwn(ctx, objects, namespace)
+	}
+	q.objects, q.cluster = objects, snapshot.New(objects)
+	q.addGaps(q.cluster.Gaps)
+	if node == "" {
+		list, err := q.Client.Kube.CoordinationV1().Leases(metav1.NamespaceAll).List(ctx, metav1.ListOptions{
+			FieldSelector: fields.OneTermNotEqualSelector("metadata.namespace", corev1.NamespaceNodeLease).String(),
+		})
+		if q.succeeded(leases, err) {
+			q.leases = list.Items
+		}
+	}
+	return nil
 }
 
-// readWaiting adds what matters only while a pod has no node.
-func (e *Explainer) readWaiting(ctx context.Context, ev *evidence) {
-	kube, pod := e.Client.Kube, ev.pod
-	list, err := kube.CoordinationV1().Leases(metav1.NamespaceAll).List(ctx, metav1.ListOptions{
-		FieldSelector: fields.OneTermNotEqualSelector("metadata.namespace", corev1.NamespaceNodeLease).String(),
-	})
-	if e.gaps.Note(leases, err); err == nil {
-		ev.leases = list.Items
+// readOwn fills the gaps in pods and claims from one namespace.
+func (q *query) readOwn(ctx context.Context, objects *snapshot.Objects, namespace string) {
+	filled := func(resource snapshot.Resource) {
+		objects.Gaps = slices.DeleteFunc(objects.Gaps, func(gap snapshot.Gap) bool { return gap.Resource == resource })
 	}
-	if name := cluster.GroupName(pod); name != "" {
-		if group, err := kube.SchedulingV1beta1().PodGroups(pod.Namespace).Get(ctx, name, metav1.GetOptions{}); err == nil {
-			ev.group = group
-		} else if !isMissing(err, name) {
-			e.gaps.Note(podGroups, err)
+	if objects.Gaps.Has(snapshot.Pods) {
+		if list, err := q.Client.Kube.CoreV1().Pods(namespace).List(ctx, metav1.ListOptions{}); err == nil {
+			objects.Pods = slices.DeleteFunc(pointers(list.Items), hasEnded)
+			filled(snapshot.Pods)
 		}
 	}
-	if owner := cluster.OwningJob(pod); owner != nil {
-		if job, err := kube.BatchV1().Jobs(pod.Namespace).Get(ctx, owner.Name, metav1.GetOptions{}); err == nil && job.UID == owner.UID {
-			ev.job = job
-		} else if !apierrors.IsNotFound(err) {
-			e.gaps.Note(jobs, err)
+	if objects.Gaps.Has(snapshot.Claims) {
+		if list, err := q.Client.Kube.ResourceV1().ResourceClaims(namespace).List(ctx, metav1.ListOptions{}); err == nil {
+			objects.Claims = pointers(list.Items)
+			filled(snapshot.Claims)
 		}
 	}
-	if event := latest(ev.events, reasonClaimNotCreated); event != nil && isQuotaError(event.Message) {
-		ev.quotas = e.quotas(ctx, pod.Namespace)
+}
+
+func (q *query) addGaps(gaps snapshot.Gaps) {
+	for _, gap := range gaps {
+		if !q.gaps.Has(gap.Resource) {
+			q.gaps = append(q.gaps, gap)
+		}
 	}
+}
+
+// succeeded reports whether a request succeeded, and records a gap if it did not.
+func (q *query) succeeded(resource snapshot.Resource, err error) bool {
+	q.gaps.Note(resource, err)
+	return err == nil
+}
+
+func (q *query) evidenceOf(ctx context.Context, pod *corev1.Pod) *evidence {
+	e := &evidence{query: q, pod: pod, events: q.eventsAbout(ctx, pod)}
+	if pod.Spec.NodeName == "" {
+		e.group, e.job = q.groupOf(ctx, pod), q.jobOf(ctx, pod)
+	}
+	return e
+}
+
+func (q *query) groupOf(ctx context.Context, pod *corev1.Pod) *schedulingv1beta1.PodGroup {
+	name := cluster.GroupName(pod)
+	switch {
+	case name == "":
+		return nil
+	case q.overview != nil:
+		return q.overview.groups[types.NamespacedName{Namespace: pod.Namespace, Name: name}]
+	}
+	group, err := q.Client.Kube.SchedulingV1beta1().PodGroups(pod.Namespace).Get(ctx, name, metav1.GetOptions{})
+	if isMissing(err, name) || !q.succeeded(podGroups, err) {
+		return nil
+	}
+	return group
+}
+
+func (q *query) jobOf(ctx context.Context, pod *corev1.Pod) *batchv1.Job {
+	owner := cluster.OwningJob(pod)
+	switch {
+	case owner == nil:
+		return nil
+	case q.overview != nil:
+		return q.overview.jobs[owner.UID]
+	}
+	job, err := q.Client.Kube.BatchV1().Jobs(pod.Namespace).Get(ctx, owner.Name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) || !q.succeeded(jobs, err) || job.UID != owner.UID {
+		return nil
+	}
+	return job
 }
 
 // isMissing tells an object that does not exist from an API that is not served,
@@ -176,24 +199,25 @@ func isMissing(err error, name string) bool {
 	return apierrors.IsNotFound(err) && !apierrors.IsUnexpectedServerError(err) && strings.Contains(err.Error(), name)
 }
 
-// eventsAbout goes by the UID, since an earlier object may have had the name.
-func (e *Explainer) eventsAbout(ctx context.Context, object metav1.Object) []corev1.Event {
-	list, err := e.Client.Kube.CoreV1().Events(object.GetNamespace()).List(ctx, metav1.ListOptions{
-		FieldSelector: fields.OneTermEqualSelector("involvedObject.uid", string(object.GetUID())).String(),
-	})
-	if e.gaps.Note(events, err); err != nil {
-		return nil
+// eventsAbout selects by UID, since an earlier object may have had the same name.
+func (q *query) eventsAbout(ctx context.Context, object metav1.Object) []corev1.Event {
+	if q.overview != nil {
+		return q.overview.warnings[object.GetUID()]
 	}
-	slices.Reverse(list.Items) // Their names end in the time at which they began.
-	slices.SortStableFunc(list.Items, func(a, b corev1.Event) int { return lastSeen(&b).Compare(lastSeen(&a)) })
-	return list.Items
+	return q.listEvents(ctx, object.GetNamespace(), "involvedObject.uid", string(object.GetUID()))
 }
 
-func (e *Explainer) quotas(ctx context.Context, namespace string) []corev1.ResourceQuota {
-	list, err := e.Client.Kube.CoreV1().ResourceQuotas(namespace).List(ctx, metav1.ListOptions{})
-	if e.gaps.Note(quotas, err); err != nil {
+// listEvents returns the Events that have a field's value, the latest first.
+func (q *query) listEvents(ctx context.Context, namespace, field, value string) []corev1.Event {
+	list, err := q.Client.Kube.CoreV1().Events(namespace).List(ctx, metav1.ListOptions{
+		FieldSelector: fields.OneTermEqualSelector(field, value).String(),
+	})
+	if !q.succeeded(events, err) {
 		return nil
 	}
+	// An Event's name ends in the time at which it began, which breaks ties within a second.
+	slices.Reverse(list.Items)
+	slices.SortStableFunc(list.Items, func(a, b corev1.Event) int { return lastSeen(&b).Compare(lastSeen(&a)) })
 	return list.Items
 }
 
@@ -210,8 +234,29 @@ func lastSeen(event *corev1.Event) time.Time {
 
 // latest returns the latest Event that has one of the reasons, or nil.
 func latest(all []corev1.Event, reasons ...string) *corev1.Event {
-	if i := slices.IndexFunc(all, func(event corev1.Event) bool { return slices.Contains(reasons, event.Reason) }); i >= 0 {
-		return &all[i]
+	for i := range all {
+		if slices.Contains(reasons, all[i].Reason) {
+			return &all[i]
+		}
 	}
 	return nil
+}
+
+func pointers[T any](items []T) []*T {
+	all := make([]*T, len(items))
+	for i := range items {
+		all[i] = &items[i]
+	}
+	return all
+}
+
+// where returns a new slice of the items that keep accepts.
+func where[T any](items []T, keep func(T) bool) []T {
+	var kept []T
+	for _, item := range items {
+		if keep(item) {
+			kept = append(kept, item)
+		}
+	}
+	return kept
 }

@@ -35,7 +35,15 @@ const (
 	NoDomainWithRoom    Reason = "NoDomainWithRoom"
 	SchedulerNotRunning Reason = "SchedulerNotRunning"
 	Preempting          Reason = "Preempting"
-	// HasRoom means that nothing which `why` checks is in the way.
+	// GangMismatch means that a PodGroup and its pods differ in priority, or in another setting that must agree.
+	GangMismatch Reason = "GangMismatch"
+	// These three are taken from the scheduler's message.
+	TopologySpread Reason = "TopologySpread"
+	Volume         Reason = "Volume"
+	HostPort       Reason = "HostPort"
+	// SchedulerRefused means that the scheduler has refused the pod for another reason, or one that no longer holds.
+	SchedulerRefused Reason = "SchedulerRefused"
+	// HasRoom means that the pod fits, and that the scheduler has not refused it.
 	HasRoom Reason = "HasRoom"
 	// Unknown means that too little could be read to tell.
 	Unknown Reason = "Unknown"
@@ -54,9 +62,13 @@ const (
 	Quota        Reason = "Quota"
 	CreateFailed Reason = "CreateFailed"
 	Suspended    Reason = "Suspended"
+	// RolloutStuck means that a Deployment or a StatefulSet cannot replace its old pods.
+	RolloutStuck Reason = "RolloutStuck"
+	// AwaitingEarlierPod means that a StatefulSet creates no pod until an earlier one is Ready.
+	AwaitingEarlierPod Reason = "AwaitingEarlierPod"
 )
 
-// Report is the answer of `kubectl gpu why` about a pod, a Job or a Deployment.
+// Report is the answer of `kubectl gpu why` about a pod or a workload.
 type Report struct {
 	Kind      Kind      `json:"kind"`
 	Namespace string    `json:"namespace"`
@@ -76,7 +88,7 @@ type Report struct {
 	// GPUs lists what the pod holds, and Links how those GPUs are connected.
 	GPUs  []HeldGPU `json:"gpus,omitempty"`
 	Links []Link    `json:"links,omitempty"`
-	// Pods explains some of a Job's or Deployment's pods. Alike counts the others
+	// Pods explains the worst of a workload's pods. Alike counts the others
 	// that such a pod stands for.
 	Pods   []*Report     `json:"pods,omitempty"`
 	Alike  int           `json:"alike,omitempty"`
@@ -91,6 +103,36 @@ type Cause struct {
 	Fixes   []repair.Fix `json:"fixes,omitempty"`
 	// Room names pods whose leaving would let this one run.
 	Room *Room `json:"room,omitempty"`
+	// ChartValue is a setting of the Helm chart, as NAME=VALUE, with which the pod would fit.
+	ChartValue string `json:"chartValue,omitempty"`
+
+	// refusedNodes is the number of nodes for which the scheduler has given this cause.
+	refusedNodes int
+}
+
+// Overview is the answer of `kubectl gpu why` without an argument.
+type Overview struct {
+	// Namespace is empty for all namespaces.
+	Namespace string `json:"namespace,omitempty"`
+	// Groups has the largest first.
+	Groups []CauseGroup  `json:"groups"`
+	Unread snapshot.Gaps `json:"unread,omitempty"`
+
+	kubectl repair.Kubectl
+}
+
+// CauseGroup is the pods and workloads that have the same main cause.
+type CauseGroup struct {
+	Reason  Reason   `json:"reason"`
+	Message string   `json:"message"`
+	Objects []Object `json:"objects"`
+}
+
+// Object names a pod or a workload.
+type Object struct {
+	Kind      Kind   `json:"kind"`
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
 }
 
 // Room is a way to make room on one node.

@@ -49,6 +49,9 @@ type roomSearch struct {
 
 // offerRoom adds the fewest pods whose leaving would let the pod run.
 func (s *survey) offerRoom(ctx context.Context, c *Cause, nodes []*candidate) {
+	if s.overview != nil {
+		return
+	}
 	search := roomSearch{s, searchBudget}
 	if c.Room = search.run(ctx, nodes); c.Room == nil {
 		return

@@ -23,6 +23,8 @@ type rule struct {
 	// key is the one label that the rule is about, if there is one.
 	key    string
 	allows func(*corev1.Node) bool
+	// avoids is set for a rule of anti-affinity, and selects the pods to avoid.
+	avoids func(*corev1.Pod) bool
 }
 
 // rules splits the pod's demands as finely as it can, so that the one which
@@ -31,7 +33,7 @@ func (e *evidence) rules() []rule {
 	var rules []rule
 	spec := &e.pod.Spec
 	for _, key := range slices.Sorted(maps.Keys(spec.NodeSelector)) {
-		rules = append(rules, rule{fmt.Sprintf("with the label %s=%s", key, spec.NodeSelector[key]), key, func(node *corev1.Node) bool {
+		rules = append(rules, rule{text: fmt.Sprintf("with the label %s=%s", key, spec.NodeSelector[key]), key: key, allows: func(node *corev1.Node) bool {
 			value, set := node.Labels[key]
 			return set && value == spec.NodeSelector[key]
 		}})
@@ -47,7 +49,7 @@ func (e *evidence) rules() []rule {
 		}
 	}
 	if key := e.within(); key != "" {
-		rules = append(rules, rule{"with a label " + key + ", for gpupack.io/within", key, func(node *corev1.Node) bool { return labels.Set(node.Labels).Has(key) }})
+		rules = append(rules, rule{text: "with a label " + key + ", for gpupack.io/within", key: key, allows: func(node *corev1.Node) bool { return labels.Set(node.Labels).Has(key) }})
 	}
 	return append(rules, e.podAffinityRules()...)
 }
@@ -106,6 +108,9 @@ func (e *evidence) podAffinityRules() []rule {
 				value, set := node.Labels[term.TopologyKey]
 				return near == (set && (anywhere || domains.Has(value)))
 			}})
+			if !near {
+				rules[len(rules)-1].avoids = selects
+			}
 		}
 	}
 	if affinity.PodAffinity != nil {
@@ -115,6 +120,18 @@ func (e *evidence) podAffinityRules() []rule {
 		add(affinity.PodAntiAffinity.RequiredDuringSchedulingIgnoredDuringExecution, false, "whose %s has no pod with %s")
 	}
 	return rules
+}
+
+// selectsItself says, for each required pod affinity term, whether it selects the pod.
+func (e *evidence) selectsItself() []bool {
+	var selected []bool
+	if affinity := e.pod.Spec.Affinity.PodAffinity; affinity != nil {
+		for _, term := range affinity.RequiredDuringSchedulingIgnoredDuringExecution {
+			selects, ok := e.podSelector(term)
+			selected = append(selected, ok && selects(e.pod))
+		}
+	}
+	return selected
 }
 
 func (e *evidence) podSelector(term corev1.PodAffinityTerm) (selects func(*corev1.Pod) bool, ok bool) {

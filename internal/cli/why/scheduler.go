@@ -37,7 +37,7 @@ func (e *evidence) schedulerReadsAnnotations() bool {
 	namesOne := func(refusal string) bool {
 		return strings.Contains(refusal, schema.AnnotationLinks) || strings.Contains(refusal, schema.AnnotationWithin)
 	}
-	if c := e.verdict(); e.schedulerName() == schema.SchedulerName || c != nil && namesOne(c.Message) {
+	if c := unschedulableCondition(e.pod); e.schedulerName() == schema.SchedulerName || c != nil && namesOne(c.Message) {
 		return true
 	}
 	return slices.ContainsFunc(e.events, func(event corev1.Event) bool {
@@ -49,12 +49,12 @@ func (e *evidence) schedulerReadsAnnotations() bool {
 // scheduler says anything of a pod that is held back.
 func (e *evidence) schedulerDown(heldBack bool) []Cause {
 	name := e.schedulerName()
-	own := slices.DeleteFunc(slices.Clone(e.leases), func(lease coordinationv1.Lease) bool { return !isLeaseOf(name, lease.Name) })
+	own := where(e.leases, func(lease coordinationv1.Lease) bool { return isLeaseOf(name, lease.Name) })
 	if slices.ContainsFunc(own, e.isHeld) {
 		return nil
 	}
 	var c Cause
-	quote, waited := e.schedulerQuote(), e.now.Sub(e.pod.CreationTimestamp.Time)
+	quote, waited := e.schedulerQuote(), e.Now.Sub(e.pod.CreationTimestamp.Time)
 	switch {
 	case len(own) > 0:
 		lease := slices.MaxFunc(own, func(a, b coordinationv1.Lease) int { return renewed(&a).Compare(renewed(&b)) })
@@ -68,10 +68,14 @@ func (e *evidence) schedulerDown(heldBack bool) []Cause {
 	default:
 		c = causef(SchedulerNotRunning, "No scheduler named %s seems to be running.", name)
 		c.detailf("None has looked at the pod in %s.", e.since(e.pod.CreationTimestamp.Time))
+		if e.gaps.Has(leases) {
+			c.detailf("Its lease could not be read, so it may merely have a long queue.")
+		}
 	}
 	switch name {
 	case schema.SchedulerName:
-		c.fix("See whether it is installed, and why it is down", e.kubectl.Command("get", "pods", "-A", "-l", schedulerPods))
+		c.fix("See whether it is installed, as the chart value scheduler.enabled says, and why it is down",
+			e.Kubectl.Command("get", "pods", "-A", "-l", schedulerPods))
 		c.fix("If it has been removed, create the pod again, as a pod's scheduler cannot be changed", "")
 	case corev1.DefaultSchedulerName:
 		c.fix("Check kube-scheduler on the control plane", "")
@@ -94,7 +98,7 @@ func isLeaseOf(scheduler, lease string) bool {
 
 func (e *evidence) isHeld(lease coordinationv1.Lease) bool {
 	term := time.Duration(ptr.Deref(lease.Spec.LeaseDurationSeconds, 0)) * time.Second
-	return ptr.Deref(lease.Spec.HolderIdentity, "") != "" && e.now.Before(renewed(&lease).Add(term+clockSlack))
+	return ptr.Deref(lease.Spec.HolderIdentity, "") != "" && e.Now.Before(renewed(&lease).Add(term+clockSlack))
 }
 
 func renewed(lease *coordinationv1.Lease) time.Time {
@@ -112,17 +116,17 @@ func (e *evidence) schedulerQuote() *Quote {
 			return &Quote{From: from, Reason: event.Reason, Message: event.Message, Time: metav1.NewTime(lastSeen(event)), age: e.since(lastSeen(event))}
 		}
 	}
-	if c := e.verdict(); c != nil {
+	if c := unschedulableCondition(e.pod); c != nil {
 		return &Quote{From: e.schedulerName(), Reason: c.Reason, Message: c.Message, Time: c.LastTransitionTime, Condition: true}
 	}
 	return nil
 }
 
-// verdict returns the condition by which a scheduler has turned the pod down.
-func (e *evidence) verdict() *corev1.PodCondition {
-	for i := range e.pod.Status.Conditions {
-		// The API server itself marks a gated pod.
-		if c := &e.pod.Status.Conditions[i]; c.Type == corev1.PodScheduled && c.Status == corev1.ConditionFalse && c.Reason != corev1.PodReasonSchedulingGated {
+// unschedulableCondition returns the condition by which a scheduler has refused a pod, or nil.
+func unschedulableCondition(pod *corev1.Pod) *corev1.PodCondition {
+	for _, c := range pointers(pod.Status.Conditions) {
+		// SchedulingGated comes from the API server, and not from a scheduler.
+		if c.Type == corev1.PodScheduled && c.Status == corev1.ConditionFalse && c.Reason != corev1.PodReasonSchedulingGated {
 			return c
 		}
 	}

@@ -30,19 +30,39 @@ func (s *survey) shortages(ctx context.Context, open, sick []*candidate) []Cause
 	return causes
 }
 
+// shortagesOfIdleNodes is for a user who cannot see what other teams hold. It
+// names only what holds however many of their pods there are.
+func (s *survey) shortagesOfIdleNodes(open, sick, suitable []*candidate) []Cause {
+	switch {
+	case len(sick) > 0:
+		return s.outOfService(sick)
+	case len(open) == 0:
+		return []Cause{s.tainted(suitable, false)}
+	}
+	causes := s.crowded(where(open, (*candidate).isCrowded))
+	if len(causes) == 0 {
+		causes = []Cause{s.tooFew(open)}
+	}
+	causes[0].detailf("This counts only the pods of %s, so even less may be free.", s.pod.Namespace)
+	return causes
+}
+
 func (s *survey) outOfService(nodes []*candidate) []Cause {
 	if len(nodes) == 0 {
 		return nil
 	}
 	c := causef(SickGPUs, "It would fit on %s, but for GPUs that are sick or cordoned.", namesOf(nodes))
+	if !s.counted {
+		c.Message = fmt.Sprintf("It could use %s, but for GPUs that are sick or cordoned.", namesOf(nodes))
+	}
 	if !slices.ContainsFunc(nodes, func(n *candidate) bool { return n.Problem == "" }) {
 		c = causef(AgentNotServing, "The GPUs of %s, where it could go, are not being served.", namesOf(nodes))
 	}
 	for _, n := range nodes {
-		c.Details, c.Fixes = append(c.Details, repair.Faults(n.Node)...), append(c.Fixes, s.kubectl.Fixes(n.Node)...)
+		c.Details, c.Fixes = append(c.Details, repair.Faults(n.Node)...), append(c.Fixes, s.Kubectl.Fixes(n.Node)...)
 	}
 	if len(c.Fixes) == 0 {
-		c.fix("See the node's Events, and its agent's pod", s.kubectl.Command("describe", "node", nodes[0].Name))
+		c.fix("See the node's Events, and its agent's pod", s.Kubectl.Command("describe", "node", nodes[0].Name))
 	}
 	return []Cause{c}
 }

@@ -30,6 +30,16 @@ type survey struct {
 	nodes    []*candidate
 	// counted is set if all that holds or offers what the pod needs could be read.
 	counted bool
+	// devicesKnown is set if the nodes' devices could be read, though their holders perhaps not.
+	devicesKnown bool
+	// feasible has the nodes on which the pod fits beside the known pods. unsuitable
+	// counts those that its selectors and tolerations allow, but where it does not.
+	feasible   []*candidate
+	unsuitable int
+	// causes is empty if some node is feasible.
+	causes []Cause
+	// needsValue names, by node, a chart value with which the pod would fit there.
+	needsValue map[string]string
 }
 
 // candidate is what one node makes of the pod.
@@ -49,9 +59,47 @@ type candidate struct {
 	lacks []corev1.ResourceName
 }
 
+// survey tries the pod on every node. An overview does so once for all pods of a shape.
+func (e *evidence) survey(ctx context.Context) *survey {
+	run := func() *survey {
+		s := newSurvey(ctx, e)
+		s.causes = s.findCauses(ctx)
+		if len(s.causes) > 0 && s.devicesKnown {
+			s.causes = s.withChartValues(ctx, s.causes)
+		}
+		return s
+	}
+	if e.overview == nil {
+		return run()
+	}
+	s := *cached(e.overview.surveys, e.shape(), run)
+	s.evidence = e
+	return &s
+}
+
+// fitsInPlaceOf reports whether the pod would fit if one of the others left.
+func (e *evidence) fitsInPlaceOf(ctx context.Context, others []*corev1.Pod) bool {
+	if e.gaps.Has(snapshot.Nodes) {
+		return sameRequests(e.pod, others[0])
+	}
+	s := e.survey(ctx)
+	if s.isRefusedFor(Volume) && !strings.Contains(s.refusal(), string(corev1.ReadWriteOncePod)) {
+		return false
+	}
+	return slices.ContainsFunc(others, func(other *corev1.Pod) bool {
+		i := slices.IndexFunc(s.nodes, func(n *candidate) bool { return n.Name == other.Spec.NodeName })
+		if i < 0 || s.nodes[i].barrier != nil || !s.counted && !sameRequests(s.pod, other) {
+			return false
+		}
+		n := s.nodes[i]
+		return !slices.ContainsFunc(s.rules, func(r rule) bool { return !r.allows(n.Object) && (r.avoids == nil || !r.avoids(other)) }) &&
+			n.Without(where(n.Pods, func(pod *corev1.Pod) bool { return pod.UID == other.UID })...).Plan(ctx, s.demand, cluster.Strategy{}).Verdict == cluster.Fits
+	})
+}
+
 func newSurvey(ctx context.Context, e *evidence) *survey {
 	s := &survey{
-		evidence: e, demand: e.cluster.Demand(ctx, e.pod), rules: e.rules(),
+		evidence: e, demand: e.cluster.Demand(ctx, e.pod), rules: e.rules(), needsValue: map[string]string{},
 		requests: map[corev1.ResourceName]int64{corev1.ResourcePods: 1}, nodes: make([]*candidate, len(e.cluster.Nodes)),
 	}
 	for name, amount := range requestsOf(e.pod) {
@@ -62,9 +110,12 @@ func newSurvey(ctx context.Context, e *evidence) *survey {
 	usesDRA := len(e.pod.Spec.ResourceClaims) > 0 || slices.ContainsFunc(e.cluster.Nodes, func(n *snapshot.Node) bool {
 		return n.Mode == v1alpha1.ModeDRA || n.Object.Labels[schema.LabelMode] == string(v1alpha1.ModeDRA)
 	})
-	s.counted = !e.gaps.Has(snapshot.Pods) && (!usesDRA || !e.gaps.Has(snapshot.Slices, snapshot.Claims, snapshot.Classes))
+	s.devicesKnown = !usesDRA || !e.cluster.Gaps.Has(snapshot.Slices, snapshot.Claims, snapshot.Classes)
+	s.counted = s.devicesKnown && !e.gaps.Has(snapshot.Pods) && (!usesDRA || !e.gaps.Has(snapshot.Claims))
 	// Evaluating selectors on every device is most of the work.
 	workqueue.ParallelizeUntil(context.WithoutCancel(ctx), runtime.GOMAXPROCS(0), len(s.nodes), func(i int) { s.nodes[i] = s.try(ctx, e.cluster.Nodes[i]) })
+	s.feasible = where(s.nodes, func(n *candidate) bool { return n.isOpen() && n.hasRoom() })
+	s.unsuitable = len(where(s.nodes, func(n *candidate) bool { return n.selected && n.barrier == nil })) - len(s.feasible)
 	return s
 }
 
@@ -117,14 +168,18 @@ func (c *candidate) isTooSick() bool {
 	})
 }
 
-func (c *candidate) obstacle() string {
+func (s *survey) obstacle(c *candidate) string {
 	switch {
+	case s.needsValue[c.Name] != "":
+		return "that need the chart value " + s.needsValue[c.Name]
 	case !c.selected:
 		return "ruled out by its selectors or affinity"
 	case c.barrier != nil && c.offers():
 		return describeBarrier(c.barrier)
 	case c.isTooSick():
 		return "with GPUs out of service"
+	case !c.offers() && len(c.Published()) > 0 && !hasClaims(s.evidence):
+		return "whose GPUs are served only to claims"
 	case !c.offers():
 		return "without such GPUs"
 	case c.isUnlinked():
@@ -133,6 +188,8 @@ func (c *candidate) obstacle() string {
 		return "with too little " + resourceNoun(c.lacks[0])
 	case !c.hasRoom():
 		return "with too few free GPUs"
+	case s.isRefused():
+		return "that only the scheduler rules out"
 	}
 	return "with room"
 }
@@ -142,7 +199,7 @@ func (s *survey) groups() []NodeGroup {
 	var groups []NodeGroup
 	for _, open := range []bool{true, false} {
 		for _, n := range where(s.nodes, func(n *candidate) bool { return n.isOpen() == open }) {
-			obstacle := n.obstacle()
+			obstacle := s.obstacle(n)
 			i := slices.IndexFunc(groups, func(g NodeGroup) bool { return g.Obstacle == obstacle })
 			if i < 0 {
 				i, groups = len(groups), append(groups, NodeGroup{Obstacle: obstacle})
@@ -151,10 +208,6 @@ func (s *survey) groups() []NodeGroup {
 		}
 	}
 	return groups
-}
-
-func where(nodes []*candidate, keep func(*candidate) bool) []*candidate {
-	return slices.DeleteFunc(slices.Clone(nodes), func(n *candidate) bool { return !keep(n) })
 }
 
 func namesOf(nodes []*candidate) string {

@@ -19,9 +19,9 @@ func (s *survey) tainted(nodes []*candidate, haveRoom bool) Cause {
 		c.detailf("%s: %s", namesOf(alike), describeBarrier(taint))
 		switch {
 		case taint.Key == corev1.TaintNodeUnschedulable:
-			c.fix("Uncordon the node when it is ready for work", s.kubectl.Command("uncordon", alike[0].Name))
+			c.fix("Uncordon the node when it is ready for work", s.Kubectl.Command("uncordon", alike[0].Name))
 		case strings.HasPrefix(taint.Key, "node.kubernetes.io/"):
-			c.fix("See what is wrong with the node", s.kubectl.Command("describe", "node", alike[0].Name))
+			c.fix("See what is wrong with the node", s.Kubectl.Command("describe", "node", alike[0].Name))
 		default:
 			// Tolerations can be added to a pod that exists. A merge would replace them.
 			toleration := fmt.Sprintf(`{"key":%q,"value":%q,"effect":%q}`, taint.Key, taint.Value, taint.Effect)

@@ -7,194 +7,172 @@ import (
 	"maps"
 	"slices"
 
-	appsv1 "k8s.io/api/apps/v1"
-	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/utils/ptr"
 
+	"github.com/gpupack/gpupack/internal/cli/screen"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
-	"github.com/gpupack/gpupack/internal/cluster"
 )
 
-// mostPods is how many of a workload's pods are explained.
+// mostPods is how many of a workload's pods of one severity are explained.
 const mostPods = 3
 
-// workload is a Job or a Deployment.
-type workload struct {
+// owner is a Job, a Deployment, a StatefulSet or a PodGroup, with its pods.
+type owner struct {
 	*Report
+	// wanted is the number of pods that should now exist.
 	wanted int
 	pods   []*corev1.Pod
-	// refusal is why the controller last failed to create a pod, if it still fails.
+	// podsUnread is set if the pods could not be listed.
+	podsUnread bool
+	// refusal is the API server's answer to the controller's last attempt to create a pod, if that failed.
 	refusal string
 }
 
-func newWorkload(kind Kind, object metav1.Object) *workload {
-	return &workload{Report: &Report{Kind: kind, Namespace: object.GetNamespace(), Name: object.GetName(), UID: object.GetUID(), Causes: []Cause{}}}
+// readOwner lists an object's selected pods that keep accepts, and reads their nodes.
+func (q *query) readOwner(
+	ctx context.Context, kind Kind, object metav1.Object, selector *metav1.LabelSelector, keep func(*corev1.Pod) bool,
+) (*owner, error) {
+	o, options := newOwner(kind, object, nil), metav1.ListOptions{}
+	if selector != nil {
+		options.LabelSelector = metav1.FormatLabelSelector(selector)
+	}
+	list, err := q.Client.Kube.CoreV1().Pods(o.Namespace).List(ctx, options)
+	if !q.succeeded(snapshot.Pods, err) {
+		o.podsUnread = true
+		return o, nil
+	}
+	o.pods = where(pointers(list.Items), keep)
+	if len(o.pods) == 0 {
+		return o, nil
+	}
+	node := o.pods[0].Spec.NodeName
+	if slices.ContainsFunc(o.pods, func(pod *corev1.Pod) bool { return pod.Spec.NodeName != node }) {
+		node = ""
+	}
+	return o, q.readCluster(ctx, o.Namespace, node)
 }
 
-func (e *Explainer) explainJob(ctx context.Context, namespace, name string) (*Report, error) {
-	job, err := e.Client.Kube.BatchV1().Jobs(namespace).Get(ctx, name, metav1.GetOptions{})
-	if err != nil {
-		return nil, err
-	}
-	w := newWorkload(Job, job)
-	w.pods = e.podsOf(ctx, namespace, job.Spec.Selector, job)
-	for _, condition := range job.Status.Conditions {
-		switch {
-		case condition.Status != corev1.ConditionTrue:
-		case condition.Type == batchv1.JobComplete:
-			w.Status = "complete"
-		case condition.Type == batchv1.JobFailed:
-			w.Status, w.Causes = "failed", []Cause{causef(Failed, "%s: %s", condition.Reason, condition.Message)}
-		}
-	}
+func newOwner(kind Kind, object metav1.Object, pods []*corev1.Pod) *owner {
+	return &owner{pods: pods, Report: &Report{
+		Kind: kind, Namespace: object.GetNamespace(), Name: object.GetName(), UID: object.GetUID(), Causes: []Cause{},
+	}}
+}
+
+func controlledBy(object metav1.Object) func(*corev1.Pod) bool {
+	return func(pod *corev1.Pod) bool { return metav1.IsControlledBy(pod, object) }
+}
+
+// isActive is true of the pods that a controller counts as replicas.
+func isActive(pod *corev1.Pod) bool { return !hasEnded(pod) && pod.DeletionTimestamp == nil }
+
+func (o *owner) active() int { return len(where(o.pods, isActive)) }
+
+// refused explains why the API server does not accept the workload's pods.
+func (q *query) refused(ctx context.Context, o *owner) []Cause {
 	switch {
-	case w.Status != "":
-	case ptr.Deref(job.Spec.Suspend, false):
-		w.Status, w.Causes = "suspended", []Cause{e.suspended(job)}
-	case job.Spec.Completions == nil && job.Status.Succeeded > 0:
-		w.wanted = w.alive() // A work queue's Job makes no more pods once one has succeeded.
-	case ptr.Deref(job.Spec.Parallelism, 1) > 0:
-		w.wanted = cluster.JobSize(job)
-		// Pods are created in batches, so a success can follow within the second.
-		if event := latest(e.eventsAbout(ctx, job), "FailedCreate"); event != nil && w.alive() < w.wanted {
-			w.refusal = event.Message
-		}
-	}
-	return e.explainWorkload(ctx, w)
-}
-
-func (e *Explainer) suspended(job *batchv1.Job) Cause {
-	c := causef(Suspended, "A suspended Job makes no pods.")
-	if queue := job.Labels["kueue.x-k8s.io/queue-name"]; queue != "" {
-		c.fix("Kueue resumes it when its queue "+queue+" has room; see why it has not", e.Kubectl.In(job.Namespace).Command("describe", "workloads.kueue.x-k8s.io"))
-	} else {
-		c.fix("Resume it", e.Kubectl.In(job.Namespace).Command("patch", "job", job.Name, "-p", `{"spec":{"suspend":false}}`))
-	}
-	return c
-}
-
-func (e *Explainer) explainDeployment(ctx context.Context, namespace, name string) (*Report, error) {
-	apps := e.Client.Kube.AppsV1()
-	deployment, err := apps.Deployments(namespace).Get(ctx, name, metav1.GetOptions{})
-	if err != nil {
-		return nil, err
-	}
-	w := newWorkload(Deployment, deployment)
-	w.wanted = int(ptr.Deref(deployment.Spec.Replicas, 1))
-	// The Deployment repeats the condition of the ReplicaSet that is refused.
-	for _, condition := range deployment.Status.Conditions {
-		if condition.Type == appsv1.DeploymentReplicaFailure && condition.Status == corev1.ConditionTrue {
-			w.refusal = condition.Message
-		}
-	}
-	list, err := apps.ReplicaSets(namespace).List(ctx, metav1.ListOptions{LabelSelector: metav1.FormatLabelSelector(deployment.Spec.Selector)})
-	if e.gaps.Note(replicaSets, err); err != nil {
-		w.pods = e.podsOf(ctx, namespace, deployment.Spec.Selector)
-		return e.explainWorkload(ctx, w)
-	}
-	owners := []metav1.Object{deployment}
-	for i := range list.Items {
-		if metav1.IsControlledBy(&list.Items[i], deployment) {
-			owners = append(owners, &list.Items[i])
-		}
-	}
-	w.pods = e.podsOf(ctx, namespace, deployment.Spec.Selector, owners...)
-	if deployment.Spec.Paused && w.alive() < w.wanted {
-		c := causef(Suspended, "It is paused.")
-		c.fix("Resume it", e.Kubectl.In(namespace).Command("rollout", "resume", "deployment", name))
-		w.Causes = append(w.Causes, c)
-	}
-	return e.explainWorkload(ctx, w)
-}
-
-// podsOf lists the selected pods, and keeps those of the owners if any are given.
-func (e *Explainer) podsOf(ctx context.Context, namespace string, selector *metav1.LabelSelector, owners ...metav1.Object) []*corev1.Pod {
-	list, err := e.Client.Kube.CoreV1().Pods(namespace).List(ctx, metav1.ListOptions{LabelSelector: metav1.FormatLabelSelector(selector)})
-	if e.gaps.Note(snapshot.Pods, err); err != nil {
+	case o.refusal == "":
 		return nil
+	case isQuotaError(o.refusal):
+		return []Cause{q.quotaCause(ctx, o.Namespace, "its pods", o.refusal)}
 	}
-	var pods []*corev1.Pod
-	for i := range list.Items {
-		pod := &list.Items[i]
-		if len(owners) == 0 || slices.ContainsFunc(owners, func(owner metav1.Object) bool { return metav1.IsControlledBy(pod, owner) }) {
-			pods = append(pods, pod)
-		}
-	}
-	return pods
+	c := causef(CreateFailed, "The API server refuses its pods.")
+	c.detailf("%s", o.refusal)
+	return []Cause{c}
 }
 
-func (w *workload) count(keep func(*corev1.Pod) bool) int {
-	return len(slices.DeleteFunc(slices.Clone(w.pods), func(pod *corev1.Pod) bool { return !keep(pod) }))
-}
-
-func (w *workload) alive() int {
-	return w.count(func(pod *corev1.Pod) bool { return !hasEnded(pod) && pod.DeletionTimestamp == nil })
-}
-
-func (e *Explainer) explainWorkload(ctx context.Context, w *workload) (*Report, error) {
-	running := w.count(func(pod *corev1.Pod) bool { return stateOf(pod) == stateRunning })
-	switch {
-	case isQuotaError(w.refusal):
-		w.Causes = append(w.Causes, quotaCause("its pods", w.refusal, e.quotas(ctx, w.Namespace), e.Kubectl.In(w.Namespace)))
-	case w.refusal != "":
-		c := causef(CreateFailed, "The API server refuses its pods.")
-		c.detailf("%s", w.refusal)
-		w.Causes = append(w.Causes, c)
-	case len(w.Causes) == 0 && w.alive() < w.wanted && !e.gaps.Has(snapshot.Pods):
-		c := causef(Unknown, "Only %d of its %d pods exist, and no refusal was found.", w.alive(), w.wanted)
+// explainPods completes a workload's report with its worst pods.
+func (q *query) explainPods(ctx context.Context, o *owner) *Report {
+	if len(o.Causes) == 0 && o.active() < o.wanted && !o.podsUnread {
+		c := causef(Unknown, "Only %d of its %d pods exist, and no refusal was found.", o.active(), o.wanted)
 		c.detailf("Its controller may be about to make the rest, or be backing off after failures.")
-		w.Causes = append(w.Causes, c)
+		o.Causes = append(o.Causes, c)
 	}
-	// Old failures say nothing of a workload that has all it wants.
-	troubled := w.Status == "failed" || running < w.wanted
-	w.Status = cmp.Or(w.Status, fmt.Sprintf("running %d of %d pods", running, w.wanted))
+	running := len(where(o.pods, func(pod *corev1.Pod) bool {
+		return isActive(pod) && pod.Status.Phase == corev1.PodRunning && waitingReason(pod) == ""
+	}))
+	// Failed pods are of no interest once the workload has all the pods that it wants.
+	showFailed := o.Status == statusFailed || running < o.wanted
+	o.Status = cmp.Or(o.Status, fmt.Sprintf("running %d of %d pods", running, o.wanted))
 
 	byState := map[podState][]*corev1.Pod{}
-	for _, pod := range w.pods {
-		if pod.DeletionTimestamp == nil && (!hasEnded(pod) || troubled && pod.Status.Phase == corev1.PodFailed) {
-			byState[stateOf(pod)] = append(byState[stateOf(pod)], pod)
+	var unhealthy []string
+	for _, pod := range o.pods {
+		if isActive(pod) || showFailed && pod.DeletionTimestamp == nil && pod.Status.Phase == corev1.PodFailed {
+			state := q.stateOf(pod)
+			byState[state] = append(byState[state], pod)
+			if state.severity == onUnhealthyGPU {
+				unhealthy = append(unhealthy, pod.Name)
+			}
 		}
+	}
+	if len(unhealthy) > 0 {
+		slices.Sort(unhealthy)
+		o.Causes = append(o.Causes, causef(SickGPUs, "It has %s on GPUs that are unhealthy or cordoned: %s.",
+			screen.Count(len(unhealthy), "pod"), screen.Some(unhealthy, 2*mostNamed)))
 	}
 	if len(byState) > 1 {
-		delete(byState, stateRunning)
+		delete(byState, podState{severity: healthy})
 	}
-	states := slices.SortedFunc(maps.Keys(byState), func(a, b podState) int { return cmp.Or(cmp.Compare(a.rank, b.rank), cmp.Compare(a.reason, b.reason)) })
-	for _, state := range states[:min(len(states), mostPods)] {
-		newest := slices.MaxFunc(byState[state], func(a, b *corev1.Pod) int { return a.CreationTimestamp.Compare(b.CreationTimestamp.Time) })
-		report, err := e.explainPod(ctx, newest)
-		if err != nil {
-			return nil, err
+	explained := map[severity]int{}
+	for _, state := range slices.SortedFunc(maps.Keys(byState), podState.compare) {
+		explained[state.severity]++
+		if explained[state.severity] > mostPods {
+			continue
 		}
+		newest := slices.MaxFunc(byState[state], func(a, b *corev1.Pod) int {
+			return a.CreationTimestamp.Compare(b.CreationTimestamp.Time)
+		})
+		report := q.evidenceOf(ctx, newest).explain(ctx)
 		report.Alike = len(byState[state]) - 1
-		w.Pods = append(w.Pods, report)
+		o.Pods = append(o.Pods, report)
 	}
-	return w.Report, nil
+	return o.Report
 }
 
-// podState is equal for pods that are probably held up alike.
+// severity orders a workload's pods, the worst first.
+type severity int
+
+const (
+	// onUnhealthyGPU is the worst, because `kubectl get pods` does not show it.
+	onUnhealthyGPU severity = iota
+	unscheduled
+	notStarted
+	failed
+	healthy
+)
+
+// podState is equal for pods that one explanation can stand for.
 type podState struct {
-	rank   int
-	reason string
+	severity severity
+	detail   string
 }
 
-var stateRunning = podState{rank: 3}
+func (s podState) compare(other podState) int {
+	return cmp.Or(cmp.Compare(s.severity, other.severity), cmp.Compare(s.detail, other.detail))
+}
 
-func stateOf(pod *corev1.Pod) podState {
+func (q *query) stateOf(pod *corev1.Pod) podState {
+	e := &evidence{query: q, pod: pod}
 	switch {
 	case hasEnded(pod):
-		return podState{2, pod.Status.Reason}
+		return podState{failed, pod.Status.Reason}
 	case pod.Spec.NodeName == "":
-		return podState{0, fmt.Sprint(pod.Spec.SchedulingGates, pod.Labels[appsv1.DefaultDeploymentUniqueLabelKey])}
+		return podState{unscheduled, fmt.Sprint(pod.Spec.SchedulingGates, e.shape())}
+	case e.holdsUnhealthyGPU():
+		return podState{onUnhealthyGPU, pod.Name}
+	case waitingReason(pod) != "" || pod.Status.Phase != corev1.PodRunning:
+		return podState{notStarted, waitingReason(pod)}
 	}
-	for _, container := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
+	return podState{severity: healthy}
+}
+
+// waitingReason is that of the pod's first waiting container, or empty.
+func waitingReason(pod *corev1.Pod) string {
+	for _, container := range containerStatuses(pod) {
 		if container.State.Waiting != nil {
-			return podState{1, container.State.Waiting.Reason}
+			return container.State.Waiting.Reason
 		}
 	}
-	if pod.Status.Phase != corev1.PodRunning {
-		return podState{rank: 1}
-	}
-	return stateRunning
+	return ""
 }
