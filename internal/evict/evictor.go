@@ -165,7 +165,7 @@ func (e *Evictor) evict(ctx context.Context, r Request) Outcome {
 
 // refusal applies the rules that need only the pod.
 func (e *Evictor) refusal(r Request) (Outcome, bool) {
-	annotation := optOut(r.Pod, e.opts.Clock.Now())
+	annotation := OptOut(r.Pod, e.opts.Clock.Now())
 	switch {
 	case r.Pod.DeletionTimestamp != nil:
 		return Outcome{Result: Gone}, true

@@ -19,8 +19,8 @@ const (
 	annotationPreferNoEviction = "descheduler.alpha.kubernetes.io/prefer-no-eviction"
 )
 
-// optOut returns the annotation that protects a pod from eviction, or "".
-func optOut(pod *corev1.Pod, now time.Time) string {
+// OptOut returns the annotation that protects a pod from eviction, or "".
+func OptOut(pod *corev1.Pod, now time.Time) string {
 	// A value that cannot be read protects the pod: its author meant to say something.
 	for _, key := range []string{schema.AnnotationDoNotEvict, annotationDoNotEvict, annotationDoNotDisrupt} {
 		value, set := pod.Annotations[key]

@@ -54,6 +54,9 @@ const (
 // capacity, and a claim that names no amount takes all of it.
 const CapacityMemory resourceapi.QualifiedName = "memory"
 
+// ShareStep is the unit, in bytes, in which memory shares are counted.
+const ShareStep = 1 << 20
+
 // The keys of the taints on withdrawn devices. The first two are NVIDIA's.
 const (
 	// TaintXID has the XID as its value.

@@ -1,0 +1,162 @@
+package clusterstate
+
+import (
+	"maps"
+	"slices"
+
+	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/dynamic-resource-allocation/structured/schedulerapi"
+
+	"github.com/gpupack/gpupack/internal/schema"
+)
+
+// allocatedIndex keeps what claims hold of every driver's devices, in the form that Kubernetes'
+// allocator takes.
+//
+// kube-scheduler's own record does not say who holds a device. It frees one that two claims
+// name when either goes, and counts a share twice while it is both in flight and stored.
+type allocatedIndex struct {
+	// withoutShares is set if DRAConsumableCapacity is off. A share then takes its whole device.
+	withoutShares bool
+	results       map[schedulerapi.DeviceID][]*Result
+	// latest is the last state given out, and changed has the devices that differ from it.
+	latest  *schedulerapi.AllocatedState
+	changed sets.Set[schedulerapi.DeviceID]
+}
+
+func newAllocatedIndex(withoutShares bool) *allocatedIndex {
+	return &allocatedIndex{
+		withoutShares: withoutShares,
+		results:       map[schedulerapi.DeviceID][]*Result{},
+		latest:        newAllocatedState(),
+		changed:       sets.New[schedulerapi.DeviceID](),
+	}
+}
+
+func newAllocatedState() *schedulerapi.AllocatedState {
+	return &schedulerapi.AllocatedState{
+		AllocatedDevices:   sets.New[schedulerapi.DeviceID](),
+		AggregatedCapacity: schedulerapi.NewConsumedCapacityCollection(),
+	}
+}
+
+// replace takes one version of a claim out, and another in. Either may be nil.
+func (x *allocatedIndex) replace(old, claim *resourceapi.ResourceClaim) {
+	for _, result := range heldResults(old) {
+		id := deviceID(result)
+		i := slices.Index(x.results[id], result)
+		x.results[id] = slices.Delete(x.results[id], i, i+1)
+		x.changed.Insert(id)
+	}
+	for _, result := range heldResults(claim) {
+		id := deviceID(result)
+		x.results[id] = append(x.results[id], result)
+		x.changed.Insert(id)
+	}
+}
+
+func heldResults(claim *resourceapi.ResourceClaim) []*Result {
+	if claim == nil || claim.Status.Allocation == nil {
+		return nil
+	}
+	var held []*Result
+	for i := range claim.Status.Allocation.Devices.Results {
+		if result := &claim.Status.Allocation.Devices.Results[i]; Holds(result) {
+			held = append(held, result)
+		}
+	}
+	return held
+}
+
+func deviceID(result *Result) schedulerapi.DeviceID {
+	return schedulerapi.MakeDeviceID(result.Driver, result.Pool, result.Device)
+}
+
+// state returns what is allocated now. The result never changes.
+//
+// It lists no share IDs. The allocator would scan them all for each device that it
+// tries, only to learn what the device's entry in AggregatedCapacity tells as well.
+func (x *allocatedIndex) state() *schedulerapi.AllocatedState {
+	if len(x.changed) == 0 {
+		return x.latest
+	}
+	state := &schedulerapi.AllocatedState{
+		AllocatedDevices:   maps.Clone(x.latest.AllocatedDevices),
+		AggregatedCapacity: maps.Clone(x.latest.AggregatedCapacity),
+	}
+	for id := range x.changed {
+		x.recount(state, id)
+	}
+	x.latest, x.changed = state, sets.New[schedulerapi.DeviceID]()
+	return state
+}
+
+func (x *allocatedIndex) recount(state *schedulerapi.AllocatedState, id schedulerapi.DeviceID) {
+	state.AllocatedDevices.Delete(id)
+	delete(state.AggregatedCapacity, id)
+	if len(x.results[id]) == 0 {
+		delete(x.results, id)
+	}
+	// A share is known by its own ID, as the claim for a pod's limits has one UID
+	// in flight and another once it is stored.
+	counted := sets.New[types.UID]()
+	for _, result := range x.results[id] {
+		switch {
+		case result.ShareID == nil || x.withoutShares:
+			state.AllocatedDevices.Insert(id)
+		case !counted.Has(*result.ShareID):
+			counted.Insert(*result.ShareID)
+			state.AggregatedCapacity.Insert(schedulerapi.NewDeviceConsumedCapacity(id, result.ConsumedCapacity))
+		}
+	}
+}
+
+// AllocatorInput returns the slices that Kubernetes' allocator could draw on for a node, and what
+// is allocated of them. The node may be a what-if version of one of the snapshot's.
+func (s *Snapshot) AllocatorInput(n *Node) ([]*resourceapi.ResourceSlice, *schedulerapi.AllocatedState) {
+	state, cluster := newAllocatedState(), s.allocated
+	usable := s.NonLocalPool().Slices
+	if n.Pool != nil {
+		usable = slices.Concat(usable, n.Pool.Slices)
+	}
+	copyFromCluster := func(id schedulerapi.DeviceID) {
+		if cluster.AllocatedDevices.Has(id) {
+			state.AllocatedDevices.Insert(id)
+		}
+		if consumed, shared := cluster.AggregatedCapacity[id]; shared {
+			state.AggregatedCapacity[id] = consumed
+		}
+	}
+	for _, slice := range usable {
+		for i := range slice.Spec.Devices {
+			name := slice.Spec.Devices[i].Name
+			if !n.UsesPool() || !slices.Contains(n.Pool.Current, slice) || n.Pool.Device(name) == nil {
+				copyFromCluster(schedulerapi.MakeDeviceID(slice.Spec.Driver, slice.Spec.Pool.Name, name))
+			}
+		}
+	}
+	for i := range n.Allocations {
+		a := &n.Allocations[i]
+		if a.Device.API == nil {
+			continue
+		}
+		id := schedulerapi.MakeDeviceID(schema.DriverName, n.Name, a.Device.API.Name)
+		if len(a.Capacities) == 0 {
+			state.AllocatedDevices.Insert(id)
+		} else {
+			state.AggregatedCapacity.Insert(schedulerapi.NewDeviceConsumedCapacity(id, a.quantities()))
+		}
+	}
+	return usable, state
+}
+
+func (a *Amount) quantities() map[resourceapi.QualifiedName]resource.Quantity {
+	quantities := make(map[resourceapi.QualifiedName]resource.Quantity, len(a.Capacities))
+	for _, c := range a.Capacities {
+		quantities[c.Name] = *resource.NewQuantity(c.Value, resource.BinarySI)
+	}
+	return quantities
+}

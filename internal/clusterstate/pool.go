@@ -1,0 +1,294 @@
+package clusterstate
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sync"
+
+	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/pkg/gpu"
+)
+
+// Pool is what the ResourceSlices of one node publish. A nil Pool has no devices.
+type Pool struct {
+	// Node is empty for the slices that belong to no single node.
+	Node string
+	// Slices has those of every driver. Current has those among them that make up the newest
+	// generation of the GPU driver's pool, which is named after the node.
+	Slices, Current []*resourceapi.ResourceSlice
+	// Others has the devices that are neither GPUs nor MIG devices of the GPU driver's pool.
+	Others []OtherDevice
+
+	set    deviceSet
+	byName map[string]*Device
+
+	mutex      sync.Mutex
+	selections map[Selector]*Selection
+}
+
+// OtherDevice is a published device that gpupack does not place.
+type OtherDevice struct {
+	Driver string
+	API    *resourceapi.Device
+	// InCurrent is set if one of the pool's Current slices lists it.
+	InCurrent bool
+}
+
+// NewPool reads a node's slices.
+func NewPool(node string, nodeSlices []*resourceapi.ResourceSlice) *Pool {
+	p := &Pool{Node: node, Slices: slices.Clone(nodeSlices), byName: map[string]*Device{}}
+	slices.SortFunc(p.Slices, func(a, b *resourceapi.ResourceSlice) int {
+		return cmp.Or(cmp.Compare(b.Spec.Pool.Generation, a.Spec.Pool.Generation), cmp.Compare(a.Name, b.Name))
+	})
+	var devices []*Device
+	var parents []string
+	for _, slice := range p.Slices {
+		ours := slice.Spec.Driver == schema.DriverName && slice.Spec.Pool.Name == node
+		if ours && len(p.Current) > 0 && slice.Spec.Pool.Generation < p.Current[0].Spec.Pool.Generation {
+			continue
+		}
+		if ours {
+			p.Current = append(p.Current, slice)
+		}
+		for i := range slice.Spec.Devices {
+			api := &slice.Spec.Devices[i]
+			if parsed, ok := schema.ParseSliceDevice(api); ours && ok {
+				devices, parents = append(devices, newPublishedDevice(api, parsed)), append(parents, parsed.GPU)
+			} else {
+				p.Others = append(p.Others, OtherDevice{slice.Spec.Driver, api, ours})
+			}
+		}
+	}
+	if !p.indexByAttribute(devices, parents) && !p.indexByOrder(devices, parents) {
+		for _, d := range devices {
+			p.Others = append(p.Others, OtherDevice{schema.DriverName, d.API, true})
+		}
+		devices, p.set.gpus = nil, nil
+	}
+	for _, d := range devices {
+		p.byName[d.API.Name] = d
+		p.set.add(d)
+	}
+	p.addCounters()
+	for i := range p.set.gpus {
+		p.set.gpus[i].describe(i)
+	}
+	return p
+}
+
+func newPublishedDevice(api *resourceapi.Device, parsed schema.SliceDevice) *Device {
+	return &Device{
+		API: api, UUID: ptr.Deref(api.Attributes[schema.AttributeUUID].StringValue, ""),
+		Profile: parsed.Profile, Placement: parsed.Placement, MemoryBytes: parsed.MemoryBytes, Shareable: parsed.Shareable,
+	}
+}
+
+// indexByAttribute numbers the GPUs as NVML does, if the driver says how. That may leave gaps.
+func (p *Pool) indexByAttribute(devices []*Device, parents []string) bool {
+	for i, d := range devices {
+		index := d.API.Attributes[schema.AttributeIndex].IntValue
+		if index == nil || *index < 0 || *index >= gpu.MaxGPUs {
+			return false
+		}
+		d.GPU = int(*index)
+		for len(p.set.gpus) <= d.GPU {
+			p.set.gpus = append(p.set.gpus, GPU{})
+		}
+		g := &p.set.gpus[d.GPU]
+		if g.UUID != "" && g.UUID != parents[i] {
+			return false
+		}
+		g.UUID = parents[i]
+	}
+	return true
+}
+
+func (p *Pool) indexByOrder(devices []*Device, parents []string) bool {
+	p.set.gpus = nil
+	for i, d := range devices {
+		d.GPU = slices.IndexFunc(p.set.gpus, func(g GPU) bool { return g.UUID == parents[i] })
+		if d.GPU < 0 {
+			d.GPU, p.set.gpus = len(p.set.gpus), append(p.set.gpus, GPU{UUID: parents[i]})
+		}
+		if len(p.set.gpus) > gpu.MaxGPUs {
+			return false
+		}
+	}
+	return true
+}
+
+// addCounters gives each shared counter and each consumable capacity its place in the vector.
+func (p *Pool) addCounters() {
+	type counterName struct{ set, counter string }
+	shared := map[counterName]int{}
+	for _, slice := range p.Current {
+		for _, set := range slice.Spec.SharedCounters {
+			for name, counter := range set.Counters {
+				shared[counterName{set.Name, name}] = p.set.addCounter(clampedValue(counter.Value))
+			}
+		}
+	}
+	for _, d := range p.set.devices {
+		for _, consumed := range d.API.ConsumesCounters {
+			for name, amount := range consumed.Counters {
+				key := counterName{consumed.CounterSet, name}
+				if _, published := shared[key]; !published {
+					shared[key] = p.set.addCounter(0)
+				}
+				d.consumes = append(d.consumes, counterAmount{shared[key], clampedValue(amount.Value)})
+			}
+		}
+		if !d.Shareable {
+			continue
+		}
+		for name, capacity := range d.API.Capacity {
+			value := clampedValue(capacity.Value)
+			d.capacities = append(d.capacities, consumable{Capacity{name, value}, p.set.addCounter(value), capacity.RequestPolicy})
+		}
+	}
+}
+
+// describe fills in what a GPU's published devices tell about it.
+func (g *GPU) describe(index int) {
+	g.Index, g.Fault = index, taintFault(g.Devices)
+	slicesSpanned := 0
+	for _, d := range g.Devices {
+		if product := d.API.Attributes[schema.AttributeProductName].StringValue; product != nil {
+			g.Model = modelName(*product)
+		}
+		if !d.IsMIG() {
+			g.MemoryBytes = d.MemoryBytes
+			continue
+		}
+		slicesSpanned = max(slicesSpanned, d.Placement.Start+d.Placement.Size)
+		i := slices.IndexFunc(g.MIGProfiles, func(profile gpu.MIGProfile) bool { return profile.Name == d.Profile })
+		if i < 0 {
+			profile := gpu.MIGProfile{Name: d.Profile, ComputeSlices: parseProfile(d.Profile).computeSlices}
+			i, g.MIGProfiles = len(g.MIGProfiles), append(g.MIGProfiles, profile)
+		}
+		g.MIGProfiles[i].Placements = append(g.MIGProfiles[i].Placements, d.Placement)
+	}
+	// On-demand devices are published at every placement, so they span all memory slices.
+	if slices.ContainsFunc(g.Devices, (*Device).IsOnDemand) {
+		g.memorySlices = slicesSpanned
+	}
+}
+
+// FaultTainted is the reason of the fault of a GPU whose published devices all have a taint
+// that its GPUNode does not explain, such as one from a DeviceTaintRule.
+const FaultTainted = "Tainted"
+
+func taintFault(devices []*Device) *v1alpha1.Fault {
+	var taint *resourceapi.DeviceTaint
+	for _, d := range devices {
+		taint = d.untoleratedTaint(nil)
+		if taint == nil {
+			return nil
+		}
+	}
+	if taint == nil {
+		return nil
+	}
+	fault := &v1alpha1.Fault{Reason: FaultTainted, Message: "its devices have the taint " + taint.String()}
+	if taint.Value == v1alpha1.FaultDriverUnavailable {
+		fault.Reason = taint.Value
+	}
+	return fault
+}
+
+// Devices lists the GPUs and MIG devices, in the order of the slices.
+func (p *Pool) Devices() []*Device {
+	if p == nil {
+		return nil
+	}
+	return p.set.devices
+}
+
+// HasGPUs reports whether the pool has any GPU or MIG device.
+func (p *Pool) HasGPUs() bool { return len(p.Devices()) > 0 }
+
+// Device returns the GPU or MIG device of that name, or nil.
+func (p *Pool) Device(name string) *Device {
+	if p == nil {
+		return nil
+	}
+	return p.byName[name]
+}
+
+// IsOurs reports whether the pool has GPUs that gpupack's driver published. NVIDIA's has the same name.
+func (p *Pool) IsOurs() bool {
+	return p.HasGPUs() && p.set.devices[0].API.Attributes[schema.AttributeIndex].IntValue != nil
+}
+
+// IsComplete reports whether all slices of the GPU driver's pool are there. Kubernetes
+// allocates nothing from a pool that is not.
+func (p *Pool) IsComplete() bool {
+	return p != nil && len(p.Current) > 0 && int64(len(p.Current)) == p.Current[0].Spec.Pool.ResourceSliceCount
+}
+
+// Selector chooses among published devices. Pools cache their selections by its identity.
+type Selector interface {
+	Matches(ctx context.Context, driver string, device *resourceapi.Device) (bool, error)
+}
+
+// Selection is what a selector matches in a pool.
+type Selection struct {
+	WholeGPUs, MIGDevices []*Device
+	// MatchesOther is set if it matches one of the pool's Others.
+	MatchesOther bool
+	// Err is set if the selector cannot be evaluated on some device.
+	Err error
+}
+
+// maxSelections bounds each pool's cache, since pods bring their own selectors.
+const maxSelections = 32
+
+var emptySelection = &Selection{}
+
+// Select evaluates a selector on the pool's devices, or recalls the result.
+func (p *Pool) Select(ctx context.Context, selector Selector) *Selection {
+	if p == nil {
+		return emptySelection
+	}
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	if s := p.selections[selector]; s != nil {
+		return s
+	}
+	s := p.evaluate(ctx, selector)
+	if ctx.Err() != nil {
+		return s
+	}
+	if p.selections == nil || len(p.selections) >= maxSelections {
+		p.selections = map[Selector]*Selection{}
+	}
+	p.selections[selector] = s
+	return s
+}
+
+func (p *Pool) evaluate(ctx context.Context, selector Selector) *Selection {
+	s := &Selection{}
+	for _, d := range p.set.devices {
+		switch ok, err := selector.Matches(ctx, schema.DriverName, d.API); {
+		case err != nil:
+			s.Err = cmp.Or(s.Err, err)
+		case ok && d.IsMIG():
+			s.MIGDevices = append(s.MIGDevices, d)
+		case ok:
+			s.WholeGPUs = append(s.WholeGPUs, d)
+		}
+	}
+	for _, d := range p.Others {
+		ok, err := selector.Matches(ctx, d.Driver, d.API)
+		s.MatchesOther, s.Err = ok, cmp.Or(s.Err, err)
+		if ok {
+			break
+		}
+	}
+	return s
+}

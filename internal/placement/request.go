@@ -1,0 +1,128 @@
+package placement
+
+import (
+	"reflect"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
+
+	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/internal/workload"
+)
+
+// Request is what a pod asks for. Pods that ask for the same have equal requests.
+type Request struct {
+	resources workload.Requests
+	nvlink    bool
+	// models has the GPU models that the pod's node selectors allow, or nil.
+	models []string
+	// limits has the extended resources that are NVIDIA's, or that a DeviceClass serves.
+	limits []limitRequest
+	claims []claimRequest
+	// admin is indexed by the claim's name. No plan has these requests, as they take nothing.
+	admin map[string][]adminRequest
+	// nonLocal is the snapshot's NonLocalPool when the request was made.
+	nonLocal *clusterstate.Pool
+	// invalid is the error of a claim that had to be left out.
+	invalid error
+}
+
+type limitRequest struct {
+	workload.Limit
+	// viaDRA stands for the limit on a node whose device plugins do not offer the resource.
+	// It is nil if no class serves it.
+	viaDRA *deviceRequest
+}
+
+type claimRequest struct {
+	// requests has each request's alternatives, the most wanted first.
+	requests    [][]deviceRequest
+	constraints []resourceapi.DeviceConstraint
+	// allocated is set once the claim has its devices. Those of the GPU driver are then
+	// named in held, and are in the pool of that name.
+	allocated bool
+	held      []string
+	pool      string
+}
+
+type deviceRequest struct {
+	// name is "request" or "request/alternative", and empty for a limit.
+	name     string
+	selector *selector
+	// counts has one number for each request or container that was merged into this one.
+	// It is empty for a request for all matching devices.
+	counts      []int
+	capacities  []clusterstate.Capacity
+	tolerations []resourceapi.DeviceToleration
+	// nonLocal is set if devices that belong to no node could serve the request.
+	nonLocal bool
+}
+
+func (r *deviceRequest) count() int {
+	sum := 0
+	for _, count := range r.counts {
+		sum += count
+	}
+	return sum
+}
+
+func (r *deviceRequest) memoryBytes() int64 {
+	memory, _ := clusterstate.CapacityValue(r.capacities, schema.CapacityMemory)
+	return memory
+}
+
+// Invalid returns what is wrong with a claim of the pod, which no allocator should then be given.
+func (r *Request) Invalid() error { return r.invalid }
+
+// Equal reports whether two requests get the same plan on every node.
+func (r *Request) Equal(other *Request) bool {
+	return other != nil && r.nonLocal == other.nonLocal && reflect.DeepEqual(r, other)
+}
+
+// Resources returns what the pod takes of a node's allocatable resources.
+func (r *Request) Resources() *workload.Requests { return &r.resources }
+
+// NeedsNVLink reports whether the pod's GPUs must be NVLinked.
+func (r *Request) NeedsNVLink() bool { return r.nvlink }
+
+// HasAlternatives reports whether a claim ranks several kinds of device.
+func (r *Request) HasAlternatives() bool {
+	return slices.ContainsFunc(r.claims, func(c claimRequest) bool {
+		return slices.ContainsFunc(c.requests, func(alternatives []deviceRequest) bool { return len(alternatives) > 1 })
+	})
+}
+
+// HasAllocatedClaim reports whether a claim already has its devices.
+func (r *Request) HasAllocatedClaim() bool {
+	return slices.ContainsFunc(r.claims, func(c claimRequest) bool { return c.allocated })
+}
+
+// isServedByDRA reports whether a limit goes to DRA on the node, as it does where no device plugin offers it.
+func (l *limitRequest) isServedByDRA(n *clusterstate.Node) bool {
+	return l.viaDRA != nil && n.Resource(l.Name) == nil && workload.Count(n.Object.Status.Allocatable[l.Name]) == 0
+}
+
+// Insufficient lists the resources, apart from GPUs, of which a node has too little left for the pod.
+func (r *Request) Insufficient(n *clusterstate.Node) []corev1.ResourceName {
+	var names []corev1.ResourceName
+	check := func(name corev1.ResourceName, value int64) {
+		if value > 0 && value > n.Left(name) {
+			names = append(names, name)
+		}
+	}
+	check(corev1.ResourceCPU, r.resources.MilliCPU)
+	check(corev1.ResourceMemory, r.resources.Memory)
+	check(corev1.ResourcePods, 1)
+	for _, other := range r.resources.Other {
+		check(other.Name, other.Value)
+	}
+	for _, l := range r.resources.Extended {
+		viaDRA := func(own limitRequest) bool { return own.Name == l.Name && own.isServedByDRA(n) }
+		if !workload.IsNVIDIAResource(l.Name) && !slices.ContainsFunc(r.limits, viaDRA) {
+			check(l.Name, int64(l.Total))
+		}
+	}
+	return names
+}

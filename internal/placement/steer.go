@@ -1,0 +1,59 @@
+package placement
+
+import (
+	"cmp"
+	"slices"
+
+	resourceapi "k8s.io/api/resource/v1"
+
+	"github.com/gpupack/gpupack/internal/clusterstate"
+)
+
+// OrderedSlices returns the slices that a node can draw on, rewritten so that an allocator that
+// takes the first fit follows the plan. For a pod that needs NVLink they hold no GPU but the plan's.
+//
+// It returns false if the plan allocates nothing, or the node's pool is incomplete.
+func (r *Request) OrderedSlices(n *clusterstate.Node, plan *Plan) ([]*resourceapi.ResourceSlice, bool) {
+	if !plan.Allocates() || !n.Pool.IsComplete() {
+		return nil, false
+	}
+	// Allocators sort slices by name but keep the order within one. So the first slice
+	// gets all devices, and the rest stay to complete the count.
+	devices := r.devicesBestFirst(n, plan)
+	ordered := slices.Clone(r.nonLocal.Slices)
+	for _, slice := range n.Pool.Slices {
+		if len(slice.Spec.Devices) > 0 && slices.Contains(n.Pool.Current, slice) {
+			rewritten := *slice
+			rewritten.Spec.Devices, devices = devices, nil
+			slice = &rewritten
+		}
+		ordered = append(ordered, slice)
+	}
+	return ordered, true
+}
+
+// devicesBestFirst puts the plan's devices first, and then the rest, the fullest GPU's first.
+// The rest are needed since only listed devices count against their GPU's counters.
+func (r *Request) devicesBestFirst(n *clusterstate.Node, plan *Plan) []resourceapi.Device {
+	rank := func(d *clusterstate.Device) int {
+		if i := slices.IndexFunc(plan.claimed, func(c clusterstate.ClaimedDevice) bool { return c.Device == d }); i >= 0 {
+			return i - len(plan.claimed)
+		}
+		return n.Free().GPUs[d.GPU].Free
+	}
+	order := slices.DeleteFunc(slices.Clone(n.Pool.Devices()), func(d *clusterstate.Device) bool {
+		return r.nvlink && !plan.GPUs.Has(d.GPU)
+	})
+	slices.SortStableFunc(order, func(a, b *clusterstate.Device) int { return cmp.Compare(rank(a), rank(b)) })
+
+	devices := make([]resourceapi.Device, 0, len(order))
+	for _, d := range order {
+		devices = append(devices, *d.API)
+	}
+	for _, other := range n.Pool.Others {
+		if other.InCurrent {
+			devices = append(devices, *other.API)
+		}
+	}
+	return devices
+}
