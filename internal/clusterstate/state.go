@@ -117,6 +117,35 @@ func (n *Node) FreeGPUs() allocator.Set {
 	return free
 }
 
+// NextWholeGPUs returns what the next pod that asks for some whole GPUs would get, or none if
+// the node has too few. Of several resources it takes the first that has an NVLinked set.
+func (n *Node) NextWholeGPUs(count int) allocator.Set {
+	free, wiring := n.FreeGPUs(), n.Wiring()
+	if n.Mode == v1alpha1.ModeDRA {
+		for i := range free.All() {
+			// A GPU that can leave MIG mode only by a reset is offered only in parts.
+			if !slices.ContainsFunc(n.GPUs[i].Devices, func(d *Device) bool { return !d.IsMIG() }) {
+				free &^= allocator.SetOf(i)
+			}
+		}
+		if free.Len() < count {
+			return 0
+		}
+		return wiring.Best(free, count)
+	}
+	var first allocator.Set
+	for i := range n.Resources {
+		if r := &n.Resources[i]; (free & r.GPUs).Len() >= count {
+			gpus := wiring.Best(n.unheld(r, false), count)
+			if wiring.NVLinked(gpus) {
+				return gpus
+			}
+			first = cmp.Or(first, gpus)
+		}
+	}
+	return first
+}
+
 // Problem says why the node takes no new GPU pods at all, or is empty.
 func (l *layout) Problem() string {
 	notReady := func(c corev1.NodeCondition) bool {
