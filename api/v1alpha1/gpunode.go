@@ -150,7 +150,8 @@ type Summary struct {
 	Total int32  `json:"total"`
 	// Healthy counts the GPUs that have no fault and are not cordoned.
 	Healthy int32 `json:"healthy"`
-	// Free counts the healthy, offered GPUs of which no pod holds any part.
+	// Free counts the GPUs that a new pod could get: healthy, offered, not divided
+	// into MIG devices, and with no part held.
 	Free int32 `json:"free"`
 }
 

@@ -34,8 +34,8 @@ func GPUResults(claim *resourceapi.ResourceClaim) iter.Seq[*Result] {
 // Holds reports whether a result takes anything from other claims. Admin access does not.
 func Holds(result *Result) bool { return !ptr.Deref(result.AdminAccess, false) }
 
-// deviceOf returns the device of a result, or nil if the pool does not publish it.
-func (p *Pool) deviceOf(result *Result) *Device {
+// DeviceOf returns the device of a result, or nil if the pool does not publish it.
+func (p *Pool) DeviceOf(result *Result) *Device {
 	if p == nil || result.Pool != p.Node {
 		return nil
 	}
@@ -50,7 +50,7 @@ func (n *Node) allocateClaims(claims []*resourceapi.ResourceClaim) {
 		a := Allocation{Namespace: claim.Namespace, Claim: claim.Name}
 		a.Pods, a.Retained = n.consumersOf(claim)
 		for result := range GPUResults(claim) {
-			if d := n.Pool.deviceOf(result); d != nil && Holds(result) {
+			if d := n.Pool.DeviceOf(result); d != nil && Holds(result) {
 				a.Device, a.Amount = d, amountOf(d, result)
 				n.allocate(a)
 			}
@@ -167,7 +167,7 @@ const (
 func (n *Node) CheckClaim(claim *resourceapi.ResourceClaim) (device string, obstacle Obstacle) {
 	usage := n.usage.Clone()
 	for result := range GPUResults(claim) {
-		d := n.Pool.deviceOf(result)
+		d := n.Pool.DeviceOf(result)
 		if d == nil || !n.UsesPool() {
 			return result.Device, Unpublished
 		}

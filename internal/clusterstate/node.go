@@ -7,6 +7,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/schema"
@@ -94,10 +95,12 @@ func NewNode(object *corev1.Node, pods []*corev1.Pod, inventory *Inventory) *Nod
 	return n
 }
 
-// FromStatus returns a node as its own agent sees it.
-func FromStatus(status *v1alpha1.GPUNodeStatus) *Node {
+// FromStatus returns a node as its own agent sees it, given that agent's Ready condition.
+func FromStatus(status v1alpha1.GPUNodeStatus, ready metav1.Condition) *Node {
+	ready.Type = v1alpha1.ConditionReady
+	status.Conditions = []metav1.Condition{ready}
 	return NewNode(nil, nil, &Inventory{
-		Status: newAgentStatus(&v1alpha1.GPUNode{Status: *status}),
+		Status: newAgentStatus(&v1alpha1.GPUNode{Status: status}),
 		Unread: Unread{Nodes: true, Pods: true, Slices: true, Claims: true},
 	})
 }

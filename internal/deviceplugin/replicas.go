@@ -11,7 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/gpupack/gpupack/internal/node/holders"
-	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/internal/workload"
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
@@ -47,14 +47,14 @@ func (s *server) gpusOfReplicas(ctx context.Context, r *resource, held []holders
 	if arriving == nil {
 		return 0
 	}
-	return byOwner[schema.ReplicaOwner(arriving)]
+	return byOwner[workload.ReplicaOwner(arriving)]
 }
 
 // partlyHeldByOwner returns the GPUs of which each ReplicaSet or StatefulSet has a part.
 func (r *resource) partlyHeldByOwner(pods []corev1.Pod, held []holders.Pod) map[types.UID]allocator.Set {
 	owners := map[types.UID]types.UID{}
 	for i := range pods {
-		owners[pods[i].UID] = schema.ReplicaOwner(&pods[i])
+		owners[pods[i].UID] = workload.ReplicaOwner(&pods[i])
 	}
 	byOwner := map[types.UID]allocator.Set{}
 	for _, h := range heldDevices(held) {

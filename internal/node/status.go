@@ -20,7 +20,7 @@ import (
 func (a *agent) publishStatus(ctx context.Context, state *State, report *Report, problem *Problem) {
 	status := a.status(state, report)
 	status.Agent = a.identity(ctx)
-	notes := []string{fmt.Sprintf("serving %d of %d GPUs", countServed(status.GPUs), status.Summary.Total)}
+	notes := []string{fmt.Sprintf("serving %d of %d GPUs", countServed(status.GPUs), len(status.GPUs))}
 	if report.Note != "" {
 		notes = append(notes, report.Note)
 	}
@@ -88,7 +88,6 @@ func (a *agent) status(state *State, report *Report) v1alpha1.GPUNodeStatus {
 			addHolders(&status.GPUs[i], a.inventory.evaluation.LastMIGDevices[g.UUID], report.Devices)
 		}
 	}
-	status.Summary = a.summarizeGPUs(status.GPUs, state.Role)
 	return status
 }
 
@@ -137,28 +136,6 @@ func describeDevice(status *v1alpha1.DeviceStatus, fault *health.Fault, use Use)
 	case use.Withheld != nil:
 		status.Fault = &v1alpha1.Fault{Reason: use.Withheld.Reason, Message: truncate(use.Withheld.Message)}
 	}
-}
-
-func (a *agent) summarizeGPUs(gpus []v1alpha1.GPUStatus, role Role) v1alpha1.Summary {
-	summary := v1alpha1.Summary{Total: int32(len(gpus))}
-	var models []string
-	for i := range gpus {
-		g := &gpus[i]
-		if g.Product != "" {
-			models = appendNew(models, strings.TrimPrefix(g.Product, "NVIDIA "))
-		}
-		devices := schema.Devices(g)
-		if slices.ContainsFunc(devices, func(d *v1alpha1.DeviceStatus) bool { return d.Fault != nil }) {
-			continue
-		}
-		summary.Healthy++
-		offered := a.mode == v1alpha1.ModeDRA || slices.ContainsFunc(devices, func(d *v1alpha1.DeviceStatus) bool { return d.Resource != "" })
-		if role == Serving && offered && !g.Hidden && !slices.ContainsFunc(devices, func(d *v1alpha1.DeviceStatus) bool { return len(d.Holders) > 0 }) {
-			summary.Free++
-		}
-	}
-	summary.Model = strings.Join(models, ", ")
-	return summary
 }
 
 func appendNew[T comparable](list []T, item T) []T {

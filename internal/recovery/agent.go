@@ -14,7 +14,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
@@ -49,8 +49,8 @@ func (p *pass) isTakenOver() bool {
 	if p.report.notReady.Reason == "" || !p.agentIsGone() {
 		return false
 	}
-	return cluster.AnotherPluginServes(p.node, p.report.notReady.LastTransitionTime.Time) ||
-		p.caches.slices != nil && cluster.NewBooking(p.name, p.caches.slicesOf(p.name)).IsNVIDIAs()
+	return clusterstate.AnotherPluginServes(p.node, p.report.notReady.LastTransitionTime.Time) ||
+		p.caches.slices != nil && isNVIDIAs(clusterstate.NewPool(p.name, p.caches.slicesOf(p.name)))
 }
 
 // agentIsStarting reports whether an agent that is gone has a successor on its way.

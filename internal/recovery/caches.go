@@ -18,8 +18,9 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/internal/workload"
 )
 
 const (
@@ -148,7 +149,7 @@ func differ(a, b *corev1.Node, kind corev1.NodeConditionType) bool {
 }
 
 func usesDevices(pod *corev1.Pod) bool {
-	return pod.Status.ExtendedResourceClaimStatus != nil || cluster.AsksForDevices(pod)
+	return pod.Status.ExtendedResourceClaimStatus != nil || workload.AsksForDevices(pod)
 }
 
 func nodeOfSlice(slice *resourceapi.ResourceSlice) []string {
@@ -161,7 +162,7 @@ func nodeOfSlice(slice *resourceapi.ResourceSlice) []string {
 // nodeOfClaim goes by the pool of the claim's GPUs, which is named after their node.
 func nodeOfClaim(claim *resourceapi.ResourceClaim) []string {
 	if claim != nil {
-		for result := range cluster.GPUResults(claim) {
+		for result := range clusterstate.GPUResults(claim) {
 			return []string{result.Pool}
 		}
 	}

@@ -13,7 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/klog/v2"
 
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/clusterstate"
 )
 
 // isAbandoned is true of a claim of no bound pod that a failed binding has left allocated,
@@ -35,8 +35,8 @@ func (p *pass) isAbandoned(claim *resourceapi.ResourceClaim) bool {
 	if slices.ContainsFunc(claim.Status.ReservedFor, notWaiting) {
 		return false
 	}
-	_, obstacle := p.devices().Check(claim)
-	return obstacle != cluster.NoObstacle || p.report.notReady.Reason != ""
+	_, obstacle := p.devices().CheckClaim(claim)
+	return obstacle != clusterstate.NoObstacle || p.report.notReady.Reason != ""
 }
 
 func (p *pass) freeAbandonedClaims(ctx context.Context) {

@@ -12,7 +12,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/evict"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
@@ -44,10 +44,10 @@ func (p *pass) dependsOn(pod *corev1.Pod, dead *deadDevice) bool {
 	var consenting []string
 	for _, claim := range p.caches.claimsOf(pod) {
 		listed := slices.ContainsFunc(dead.holders, func(h v1alpha1.Holder) bool { return h.UID == pod.UID && h.Claim == claim.Name })
-		for result := range cluster.GPUResults(claim) {
+		for result := range clusterstate.GPUResults(claim) {
 			onDead := listed
-			if device, published := p.devices().Device(result); published {
-				onDead = device.GPU == dead.uuid && overlap(device.Placement, dead.placement)
+			if device := p.devices().Pool.DeviceOf(result); device != nil {
+				onDead = p.devices().GPUs[device.GPU].UUID == dead.uuid && overlap(device.Placement, dead.placement)
 			}
 			switch {
 			case !onDead:

@@ -9,9 +9,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/gpupack/gpupack/internal/cluster"
 	"github.com/gpupack/gpupack/internal/evict"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/internal/workload"
 )
 
 // linkWindow is how long after its binding a pod has done too little work to miss.
@@ -22,14 +22,14 @@ const linkWindow = 5 * time.Minute
 // so one that dies later evicts nothing. For a pod from before this leader's time,
 // that is not known.
 func (p *pass) checkLinks(ctx context.Context, pod *corev1.Pod) {
-	needed, _ := cluster.NeedsNVLink(pod) // A bad value asks for nothing.
+	needed := workload.NeedsNVLink(pod)
 	bound := boundAt(pod)
 	if !needed || p.now.Sub(bound) > linkWindow || bound.Before(p.leadingSince.Truncate(time.Second)) {
 		return
 	}
 	i := slices.IndexFunc(p.report.sets, func(set heldSet) bool { return set.pod == pod.UID })
 	// Until all containers have their GPUs, a missing one may join the rest.
-	complete := i >= 0 && p.report.sets[i].gpus.Len() >= cluster.LastingGPUs(pod)
+	complete := i >= 0 && p.report.sets[i].gpus.Len() >= workload.LongRunningGPUCount(pod)
 	linked, judged := p.last.linked[pod.UID]
 	if !judged && !complete {
 		return

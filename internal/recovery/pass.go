@@ -7,10 +7,11 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/evict"
 )
 
@@ -111,8 +112,8 @@ func (p *pass) isLeaving(pod *corev1.Pod) bool {
 
 // nodeDevices is a node's DRA devices, and who has them.
 type nodeDevices struct {
-	// Booking has the claims in use by pods that stay.
-	*cluster.Booking
+	// Node has the claims in use by pods that stay.
+	*clusterstate.Node
 
 	// inUse has the claims that are prepared, or with which a pod has started. The
 	// kubelet gives those to further pods without asking the driver.
@@ -124,20 +125,25 @@ func (p *pass) devices() *nodeDevices {
 	if p.knownDevices != nil {
 		return p.knownDevices
 	}
-	d := &nodeDevices{cluster.NewBooking(p.name, p.caches.slicesOf(p.name)), sets.New[types.UID]()}
-	booked := sets.New[types.UID]()
+	d := &nodeDevices{inUse: sets.New[types.UID]()}
+	inventory := &clusterstate.Inventory{Pool: clusterstate.NewPool(p.name, p.caches.slicesOf(p.name))}
 	for _, pod := range p.pods {
 		for _, claim := range p.caches.claimsOf(pod) {
 			if !hasStarted(pod) && !p.report.isPrepared(claim) {
 				continue
 			}
 			d.inUse.Insert(claim.UID)
-			if !p.isLeaving(pod) && !booked.Has(claim.UID) {
-				booked.Insert(claim.UID)
-				d.Book(claim)
+			isIt := func(other *resourceapi.ResourceClaim) bool { return other.UID == claim.UID }
+			if !p.isLeaving(pod) && !slices.ContainsFunc(inventory.Claims, isIt) {
+				inventory.Claims = append(inventory.Claims, claim)
 			}
 		}
 	}
+	// Claims are checked against the slices, even while the Node still offers a device plugin's GPUs.
+	d.Node = clusterstate.NewNode(&corev1.Node{}, nil, inventory)
 	p.knownDevices = d
 	return d
 }
+
+// isNVIDIAs reports whether NVIDIA's DRA driver has published a node's GPUs.
+func isNVIDIAs(pool *clusterstate.Pool) bool { return pool.HasGPUs() && !pool.IsOurs() }

@@ -15,7 +15,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
 	"github.com/gpupack/gpupack/pkg/gpu"
@@ -110,14 +110,14 @@ func heldSets(gpuNode *v1alpha1.GPUNode) []heldSet {
 	if sets.New(holders...).Len() == len(holders) {
 		return nil
 	}
-	placement, err := cluster.NewReport(gpuNode)
+	status, err := clusterstate.NewAgentStatus(gpuNode)
 	if err != nil {
 		return nil // The scheduler logs it.
 	}
 	var held []heldSet
-	for holder, gpus := range placement.Holders() {
+	for uid, gpus := range status.WholeGPUsByPod() {
 		if gpus.Len() > 1 {
-			held = append(held, heldSet{holder.UID, gpus, placement.NVLinked(gpus)})
+			held = append(held, heldSet{uid, gpus, status.Wiring.NVLinked(gpus)})
 		}
 	}
 	return held

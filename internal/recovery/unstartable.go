@@ -12,7 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/evict"
 	"github.com/gpupack/gpupack/internal/schema"
 )
@@ -88,18 +88,18 @@ func (p *pass) checkClaims(ctx context.Context, pod *corev1.Pod) {
 		return
 	}
 	for _, claim := range p.caches.claimsOf(pod) {
-		if p.devices().inUse.Has(claim.UID) || p.devices().IsNVIDIAs() {
+		if p.devices().inUse.Has(claim.UID) || isNVIDIAs(p.devices().Pool) {
 			continue
 		}
-		switch device, obstacle := p.devices().Check(claim); {
-		case obstacle == cluster.Tainted:
+		switch device, obstacle := p.devices().CheckClaim(claim); {
+		case obstacle == clusterstate.Tainted:
 			p.evictAfter(ctx, settling, unstartable(pod, reasonWithdrawn, "its device "+device+" is withdrawn"))
-		case obstacle == cluster.Overbooked:
+		case obstacle == clusterstate.Overbooked:
 			p.evictAfter(ctx, settling, unstartable(pod, reasonOverbooked, "other pods leave it no room on its device "+device))
 		case p.report.mode == v1alpha1.ModeDRA && p.agentIsGone():
 			p.evictNotServed(ctx, pod, "the node's DRA driver is not running")
 		// A draining driver has withdrawn its slices, but still prepares what was allocated.
-		case obstacle == cluster.Unpublished && !p.isDrainingDRA():
+		case obstacle == clusterstate.Unpublished && !p.isDrainingDRA():
 			p.evictNotServed(ctx, pod, "the node no longer offers its device "+device)
 		}
 	}

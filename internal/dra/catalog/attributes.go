@@ -94,7 +94,7 @@ func capacityOf(d *Device, shareable bool) map[resourceapi.QualifiedName]resourc
 				// Schedulers check capacity for admin access too, so only a
 				// request for none lets a monitor reach a GPU that is full.
 				Min:  resource.NewQuantity(0, resource.BinarySI),
-				Step: resource.NewQuantity(ShareStep, resource.BinarySI),
+				Step: resource.NewQuantity(schema.ShareStep, resource.BinarySI),
 			},
 		}
 	}

@@ -10,12 +10,10 @@ import (
 	"strings"
 
 	"github.com/gpupack/gpupack/internal/node/health"
+	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
-
-// ShareStep is the unit in which memory shares are counted.
-const ShareStep = 1 << 20
 
 // Kind is the kind of a Device.
 type Kind string
@@ -43,7 +41,7 @@ type Device struct {
 // MemoryBytes is how much memory the device offers.
 func (d *Device) MemoryBytes() int64 {
 	if d.Kind == WholeGPU {
-		return d.GPU.MemoryBytes / ShareStep * ShareStep
+		return d.GPU.MemoryBytes / schema.ShareStep * schema.ShareStep
 	}
 	return d.MIG.Resources.MemoryBytes
 }

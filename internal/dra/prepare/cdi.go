@@ -18,6 +18,7 @@ import (
 
 	"github.com/gpupack/gpupack/internal/cdispec"
 	"github.com/gpupack/gpupack/internal/dra/catalog"
+	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/gpu"
 	"github.com/gpupack/gpupack/pkg/nvml"
 )
@@ -123,8 +124,8 @@ func (p *cdiPreparer) edits(ctx context.Context, c *call, grant *Grant) (specs.C
 // fraction rounds down, so that a GPU's fractions never add up to more than 1.
 func fraction(share, total int64) string {
 	const digits, scale = 6, 1_000_000
-	steps := max(total/catalog.ShareStep, 1)
-	return strconv.FormatFloat(float64(share/catalog.ShareStep*scale/steps)/scale, 'f', digits, 64)
+	steps := max(total/schema.ShareStep, 1)
+	return strconv.FormatFloat(float64(share/schema.ShareStep*scale/steps)/scale, 'f', digits, 64)
 }
 
 func (p *cdiPreparer) undo(ctx context.Context, _ *call, claim *Claim) error {

@@ -204,7 +204,7 @@ func (l *Ledger) checkConflictsLocked(claim *Claim, machine *gpu.Machine) error 
 }
 
 func (g *Grant) fitsBeside(held []*Grant, memoryBytes int64) error {
-	free := memoryBytes / catalog.ShareStep * catalog.ShareStep
+	free := memoryBytes / schema.ShareStep * schema.ShareStep
 	for _, other := range held {
 		switch {
 		case other.GPU != g.GPU:

@@ -19,29 +19,42 @@ func TestNodeMetrics(t *testing.T) {
 	)
 	share := holder{Namespace: "shares", Claim: "one", Memory: new(resource.MustParse("20Gi"))}
 	m := New(v1alpha1.ModeDRA, clock.RealClock{})
-	m.Set(metav1.Condition{Status: metav1.ConditionTrue, Reason: "Serving"}, &v1alpha1.GPUNodeStatus{GPUs: []v1alpha1.GPUStatus{
+	otherPod := share
+	otherPod.Name = "other"
+	serving := metav1.Condition{Status: metav1.ConditionTrue, Reason: "Serving"}
+	m.Set(serving, &v1alpha1.GPUNodeStatus{Mode: v1alpha1.ModeDRA, GPUs: []v1alpha1.GPUStatus{
 		{},
+		{DeviceStatus: device{Fault: &v1alpha1.Fault{Reason: v1alpha1.FaultDeviceFilesMissing}}},
+		{DeviceStatus: device{Fault: &v1alpha1.Fault{Reason: v1alpha1.FaultNoMIGDevices}}},
+		{DeviceStatus: device{Fault: &v1alpha1.Fault{Reason: v1alpha1.FaultDriverUnavailable}}},
+		{MemorySlices: 8, MIGDevices: []v1alpha1.MIGDeviceStatus{{Profile: "3g.40gb", Size: 4}}},
 		{Hidden: true},
 		{DeviceStatus: device{Fault: &v1alpha1.Fault{Reason: "Cordoned"}}},
 		{DeviceStatus: device{Fault: &v1alpha1.Fault{Reason: "XID"}, Holders: []holder{{Namespace: "whole"}}}},
 		{DeviceStatus: device{Replicas: 4, Holders: []holder{{Namespace: "replicas", Replicas: 3}}}},
-		{Memory: new(resource.MustParse("80Gi")), DeviceStatus: device{Holders: []holder{share, share}}},
-		{MemorySlices: 8, MIGDevices: []v1alpha1.MIGDeviceStatus{{Size: 4, DeviceStatus: device{Holders: []holder{{Namespace: "mig"}}}}}},
+		{Memory: new(resource.MustParse("80Gi")), DeviceStatus: device{Holders: []holder{share, otherPod}}},
+		{MemorySlices: 8, MIGDevices: []v1alpha1.MIGDeviceStatus{
+			{Profile: "3g.40gb", Size: 4, DeviceStatus: device{Holders: []holder{{Namespace: "mig"}}}},
+		}},
 	}})
 	err := testutil.GatherAndCompare(m.registry, strings.NewReader(`
-# HELP gpupack_allocated_gpus GPUs held by the pods of a namespace. A replica, memory share or MIG device counts as its part of a GPU.
+# HELP gpupack_allocated_gpus GPUs held by the pods of a namespace. `+
+		`A replica, memory share or MIG device counts as its part of a GPU.
 # TYPE gpupack_allocated_gpus gauge
 gpupack_allocated_gpus{tenant_namespace="mig"} 0.5
 gpupack_allocated_gpus{tenant_namespace="replicas"} 0.75
 gpupack_allocated_gpus{tenant_namespace="shares"} 0.25
 gpupack_allocated_gpus{tenant_namespace="whole"} 1
-# HELP gpupack_gpus Physical GPUs of the node by state: free, allocated (in whole or part), sick, cordoned or hidden.
+# HELP gpupack_gpus Physical GPUs of the node by state: free, allocated (in whole or part), `+
+		`sliced (into MIG devices, none held), sick, cordoned, hidden or unavailable.
 # TYPE gpupack_gpus gauge
 gpupack_gpus{state="allocated"} 3
 gpupack_gpus{state="cordoned"} 1
 gpupack_gpus{state="free"} 1
 gpupack_gpus{state="hidden"} 1
-gpupack_gpus{state="sick"} 1
+gpupack_gpus{state="sick"} 3
+gpupack_gpus{state="sliced"} 1
+gpupack_gpus{state="unavailable"} 1
 `), "gpupack_allocated_gpus", "gpupack_gpus")
 	if err != nil {
 		t.Error(err)

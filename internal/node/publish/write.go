@@ -24,6 +24,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/node/gfd"
 )
 
@@ -140,8 +141,8 @@ func (c *Cluster) writeStatus(ctx context.Context, node *corev1.Node, p *Publica
 	if ready.Status == metav1.ConditionTrue && c.stopping.Load() {
 		ready.Status = metav1.ConditionFalse
 		ready.Reason, ready.Message = v1alpha1.ReasonStopping, "the agent was told to stop"
-		status.Summary.Free = 0
 	}
+	status.Summary = clusterstate.FromStatus(*status, ready).Summary()
 	meta.SetStatusCondition(&status.Conditions, ready)
 	if p.Isolated != nil {
 		meta.SetStatusCondition(&status.Conditions, *p.Isolated)

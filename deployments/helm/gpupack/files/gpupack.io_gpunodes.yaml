@@ -472,8 +472,9 @@ spec:
                 description: Summary counts a node's physical GPUs.
                 properties:
                   free:
-                    description: Free counts the healthy, offered GPUs of which no
-                      pod holds any part.
+                    description: |-
+                      Free counts the GPUs that a new pod could get: healthy, offered, not divided
+                      into MIG devices, and with no part held.
                     format: int32
                     type: integer
                   healthy:
