@@ -101,7 +101,9 @@ func TestConfigChangeSparesRunningPods(t *testing.T) {
 		pod.Spec.Containers = []corev1.Container{{Name: "later", Image: lab.WorkloadImage}}
 	}))
 	e.WaitPod("initializing", "initializing", func(pod *corev1.Pod) bool {
-		return slices.ContainsFunc(pod.Status.InitContainerStatuses, func(s corev1.ContainerStatus) bool { return s.State.Running != nil })
+		return slices.ContainsFunc(pod.Status.InitContainerStatuses, func(s corev1.ContainerStatus) bool {
+			return s.State.Running != nil
+		})
 	})
 
 	e.useConfig("time-sliced")
@@ -114,9 +116,11 @@ func TestConfigChangeSparesRunningPods(t *testing.T) {
 	e.setSpec(fmt.Sprintf(`{"gpus": [{"uuid": %q, "cordoned": true}]}`, "GPU-"+e.Namespace))
 	e.Eventually("an Event on the Node and one on the GPUNode", func(ctx context.Context) error {
 		var events corev1.EventList
-		err := e.Client.List(ctx, &events, client.MatchingFields{"involvedObject.name": e.node.Name, "reason": "UnknownGPU"})
+		err := e.Client.List(ctx, &events,
+			client.MatchingFields{"involvedObject.name": e.node.Name, "reason": "UnknownGPU"})
 		for _, kind := range []string{"Node", "GPUNode"} {
-			if !slices.ContainsFunc(events.Items, func(event corev1.Event) bool { return event.InvolvedObject.Kind == kind }) {
+			isOnKind := func(event corev1.Event) bool { return event.InvolvedObject.Kind == kind }
+			if !slices.ContainsFunc(events.Items, isOnKind) {
 				return errors.Join(err, errors.New("there is none on the "+kind))
 			}
 		}

@@ -29,8 +29,11 @@ func (e pluginEnv) ownPlugin() ownPlugin {
 	e.T.Helper()
 	ctx := e.T.Context()
 	var released appsv1.DaemonSet
-	e.Must(e.Client.Get(ctx, client.ObjectKey{Namespace: lab.SystemNamespace, Name: lab.Release + "-" + lab.DevicePlugin}, &released))
-	set := &appsv1.DaemonSet{ObjectMeta: metav1.ObjectMeta{Namespace: lab.SystemNamespace, Name: e.Namespace}, Spec: released.Spec}
+	e.Must(e.Client.Get(ctx,
+		client.ObjectKey{Namespace: lab.SystemNamespace, Name: lab.Release + "-" + lab.DevicePlugin}, &released))
+	set := &appsv1.DaemonSet{
+		ObjectMeta: metav1.ObjectMeta{Namespace: lab.SystemNamespace, Name: e.Namespace}, Spec: released.Spec,
+	}
 	set.Spec.Selector = &metav1.LabelSelector{MatchLabels: map[string]string{"test": e.Namespace}}
 	set.Spec.Template.Labels = set.Spec.Selector.MatchLabels
 	set.Spec.Template.Spec.NodeSelector = map[string]string{corev1.LabelHostname: e.node.Name}
@@ -67,7 +70,9 @@ func (p ownPlugin) waitRolledOut() {
 			return err
 		}
 		plugins := slices.DeleteFunc(containers, func(c lab.Container) bool { return c.Program != lab.DevicePlugin })
-		if s := set.Status; s.ObservedGeneration < set.Generation || s.UpdatedNumberScheduled != 1 || s.NumberAvailable != 1 || len(plugins) != 1 {
+		s := set.Status
+		if s.ObservedGeneration < set.Generation ||
+			s.UpdatedNumberScheduled != 1 || s.NumberAvailable != 1 || len(plugins) != 1 {
 			return fmt.Errorf("%d plugins run, and the status is %+v", len(plugins), s)
 		}
 		return nil
@@ -100,7 +105,9 @@ func (e pluginEnv) streamPods() (stop func()) {
 
 func (e pluginEnv) runToEnd(name, scheduler string) error {
 	pod := lab.NewPod(name, lab.GPUs(1))
-	pod.Spec.SchedulerName, pod.Spec.RestartPolicy, pod.Spec.Containers[0].Args = scheduler, corev1.RestartPolicyNever, []string{"exit"}
+	pod.Spec.SchedulerName = scheduler
+	pod.Spec.RestartPolicy = corev1.RestartPolicyNever
+	pod.Spec.Containers[0].Args = []string{"exit"}
 	return e.createAndWait(pod, "succeed", func() bool { return pod.Status.Phase == corev1.PodSucceeded })
 }
 

@@ -113,8 +113,10 @@ func (e cliEnv) waitRefused(pod string, reason why.Reason, texts ...string) *why
 	e.T.Helper()
 	e.WaitEvent(pod, "FailedScheduling")
 	report := e.waitCause(pod, reason, append(texts, "(Event FailedScheduling)")...)
-	said, err := e.Kubectl(e.T.Context(), "get", "events", "-n", e.Namespace, "--field-selector", "involvedObject.uid="+string(report.UID), "-o", "jsonpath={.items[*].message}")
-	if e.Must(err); report.Scheduler.Message == "" || !strings.Contains(said, report.Scheduler.Message) {
+	said, err := e.Kubectl(e.T.Context(), "get", "events", "-n", e.Namespace,
+		"--field-selector", "involvedObject.uid="+string(report.UID), "-o", "jsonpath={.items[*].message}")
+	e.Must(err)
+	if report.Scheduler.Message == "" || !strings.Contains(said, report.Scheduler.Message) {
 		e.T.Errorf("the quote %q is not among the pod's Events: %s", report.Scheduler.Message, said)
 	}
 	return report

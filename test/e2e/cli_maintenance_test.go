@@ -37,8 +37,9 @@ func newMaintainer(t *testing.T, e nodeEnv) maintainer {
 		role := e.Decode(text)[0]
 		role.SetName(fmt.Sprint(m.user, i))
 		e.Create(role, &rbacv1.ClusterRoleBinding{
-			ObjectMeta: metav1.ObjectMeta{Name: role.GetName()}, RoleRef: rbacv1.RoleRef{Kind: "ClusterRole", Name: role.GetName()},
-			Subjects: []rbacv1.Subject{{Kind: rbacv1.UserKind, Name: m.user}},
+			ObjectMeta: metav1.ObjectMeta{Name: role.GetName()},
+			RoleRef:    rbacv1.RoleRef{Kind: "ClusterRole", Name: role.GetName()},
+			Subjects:   []rbacv1.Subject{{Kind: rbacv1.UserKind, Name: m.user}},
 		})
 	}
 	e.Eventually("the rights of "+m.user, func(ctx context.Context) error {
@@ -67,7 +68,8 @@ func (m maintainer) want(command string, texts ...string) string {
 func (m maintainer) wantFailure(command string, texts ...string) {
 	m.T.Helper()
 	output, err := m.try(command)
-	if m.Must(lacking(output, texts...)); err == nil {
+	m.Must(lacking(output, texts...))
+	if err == nil {
 		m.T.Errorf("%s succeeded", command)
 	}
 }
@@ -125,7 +127,9 @@ func (m maintainer) guard() (*policyv1.PodDisruptionBudget, lab.PodOption) {
 	labels := map[string]string{"guarded": "true"}
 	budget := &policyv1.PodDisruptionBudget{
 		ObjectMeta: metav1.ObjectMeta{Name: "guard"},
-		Spec:       policyv1.PodDisruptionBudgetSpec{MinAvailable: new(intstr.FromInt32(1)), Selector: &metav1.LabelSelector{MatchLabels: labels}},
+		Spec: policyv1.PodDisruptionBudgetSpec{
+			MinAvailable: new(intstr.FromInt32(1)), Selector: &metav1.LabelSelector{MatchLabels: labels},
+		},
 	}
 	m.Create(budget)
 	return budget, func(pod *corev1.Pod) { pod.Labels = labels }
@@ -143,13 +147,16 @@ func TestCLIDrainsReplicasAndMIGDevices(t *testing.T) {
 	owner := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "owner"}}
 	e.Create(owner)
 	owned := func(pod *corev1.Pod) {
-		pod.OwnerReferences = []metav1.OwnerReference{*metav1.NewControllerRef(owner, corev1.SchemeGroupVersion.WithKind("ConfigMap"))}
+		pod.OwnerReferences = []metav1.OwnerReference{
+			*metav1.NewControllerRef(owner, corev1.SchemeGroupVersion.WithKind("ConfigMap")),
+		}
 	}
 
 	m.want("cordon 0", ") cordoned")
 	m.wantCordoned(0)
 	budget, guarded := m.guard()
-	e.Create(lab.NewPod("bare", lab.GPUs(1)), lab.NewPod("guarded", lab.GPUs(1), owned, guarded), lab.NewPod("plain", lab.GPUs(1), owned),
+	e.Create(lab.NewPod("bare", lab.GPUs(1)),
+		lab.NewPod("guarded", lab.GPUs(1), owned, guarded), lab.NewPod("plain", lab.GPUs(1), owned),
 		lab.NewPod("opted-out", lab.GPUs(1), owned, lab.Annotated(schema.AnnotationDoNotEvict, "true")),
 		lab.NewPod("slice", lab.Limit("nvidia.com/mig-3g.40gb", 1), owned))
 	for _, name := range []string{"bare", "guarded", "plain", "opted-out"} {
@@ -163,7 +170,8 @@ func TestCLIDrainsReplicasAndMIGDevices(t *testing.T) {
 	e.waitHolder(0, "bystander")
 
 	plan := m.want("drain 1,2", "/plain on GPU 1 would be evicted", "/slice on GPU 2 would be evicted",
-		"/guarded on GPU 1 would be waited for: its disruption budget", "/bare on GPU 1 would stay", "would stay: it has the annotation "+schema.AnnotationDoNotEvict)
+		"/guarded on GPU 1 would be waited for: its disruption budget", "/bare on GPU 1 would stay",
+		"would stay: it has the annotation "+schema.AnnotationDoNotEvict)
 	if strings.Contains(plan, "bystander") {
 		t.Error("the plan has a pod of another GPU")
 	}
@@ -183,7 +191,8 @@ func TestCLIDrainsReplicasAndMIGDevices(t *testing.T) {
 	// GPU 2 is taken out, and GPU 1 has a fault that clearing does not mend.
 	e.setMachine(two + "gpus: [{index: 1, rowRemapFailed: true}]\n")
 	e.waitFaults("", "RowRemapFailed", "Missing")
-	m.wantFailure("clear --all", "already cleared", "GPU 1 ("+uuid+") was cleared, but is sick again: RowRemapFailed", ") forgotten")
+	m.wantFailure("clear --all", "already cleared",
+		"GPU 1 ("+uuid+") was cleared, but is sick again: RowRemapFailed", ") forgotten")
 	// The fault hides the cordon in the status.
 	gpuNode, err := e.node.GPUNode(t.Context())
 	e.Must(err)
@@ -205,7 +214,8 @@ func TestCLIDrainsClaims(t *testing.T) {
 	onGPU := func(index int) string { return draSelect(fmt.Sprint("gpu.index == ", index)) }
 	e.submit("guarded", draShare("10Gi", onGPU(0)), guarded)
 	e.submit("share", draShare("10Gi", onGPU(0)))
-	e.submit("slice", "requests: ["+draRequest("gpu", schema.ClassMIG, draSelect("gpu.profile == '4g.40gb' && gpu.index == 1"))+"]")
+	e.submit("slice",
+		"requests: ["+draRequest("gpu", schema.ClassMIG, draSelect("gpu.profile == '4g.40gb' && gpu.index == 1"))+"]")
 	bystander := e.run("bystander", draGPU(onGPU(2)))
 	for _, name := range []string{"guarded", "share", "slice"} {
 		e.WaitRunning(name)
@@ -225,7 +235,8 @@ func TestCLIDrainsClaims(t *testing.T) {
 	var drain errgroup.Group
 	drain.Go(func() error {
 		output, err := m.try("drain 0-1 --yes --force")
-		return errors.Join(err, lacking(output, "will try again", "/slice evicted", "/latecomer evicted", "/guarded evicted", ") drained"))
+		return errors.Join(err,
+			lacking(output, "will try again", "/slice evicted", "/latecomer evicted", "/guarded evicted", ") drained"))
 	})
 	t.Cleanup(func() { _ = drain.Wait() }) // Its result is checked below.
 	m.waitGone("slice")

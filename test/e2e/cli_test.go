@@ -55,15 +55,18 @@ func TestCLIOnPluginNodes(t *testing.T) {
 
 func cliShowsWhatRuns(e cliEnv) {
 	a, b := e.Plugin[0].Name, e.Plugin[1].Name
-	e.waitOutput("why holder-a", "is Running on "+a, "1 whole A100", "GPUs 1,3 are linked by NV12", "Successfully assigned")
-	e.waitOutput("top "+a+" "+b, "8 GPUs on 2 nodes: 4 free, 4 in use", a+" .#.# 2", "GPU 1,3 "+e.Namespace+"/holder-b", e.Namespace+" 4 2 1",
+	e.waitOutput("why holder-a", "is Running on "+a, "1 whole A100",
+		"GPUs 1,3 are linked by NV12", "Successfully assigned")
+	e.waitOutput("top "+a+" "+b, "8 GPUs on 2 nodes: 4 free, 4 in use",
+		a+" .#.# 2", "GPU 1,3 "+e.Namespace+"/holder-b", e.Namespace+" 4 2 1",
 		"Largest pod that fits now: 2 GPUs")
 	e.waitOutput("topo "+a, "1 NODE X NODE NV12", "Free: 0,2.", "2 GPUs 0,2 no")
 }
 
 func cliTellsShortagesApart(e cliEnv) {
 	report := e.wantRefused(packedPod("waiter", 3), why.Scattered, "4 free, at most 2 on one node, 3 needed")
-	if room := report.Causes[0].Room; room == nil || !room.Fewest || !slices.Equal(room.Pods, []string{e.Namespace + "/holder-a"}) {
+	room := report.Causes[0].Room
+	if room == nil || !room.Fewest || !slices.Equal(room.Pods, []string{e.Namespace + "/holder-a"}) {
 		e.T.Errorf("the room to make is %+v, want holder-a's", room)
 	}
 	// The Events of the pod that had the name must not be quoted for its successor.
@@ -77,10 +80,14 @@ func cliTellsShortagesApart(e cliEnv) {
 	e.wantRefused(packedPod("few", 3, lab.OnNode(e.Plugin[0])), why.TooFewGPUs, "2 free, 3 needed")
 	e.wantRefused(packedPod("more-than-exist", 9), why.TooFewGPUs, "8 in all, 9 needed")
 	e.wantRefused(packedPod("large", 5), why.NoNodeLargeEnough, "at most 4 on one node, 5 needed")
-	e.wantRefused(packedPod("linked", 2, lab.Annotated(schema.AnnotationLinks, "nvlink")), why.NoLinkedSet, "GPUs 0,2 are free", "/holder-a left")
-	e.wantRefused(packedPod("cpu", 1, requesting(corev1.ResourceCPU, "3")), why.CPUOrMemory, "Too little CPU where the GPUs are free", "3 needed")
-	e.wantRefused(packedPod("memory", 1, requesting(corev1.ResourceMemory, "64Ti")), why.CPUOrMemory, "Too little memory")
-	e.wantRefused(lab.NewPod("typo", lab.Limit("nvidia.com/gpus", 1)), why.ResourceNotOffered, "No node offers nvidia.com/gpus", "on offer: nvidia.com/gpu")
+	e.wantRefused(packedPod("linked", 2, lab.Annotated(schema.AnnotationLinks, "nvlink")),
+		why.NoLinkedSet, "GPUs 0,2 are free", "/holder-a left")
+	e.wantRefused(packedPod("cpu", 1, requesting(corev1.ResourceCPU, "3")),
+		why.CPUOrMemory, "Too little CPU where the GPUs are free", "3 needed")
+	e.wantRefused(packedPod("memory", 1, requesting(corev1.ResourceMemory, "64Ti")),
+		why.CPUOrMemory, "Too little memory")
+	e.wantRefused(lab.NewPod("typo", lab.Limit("nvidia.com/gpus", 1)),
+		why.ResourceNotOffered, "No node offers nvidia.com/gpus", "on offer: nvidia.com/gpu")
 	e.DeletePods("waiter", "few", "more-than-exist", "large", "linked", "cpu", "memory", "typo")
 }
 
@@ -88,11 +95,21 @@ func cliBlamesLabels(e cliEnv) {
 	const product = "nvidia.com/gpu.product"
 	// Each also asks for more GPUs than are free, which must not get the blame.
 	for name, c := range map[string]struct{ spec, want string }{
-		"selector":     {"nodeSelector: {" + product + ": A100}", "with the label " + product + `=A100. Those nodes have "NVIDIA-`},
-		"affinity":     {"affinity: {nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecution: {nodeSelectorTerms: [{matchExpressions: [{key: rack, operator: Exists}]}]}}}", "None of those nodes has the label rack"},
-		"pod-affinity": {"affinity: {podAffinity: {requiredDuringSchedulingIgnoredDuringExecution: [{topologyKey: kubernetes.io/hostname, labelSelector: {matchLabels: {app: cache}}}]}}", "has a pod with app=cache"},
+		"selector": {"nodeSelector: {" + product + ": A100}",
+			"with the label " + product + `=A100. Those nodes have "NVIDIA-`},
+		"affinity": {
+			"affinity: {nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecution: " +
+				"{nodeSelectorTerms: [{matchExpressions: [{key: rack, operator: Exists}]}]}}}",
+			"None of those nodes has the label rack",
+		},
+		"pod-affinity": {
+			"affinity: {podAffinity: {requiredDuringSchedulingIgnoredDuringExecution: " +
+				"[{topologyKey: kubernetes.io/hostname, labelSelector: {matchLabels: {app: cache}}}]}}",
+			"has a pod with app=cache",
+		},
 	} {
-		e.Create(e.Decode(fmt.Sprintf("{apiVersion: v1, kind: Pod, metadata: {name: %s}, spec: {%s, containers: [{name: main, image: any, resources: {limits: {nvidia.com/gpu: 3}}}]}}", name, c.spec))...)
+		e.Create(e.Decode(fmt.Sprintf("{apiVersion: v1, kind: Pod, metadata: {name: %s}, spec: {%s, "+
+			"containers: [{name: main, image: any, resources: {limits: {nvidia.com/gpu: 3}}}]}}", name, c.spec))...)
 		if report := e.waitRefused(name, why.NoMatchingNode, c.want); len(report.Causes) > 1 {
 			e.T.Errorf("%s has more causes: %+v", name, report.Causes[1:])
 		}
@@ -113,8 +130,10 @@ func cliExplainsJobs(e cliEnv) {
 
 	job := objects.Job(packedPod("together", 1, lab.Annotated(schema.AnnotationWithin, corev1.LabelHostname)), 3)
 	e.Create(job)
-	e.waitCause("job/together", why.NoDomainWithRoom, "running 0 of 3 pods", "with 2 more like it", "3 pods needed, and at most 2 would fit", "(Event FailedScheduling)")
-	_, err := e.Kubectl(e.T.Context(), "delete", "-n", e.Namespace, "job/together", "pod/member-1", "pod/member-2", "pod/member-3")
+	e.waitCause("job/together", why.NoDomainWithRoom, "running 0 of 3 pods",
+		"with 2 more like it", "3 pods needed, and at most 2 would fit", "(Event FailedScheduling)")
+	_, err := e.Kubectl(e.T.Context(), "delete", "-n", e.Namespace,
+		"job/together", "pod/member-1", "pod/member-2", "pod/member-3")
 	e.Must(err)
 }
 
@@ -128,13 +147,17 @@ func cliNeedsOnlyToRead(e cliEnv, role client.Object) {
 		&rbacv1.RoleBinding{ObjectMeta: named, RoleRef: reference, Subjects: user(tenant)})
 
 	e.Create(packedPod("mine", 3))
-	for command, want := range map[string]string{"why mine": "scattered", "top": "holder-a", "topo " + e.Plugin[0].Name: "NV12"} {
+	for command, want := range map[string]string{
+		"why mine": "scattered", "top": "holder-a", "topo " + e.Plugin[0].Name: "NV12",
+	} {
 		if output := e.waitOutput(command+" --as "+reader, want); strings.Contains(output, "could not read") {
 			e.T.Errorf("the manual's role does not cover `%s`", command)
 		}
 	}
-	e.waitCause("mine --as "+tenant, why.Unknown, "Insufficient nvidia.com/gpu", "could not read nodes, pods", "gpupack-tenant-viewer")
-	if _, err := e.gpu(e.T.Context(), "top --as "+tenant); err == nil || !strings.Contains(err.Error(), "could not read nodes") {
+	e.waitCause("mine --as "+tenant, why.Unknown, "Insufficient nvidia.com/gpu",
+		"could not read nodes, pods", "gpupack-tenant-viewer")
+	_, err := e.gpu(e.T.Context(), "top --as "+tenant)
+	if err == nil || !strings.Contains(err.Error(), "could not read nodes") {
 		e.T.Errorf("top without rights: %v", err)
 	}
 	e.DeletePods("mine")
@@ -183,7 +206,8 @@ func cliFixesWork(e cliEnv) {
 	e.Must(node.SetMachine(objects.OneBridge + "gpus: [{index: 0, xids: [79]}]\n"))
 	waitMap("X#.#")
 	e.WaitAllocatable(node, schema.ResourceGPU, 3)
-	sick := e.wantRefused(packedPod("patient", 2, lab.OnNode(node)), why.SickGPUs, "GPU 0: XID 79", "kubectl gpu release-driver "+node.Name)
+	sick := e.wantRefused(packedPod("patient", 2, lab.OnNode(node)),
+		why.SickGPUs, "GPU 0: XID 79", "kubectl gpu release-driver "+node.Name)
 	e.waitOutput("top "+node.Name, "1 sick", sick.Causes[0].Fixes[len(sick.Causes[0].Fixes)-1].Command)
 
 	e.apply(sick, "let go of the driver")
@@ -196,23 +220,29 @@ func cliFixesWork(e cliEnv) {
 	waitMap(".#X#")
 
 	e.Must(node.Update(e.T.Context(), func(n *corev1.Node) {
-		n.Spec.Taints = append(n.Spec.Taints, corev1.Taint{Key: "team", Value: "vision", Effect: corev1.TaintEffectNoSchedule})
+		n.Spec.Taints = append(n.Spec.Taints,
+			corev1.Taint{Key: "team", Value: "vision", Effect: corev1.TaintEffectNoSchedule})
 	}))
-	e.apply(e.waitCause("patient", why.Taint, "Every node that it could use", "tainted team=vision:NoSchedule"), "tolerate the taint")
+	e.apply(e.waitCause("patient", why.Taint, "Every node that it could use", "tainted team=vision:NoSchedule"),
+		"tolerate the taint")
 	e.apply(e.waitCause("patient", why.SickGPUs, "GPU 2: cordoned"), "Uncordon")
 	e.WaitRunning("patient")
 	waitMap("####")
 }
 
 func cliFindsQuotas(e cliEnv) {
-	e.Create(e.Decode("{apiVersion: v1, kind: ResourceQuota, metadata: {name: gpus}, spec: {hard: {requests.nvidia.com/gpu: 1}}}")...)
-	_, err := e.Kubectl(e.T.Context(), "wait", "-n", e.Namespace, "resourcequota/gpus", "--for=jsonpath={.status.used}", "--timeout=90s")
+	e.Create(e.Decode("{apiVersion: v1, kind: ResourceQuota, metadata: {name: gpus}, " +
+		"spec: {hard: {requests.nvidia.com/gpu: 1}}}")...)
+	_, err := e.Kubectl(e.T.Context(), "wait", "-n", e.Namespace,
+		"resourcequota/gpus", "--for=jsonpath={.status.used}", "--timeout=90s")
 	e.Must(err)
 	e.Create(objects.Job(packedPod("batch", 2), 1))
-	e.Create(e.Decode(`{apiVersion: apps/v1, kind: Deployment, metadata: {name: server}, spec: {selector: {matchLabels: {app: server}},
-  template: {metadata: {labels: {app: server}}, spec: {containers: [{name: main, image: any, resources: {limits: {nvidia.com/gpu: 2}}}]}}}}`)...)
+	e.Create(e.Decode(`{apiVersion: apps/v1, kind: Deployment, metadata: {name: server},
+  spec: {selector: {matchLabels: {app: server}}, template: {metadata: {labels: {app: server}},
+    spec: {containers: [{name: main, image: any, resources: {limits: {nvidia.com/gpu: 2}}}]}}}}`)...)
 	for _, object := range []string{"job/batch", "deployment/server"} {
-		e.waitCause(object, why.Quota, "running 0 of 1 pods", "The ResourceQuota gpus stops its pods", "of 1 requests.nvidia.com/gpu are used")
+		e.waitCause(object, why.Quota, "running 0 of 1 pods",
+			"The ResourceQuota gpus stops its pods", "of 1 requests.nvidia.com/gpu are used")
 	}
 }
 
@@ -223,11 +253,13 @@ func TestCLIOnADRANode(t *testing.T) {
 	onGPU := func(index int) string { return draSelect(fmt.Sprint("gpu.index == ", index)) }
 	dra.submit("share-0", draShare("60Gi", onGPU(0)))
 	dra.submit("share-1", draShare("60Gi", onGPU(1)))
-	dra.submit("slice", "requests: ["+draRequest("gpu", schema.ClassMIG, draSelect("gpu.profile == '4g.40gb' && gpu.index == 2"))+"]")
+	dra.submit("slice",
+		"requests: ["+draRequest("gpu", schema.ClassMIG, draSelect("gpu.profile == '4g.40gb' && gpu.index == 2"))+"]")
 	for _, name := range []string{"share-0", "share-1", "slice"} {
 		e.WaitRunning(name)
 	}
-	e.waitOutput("top "+node, node+" 88M 0", "GPU 0: 60Gi "+e.Namespace+"/share-0", "GPU 2: 4g.40gb "+e.Namespace+"/slice", "Largest gap on a shared GPU: 19.6Gi")
+	e.waitOutput("top "+node, node+" 88M 0", "GPU 0: 60Gi "+e.Namespace+"/share-0",
+		"GPU 2: 4g.40gb "+e.Namespace+"/slice", "Largest gap on a shared GPU: 19.6Gi")
 	e.waitOutput("why slice", "2 4g.40gb H100")
 
 	for _, c := range []struct {
@@ -241,7 +273,8 @@ func TestCLIOnADRANode(t *testing.T) {
 		{"model", draGPU(draSelect("gpu.productName == 'H100'")), why.NoMatchingDevice, `GPUs on offer: "NVIDIA H100`},
 		{"huge", draShare("1Ti"), why.NoMatchingDevice, "1Ti of memory"},
 		{"attribute", draGPU(draSelect("gpu.colour == 'red'")), why.NoMatchingDevice, "no such key: colour"},
-		{"class", "requests: [" + draRequest("gpu", "gpu.example.com") + "]", why.ClaimMissing, "DeviceClass gpu.example.com"},
+		{"class", "requests: [" + draRequest("gpu", "gpu.example.com") + "]",
+			why.ClaimMissing, "DeviceClass gpu.example.com"},
 	} {
 		dra.submit(c.name, c.devices, lab.Packed)
 		e.waitRefused(c.name, c.reason, c.want)
@@ -252,7 +285,8 @@ func TestCLIOnADRANode(t *testing.T) {
 	e.waitCause("no-template", why.ClaimMissing, "template absent", "not found")
 
 	dra.force("intruder", "gpu-0", "30Gi")
-	e.waitCause("intruder", why.PrepareFailed, "conflicts with claim "+e.Namespace+"/share-0", "a share of 30Gi is more than")
+	e.waitCause("intruder", why.PrepareFailed,
+		"conflicts with claim "+e.Namespace+"/share-0", "a share of 30Gi is more than")
 }
 
 // TestCLISkew has what differs between versions: which APIs are served, and
@@ -268,7 +302,8 @@ func TestCLISkew(t *testing.T) {
 		device, listed := devices["gpu-1"]
 		return len(devices) > 0 && listed == (len(device.Taints) > 0)
 	})
-	if output := e.waitOutput("top "+node, node+" #X 0", "GPU 0 "+e.Namespace+"/owner", "GPU 1: XID 79"); strings.Contains(output, "could not read") {
+	output := e.waitOutput("top "+node, node+" #X 0", "GPU 0 "+e.Namespace+"/owner", "GPU 1: XID 79")
+	if strings.Contains(output, "could not read") {
 		t.Errorf("an API that is not served is taken for a gap")
 	}
 	e.waitOutput("topo "+node, "No whole GPU is free")

@@ -28,7 +28,8 @@ func (e cliEnv) createServer(kind, name string, replicas int, fields string) {
   selector: {matchLabels: {app: %[2]s}}, template: {
     metadata: {labels: {app: %[2]s}, annotations: {gpupack.io/do-not-evict: "true"}},
     spec: {%[4]s schedulerName: gpupack, terminationGracePeriodSeconds: 1,
-      containers: [{name: main, image: any, resources: {limits: {nvidia.com/gpu: 1}}}]}}}}`, kind, name, replicas, fields))...)
+      containers: [{name: main, image: any, resources: {limits: {nvidia.com/gpu: 1}}}]}}}}`,
+		kind, name, replicas, fields))...)
 }
 
 func (e cliEnv) kubectl(command string) string {
@@ -86,7 +87,8 @@ func TestWhyOfWorkloads(t *testing.T) {
 			n.Spec.Taints = []corev1.Taint{{Key: "other", Effect: corev1.TaintEffectNoSchedule}}
 		}))
 		e.createServer("Deployment", "spread", 1, `topologySpreadConstraints: [{maxSkew: 1,
-      topologyKey: kubernetes.io/hostname, whenUnsatisfiable: DoNotSchedule, labelSelector: {matchLabels: {app: spread}}}],`)
+      topologyKey: kubernetes.io/hostname, whenUnsatisfiable: DoNotSchedule,
+      labelSelector: {matchLabels: {app: spread}}}],`)
 		e.waitRolledOut("deployment/spread")
 		e.kubectl("rollout restart deployment/spread")
 		e.wantWithout(e.waitOutput("why deployment/spread", "because of its topology spread", "matchLabelKeys"), "room")
@@ -103,7 +105,8 @@ func TestWhyOfWorkloads(t *testing.T) {
 		e.DeletePods("stateful")
 	})
 	e.run(t, "GangPriority", func(e cliEnv) {
-		e.Create(e.Decode("{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: " + e.Namespace + "}, value: 7}")...)
+		e.Create(e.Decode("{apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, " +
+			"metadata: {name: " + e.Namespace + "}, value: 7}")...)
 		e.Create(objects.Gang("gang", 1), packedPod("member", 1, func(pod *corev1.Pod) {
 			pod.Spec.PriorityClassName = e.Namespace
 			pod.Spec.SchedulingGroup = &corev1.PodSchedulingGroup{PodGroupName: new("gang")}
@@ -131,9 +134,12 @@ func TestWhyForATenant(t *testing.T) {
 	plugin, dra, user := e.Plugin[0], e.DRA[0], e.Namespace+"-tenant"
 	subjects, named := []rbacv1.Subject{{Kind: rbacv1.UserKind, Name: user}}, metav1.ObjectMeta{Name: user}
 	e.Create(
-		&rbacv1.RoleBinding{ObjectMeta: named, Subjects: subjects, RoleRef: rbacv1.RoleRef{Kind: "ClusterRole", Name: "view"}},
+		&rbacv1.RoleBinding{
+			ObjectMeta: named, Subjects: subjects, RoleRef: rbacv1.RoleRef{Kind: "ClusterRole", Name: "view"},
+		},
 		&rbacv1.ClusterRoleBinding{
-			ObjectMeta: named, Subjects: subjects, RoleRef: rbacv1.RoleRef{Kind: "ClusterRole", Name: "gpupack-tenant-viewer"},
+			ObjectMeta: named, Subjects: subjects,
+			RoleRef: rbacv1.RoleRef{Kind: "ClusterRole", Name: "gpupack-tenant-viewer"},
 		})
 
 	// Another team holds a GPU of each node. Every name of its objects has the word "rival".
@@ -189,7 +195,8 @@ func TestWhyNamesChartValues(t *testing.T) {
 	e := cliEnv{newEnv(t, lab.Need{DRA: 1, Cluster: true, Machine: whyMachine})}
 	e.Upgrade("draDriver: {extendedResources: false, dynamicMIG: false}")
 	e.Create(objects.Claim("slice", objects.MIG("1g.10gb")), objects.Claim("absurd", objects.MIG("1g.11gb")))
-	e.wantRefused(lab.NewPod("slice", lab.Packed, lab.Claim("slice")), why.NoMatchingDevice, "--set draDriver.dynamicMIG=true")
+	e.wantRefused(lab.NewPod("slice", lab.Packed, lab.Claim("slice")),
+		why.NoMatchingDevice, "--set draDriver.dynamicMIG=true")
 	e.wantRefused(packedPod("limit", 1), why.ResourceNotOffered, "--set draDriver.extendedResources=true")
 	report := e.wantRefused(lab.NewPod("absurd", lab.Packed, lab.Claim("absurd")), why.NoMatchingDevice)
 	if value := report.Causes[0].ChartValue; value != "" {

@@ -50,7 +50,8 @@ func TestClusterUpgrade(t *testing.T) {
 }
 
 func (c changingCluster) schedulerHasAPlace() {
-	text, err := c.Helm(c.t.Context(), "template", lab.Release, c.Chart(), "--show-only=templates/scheduler/deployment.yaml")
+	text, err := c.Helm(c.t.Context(), "template", lab.Release,
+		c.Chart(), "--show-only=templates/scheduler/deployment.yaml")
 	c.Must(err)
 	var deployment appsv1.Deployment
 	for document := range strings.SplitSeq(text, "\n---\n") {
@@ -113,7 +114,9 @@ func (c changingCluster) wantGangHeldBack(name string) {
 func (c changingCluster) unservedAPIs() {
 	c.Must(c.ReplaceAPIServer(c.t.Context(), "--feature-gates=DRADeviceTaintRules=false"))
 	insisting := c.asKubeScheduler("--feature-gates=GenericWorkload=true")
-	if err := insisting.waitExit(); err == nil || !strings.Contains(insisting.output(), "GenericWorkload, but the cluster does not serve podgroups") {
+	err := insisting.waitExit()
+	if err == nil ||
+		!strings.Contains(insisting.output(), "GenericWorkload, but the cluster does not serve podgroups") {
 		c.t.Errorf("with a gate for an API that is not served, it ended with %v", err)
 	}
 	c.Create(objects.Node("a", 8))
@@ -128,7 +131,9 @@ func (c changingCluster) upgrade() {
 	c.wantInstall(false, "this cluster has no\nMutatingAdmissionPolicy")
 	c.Create(objects.Node("a", 8))
 	following := c.asKubeScheduler(often)
-	c.Run(apicluster.Scheduler{Flags: []string{often, "--emulated-version=1.35"}, Config: fmt.Sprintf(namedSchedulerFormat, "pinned")})
+	c.Run(apicluster.Scheduler{
+		Flags: []string{often, "--emulated-version=1.35"}, Config: fmt.Sprintf(namedSchedulerFormat, "pinned"),
+	})
 	c.wantBound("before", schema.SchedulerName)
 	c.wantBound("pinned-before", "pinned")
 
@@ -156,7 +161,8 @@ func (c changingCluster) wantBound(name, scheduler string) {
 // wantInstall checks what the chart's defaults make of the cluster as it is.
 func (c changingCluster) wantInstall(routed bool, note string) {
 	c.t.Helper()
-	out, err := c.Helm(c.t.Context(), "install", lab.Release, c.Chart(), "--dry-run=server", "--set=crds.enabled=false,draDriver.deviceClasses=false")
+	out, err := c.Helm(c.t.Context(), "install", lab.Release, c.Chart(),
+		"--dry-run=server", "--set=crds.enabled=false,draDriver.deviceClasses=false")
 	c.Must(err)
 	_, notes, _ := strings.Cut(out, "\nNOTES:\n")
 	if strings.Contains(out, "\nkind: MutatingAdmissionPolicy\n") != routed || !strings.Contains(notes, note) {
@@ -199,7 +205,8 @@ func (c changingCluster) asKubeScheduler(flags ...string) *schedulerProcess {
 	c.Must(err)
 	defer log.Close()
 
-	cmd := exec.CommandContext(c.t.Context(), c.Program(apicluster.Scheduler{}), append(flags, "--config="+dir+"/config.yaml", "--secure-port=0")...)
+	cmd := exec.CommandContext(c.t.Context(), c.Program(apicluster.Scheduler{}),
+		append(flags, "--config="+dir+"/config.yaml", "--secure-port=0")...)
 	// A signal makes it release the lease, for the next step.
 	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(os.Interrupt) }, 30*time.Second
 	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = log, log, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}

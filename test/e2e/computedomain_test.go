@@ -81,7 +81,8 @@ func TestServesBesideComputeDomains(t *testing.T) {
 			e.Must(e.node.RestartAgent(t.Context(), tc.agent))
 			e.DeletePods(name)
 			e.Create(lab.NewPod(name, append(tc.options, lab.Claim(name), lab.OnNode(e.node))...))
-			if c = e.WaitRunning(name); len(c.GPUs) != 1 || !slices.Contains(c.Devices, channelPath) {
+			c = e.WaitRunning(name)
+			if len(c.GPUs) != 1 || !slices.Contains(c.Devices, channelPath) {
 				t.Fatalf("after the agent's restart a pod has %v, want one GPU and %s", c.Devices, channelPath)
 			}
 			waitServingWithHolder(e.nodeEnv, c)
@@ -95,7 +96,9 @@ func waitServingWithHolder(e nodeEnv, c lab.Container) {
 	e.T.Helper()
 	e.WaitGPUNode(e.node, "Ready, with "+c.Pod+" on its GPU", func(n *v1alpha1.GPUNode) bool {
 		return meta.IsStatusConditionTrue(n.Status.Conditions, v1alpha1.ConditionReady) &&
-			slices.ContainsFunc(n.Status.GPUs[c.GPUs[0]].Holders, func(h v1alpha1.Holder) bool { return h.UID == c.PodUID })
+			slices.ContainsFunc(n.Status.GPUs[c.GPUs[0]].Holders, func(h v1alpha1.Holder) bool {
+				return h.UID == c.PodUID
+			})
 	})
 }
 
@@ -112,9 +115,11 @@ func startChannelDriver(e nodeEnv) (stop func()) {
 	ctx := e.T.Context()
 	root, err := e.node.Path(ctx, "/")
 	e.Must(err)
-	spec, pluginDir := filepath.Join(root, "run/cdi/compute-domain.yaml"), filepath.Join(root, kubeletplugin.KubeletPluginsDir, computeDomainDriver)
+	spec := filepath.Join(root, "run/cdi/compute-domain.yaml")
+	pluginDir := filepath.Join(root, kubeletplugin.KubeletPluginsDir, computeDomainDriver)
 	e.Must(errors.Join(os.MkdirAll(pluginDir, 0o750), os.WriteFile(spec, fmt.Appendf(nil,
-		`{cdiVersion: 0.5.0, kind: %s, devices: [{name: channel-0, containerEdits: {deviceNodes: [{path: %s, hostPath: /dev/null}]}}]}`,
+		`{cdiVersion: 0.5.0, kind: %s, `+
+			`devices: [{name: channel-0, containerEdits: {deviceNodes: [{path: %s, hostPath: /dev/null}]}}]}`,
 		channelKind, channelPath), 0o644)))
 
 	// The kubelet is told the paths that it sees, which we reach below root.
@@ -122,8 +127,12 @@ func startChannelDriver(e nodeEnv) (stop func()) {
 		return net.Listen("unix", filepath.Join(root, path))
 	}
 	helper, err := kubeletplugin.Start(ctx, channelDriver{e.T, e.node.Name},
-		kubeletplugin.DriverName(computeDomainDriver), kubeletplugin.NodeName(e.node.Name), kubeletplugin.KubeClient(e.Kube),
-		kubeletplugin.RegistrarListener(listen), kubeletplugin.PluginListener(listen), kubeletplugin.HealthService(false))
+		kubeletplugin.DriverName(computeDomainDriver),
+		kubeletplugin.NodeName(e.node.Name),
+		kubeletplugin.KubeClient(e.Kube),
+		kubeletplugin.RegistrarListener(listen),
+		kubeletplugin.PluginListener(listen),
+		kubeletplugin.HealthService(false))
 	e.Must(err)
 	e.Eventually("the kubelet to register "+computeDomainDriver, func(context.Context) error {
 		if status := helper.RegistrationStatus(); !status.GetPluginRegistered() {
@@ -136,22 +145,33 @@ func startChannelDriver(e nodeEnv) (stop func()) {
 	}}))
 	return func() {
 		helper.Stop()
-		own := client.MatchingFields{resourceapi.ResourceSliceSelectorDriver: computeDomainDriver, resourceapi.ResourceSliceSelectorNodeName: e.node.Name}
-		e.Must(errors.Join(os.Remove(spec), os.RemoveAll(pluginDir), e.Client.DeleteAllOf(ctx, &resourceapi.ResourceSlice{}, own)))
+		own := client.MatchingFields{
+			resourceapi.ResourceSliceSelectorDriver:   computeDomainDriver,
+			resourceapi.ResourceSliceSelectorNodeName: e.node.Name,
+		}
+		e.Must(errors.Join(os.Remove(spec), os.RemoveAll(pluginDir),
+			e.Client.DeleteAllOf(ctx, &resourceapi.ResourceSlice{}, own)))
 	}
 }
 
-func (d channelDriver) PrepareResourceClaims(_ context.Context, claims []*resourceapi.ResourceClaim) (map[types.UID]kubeletplugin.PrepareResult, error) {
+func (d channelDriver) PrepareResourceClaims(
+	_ context.Context, claims []*resourceapi.ResourceClaim,
+) (map[types.UID]kubeletplugin.PrepareResult, error) {
 	results := map[types.UID]kubeletplugin.PrepareResult{}
 	for _, claim := range claims {
 		results[claim.UID] = kubeletplugin.PrepareResult{Devices: []kubeletplugin.Device{
-			{Requests: []string{"channel"}, PoolName: d.node, DeviceName: "channel-0", CDIDeviceIDs: []string{channelKind + "=channel-0"}},
+			{
+				Requests: []string{"channel"}, PoolName: d.node, DeviceName: "channel-0",
+				CDIDeviceIDs: []string{channelKind + "=channel-0"},
+			},
 		}}
 	}
 	return results, nil
 }
 
-func (channelDriver) UnprepareResourceClaims(_ context.Context, claims []kubeletplugin.NamespacedObject) (map[types.UID]error, error) {
+func (channelDriver) UnprepareResourceClaims(
+	_ context.Context, claims []kubeletplugin.NamespacedObject,
+) (map[types.UID]error, error) {
 	results := map[types.UID]error{}
 	for _, claim := range claims {
 		results[claim.UID] = nil

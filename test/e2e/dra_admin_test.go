@@ -28,7 +28,8 @@ func TestAdminAccessReachesGPUsInUse(t *testing.T) {
 		})
 	}
 	slice := func(index int) objects.Request {
-		return objects.Devices(schema.ClassMIG, 1, objects.Index(index), "device.attributes['gpu.nvidia.com'].profile == '3g.40gb'")
+		return objects.Devices(schema.ClassMIG, 1, objects.Index(index),
+			"device.attributes['gpu.nvidia.com'].profile == '3g.40gb'")
 	}
 	submit("whole", objects.GPUs(1, objects.Index(0)), lab.Packed)
 	submit("share", objects.Share("30Gi", objects.Index(1)), lab.Packed)
@@ -39,7 +40,8 @@ func TestAdminAccessReachesGPUsInUse(t *testing.T) {
 	submit("gpus", watching(schema.ClassGPU), lab.Packed)
 	submit("slices", watching(schema.ClassMIG), lab.Packed)
 	e.wantGPUs(e.WaitRunning("gpus"), 0, 1, 2)
-	if got, want := capabilitiesOf(e.WaitRunning("slices")), capabilitiesOf(e.WaitRunning("fixed")); !slices.Equal(got, want) {
+	got, want := capabilitiesOf(e.WaitRunning("slices")), capabilitiesOf(e.WaitRunning("fixed"))
+	if !slices.Equal(got, want) {
 		t.Errorf("the monitor of MIG devices has %v, want the fixed instance's %v", got, want)
 	}
 

@@ -46,11 +46,13 @@ topology: |
 	e.wantGPUs(second, last)
 	e.WaitGPUNode(e.node, "both holders of the common GPU", func(n *v1alpha1.GPUNode) bool {
 		holders := n.Status.GPUs[last].Holders
-		return n.Status.Summary.Free == 0 && len(holders) == 2 && holders[1].Name == "common-b" && holders[1].Claim == "common-gpu"
+		return n.Status.Summary.Free == 0 && len(holders) == 2 &&
+			holders[1].Name == "common-b" && holders[1].Claim == "common-gpu"
 	})
 
 	label := `{"metadata": {"labels": {"resource.kubernetes.io/admin-access": "true"}}}`
-	_, err := e.Kube.CoreV1().Namespaces().Patch(t.Context(), e.Namespace, types.MergePatchType, []byte(label), metav1.PatchOptions{})
+	_, err := e.Kube.CoreV1().Namespaces().Patch(t.Context(), e.Namespace,
+		types.MergePatchType, []byte(label), metav1.PatchOptions{})
 	e.Must(err)
 	e.Apply("dra-admin-access.yaml")
 	e.wantGPUs(e.WaitRunning("monitor"), 0, 1, 2, 3)
@@ -69,7 +71,8 @@ topology: |
 		e.wantGPUs(c, large.GPUs...)
 		capabilities = append(capabilities, capabilitiesOf(c)...)
 	}
-	if slices.Sort(capabilities); len(capabilities) != 6 || len(slices.Compact(capabilities)) != 6 {
+	slices.Sort(capabilities)
+	if len(capabilities) != 6 || len(slices.Compact(capabilities)) != 6 {
 		t.Errorf("the containers have %v, want a GPU instance and a compute instance each", capabilities)
 	}
 	e.wantUndisturbed(second)
@@ -93,20 +96,35 @@ gpus:
 `)
 	const standard = "device.attributes['resource.kubernetes.io']"
 	alternative := func(name, model string) string {
-		return fmt.Sprintf("{name: %s, deviceClassName: %s, %s}", name, schema.ClassGPU, draSelect("gpu.productName.contains('"+model+"')"))
+		return fmt.Sprintf("{name: %s, deviceClassName: %s, %s}",
+			name, schema.ClassGPU, draSelect("gpu.productName.contains('"+model+"')"))
 	}
 	tests := map[string]struct {
 		devices string
 		want    []int
 	}{
-		"model":    {draGPU(draSelect("gpu.productName.lowerAscii().matches('^.*t4.*$') && gpu.driverVersion.isGreaterThan(semver('500.0.0'))")), []int{1}},
-		"memory":   {draGPU(draSelect("device.capacity['gpu.nvidia.com'].memory.isGreaterThan(quantity('100Gi'))")), []int{2}},
-		"uuid":     {draGPU(draSelect("gpu.uuid == '" + uuid + "'")), []int{3}},
-		"index":    {draGPU(draSelect("gpu.index == 4 && device.attributes['gpupack.io'].index == 4")), []int{4}},
-		"standard": {draGPU(draSelect(standard + ".pciBusID == '0000:f5:00.0' && " + standard + ".pcieRoot == 'pci0000:f4' && " + standard + ".numaNode == 3")), []int{5}},
-		"first":    {"requests: [{name: gpu, firstAvailable: [" + alternative("best", "B200") + ", " + alternative("next", "L40S") + "]}]", []int{6}},
-		"fixed":    {draSlice("2g.12gb"), []int{7}},
-		"count":    {draGPU("count: 2", draSelect("gpu.architecture == 'Volta'")), []int{8, 9}},
+		"model": {
+			draGPU(draSelect("gpu.productName.lowerAscii().matches('^.*t4.*$') && " +
+				"gpu.driverVersion.isGreaterThan(semver('500.0.0'))")),
+			[]int{1},
+		},
+		"memory": {
+			draGPU(draSelect("device.capacity['gpu.nvidia.com'].memory.isGreaterThan(quantity('100Gi'))")), []int{2},
+		},
+		"uuid":  {draGPU(draSelect("gpu.uuid == '" + uuid + "'")), []int{3}},
+		"index": {draGPU(draSelect("gpu.index == 4 && device.attributes['gpupack.io'].index == 4")), []int{4}},
+		"standard": {
+			draGPU(draSelect(standard + ".pciBusID == '0000:f5:00.0' && " + standard +
+				".pcieRoot == 'pci0000:f4' && " + standard + ".numaNode == 3")),
+			[]int{5},
+		},
+		"first": {
+			"requests: [{name: gpu, firstAvailable: [" + alternative("best", "B200") + ", " +
+				alternative("next", "L40S") + "]}]",
+			[]int{6},
+		},
+		"fixed": {draSlice("2g.12gb"), []int{7}},
+		"count": {draGPU("count: 2", draSelect("gpu.architecture == 'Volta'")), []int{8, 9}},
 	}
 	for name, test := range tests {
 		e.submit(name, test.devices)
@@ -130,7 +148,8 @@ func TestDRASharesAreCountedExactly(t *testing.T) {
 	t.Parallel()
 	e := newDRAEnv(t, "model: big\ncount: 1\nmodels: [{name: big, product: Big, memoryMiB: 81920}]\n")
 	first, second := e.run("first", draShare("60Gi")), e.run("second", draShare("20479Mi"))
-	if got := first.Env; got["GPUPACK_MEMORY_BYTES"] != strconv.Itoa(60<<30) || got["GPUPACK_MEMORY_FRACTION"] != "0.750000" {
+	got := first.Env
+	if got["GPUPACK_MEMORY_BYTES"] != strconv.Itoa(60<<30) || got["GPUPACK_MEMORY_FRACTION"] != "0.750000" {
 		t.Errorf("60Gi of 80Gi is told as %v", got)
 	}
 	e.submit("too-much", draShare("2Mi"))
@@ -138,7 +157,8 @@ func TestDRASharesAreCountedExactly(t *testing.T) {
 	e.wantGPUs(e.run("the-rest", draShare("1Mi")), 0)
 	e.WaitGPUNode(e.node, "the first share", func(n *v1alpha1.GPUNode) bool {
 		holders := n.Status.GPUs[0].Holders
-		return len(holders) == 3 && holders[0].Name == "first" && holders[0].UID == first.PodUID && holders[0].Memory.String() == "60Gi"
+		return len(holders) == 3 && holders[0].Name == "first" &&
+			holders[0].UID == first.PodUID && holders[0].Memory.String() == "60Gi"
 	})
 	e.remove("first")
 	e.wantGPUs(e.WaitRunning("too-much"), 0)
@@ -200,7 +220,8 @@ func TestDRASickGPUIsTaintedAndReturns(t *testing.T) {
 			statuses := e.Pod("running").Status.ContainerStatuses[0].AllocatedResourcesStatus
 			for _, status := range statuses {
 				for _, r := range status.Resources {
-					if r.Health == want && (message == "" || r.Message != nil && strings.Contains(*r.Message, message)) {
+					if r.Health == want &&
+						(message == "" || r.Message != nil && strings.Contains(*r.Message, message)) {
 						return nil
 					}
 				}
@@ -214,7 +235,8 @@ func TestDRASickGPUIsTaintedAndReturns(t *testing.T) {
 	waitHealth(corev1.ResourceHealthStatusUnhealthy, "79")
 	e.waitDevices("taints on the devices of GPU 0 alone", func(devices map[string]resourceapi.Device) bool {
 		for name, device := range devices {
-			tainted := len(device.Taints) == 1 && device.Taints[0].Key == schema.TaintXID && device.Taints[0].Value == "79"
+			tainted := len(device.Taints) == 1 &&
+				device.Taints[0].Key == schema.TaintXID && device.Taints[0].Value == "79"
 			if tainted != strings.HasPrefix(name, "gpu-0") {
 				return false
 			}
@@ -224,7 +246,8 @@ func TestDRASickGPUIsTaintedAndReturns(t *testing.T) {
 	e.submit("waiting", draShare("10Gi", first))
 	e.WaitUnschedulable("waiting")
 	e.wantGPUs(e.run("elsewhere", draShare("10Gi")), 1)
-	e.wantGPUs(e.run("diagnostic", draShare("10Gi", first, "tolerations: [{key: "+schema.TaintXID+", operator: Exists}]")), 0)
+	e.wantGPUs(e.run("diagnostic",
+		draShare("10Gi", first, "tolerations: [{key: "+schema.TaintXID+", operator: Exists}]")), 0)
 	e.force("too-late", "gpu-0", "10Gi")
 	e.wantRefusal("too-late", "withdrawn")
 
@@ -247,7 +270,8 @@ func TestDRASkew(t *testing.T) {
 	if len(whole.GPUs) != 1 || len(common.GPUs) != 1 || whole.GPUs[0] == common.GPUs[0] {
 		t.Fatalf("two claims got GPUs %v and %v", whole.GPUs, common.GPUs)
 	}
-	slice := e.run("slice", "requests: ["+draRequest("gpu", schema.ClassMIG, draSelect("gpu.profile == '3g.40gb' && gpu.uuid != ''"))+"]")
+	slice := e.run("slice",
+		"requests: ["+draRequest("gpu", schema.ClassMIG, draSelect("gpu.profile == '3g.40gb' && gpu.uuid != ''"))+"]")
 	e.wantGPUs(slice, 3)
 
 	free := 0 + 1 + 2 - whole.GPUs[0] - common.GPUs[0]
@@ -255,7 +279,9 @@ func TestDRASkew(t *testing.T) {
 	if e.Minor() < 36 {
 		e.waitCondition(v1alpha1.ModeDRA, true, "devices are exclusive")
 		e.waitCondition(v1alpha1.ModeDRA, true, "MIG devices are fixed")
-		e.waitDevices("three GPUs and the fixed instance", func(devices map[string]resourceapi.Device) bool { return len(devices) == 4 })
+		e.waitDevices("three GPUs and the fixed instance", func(devices map[string]resourceapi.Device) bool {
+			return len(devices) == 4
+		})
 	}
 	e.Must(e.node.SetMachine(machine + fmt.Sprintf("- {index: %d, xids: [79]}\n", free)))
 	e.waitDevices("the sick GPU to be withdrawn", func(devices map[string]resourceapi.Device) bool {

@@ -86,7 +86,9 @@ type loneDriver struct {
 func newLoneDriver(e *lab.Env, root string) *loneDriver {
 	d := &loneDriver{Env: e, root: root}
 	e.Must(os.WriteFile(d.machineFile(), []byte("model: H100-80GB\ncount: 2\n"), 0o600))
-	e.Create(&corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: loneNode, Labels: map[string]string{schema.LabelMode: string(v1alpha1.ModeDRA)}}})
+	e.Create(&corev1.Node{ObjectMeta: metav1.ObjectMeta{
+		Name: loneNode, Labels: map[string]string{schema.LabelMode: string(v1alpha1.ModeDRA)},
+	}})
 	e.T.Cleanup(d.kill)
 	return d
 }
@@ -102,8 +104,9 @@ func (d *loneDriver) kill() {
 
 func (d *loneDriver) start(log *os.File) {
 	d.kill()
-	d.process = exec.CommandContext(d.T.Context(), d.Repo(".lab/build/bin/dra-driver"), "--dynamic-mig", "--vmodule=ledger=4",
-		"--kubelet-root="+d.root, "--simulate="+d.machineFile(), "--node-name="+loneNode, "--kubeconfig="+d.Kubeconfig())
+	d.process = exec.CommandContext(d.T.Context(), d.Repo(".lab/build/bin/dra-driver"),
+		"--dynamic-mig", "--vmodule=ledger=4", "--kubelet-root="+d.root, "--simulate="+d.machineFile(),
+		"--node-name="+loneNode, "--kubeconfig="+d.Kubeconfig())
 	if log != nil {
 		d.process.Stderr = log
 	}
@@ -165,12 +168,16 @@ func (d *loneDriver) dieAfterStep(step int, claim *drapb.Claim) error {
 
 func (d *loneDriver) allocate(name string, devices ...string) *drapb.Claim {
 	claim := &resourceapi.ResourceClaim{ObjectMeta: metav1.ObjectMeta{Name: name}}
-	claim.Spec.Devices.Requests = []resourceapi.DeviceRequest{{Name: "gpu", Exactly: &resourceapi.ExactDeviceRequest{DeviceClassName: schema.ClassMIG}}}
+	claim.Spec.Devices.Requests = []resourceapi.DeviceRequest{
+		{Name: "gpu", Exactly: &resourceapi.ExactDeviceRequest{DeviceClassName: schema.ClassMIG}},
+	}
 	d.Create(claim)
 	claim.Status.Allocation = &resourceapi.AllocationResult{}
 	for _, device := range devices {
 		claim.Status.Allocation.Devices.Results = append(claim.Status.Allocation.Devices.Results,
-			resourceapi.DeviceRequestAllocationResult{Request: "gpu", Driver: schema.DriverName, Pool: loneNode, Device: device})
+			resourceapi.DeviceRequestAllocationResult{
+				Request: "gpu", Driver: schema.DriverName, Pool: loneNode, Device: device,
+			})
 	}
 	d.Must(d.Client.Status().Update(d.T.Context(), claim))
 	return &drapb.Claim{Namespace: claim.Namespace, Name: claim.Name, Uid: string(claim.UID)}
@@ -183,7 +190,8 @@ func (d *loneDriver) call(send func(drapb.DRAPluginClient) (string, error)) erro
 		if conn, err = node.Dial(filepath.Join(d.root, "plugins", "gpupack.io", "dra.sock")); err != nil {
 			return err
 		}
-		if _, err = drapb.NewDRAPluginClient(conn).NodeUnprepareResources(ctx, &drapb.NodeUnprepareResourcesRequest{}); err != nil {
+		_, err = drapb.NewDRAPluginClient(conn).NodeUnprepareResources(ctx, &drapb.NodeUnprepareResourcesRequest{})
+		if err != nil {
 			return errors.Join(err, conn.Close())
 		}
 		return nil
@@ -200,14 +208,16 @@ func (d *loneDriver) call(send func(drapb.DRAPluginClient) (string, error)) erro
 
 func (d *loneDriver) prepare(claim *drapb.Claim) error {
 	return d.call(func(plugin drapb.DRAPluginClient) (string, error) {
-		response, err := plugin.NodePrepareResources(d.T.Context(), &drapb.NodePrepareResourcesRequest{Claims: []*drapb.Claim{claim}})
+		response, err := plugin.NodePrepareResources(d.T.Context(),
+			&drapb.NodePrepareResourcesRequest{Claims: []*drapb.Claim{claim}})
 		return response.GetClaims()[claim.GetUid()].GetError(), err
 	})
 }
 
 func (d *loneDriver) unprepare(claim *drapb.Claim) error {
 	return d.call(func(plugin drapb.DRAPluginClient) (string, error) {
-		response, err := plugin.NodeUnprepareResources(d.T.Context(), &drapb.NodeUnprepareResourcesRequest{Claims: []*drapb.Claim{claim}})
+		response, err := plugin.NodeUnprepareResources(d.T.Context(),
+			&drapb.NodeUnprepareResourcesRequest{Claims: []*drapb.Claim{claim}})
 		return response.GetClaims()[claim.GetUid()].GetError(), err
 	})
 }
@@ -220,7 +230,9 @@ func (d *loneDriver) holdings() []string {
 		d.Must(err)
 		all = append(all, files...)
 	}
-	backend, err := sim.New(sim.Options{File: d.machineFile(), StateDir: filepath.Join(d.root, "gpupack"), NodeName: loneNode})
+	backend, err := sim.New(sim.Options{
+		File: d.machineFile(), StateDir: filepath.Join(d.root, "gpupack"), NodeName: loneNode,
+	})
 	d.Must(err)
 	hardware := nvml.New(backend)
 	machine, err := hardware.Discover(d.T.Context())

@@ -48,7 +48,8 @@ func draRequest(name, class string, fields ...string) string {
 
 // draSelect is the "selectors" field for CEL in which "gpu." is NVIDIA's domain.
 func draSelect(expression string) string {
-	return fmt.Sprintf("selectors: [{cel: {expression: %q}}]", "cel.bind(gpu, device.attributes['gpu.nvidia.com'], "+expression+")")
+	return fmt.Sprintf("selectors: [{cel: {expression: %q}}]",
+		"cel.bind(gpu, device.attributes['gpu.nvidia.com'], "+expression+")")
 }
 
 func draGPU(fields ...string) string {
@@ -66,7 +67,8 @@ func draSlice(profile string) string {
 // submit creates a claim, with the given fields of spec.devices, and its pod.
 func (e draEnv) submit(name, devices string, options ...lab.PodOption) {
 	e.T.Helper()
-	e.Create(e.Decode(fmt.Sprintf("{apiVersion: resource.k8s.io/v1, kind: ResourceClaim, metadata: {name: %s}, spec: {devices: {%s}}}", name, devices))...)
+	e.Create(e.Decode(fmt.Sprintf("{apiVersion: resource.k8s.io/v1, kind: ResourceClaim, metadata: {name: %s}, "+
+		"spec: {devices: {%s}}}", name, devices))...)
 	e.Create(lab.NewPod(name, append(options, lab.Claim(name), lab.OnNode(e.node))...))
 }
 
@@ -82,18 +84,28 @@ func (e draEnv) force(name, device, memory string) {
 	e.T.Helper()
 	ctx := e.T.Context()
 	e.submit(name, draGPU(), func(pod *corev1.Pod) { pod.Spec.SchedulerName = "nobody" })
-	result := resourceapi.DeviceRequestAllocationResult{Request: "gpu", Driver: schema.DriverName, Pool: e.node.Name, Device: device}
+	result := resourceapi.DeviceRequestAllocationResult{
+		Request: "gpu", Driver: schema.DriverName, Pool: e.node.Name, Device: device,
+	}
 	if memory != "" {
 		result.ShareID = new(uuid.NewUUID())
-		result.ConsumedCapacity = map[resourceapi.QualifiedName]resource.Quantity{schema.CapacityMemory: resource.MustParse(memory)}
+		result.ConsumedCapacity = map[resourceapi.QualifiedName]resource.Quantity{
+			schema.CapacityMemory: resource.MustParse(memory),
+		}
 	}
 	e.Must(retry.RetryOnConflict(retry.DefaultBackoff, func() error {
 		claim := e.claim(name)
-		claim.Status.Allocation = &resourceapi.AllocationResult{Devices: resourceapi.DeviceAllocationResult{Results: []resourceapi.DeviceRequestAllocationResult{result}}}
-		claim.Status.ReservedFor = []resourceapi.ResourceClaimConsumerReference{{Resource: "pods", Name: name, UID: e.Pod(name).UID}}
+		claim.Status.Allocation = &resourceapi.AllocationResult{
+			Devices: resourceapi.DeviceAllocationResult{Results: []resourceapi.DeviceRequestAllocationResult{result}},
+		}
+		claim.Status.ReservedFor = []resourceapi.ResourceClaimConsumerReference{
+			{Resource: "pods", Name: name, UID: e.Pod(name).UID},
+		}
 		return e.Client.Status().Update(ctx, claim)
 	}))
-	binding := &corev1.Binding{ObjectMeta: metav1.ObjectMeta{Name: name}, Target: corev1.ObjectReference{Kind: "Node", Name: e.node.Name}}
+	binding := &corev1.Binding{
+		ObjectMeta: metav1.ObjectMeta{Name: name}, Target: corev1.ObjectReference{Kind: "Node", Name: e.node.Name},
+	}
 	e.Must(e.Kube.CoreV1().Pods(e.Namespace).Bind(ctx, binding, metav1.CreateOptions{}))
 }
 
@@ -117,7 +129,8 @@ func (e draEnv) remove(names ...string) {
 // a minute after a failed Prepare.
 func (e draEnv) nudge(ctx context.Context, name string) error {
 	patch := fmt.Sprintf(`{"metadata": {"annotations": {"nudged": "%d"}}}`, time.Now().Unix())
-	_, err := e.Kube.CoreV1().Pods(e.Namespace).Patch(ctx, name, types.MergePatchType, []byte(patch), metav1.PatchOptions{})
+	_, err := e.Kube.CoreV1().Pods(e.Namespace).Patch(ctx, name,
+		types.MergePatchType, []byte(patch), metav1.PatchOptions{})
 	return err
 }
 
@@ -142,7 +155,9 @@ func (e draEnv) wantRefusal(name, want string) {
 	e.Eventually(fmt.Sprintf("claim %s to be refused with %q", name, want), func(ctx context.Context) error {
 		var events corev1.EventList
 		err := e.Client.List(ctx, &events, client.InNamespace(e.Namespace),
-			client.MatchingFields{"involvedObject.kind": "ResourceClaim", "involvedObject.name": name, "reason": "PrepareFailed"})
+			client.MatchingFields{
+				"involvedObject.kind": "ResourceClaim", "involvedObject.name": name, "reason": "PrepareFailed",
+			})
 		var messages []string
 		for _, event := range events.Items {
 			if strings.Contains(event.Message, want) {
@@ -164,7 +179,8 @@ func (e draEnv) waitDevices(what string, condition func(map[string]resourceapi.D
 		published, err := e.node.Slices(ctx)
 		devices := map[string]resourceapi.Device{}
 		for _, slice := range published {
-			if slice.Spec.Pool != published[0].Spec.Pool || slice.Spec.Pool.ResourceSliceCount != int64(len(published)) {
+			if slice.Spec.Pool != published[0].Spec.Pool ||
+				slice.Spec.Pool.ResourceSliceCount != int64(len(published)) {
 				return errors.New("the pool is incomplete")
 			}
 			for _, device := range slice.Spec.Devices {
@@ -210,7 +226,9 @@ func (e draEnv) waitNothingLeft(fixedInstances ...string) {
 	e.T.Helper()
 	e.Eventually("the driver to leave no file", func(ctx context.Context) error {
 		root, err := e.node.Path(ctx, "/")
-		for _, pattern := range []string{draStateDir + "/claims/*.json", draStateDir + "/claims/.*", draStateDir + "/mig/*/*", "/run/cdi/*claim*"} {
+		for _, pattern := range []string{
+			draStateDir + "/claims/*.json", draStateDir + "/claims/.*", draStateDir + "/mig/*/*", "/run/cdi/*claim*",
+		} {
 			if files, _ := fs.Glob(os.DirFS(root), pattern[1:]); len(files) > 0 {
 				return fmt.Errorf("there are %v", files)
 			}
@@ -225,11 +243,14 @@ func (e draEnv) waitCondition(mode v1alpha1.Mode, ready bool, text string) {
 	e.T.Helper()
 	e.WaitGPUNode(e.node, fmt.Sprintf("mode %s, ready %t and %q", mode, ready, text), func(n *v1alpha1.GPUNode) bool {
 		c := meta.FindStatusCondition(n.Status.Conditions, v1alpha1.ConditionReady)
-		return n.Status.Mode == mode && c != nil && (c.Status == metav1.ConditionTrue) == ready && strings.Contains(c.Message, text)
+		return n.Status.Mode == mode && c != nil &&
+			(c.Status == metav1.ConditionTrue) == ready && strings.Contains(c.Message, text)
 	})
 }
 
 // capabilitiesOf lists the nodes that tell one MIG device from another.
 func capabilitiesOf(c lab.Container) []string {
-	return slices.DeleteFunc(slices.Clone(c.Devices), func(d string) bool { return !strings.HasPrefix(d, "/dev/nvidia-caps/") })
+	return slices.DeleteFunc(slices.Clone(c.Devices), func(d string) bool {
+		return !strings.HasPrefix(d, "/dev/nvidia-caps/")
+	})
 }

@@ -99,7 +99,8 @@ func (e draEnv) waitNoSlices() {
 
 func (e draEnv) restartAgents() {
 	e.T.Helper()
-	e.Must(errors.Join(e.node.RestartAgent(e.T.Context(), lab.DRADriver), e.node.RestartAgent(e.T.Context(), lab.DevicePlugin)))
+	e.Must(errors.Join(e.node.RestartAgent(e.T.Context(), lab.DRADriver),
+		e.node.RestartAgent(e.T.Context(), lab.DevicePlugin)))
 }
 
 func TestModeChangeUnderLoad(t *testing.T) {
@@ -166,7 +167,9 @@ func TestModeChangeWithoutTheAPIServer(t *testing.T) {
 	cluster := newEnv(t, lab.Need{Cluster: true})
 	e := draEnv{nodeEnv{cluster, cluster.DRA[0]}}
 	ctx := t.Context()
-	last := e.run("last", draSlice("3g.40gb"), func(pod *corev1.Pod) { pod.Spec.RestartPolicy = corev1.RestartPolicyNever })
+	last := e.run("last", draSlice("3g.40gb"), func(pod *corev1.Pod) {
+		pod.Spec.RestartPolicy = corev1.RestartPolicyNever
+	})
 	e.setMode(v1alpha1.ModeDevicePlugin)
 	e.waitCondition(v1alpha1.ModeDRA, false, e.Namespace+"/last")
 	// Another node goes the other way, and its pod outlasts the outage.

@@ -21,7 +21,9 @@ func TestDRASlicingKeepsTheNVLinkGroup(t *testing.T) {
 	// A fault shows that what is published is the new process's.
 	e.Must(e.node.SetMachine(machine + "driver: fabric-pending\n"))
 	other := (sliced + 1) % 3
-	gpuNode := e.WaitGPUNode(e.node, "a fault", func(n *v1alpha1.GPUNode) bool { return n.Status.GPUs[other].Fault != nil })
+	gpuNode := e.WaitGPUNode(e.node, "a fault", func(n *v1alpha1.GPUNode) bool {
+		return n.Status.GPUs[other].Fault != nil
+	})
 	g := gpuNode.Status.GPUs[sliced]
 	if len(g.MIGDevices) != 1 || g.Fault != nil || len(g.Links) != 2 || g.Links[0].NVLinks != 18 {
 		t.Errorf("the sliced GPU is %+v, want it well, with its instance and its links", g)

@@ -20,7 +20,8 @@ import (
 )
 
 func draConfig(kind, fields string) string {
-	return ", config: [{opaque: {driver: gpu.nvidia.com, parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: " + kind + ", " + fields + "}}}]"
+	return ", config: [{opaque: {driver: gpu.nvidia.com, parameters: {apiVersion: resource.nvidia.com/v1beta1, kind: " +
+		kind + ", " + fields + "}}}]"
 }
 
 func TestDRAPrepareIsTheLastGuard(t *testing.T) {
@@ -31,7 +32,8 @@ func TestDRAPrepareIsTheLastGuard(t *testing.T) {
 
 	small := draShare("1Gi", onGPU(2))
 	e.submit("mps", small+draConfig("GpuConfig", "sharing: {strategy: MPS}"))
-	e.submit("interval", small+draConfig("GpuConfig", "sharing: {strategy: TimeSlicing, timeSlicingConfig: {interval: Long}}"))
+	e.submit("interval",
+		small+draConfig("GpuConfig", "sharing: {strategy: TimeSlicing, timeSlicingConfig: {interval: Long}}"))
 	e.submit("vfio", small+draConfig("VfioDeviceConfig", "iommu: {}"))
 	e.submit("typo", small+draConfig("GpuConfig", "shareing: {}"))
 	good := e.run("good", small)
@@ -118,7 +120,8 @@ func TestDRARecovers(t *testing.T) {
 		"grants": [{"request": "gpu", "device": "gpu-1", "kind": "gpu", "gpu": "GPU-1", "memoryBytes": 1}]}}`
 	e.Must(os.WriteFile(e.node.DiskPath(draStateDir+"/claims/orphan.json"), []byte(orphan), 0o600))
 	e.Must(e.node.PowerOn(ctx))
-	if again := e.waitRetried("slice"); again.ID == slice.ID || !slices.Equal(again.GPUs, slice.GPUs) || len(capabilitiesOf(again)) != 2 {
+	again := e.waitRetried("slice")
+	if again.ID == slice.ID || !slices.Equal(again.GPUs, slice.GPUs) || len(capabilitiesOf(again)) != 2 {
 		t.Errorf("before the reboot the pod had %v, and now %v", slice.Devices, again.Devices)
 	}
 	if diff := cmp.Diff(share.Env, e.waitRetried("share").Env); diff != "" {

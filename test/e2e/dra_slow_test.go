@@ -42,7 +42,8 @@ func TestDRASlowGPUDelaysOnlyItsOwnClaims(t *testing.T) {
 	})
 	_, checkpointErr := os.Stat(checkpoint)
 	if _, specErr := os.Stat(spec); checkpointErr != nil || !errors.Is(specErr, fs.ErrNotExist) {
-		t.Errorf("the other GPUs waited for the Prepare on GPU 0 to end: checkpoint %v, spec %v", checkpointErr, specErr)
+		t.Errorf("the other GPUs waited for the Prepare on GPU 0 to end: checkpoint %v, spec %v",
+			checkpointErr, specErr)
 	}
 
 	e.Must(e.node.SetMachine(machine))

@@ -35,12 +35,14 @@ func (e nodeEnv) forceDeleteStuck(c lab.Container) (release func()) {
 	e.Must(err)
 	_, rest, _ := strings.Cut(string(status), "PPid:")
 	signalShim := func(signal string) error {
-		_, err := e.node.Exec(context.WithoutCancel(e.T.Context()), "sh", "-c", `kill -"$0" "$1"`, signal, strings.Fields(rest)[0])
+		_, err := e.node.Exec(context.WithoutCancel(e.T.Context()),
+			"sh", "-c", `kill -"$0" "$1"`, signal, strings.Fields(rest)[0])
 		return err
 	}
 	e.Must(signalShim("STOP"))
 	e.T.Cleanup(func() { _ = signalShim("CONT") }) // After release it is gone.
-	e.Must(e.Kube.CoreV1().Pods(e.Namespace).Delete(e.T.Context(), c.Pod, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))}))
+	e.Must(e.Kube.CoreV1().Pods(e.Namespace).Delete(e.T.Context(),
+		c.Pod, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))}))
 	return func() { e.Must(signalShim("CONT")) }
 }
 
@@ -76,7 +78,8 @@ func TestHoldersAreFoundByContainer(t *testing.T) {
 		APIPods: func(context.Context) ([]corev1.Pod, bool) { return nil, false },
 	})
 	pods, err := tracker.Current(t.Context())
-	if e.Must(err); len(pods) != 1 || len(pods[0].Devices) != 3 {
+	e.Must(err)
+	if len(pods) != 1 || len(pods[0].Devices) != 3 {
 		t.Fatalf("the holders are %#v, want one pod with two GPUs for its init container and one for the other", pods)
 	}
 	if !tracker.AnyRuns(pods, func(d holders.Device) bool { return d.Container == lab.MainContainer }) {
@@ -100,7 +103,9 @@ func TestPluginWaitsForAForceDeletedPodSkew(t *testing.T) {
 	e.Must(e.node.RestartAgent(t.Context(), lab.DevicePlugin))
 	e.waitState("Serving", "")
 	e.waitOffers(schema.ResourceGPU, 2)
-	e.Create(lab.NewPod("second", lab.GPUs(1), func(pod *corev1.Pod) { pod.Spec.RestartPolicy = corev1.RestartPolicyNever }))
+	e.Create(lab.NewPod("second", lab.GPUs(1), func(pod *corev1.Pod) {
+		pod.Spec.RestartPolicy = corev1.RestartPolicyNever
+	}))
 	e.waitEvent("second", "Failed", "as after a forced deletion")
 	e.wantUndisturbed(old)
 
@@ -196,16 +201,22 @@ func (*slowPlugin) GetDevicePluginOptions(context.Context, *pluginapi.Empty) (*p
 	return &pluginapi.DevicePluginOptions{GetPreferredAllocationAvailable: true}, nil
 }
 
-func (*slowPlugin) ListAndWatch(_ *pluginapi.Empty, stream grpc.ServerStreamingServer[pluginapi.ListAndWatchResponse]) error {
+func (*slowPlugin) ListAndWatch(
+	_ *pluginapi.Empty, stream grpc.ServerStreamingServer[pluginapi.ListAndWatchResponse],
+) error {
 	devices := []*pluginapi.Device{{ID: "0", Health: pluginapi.Healthy}, {ID: "1", Health: pluginapi.Healthy}}
 	err := stream.Send(&pluginapi.ListAndWatchResponse{Devices: devices})
 	<-stream.Context().Done()
 	return err
 }
 
-func (*slowPlugin) GetPreferredAllocation(_ context.Context, r *pluginapi.PreferredAllocationRequest) (*pluginapi.PreferredAllocationResponse, error) {
+func (*slowPlugin) GetPreferredAllocation(
+	_ context.Context, r *pluginapi.PreferredAllocationRequest,
+) (*pluginapi.PreferredAllocationResponse, error) {
 	lowest := slices.Min(r.GetContainerRequests()[0].GetAvailableDeviceIDs())
-	return &pluginapi.PreferredAllocationResponse{ContainerResponses: []*pluginapi.ContainerPreferredAllocationResponse{{DeviceIDs: []string{lowest}}}}, nil
+	return &pluginapi.PreferredAllocationResponse{
+		ContainerResponses: []*pluginapi.ContainerPreferredAllocationResponse{{DeviceIDs: []string{lowest}}},
+	}, nil
 }
 
 func (p *slowPlugin) Allocate(ctx context.Context, r *pluginapi.AllocateRequest) (*pluginapi.AllocateResponse, error) {

@@ -164,7 +164,8 @@ func TestLabControlPlaneOnly(t *testing.T) {
 	named := metav1.ObjectMeta{Name: "paper"}
 	node, pod := &corev1.Node{ObjectMeta: named}, lab.NewPod("job")
 	pod.Namespace = metav1.NamespaceDefault
-	lab.Require(t, errors.Join(l.Client.Create(ctx, node), l.Client.Create(ctx, &v1alpha1.GPUNode{ObjectMeta: named}), l.Client.Create(ctx, pod)))
+	lab.Require(t, errors.Join(l.Client.Create(ctx, node),
+		l.Client.Create(ctx, &v1alpha1.GPUNode{ObjectMeta: named}), l.Client.Create(ctx, pod)))
 	if len(node.Spec.Taints) > 0 {
 		t.Errorf("a new node has the taints %v, want none", node.Spec.Taints)
 	}

@@ -53,7 +53,8 @@ type prometheus struct {
 
 func needPrometheus(t *testing.T) {
 	t.Helper()
-	if _, err := exec.LookPath(filepath.Join(os.Getenv("GPUPACK_LAB_TOOLS"), "prometheus")); err != nil && os.Getenv("CI") != "true" {
+	_, err := exec.LookPath(filepath.Join(os.Getenv("GPUPACK_LAB_TOOLS"), "prometheus"))
+	if err != nil && os.Getenv("CI") != "true" {
 		t.Skipf("run make test-lab, which fetches Prometheus: %v", err)
 	}
 }
@@ -106,7 +107,8 @@ func (p prometheus) config() []byte {
 		}
 		config = append(config, "  relabel_configs:\n"...)
 		for _, r := range endpoint.Relabelings {
-			config = fmt.Appendf(config, "  - {action: %s, source_labels: [%s], target_label: %s}\n", r.Action, strings.Join(r.SourceLabels, ", "), r.TargetLabel)
+			config = fmt.Appendf(config, "  - {action: %s, source_labels: [%s], target_label: %s}\n",
+				r.Action, strings.Join(r.SourceLabels, ", "), r.TargetLabel)
 		}
 	}
 	return config
@@ -130,13 +132,16 @@ func (p prometheus) discover(ctx context.Context) error {
 		Labels  model.LabelSet `json:"labels"`
 	}
 	var pods corev1.PodList
-	if err := p.Client.List(ctx, &pods, client.InNamespace(lab.SystemNamespace), client.MatchingLabels(p.monitor.Selector.MatchLabels)); err != nil {
+	err := p.Client.List(ctx, &pods, client.InNamespace(lab.SystemNamespace),
+		client.MatchingLabels(p.monitor.Selector.MatchLabels))
+	if err != nil {
 		return err
 	}
 	byPort := map[string][]group{}
 	for _, pod := range pods.Items {
 		container := pod.Spec.Containers[0]
-		if pod.Status.PodIP == "" || container.Name != lab.TopoScorer && !slices.Contains(p.Leased(), p.Node(pod.Spec.NodeName)) {
+		if pod.Status.PodIP == "" ||
+			container.Name != lab.TopoScorer && !slices.Contains(p.Leased(), p.Node(pod.Spec.NodeName)) {
 			continue
 		}
 		for _, port := range container.Ports {
@@ -144,7 +149,8 @@ func (p prometheus) discover(ctx context.Context) error {
 				Targets: []string{net.JoinHostPort(pod.Status.PodIP, strconv.Itoa(int(port.ContainerPort)))},
 				Labels: model.LabelSet{
 					"job": model.LabelValue(pod.Labels[p.monitor.JobLabel]), "pod": model.LabelValue(pod.Name),
-					"container": model.LabelValue(container.Name), "__meta_kubernetes_pod_node_name": model.LabelValue(pod.Spec.NodeName),
+					"container":                       model.LabelValue(container.Name),
+					"__meta_kubernetes_pod_node_name": model.LabelValue(pod.Spec.NodeName),
 				},
 			})
 		}
@@ -160,7 +166,8 @@ func (p prometheus) discover(ctx context.Context) error {
 
 func (p prometheus) query(ctx context.Context, expression string) (model.Vector, error) {
 	body, err := p.Kube.CoreV1().RESTClient().Get().
-		AbsPath("/api/v1/nodes", p.node.Name+":"+prometheusPort, "proxy/api/v1/query").Param("query", expression).DoRaw(ctx)
+		AbsPath("/api/v1/nodes", p.node.Name+":"+prometheusPort, "proxy/api/v1/query").
+		Param("query", expression).DoRaw(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %s", err, body)
 	}
@@ -175,7 +182,8 @@ func (p prometheus) wait(format string, args ...any) model.Vector {
 	var result model.Vector
 	expression := fmt.Sprintf(format, args...)
 	p.Eventually(expression, func(ctx context.Context) (err error) {
-		if result, err = p.query(ctx, expression); err != nil || len(result) > 0 {
+		result, err = p.query(ctx, expression)
+		if err != nil || len(result) > 0 {
 			return err
 		}
 		// A pod's address may have been missing or stale when it was last listed.

@@ -44,7 +44,8 @@ func TestMonitoring(t *testing.T) {
 	e.Must(dra.SetMachine(monitoredMachine + "driver: mismatch"))
 	p.wait(`ALERTS{alertname="GPUPackPodsPendingBesideFreeGPUs"}`)
 	p.wait(`ALERTS{alertname="GPUPackAgentNotServing", node=%q}`, dra.Name)
-	p.wait(`ALERTS{alertname="GPUPackGPUSick", node=%q} unless on () ALERTS{alertname="GPUPackGPUSick", node=%q}`, plugin.Name, dra.Name)
+	p.wait(`ALERTS{alertname="GPUPackGPUSick", node=%q} unless on () ALERTS{alertname="GPUPackGPUSick", node=%q}`,
+		plugin.Name, dra.Name)
 	p.wait(`ALERTS{alertname="GPUPackPodsOnFailedGPUs"}`)
 	mend := stageMassFailure(e)
 	p.wait(`ALERTS{alertname="GPUPackMassGPUFailure"}`)
@@ -74,7 +75,8 @@ func stageMassFailure(e *lab.Env) (mend func()) {
 		gpuNode.Status.Mode = v1alpha1.ModeDevicePlugin
 		for index := range int32(33) {
 			fault := &v1alpha1.Fault{Reason: "Lost", Fatal: true, Since: metav1.NewTime(time.Now().AddDate(0, 0, -1))}
-			gpuNode.Status.GPUs = append(gpuNode.Status.GPUs, v1alpha1.GPUStatus{Index: index, DeviceStatus: v1alpha1.DeviceStatus{Fault: fault}})
+			gpuNode.Status.GPUs = append(gpuNode.Status.GPUs,
+				v1alpha1.GPUStatus{Index: index, DeviceStatus: v1alpha1.DeviceStatus{Fault: fault}})
 		}
 		e.Must(e.Client.Status().Update(e.T.Context(), gpuNode))
 		gpuNodes = append(gpuNodes, gpuNode)
@@ -90,7 +92,8 @@ func stageMassFailure(e *lab.Env) (mend func()) {
 // the test's namespace, since the release cannot be upgraded beside other tests.
 func renderMonitoring(e *lab.Env) map[string]client.Object {
 	e.T.Helper()
-	manifest, err := e.Helm(e.T.Context(), "template", lab.Release, e.Chart(), "--namespace="+e.Namespace, "--show-only=templates/monitoring/*",
+	manifest, err := e.Helm(e.T.Context(), "template", lab.Release, e.Chart(),
+		"--namespace="+e.Namespace, "--show-only=templates/monitoring/*",
 		"--set=monitoring.podMonitor.enabled=true,monitoring.prometheusRule.enabled=true,monitoring.dashboard.enabled=true",
 		"--set=monitoring.podMonitor.interval=2s")
 	e.Must(err)
@@ -116,7 +119,8 @@ func wantDashboardFilled(p prometheus, object client.Object) {
 		}
 	}
 	p.Must(json.Unmarshal([]byte(configMap.Data["gpupack.json"]), &dashboard))
-	variables := strings.NewReplacer("$__rate_interval", "1m", "$__range", "5m", "$__interval_ms", "2000", "$__interval", "2s")
+	variables := strings.NewReplacer("$__rate_interval", "1m",
+		"$__range", "5m", "$__interval_ms", "2000", "$__interval", "2s")
 	for _, panel := range dashboard.Panels {
 		if len(panel.Targets) == 0 && panel.Type != "row" {
 			p.T.Errorf("the panel %q has no query", panel.Title)
@@ -138,7 +142,8 @@ func wantMetricsAsDocumented(p prometheus) {
 	page, err := os.ReadFile(p.Repo("docs", "reference", "metrics.md"))
 	p.Must(err)
 	documented := map[model.LabelValue]string{}
-	for _, row := range regexp.MustCompile("(?m)^\\| `(\\w+)` \\| (\\w+) \\| ([^|]*)\\|").FindAllStringSubmatch(string(page), -1) {
+	tableRow := regexp.MustCompile("(?m)^\\| `(\\w+)` \\| (\\w+) \\| ([^|]*)\\|")
+	for _, row := range tableRow.FindAllStringSubmatch(string(page), -1) {
 		name := row[1]
 		if row[2] == "histogram" {
 			name += "_count"

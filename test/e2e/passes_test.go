@@ -17,7 +17,8 @@ func (e nodeEnv) countPasses() func() int {
 	e.Must(err)
 	e.T.Cleanup(func() { _ = unix.Close(events) })
 	// The closes keep the kernel from merging one open with the next.
-	_, err = unix.InotifyAddWatch(events, e.node.DiskPath("/var/lib/kubelet/gpupack/owner.lock"), unix.IN_OPEN|unix.IN_CLOSE)
+	_, err = unix.InotifyAddWatch(events,
+		e.node.DiskPath("/var/lib/kubelet/gpupack/owner.lock"), unix.IN_OPEN|unix.IN_CLOSE)
 	e.Must(err)
 	passes := 0
 	return func() int {

@@ -21,7 +21,9 @@ func TestPluginFollowsTheConfigLabel(t *testing.T) {
 	e.useConfig("time-sliced")
 	e.waitOffers(schema.ResourceGPU, 12)
 	e.waitEvent(e.node.Name, "GPUWithheld", "HeldUnderOldConfig", e.Namespace+"/whole")
-	e.waitLabels(map[string]string{"gpu.replicas": "4", "gpu.sharing-strategy": "time-slicing", "gpu.product": "NVIDIA-L40S-SHARED"})
+	e.waitLabels(map[string]string{
+		"gpu.replicas": "4", "gpu.sharing-strategy": "time-slicing", "gpu.product": "NVIDIA-L40S-SHARED",
+	})
 	first, second := e.Run("first", lab.GPUs(3)), e.Run("second", lab.GPUs(3))
 	if len(first.GPUs) != 3 || slices.Contains(first.GPUs, whole.GPUs[0]) {
 		t.Errorf("three replicas are of GPUs %v, want all but %v", first.GPUs, whole.GPUs)
@@ -128,7 +130,9 @@ func TestPluginFollowsTheMIGLayout(t *testing.T) {
 	e.useConfig("single")
 	e.waitOffers(schema.ResourceGPU, 4)
 	e.waitOffers(slice, 0)
-	e.waitLabels(map[string]string{"gpu.product": "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb", "gpu.count": "4", "mig-3g.20gb.count": ""})
+	e.waitLabels(map[string]string{
+		"gpu.product": "NVIDIA-A100-SXM4-40GB-MIG-3g.20gb", "gpu.count": "4", "mig-3g.20gb.count": "",
+	})
 	if c := e.Run("single", lab.GPUs(1)); len(c.Devices) != len(first.Devices) {
 		t.Errorf("under the strategy single the pod has %v, want a slice like %v", c.Devices, first.Devices)
 	}

@@ -81,7 +81,8 @@ func (e pluginEnv) waitHolder(gpu int, pod string) {
 	e.T.Helper()
 	uid := e.Pod(pod).UID
 	e.WaitGPUNode(e.node, fmt.Sprintf("%s on GPU %d", pod, gpu), func(n *v1alpha1.GPUNode) bool {
-		return gpu < len(n.Status.GPUs) && slices.ContainsFunc(n.Status.GPUs[gpu].Holders, func(h v1alpha1.Holder) bool { return h.UID == uid })
+		return gpu < len(n.Status.GPUs) &&
+			slices.ContainsFunc(n.Status.GPUs[gpu].Holders, func(h v1alpha1.Holder) bool { return h.UID == uid })
 	})
 }
 
@@ -98,7 +99,8 @@ func (e pluginEnv) waitState(reason, text string) {
 		if err := e.Client.Get(ctx, client.ObjectKey{Namespace: agent.Namespace, Name: agent.Pod}, &pod); err != nil {
 			return err
 		}
-		if ready := len(pod.Status.ContainerStatuses) > 0 && pod.Status.ContainerStatuses[0].Ready; ready != (reason == "Serving") {
+		ready := len(pod.Status.ContainerStatuses) > 0 && pod.Status.ContainerStatuses[0].Ready
+		if ready != (reason == "Serving") {
 			return fmt.Errorf("ready is %t", ready)
 		}
 		return nil
@@ -127,7 +129,8 @@ func (e pluginEnv) waitEvent(object, reason string, texts ...string) {
 	e.T.Helper()
 	e.Eventually(fmt.Sprintf("Event %s about %s with %q", reason, object, texts), func(ctx context.Context) error {
 		var events corev1.EventList
-		if err := e.Client.List(ctx, &events, client.MatchingFields{"involvedObject.name": object, "reason": reason}); err != nil {
+		err := e.Client.List(ctx, &events, client.MatchingFields{"involvedObject.name": object, "reason": reason})
+		if err != nil {
 			return err
 		}
 		var messages []string

@@ -164,7 +164,9 @@ topology: |
 	e := newPluginEnv(t, pairs)
 	// No XID tells of these, so only the sampling of links finds them.
 	e.setMachine(pairs + "gpus: [{index: 0, deadLinks: [0, 1]}]\n")
-	e.WaitGPUNode(e.node, "no NVLink from 0 to 2", func(n *v1alpha1.GPUNode) bool { return n.Status.GPUs[0].Links[1].NVLinks == 0 })
+	e.WaitGPUNode(e.node, "no NVLink from 0 to 2", func(n *v1alpha1.GPUNode) bool {
+		return n.Status.GPUs[0].Links[1].NVLinks == 0
+	})
 	e.wantGPUs(e.Run("pair", lab.GPUs(2)), 1, 3)
 	e.DeletePods("pair")
 

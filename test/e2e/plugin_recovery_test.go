@@ -135,7 +135,8 @@ func (e pluginEnv) agentWrites(ctx context.Context) (map[string]float64, error) 
 	}
 	maps.DeleteFunc(requests, func(labels string, _ float64) bool {
 		has := func(label string) bool { return strings.Contains(labels, label) }
-		ours := has(`resource="gpunodes"`) || has(`resource="resourceslices"`) || has(`resource="nodes"`) && has(`verb="APPLY"`)
+		ours := has(`resource="gpunodes"`) || has(`resource="resourceslices"`) ||
+			has(`resource="nodes"`) && has(`verb="APPLY"`)
 		return !ours || has(`verb="GET"`) || has(`verb="LIST"`) || has(`verb="WATCH"`)
 	})
 	if len(requests) == 0 {

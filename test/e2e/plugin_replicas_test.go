@@ -13,7 +13,8 @@ import (
 // The plugin would fill one GPU's MIG devices before the next.
 func TestPluginKeepsReplicasApart(t *testing.T) {
 	t.Parallel()
-	e := newPluginEnv(t, "model: H100-80GB\ncount: 2\ngpus: [{index: 0, mig: [3g.40gb, 3g.40gb]}, {index: 1, mig: [3g.40gb, 3g.40gb]}]")
+	e := newPluginEnv(t,
+		"model: H100-80GB\ncount: 2\ngpus: [{index: 0, mig: [3g.40gb, 3g.40gb]}, {index: 1, mig: [3g.40gb, 3g.40gb]}]")
 	for _, name := range []string{"a", "b"} {
 		e.Create(service(name, lab.Limit(schema.MIGResource("3g.40gb"), 1)))
 		if places := waitReplicas(e.Env, name); places[0] == places[1] {
@@ -39,10 +40,12 @@ func TestTwoReplicasOfOneGPUAreAnEvent(t *testing.T) {
 	}
 	e.Run("two-containers", lab.Packed, lab.GPUs(1), objects.Container(1), lab.OnNode(tight.node))
 	e.Run("pinned", lab.Packed, lab.GPUs(2), lab.OnNode(tight.node))
-	if event := e.WaitEvent("pinned", "ReplicasOfOneGPU"); !strings.Contains(event.Message, "asked for 2 of nvidia.com/gpu and sees only 1") {
+	event := e.WaitEvent("pinned", "ReplicasOfOneGPU")
+	if !strings.Contains(event.Message, "asked for 2 of nvidia.com/gpu and sees only 1") {
 		t.Errorf("the Event says %q", event.Message)
 	}
-	warned, err := e.Kubectl(t.Context(), "get", "events", "--namespace", e.Namespace, "--field-selector=reason=ReplicasOfOneGPU",
+	warned, err := e.Kubectl(t.Context(), "get", "events",
+		"--namespace", e.Namespace, "--field-selector=reason=ReplicasOfOneGPU",
 		"--output=jsonpath={.items[*].involvedObject.name}")
 	if err != nil || warned != "pinned" {
 		t.Errorf("the pods with that Event are %q (%v)", warned, err)

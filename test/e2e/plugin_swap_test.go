@@ -18,7 +18,8 @@ import (
 // library, and ours on simulated GPUs with the same UUIDs.
 func TestSwapFromNVIDIAsPlugin(t *testing.T) {
 	t.Parallel()
-	e := newPluginEnv(t, fmt.Sprintf("model: A100-40GB\ncount: 2\ngpus: [{index: 0, uuid: %s}, {index: 1, uuid: %s}]\n", standin.GPU0, standin.GPU1))
+	e := newPluginEnv(t, fmt.Sprintf("model: A100-40GB\ncount: 2\ngpus: [{index: 0, uuid: %s}, {index: 1, uuid: %s}]\n",
+		standin.GPU0, standin.GPU1))
 	agent := e.agent()
 	stop := e.startNVIDIAsPlugin()
 	e.waitState("NVIDIAAgentServing", "nvidia-gpu.sock")

@@ -97,7 +97,8 @@ func (e productionEnv) testChannelAndVariable() {
 	const channel = "nvidia-caps-imex-channels/channel0"
 	run := func(pod string, options ...lab.PodOption) {
 		c := e.Run(pod, append(options, e.oneGPU)...)
-		if scenario.WantExactGPU(e.Env, c); !slices.Contains(c.Devices, "/dev/"+channel) {
+		scenario.WantExactGPU(e.Env, c)
+		if !slices.Contains(c.Devices, "/dev/"+channel) {
 			e.T.Errorf("%s has %v, and no IMEX channel", pod, c.Devices)
 		}
 	}
@@ -189,7 +190,8 @@ func (e productionEnv) testDeviceNodeGoes() {
 	e.Must(os.Remove(e.driver.Path("dev/nvidia1")))
 	gpuNode := e.waitCondition(v1alpha1.ConditionReady, "Serving", "serving 1 of")
 	if g := gpuNode.Status.GPUs[0]; g.Fault == nil || g.Fault.Reason != "DeviceFilesMissing" || len(g.Links) == 0 {
-		e.T.Errorf("GPU 0 has the fault %+v and the links %v, want it withdrawn with its links still known", g.Fault, g.Links)
+		e.T.Errorf("GPU 0 has the fault %+v and the links %v, want it withdrawn with its links still known",
+			g.Fault, g.Links)
 	}
 	e.Must(e.driver.MakeNodes("nvidia1"))
 }
@@ -212,13 +214,15 @@ func (e productionEnv) testBadHookOnTrial() {
 	ctx, hook := e.T.Context(), e.node.DiskPath("/var/lib/kubelet/gpupack/bin/nvidia-cdi-hook")
 	before, err := os.Stat(hook)
 	e.Must(err)
-	set, err := e.Kubectl(ctx, "get", "daemonsets", "--namespace", e.Namespace, "--selector=app.kubernetes.io/component=device-plugin", "--output=name")
+	set, err := e.Kubectl(ctx, "get", "daemonsets", "--namespace", e.Namespace,
+		"--selector=app.kubernetes.io/component=device-plugin", "--output=name")
 	e.Must(err)
 	set = strings.TrimSpace(set)
 	_, err = e.Kubectl(ctx, "patch", set, "--namespace", e.Namespace, "--type=json", "--patch",
 		`[{"op": "add", "path": "/spec/template/spec/containers/0/args/-", "value": "--install-cdi-hook=`+notAProgram+`"}]`)
 	e.Must(err)
-	pluginEnv{nodeEnv: nodeEnv{e.Env, e.node}}.waitEvent(e.node.Name, "RolloutBlocked", "CDIHookFailed", "nvidia-cdi-hook.new")
+	pluginEnv{nodeEnv: nodeEnv{e.Env, e.node}}.waitEvent(e.node.Name,
+		"RolloutBlocked", "CDIHookFailed", "nvidia-cdi-hook.new")
 	if after, err := os.Stat(hook); err != nil || after.Size() != before.Size() {
 		e.T.Errorf("the hook that containers run was replaced (%v)", err)
 	}
@@ -226,7 +230,8 @@ func (e productionEnv) testBadHookOnTrial() {
 	e.Must(err)
 	e.Eventually("the new pod to go", func(ctx context.Context) error {
 		containers, err := e.node.Containers(ctx)
-		if plugins := slices.DeleteFunc(containers, func(c lab.Container) bool { return c.Program != lab.DevicePlugin }); len(plugins) != 1 {
+		plugins := slices.DeleteFunc(containers, func(c lab.Container) bool { return c.Program != lab.DevicePlugin })
+		if len(plugins) != 1 {
 			return errors.Join(err, fmt.Errorf("%d plugins run", len(plugins)))
 		}
 		return err

@@ -31,14 +31,16 @@ func TestRecoveryLimits(t *testing.T) {
 	stop := c.Run(apicluster.Scheduler{Flags: []string{"--eviction-dry-run"}})
 	c.waitEventsAbout("GPUPodWouldBeEvicted", later...)
 	c.waitEventsAbout("GPURecoveryPaused", append(paused, "mass")...)
-	c.Must(lab.Poll(t.Context(), "GPUFailed", hasGPUFailed(c.Client, "later", corev1.ConditionTrue, "GPU 0 (Lost), GPU 1 (Lost)")))
+	c.Must(lab.Poll(t.Context(), "GPUFailed",
+		hasGPUFailed(c.Client, "later", corev1.ConditionTrue, "GPU 0 (Lost), GPU 1 (Lost)")))
 	stop()
 	if evicted := c.disruptedPods(); len(evicted) > 0 {
 		t.Fatalf("the dry run evicted %v", evicted)
 	}
 
 	waitSamples := c.runScraped("--evictions-per-minute=1")
-	waitSamples(`evictions_total{reason="FailedGPU",result="evicted"} 1`, `evictions_total{reason="FailedGPU",result="rate_limited"} 1`,
+	waitSamples(`evictions_total{reason="FailedGPU",result="evicted"} 1`,
+		`evictions_total{reason="FailedGPU",result="rate_limited"} 1`,
 		"mass_failure_gpus 6", "pods_on_failed_gpus 8")
 	if evicted := c.disruptedPods(); len(evicted) != 1 || !slices.Contains(later, evicted[0]) {
 		t.Errorf("%v were evicted, want one of %v", evicted, later)
@@ -84,8 +86,9 @@ func (c paperCluster) disruptedPods() []string {
 	var pods corev1.PodList
 	c.Must(c.Client.List(c.t.Context(), &pods))
 	var names []string
+	isDisruption := func(c corev1.PodCondition) bool { return c.Type == corev1.DisruptionTarget }
 	for _, pod := range pods.Items {
-		if slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == corev1.DisruptionTarget }) {
+		if slices.ContainsFunc(pod.Status.Conditions, isDisruption) {
 			names = append(names, pod.Name)
 		}
 	}

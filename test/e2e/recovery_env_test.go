@@ -70,10 +70,12 @@ func (e recoveryEnv) podOf(app string, condition func(*corev1.Pod) bool) string 
 	var name string
 	e.Eventually("a pod of "+app, func(ctx context.Context) error {
 		var pods corev1.PodList
-		err := e.Client.List(ctx, &pods, client.InNamespace(e.Namespace), client.MatchingLabels(selecting(app).MatchLabels))
+		err := e.Client.List(ctx, &pods, client.InNamespace(e.Namespace),
+			client.MatchingLabels(selecting(app).MatchLabels))
 		var states []string
 		for _, pod := range pods.Items {
-			if name = pod.Name; condition(&pod) {
+			name = pod.Name
+			if condition(&pod) {
 				return nil
 			}
 			states = append(states, name+": "+lab.Describe(&pod))
@@ -124,7 +126,8 @@ func hasGPUFailed(c client.Client, name string, status corev1.ConditionStatus, t
 			return err
 		}
 		for _, condition := range node.Status.Conditions {
-			if condition.Type == "GPUFailed" && condition.Status == status && strings.Contains(condition.Message, text) {
+			if condition.Type == "GPUFailed" && condition.Status == status &&
+				strings.Contains(condition.Message, text) {
 				return nil
 			}
 		}

@@ -42,20 +42,23 @@ func TestRecoveryOnAPluginNode(t *testing.T) {
 	})
 	e.waitGPUFailed(corev1.ConditionFalse, "")
 
-	plugin.setMachine(manyT4s + fmt.Sprintf("gpus: [%s, {index: %d, xids: [79]}, {index: %d, lost: true}]\n", hung, victim.GPUs[0], job.GPUs[0]))
+	plugin.setMachine(manyT4s + fmt.Sprintf("gpus: [%s, {index: %d, xids: [79]}, {index: %d, lost: true}]\n",
+		hung, victim.GPUs[0], job.GPUs[0]))
 	e.wantReplaced("victim", victim.Pod, "XID 79", victim.GPUs[0])
 	e.wantReplaced("job", job.Pod, "Lost", job.GPUs[0])
 	e.wantKept(neighbour, cordoned, silent)
 	e.waitGPUFailed(corev1.ConditionTrue, fmt.Sprintf("GPU %d (XID 79)", victim.GPUs[0]))
-	if listed := plugin.runDocumented("recovery.md", "# What was evicted"); lacking(listed, victim.Pod, e.node.Name) != nil {
+	listed := plugin.runDocumented("recovery.md", "# What was evicted")
+	if lacking(listed, victim.Pod, e.node.Name) != nil {
 		t.Errorf("the documented commands print:\n%s\nwant %s and its node", listed, victim.Pod)
 	}
 
 	plugin.setMachine(manyT4s)
 	e.waitGPUFailed(corev1.ConditionFalse, "")
 	// A scheduler that still runs puts the condition back.
-	if said := plugin.runDocumented("recovery.md", "# Remove the condition", "NODE="+e.node.Name); strings.Contains(said, "no change") {
-		t.Errorf("the documented command says %q", said)
+	output := plugin.runDocumented("recovery.md", "# Remove the condition", "NODE="+e.node.Name)
+	if strings.Contains(output, "no change") {
+		t.Errorf("the documented command says %q", output)
 	}
 	e.waitGPUFailed(corev1.ConditionFalse, "")
 
@@ -65,7 +68,8 @@ func TestRecoveryOnAPluginNode(t *testing.T) {
 	e.Must(e.Kube.CoreV1().Pods(agent.Namespace).Delete(ctx, agent.Pod, metav1.DeleteOptions{}))
 	e.WaitGPUNode(e.node, "the agent's absence", func(n *v1alpha1.GPUNode) bool {
 		ready := meta.FindStatusCondition(n.Status.Conditions, v1alpha1.ConditionReady)
-		return ready.Status == metav1.ConditionFalse && ready.Reason == v1alpha1.ReasonAgentNotRunning && n.Status.Summary.Free == 0
+		return ready.Status == metav1.ConditionFalse &&
+			ready.Reason == v1alpha1.ReasonAgentNotRunning && n.Status.Summary.Free == 0
 	})
 	e.Must(e.node.Signal(ctx, agent, "KILL"))
 	plugin.waitState("Serving", "")
@@ -81,11 +85,15 @@ func TestRecoveryOnADRANode(t *testing.T) {
 	e.createClaimTemplate("whole", objects.GPUs(1))
 	e.createClaimTemplate("slice", objects.MIG("2g.12gb"))
 	tolerant := objects.Share("1Gi")
-	tolerant.Tolerations = []resourceapi.DeviceToleration{{Key: schema.TaintXID, Operator: resourceapi.DeviceTolerationOpExists}}
+	tolerant.Tolerations = []resourceapi.DeviceToleration{
+		{Key: schema.TaintXID, Operator: resourceapi.DeviceTolerationOpExists},
+	}
 	e.createClaimTemplate("tolerant", tolerant)
 	budget := &policyv1.PodDisruptionBudget{
 		ObjectMeta: metav1.ObjectMeta{Name: "budget"},
-		Spec:       policyv1.PodDisruptionBudgetSpec{Selector: selecting("budgeted"), MinAvailable: new(intstr.FromInt32(1))},
+		Spec: policyv1.PodDisruptionBudgetSpec{
+			Selector: selecting("budgeted"), MinAvailable: new(intstr.FromInt32(1)),
+		},
 	}
 	e.Create(budget)
 
@@ -104,7 +112,10 @@ func TestRecoveryOnADRANode(t *testing.T) {
 		pod.Spec.Volumes = []corev1.Volume{{Name: "late", VolumeSource: corev1.VolumeSource{ConfigMap: source}}}
 		pod.Spec.Containers[0].VolumeMounts = []corev1.VolumeMount{{Name: "late", MountPath: "/late"}}
 	})
-	victim, budgeted, optedOut, tolerating := e.running("victim"), e.running("budgeted"), e.running("opted-out"), e.running("tolerant")
+	victim := e.running("victim")
+	budgeted := e.running("budgeted")
+	optedOut := e.running("opted-out")
+	tolerating := e.running("tolerant")
 	for _, c := range []lab.Container{victim, budgeted, optedOut, tolerating} {
 		e.wantGPUs(c, dead)
 	}
@@ -128,7 +139,8 @@ func TestRecoveryOnADRANode(t *testing.T) {
 	e.wantEvent(optedOut.Pod, "GPUPodNotEvicted", schema.AnnotationDoNotEvict)
 	e.wantEvent(budgeted.Pod, "GPUPodNotEvicted", "disruption budget")
 	e.wantKept(budgeted)
-	e.Must(e.Client.Patch(t.Context(), budget, client.RawPatch(types.MergePatchType, []byte(`{"spec": {"minAvailable": 0}}`))))
+	e.Must(e.Client.Patch(t.Context(), budget,
+		client.RawPatch(types.MergePatchType, []byte(`{"spec": {"minAvailable": 0}}`))))
 	e.waitGPUFailed(corev1.ConditionTrue, fmt.Sprintf("GPU %d (XID 79)", dead))
 
 	e.wantReplaced("victim", victim.Pod, "XID 79", dead)
@@ -166,17 +178,22 @@ func (e recoveryEnv) allocateTwice(app, template, device string) string {
 	ctx := e.T.Context()
 	set := &appsv1.ReplicaSet{ObjectMeta: metav1.ObjectMeta{Name: app}, Spec: appsv1.ReplicaSetSpec{
 		Selector: selecting(app),
-		Template: templateOfApp(app, lab.ClaimTemplate(template), func(pod *corev1.Pod) { pod.Spec.SchedulerName = "nobody" }),
+		Template: templateOfApp(app, lab.ClaimTemplate(template), func(pod *corev1.Pod) {
+			pod.Spec.SchedulerName = "nobody"
+		}),
 	}}
 	e.Create(set)
 	pod := e.Pod(e.podOf(app, func(pod *corev1.Pod) bool { return len(pod.Status.ResourceClaimStatuses) > 0 }))
-	e.Must(e.Client.Patch(ctx, set, client.RawPatch(types.MergePatchType, []byte(`{"spec": {"template": {"spec": {"schedulerName": "gpupack"}}}}`))))
+	e.Must(e.Client.Patch(ctx, set, client.RawPatch(types.MergePatchType,
+		[]byte(`{"spec": {"template": {"spec": {"schedulerName": "gpupack"}}}}`))))
 
 	claim := draEnv(e).claim(*pod.Status.ResourceClaimStatuses[0].ResourceClaimName)
 	pod.Spec.NodeName = e.node.Name
 	objects.Allocate(claim, pod, device, "")
 	e.Must(e.Client.Status().Update(ctx, claim))
-	binding := &corev1.Binding{ObjectMeta: metav1.ObjectMeta{Name: pod.Name}, Target: corev1.ObjectReference{Kind: "Node", Name: e.node.Name}}
+	binding := &corev1.Binding{
+		ObjectMeta: metav1.ObjectMeta{Name: pod.Name}, Target: corev1.ObjectReference{Kind: "Node", Name: e.node.Name},
+	}
 	e.Must(e.Kube.CoreV1().Pods(e.Namespace).Bind(ctx, binding, metav1.CreateOptions{}))
 	return pod.Name
 }

@@ -104,7 +104,8 @@ func (c paperCluster) policies() {
 	c.Run(apicluster.Scheduler{Policy: "spread"})
 	c.want("empty", "by-default", lab.GPUs(1))
 	c.want("full", "by-annotation", lab.GPUs(1), policy(" Best-Fit"))
-	c.want("empty", "bad", lab.GPUs(1), policy(strings.Repeat("tight", 1000)), lab.Annotated(schema.AnnotationLinks, "true"))
+	c.want("empty", "bad", lab.GPUs(1), policy(strings.Repeat("tight", 1000)),
+		lab.Annotated(schema.AnnotationLinks, "true"))
 
 	c.waitInvalidAnnotation("bad", "want best-fit, lookahead or spread")
 	c.waitInvalidAnnotation("bad", "want nvlink")
@@ -113,8 +114,10 @@ func (c paperCluster) policies() {
 func (c paperCluster) waitInvalidAnnotation(pod, want string) {
 	c.t.Helper()
 	c.Must(lab.Poll(c.t.Context(), "an Event about pod "+pod, func(ctx context.Context) error {
-		events, err := c.Kube.CoreV1().Events(apicluster.Namespace).List(ctx, metav1.ListOptions{FieldSelector: "reason=InvalidAnnotation,involvedObject.name=" + pod})
-		if err == nil && !slices.ContainsFunc(events.Items, func(e corev1.Event) bool { return strings.Contains(e.Message, want) }) {
+		events, err := c.Kube.CoreV1().Events(apicluster.Namespace).List(ctx,
+			metav1.ListOptions{FieldSelector: "reason=InvalidAnnotation,involvedObject.name=" + pod})
+		saysIt := func(e corev1.Event) bool { return strings.Contains(e.Message, want) }
+		if err == nil && !slices.ContainsFunc(events.Items, saysIt) {
 			return errors.New("none says " + want)
 		}
 		return err
@@ -133,7 +136,9 @@ func avoiding(app string) lab.PodOption {
 	return func(pod *corev1.Pod) {
 		pod.Spec.Affinity = &corev1.Affinity{PodAntiAffinity: &corev1.PodAntiAffinity{
 			PreferredDuringSchedulingIgnoredDuringExecution: []corev1.WeightedPodAffinityTerm{{
-				Weight: 1, PodAffinityTerm: corev1.PodAffinityTerm{TopologyKey: corev1.LabelHostname, LabelSelector: selecting(app)},
+				Weight: 1, PodAffinityTerm: corev1.PodAffinityTerm{
+					TopologyKey: corev1.LabelHostname, LabelSelector: selecting(app),
+				},
 			}},
 		}}
 	}
@@ -150,7 +155,8 @@ func (c paperCluster) preferencesWin() {
 	c.want("next", "avoided", lab.GPUs(1), labelled("noisy"))
 	c.want("next", "spread-rule", lab.GPUs(1), labelled("job"), func(pod *corev1.Pod) {
 		pod.Spec.TopologySpreadConstraints = []corev1.TopologySpreadConstraint{{
-			MaxSkew: 1, TopologyKey: corev1.LabelHostname, WhenUnsatisfiable: corev1.ScheduleAnyway, LabelSelector: selecting("job"),
+			MaxSkew: 1, TopologyKey: corev1.LabelHostname,
+			WhenUnsatisfiable: corev1.ScheduleAnyway, LabelSelector: selecting("job"),
 		}}
 	})
 	c.want("last", "anti-affinity", lab.GPUs(1), avoiding("job"))
@@ -163,24 +169,31 @@ func (c paperCluster) preferencesWin() {
 func (c paperCluster) stockScorersOnlyBreakTies() {
 	roomy := objects.Node("roomy", 8)
 	roomy.Status.Images = []corev1.ContainerImage{{Names: []string{lab.WorkloadImage}, SizeBytes: 20 << 30}}
-	set := &appsv1.ReplicaSet{ObjectMeta: metav1.ObjectMeta{Name: "set"}, Spec: appsv1.ReplicaSetSpec{Selector: selecting("set")}}
+	set := &appsv1.ReplicaSet{
+		ObjectMeta: metav1.ObjectMeta{Name: "set"}, Spec: appsv1.ReplicaSetSpec{Selector: selecting("set")},
+	}
 	template := lab.NewPod("", labelled("set"))
 	set.Spec.Template = corev1.PodTemplateSpec{ObjectMeta: template.ObjectMeta, Spec: template.Spec}
 	c.Create(set, roomy, objects.Node("tight", 7), objects.Node("cpu-1", 0), objects.Node("cpu-2", 0))
 	owned := func(pod *corev1.Pod) {
 		pod.Labels = template.Labels
-		pod.OwnerReferences = []metav1.OwnerReference{*metav1.NewControllerRef(set, appsv1.SchemeGroupVersion.WithKind("ReplicaSet"))}
+		pod.OwnerReferences = []metav1.OwnerReference{
+			*metav1.NewControllerRef(set, appsv1.SchemeGroupVersion.WithKind("ReplicaSet")),
+		}
 	}
 	c.Run(apicluster.Scheduler{})
 	c.want("tight", "first", lab.GPUs(2), owned)
 	c.want("tight", "second", lab.GPUs(2), owned)
 	// A preference that no node meets takes the pod through all scorers.
 	c.want("tight", "third", lab.GPUs(2), owned, func(pod *corev1.Pod) {
-		pod.Spec.TopologySpreadConstraints = []corev1.TopologySpreadConstraint{{MaxSkew: 1, TopologyKey: "none", WhenUnsatisfiable: corev1.ScheduleAnyway}}
+		pod.Spec.TopologySpreadConstraints = []corev1.TopologySpreadConstraint{
+			{MaxSkew: 1, TopologyKey: "none", WhenUnsatisfiable: corev1.ScheduleAnyway},
+		}
 	})
 
 	one, other := c.Place(lab.NewPod("web-1", lab.Packed, owned)), c.Place(lab.NewPod("web-2", lab.Packed, owned))
-	if got := slices.Sorted(slices.Values([]string{one.Node, other.Node})); !slices.Equal(got, []string{"cpu-1", "cpu-2"}) {
+	got := slices.Sorted(slices.Values([]string{one.Node, other.Node}))
+	if !slices.Equal(got, []string{"cpu-1", "cpu-2"}) {
 		c.t.Errorf("replicas without GPUs went to %v, want one on each node without", got)
 	}
 }
@@ -253,7 +266,8 @@ func (c paperCluster) waking() {
 
 	c.addWhileRunning(objects.Node("unreported", 2))
 	c.wantPending(noLinkedSet, "by-annotation", lab.GPUs(2), needsNVLink)
-	_, err := c.Kube.CoreV1().Pods(apicluster.Namespace).Patch(c.t.Context(), "by-annotation", types.MergePatchType, []byte(`{"metadata": {"annotations": null}}`), metav1.PatchOptions{})
+	_, err := c.Kube.CoreV1().Pods(apicluster.Namespace).Patch(c.t.Context(), "by-annotation",
+		types.MergePatchType, []byte(`{"metadata": {"annotations": null}}`), metav1.PatchOptions{})
 	c.Must(err)
 	c.WaitBound("by-annotation")
 }
@@ -262,11 +276,13 @@ func (c paperCluster) waking() {
 func (c paperCluster) preemptingForLinks() {
 	c.addPluginNodes(objects.OneBridge, "node")
 	c.occupy("node", 1, quickToEnd)
-	c.patchGPUNode("node", `[{"op": "add", "path": "/status/gpus/1/holders", "value": [{"namespace": "default", "name": "node-1"}]}]`)
+	c.patchGPUNode("node",
+		`[{"op": "add", "path": "/status/gpus/1/holders", "value": [{"namespace": "default", "name": "node-1"}]}]`)
 	c.Run(apicluster.Scheduler{})
 	c.Create(lab.NewPod("urgent", lab.Packed, lab.GPUs(2), needsNVLink, withPriority("system-cluster-critical")))
 	c.WaitBound("urgent")
-	if _, err := c.Kube.CoreV1().Pods(apicluster.Namespace).Get(c.t.Context(), "node-1", metav1.GetOptions{}); !apierrors.IsNotFound(err) {
+	_, err := c.Kube.CoreV1().Pods(apicluster.Namespace).Get(c.t.Context(), "node-1", metav1.GetOptions{})
+	if !apierrors.IsNotFound(err) {
 		c.t.Errorf("the pod in the way is still there: %v", err)
 	}
 }
@@ -284,7 +300,10 @@ func (c paperCluster) failedBindingToDRANode() {
 	pod.Status.ExtendedResourceClaimStatus = &corev1.PodExtendedResourceClaimStatus{
 		ResourceClaimName: "gone",
 		RequestMappings: []corev1.ContainerExtendedResourceRequest{
-			{ContainerName: lab.MainContainer, ResourceName: string(schema.ResourceGPU), RequestName: "container-0-request-0"},
+			{
+				ContainerName: lab.MainContainer, ResourceName: string(schema.ResourceGPU),
+				RequestName: "container-0-request-0",
+			},
 		},
 	}
 	c.Must(c.Client.Status().Update(ctx, pod))
@@ -346,17 +365,24 @@ func (c paperCluster) malformedObjects() {
 	c.addPluginNodes(objects.Pairs, "bad-link", "bad-number", "good")
 	c.patchGPUNode("bad-link", `[{"op": "replace", "path": "/status/gpus/0/links/0/peer", "value": 99}]`)
 	// The CRD's format allows this time, which Go's decoder does not.
-	c.Must(c.Kube.Discovery().RESTClient().Patch(types.JSONPatchType).AbsPath("/apis/gpupack.io/v1alpha1/gpunodes/bad-number/status").
-		Body([]byte(`[{"op": "add", "path": "/status/gpus/0/fault", "value": {"reason": "A", "message": "", "since": "2026-01-01t00:00:00z"}}]`)).Do(c.t.Context()).Error())
+	c.Must(c.Kube.Discovery().RESTClient().Patch(types.JSONPatchType).
+		AbsPath("/apis/gpupack.io/v1alpha1/gpunodes/bad-number/status").
+		Body([]byte(`[{"op": "add", "path": "/status/gpus/0/fault", "value": {"reason": "A", "message": "", ` +
+			`"since": "2026-01-01t00:00:00z"}}]`)).Do(c.t.Context()).Error())
 	c.addDRANodes(objects.Pairs, "malformed-dra")
 	odd := objects.Slices("odd-dra", objects.Machine(c.t, objects.Pairs), false)[0]
 	odd.Spec.Devices[0].Attributes[schema.AttributeIndex] = resourceapi.DeviceAttribute{IntValue: new(int64(-7))}
 	odd.Spec.Devices[1].Attributes, odd.Spec.Devices[2].Capacity = nil, nil
 	c.Create(odd, objects.Claim("no-attribute", objects.GPUs(1, "device.attributes['x.io'].y == 1")),
-		objects.Claim("no-class", objects.Devices("absent", 1)), objects.Claim("huge", objects.GPUs(1<<40)), objects.Claim("sound", objects.GPUs(2)),
-		objects.Claim("endless", objects.Share("1e2000000000")), objects.Claim("negative", objects.Share("-1Ei", "false")),
-		objects.Claim("computed", objects.GPUs(1, "device.capacity['gpu.nvidia.com'].memory.isLessThan(quantity('1e' + '2000000000'))")),
-		objects.Claim("endless-selector", objects.GPUs(1, "device.capacity['gpu.nvidia.com'].memory.isLessThan(quantity('1e2000000000'))")))
+		objects.Claim("no-class", objects.Devices("absent", 1)),
+		objects.Claim("huge", objects.GPUs(1<<40)),
+		objects.Claim("sound", objects.GPUs(2)),
+		objects.Claim("endless", objects.Share("1e2000000000")),
+		objects.Claim("negative", objects.Share("-1Ei", "false")),
+		objects.Claim("computed",
+			objects.GPUs(1, "device.capacity['gpu.nvidia.com'].memory.isLessThan(quantity('1e' + '2000000000'))")),
+		objects.Claim("endless-selector",
+			objects.GPUs(1, "device.capacity['gpu.nvidia.com'].memory.isLessThan(quantity('1e2000000000'))")))
 	c.Run(apicluster.Scheduler{})
 
 	c.wantPending("CEL runtime error", "no-attribute", lab.Claim("no-attribute"))
@@ -401,7 +427,8 @@ profiles:
   - name: GPUPack
     args: {apiVersion: gpupack.io/v1alpha1, kind: GPUPackArgs, polcy: spread}
 `, c.Kubeconfig()), 0o600))
-	out, err := c.Command(c.t.Context(), c.Program(apicluster.Scheduler{}), "--config="+config, "--secure-port=0").CombinedOutput()
+	out, err := c.Command(c.t.Context(), c.Program(apicluster.Scheduler{}),
+		"--config="+config, "--secure-port=0").CombinedOutput()
 	if err == nil || !strings.Contains(string(out), "unknown field") || !strings.Contains(string(out), "polcy") {
 		c.t.Errorf("it ended with %v and said:\n%s", err, out)
 	}
@@ -415,9 +442,12 @@ func (c paperCluster) noCRD() {
 	c.want("small", "counted", lab.GPUs(2))
 
 	c.wantPending(noLinkedSet, "linked", lab.GPUs(2), needsNVLink)
-	_, err = c.Kubectl(c.t.Context(), "create", "--filename", filepath.Join(c.Chart(), "files", "gpupack.io_gpunodes.yaml"))
+	_, err = c.Kubectl(c.t.Context(), "create",
+		"--filename", filepath.Join(c.Chart(), "files", "gpupack.io_gpunodes.yaml"))
 	c.Must(err)
-	c.Must(lab.Poll(c.t.Context(), "the CRD", func(ctx context.Context) error { return c.Client.List(ctx, &v1alpha1.GPUNodeList{}) }))
+	c.Must(lab.Poll(c.t.Context(), "the CRD", func(ctx context.Context) error {
+		return c.Client.List(ctx, &v1alpha1.GPUNodeList{})
+	}))
 	c.Create(objects.GPUNode("large", objects.Machine(c.t, objects.Switched), v1alpha1.ModeDevicePlugin))
 	c.WaitBound("linked")
 }

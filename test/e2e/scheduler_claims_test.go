@@ -55,7 +55,9 @@ func TestSchedulerAllocatesClaims(t *testing.T) {
 func allowAdminAccess(t *testing.T, l *lab.Lab, namespace string) {
 	t.Helper()
 	label := fmt.Appendf(nil, `{"metadata": {"labels": {%q: "true"}}}`, resourceapi.DRAAdminNamespaceLabelKey)
-	if _, err := l.Kube.CoreV1().Namespaces().Patch(t.Context(), namespace, types.MergePatchType, label, metav1.PatchOptions{}); err != nil {
+	_, err := l.Kube.CoreV1().Namespaces().Patch(t.Context(),
+		namespace, types.MergePatchType, label, metav1.PatchOptions{})
+	if err != nil {
 		t.Fatal(err)
 	}
 }
@@ -76,9 +78,11 @@ func (c paperCluster) createAllocated(name, driver, node, device string) *resour
 		Devices: resourceapi.DeviceAllocationResult{Results: []resourceapi.DeviceRequestAllocationResult{
 			{Request: "r0", Driver: driver, Pool: node, Device: device},
 		}},
-		NodeSelector: &corev1.NodeSelector{NodeSelectorTerms: []corev1.NodeSelectorTerm{{MatchFields: []corev1.NodeSelectorRequirement{
-			{Key: metav1.ObjectNameField, Operator: corev1.NodeSelectorOpIn, Values: []string{node}},
-		}}}},
+		NodeSelector: &corev1.NodeSelector{NodeSelectorTerms: []corev1.NodeSelectorTerm{{
+			MatchFields: []corev1.NodeSelectorRequirement{
+				{Key: metav1.ObjectNameField, Operator: corev1.NodeSelectorOpIn, Values: []string{node}},
+			},
+		}}},
 	}
 	c.Must(c.Client.Status().Update(c.t.Context(), claim))
 	return claim
@@ -107,7 +111,8 @@ func (c paperCluster) wantBoundAtOnce(node string, pods ...string) {
 	c.t.Helper()
 	for _, pod := range pods {
 		c.Must(lab.Poll(c.t.Context(), "the binding of pod "+pod, func(ctx context.Context) error {
-			events, err := c.Kube.CoreV1().Events(apicluster.Namespace).List(ctx, metav1.ListOptions{FieldSelector: "involvedObject.name=" + pod})
+			events, err := c.Kube.CoreV1().Events(apicluster.Namespace).List(ctx,
+				metav1.ListOptions{FieldSelector: "involvedObject.name=" + pod})
 			if err != nil {
 				return err
 			}
@@ -192,7 +197,8 @@ profiles:
 func (c paperCluster) pluginGPUAndClaim() {
 	c.addPluginNodes(objects.Switched, "mixed")
 	c.Create(objects.NICSlice("mixed"), objects.Gang("mixed", 2))
-	c.Create(objects.Claim("mixed-nic", objects.Devices(objects.NICDriver, 1)), objects.Claim("mixed-gang", objects.Devices(objects.NICDriver, 1)))
+	c.Create(objects.Claim("mixed-nic", objects.Devices(objects.NICDriver, 1)),
+		objects.Claim("mixed-gang", objects.Devices(objects.NICDriver, 1)))
 	c.Create(lab.NewPod("mixed-a", lab.Packed, lab.GPUs(1), lab.Claim("mixed-gang"), inGroup("mixed")),
 		lab.NewPod("mixed-b", lab.Packed, lab.GPUs(1), lab.Claim("mixed-gang"), inGroup("mixed")))
 	c.Run(withGangs)
@@ -237,11 +243,13 @@ func (c paperCluster) gangWithSharedClaim() {
 	c.wantDevices("swap-claim", "swap/gpu-7")
 	c.wantDevices("swap-claim-1", "swap/gpu-1")
 	c.wantDevices("swap-claim-2", "swap/gpu-2")
-	c.wantBoundAtOnce("swap", "swap-limit-1", "swap-limit-2", "swap-limit-0", "swap-claim-0", "swap-claim-1", "swap-claim-2")
+	c.wantBoundAtOnce("swap", "swap-limit-1", "swap-limit-2",
+		"swap-limit-0", "swap-claim-0", "swap-claim-1", "swap-claim-2")
 	c.wantDevices("swap-limit", "swap/gpu-6")
 	for _, name := range []string{"swap-claim", "swap-limit"} {
 		if claim := c.getClaim(name); len(claim.Status.ReservedFor) != 3 || len(claim.Finalizers) != 1 {
-			c.t.Errorf("claim %s is reserved for %v with finalizers %v, want all three members", name, claim.Status.ReservedFor, claim.Finalizers)
+			c.t.Errorf("claim %s is reserved for %v with finalizers %v, want all three members",
+				name, claim.Status.ReservedFor, claim.Finalizers)
 		}
 	}
 }
@@ -260,7 +268,8 @@ func TestGangSharesAClaim(t *testing.T) {
 		e.wantGPUs(e.WaitRunning(name), i, 2)
 	}
 	var events corev1.EventList
-	e.Must(e.Client.List(t.Context(), &events, client.InNamespace(e.Namespace), client.MatchingFields{"reason": "FailedScheduling"}))
+	e.Must(e.Client.List(t.Context(), &events, client.InNamespace(e.Namespace),
+		client.MatchingFields{"reason": "FailedScheduling"}))
 	for _, event := range events.Items {
 		if strings.Contains(event.Message, "PreBind") {
 			t.Errorf("a binding of %s failed: %s", event.InvolvedObject.Name, event.Message)
@@ -284,12 +293,15 @@ func (c paperCluster) linkedGangWithStaleClaim() {
 	}
 	c.createAllocated("stale-nic", objects.NICDriver, "stale-old", "nic-0")
 	pair := objects.Claim("stale-pair", objects.GPUs(2))
-	pair.Spec.Devices.Constraints = []resourceapi.DeviceConstraint{{DistinctAttribute: new(resourceapi.FullyQualifiedName(rail))}}
+	pair.Spec.Devices.Constraints = []resourceapi.DeviceConstraint{
+		{DistinctAttribute: new(resourceapi.FullyQualifiedName(rail))},
+	}
 	c.Create(pair, objects.Gang("stale", 1))
 	c.Run(withGangs)
 
 	c.Place(lab.NewPod("stale", lab.Packed, inGroup("stale"), needsNVLink, lab.Claim("stale-nic"), lab.Claim("stale-pair")))
-	if allocation := c.getClaim("stale-nic").Status.Allocation; allocation != nil && allocation.Devices.Results[0].Pool == "stale-old" {
+	allocation := c.getClaim("stale-nic").Status.Allocation
+	if allocation != nil && allocation.Devices.Results[0].Pool == "stale-old" {
 		c.t.Fatal("the gang was turned down, and its idle claim was not deallocated")
 	}
 	c.WaitBound("stale")
@@ -299,7 +311,9 @@ func (c paperCluster) linkedGangWithStaleClaim() {
 func (c paperCluster) noMemory() {
 	c.addDRANodes(slicedH100s, "zero")
 	nics := objects.NICSlice("zero")
-	nics.Spec.Devices[0].Capacity = map[resourceapi.QualifiedName]resourceapi.DeviceCapacity{schema.CapacityMemory: {Value: objects.Count(1)}}
+	nics.Spec.Devices[0].Capacity = map[resourceapi.QualifiedName]resourceapi.DeviceCapacity{
+		schema.CapacityMemory: {Value: objects.Count(1)},
+	}
 	c.Create(nics)
 	c.Run(apicluster.Scheduler{})
 	// Of a device that is not shared, the amount is only a minimum.
@@ -309,7 +323,8 @@ func (c paperCluster) noMemory() {
 	c.Create(objects.Claim("zero-slice", slice))
 	c.want("zero", "zero-slice", lab.Claim("zero-slice"))
 
-	c.wantClaimPending("request r0: capacity.requests.memory must be more than 0", objects.Claim("zero", objects.Share("0")))
+	c.wantClaimPending("request r0: capacity.requests.memory must be more than 0",
+		objects.Claim("zero", objects.Share("0")))
 	c.Must(c.Client.Delete(c.t.Context(), c.getClaim("zero")))
 	c.Create(objects.Claim("zero", objects.Share("1Gi")))
 	c.WaitBound("zero")
@@ -317,7 +332,9 @@ func (c paperCluster) noMemory() {
 
 // watching asks for admin access to all devices of a class.
 func watching(class string) objects.Request {
-	return objects.Request{DeviceClassName: class, AllocationMode: resourceapi.DeviceAllocationModeAll, AdminAccess: new(true)}
+	return objects.Request{
+		DeviceClassName: class, AllocationMode: resourceapi.DeviceAllocationModeAll, AdminAccess: new(true),
+	}
 }
 
 func (c paperCluster) adminAccess() {
@@ -328,9 +345,12 @@ func (c paperCluster) adminAccess() {
 	c.wantClaim("admin", objects.Claim("admin-monitor", watching(schema.ClassGPU)), all)
 
 	// The pod's other requests are packed and checked as ever.
-	c.wantClaim("admin", objects.Claim("admin-linked", watching(schema.ClassGPU), objects.GPUs(2)), "gpu-1 gpu-3 gpu-0 gpu-2 gpu-1 gpu-3", needsNVLink)
-	c.wantClaim("admin", objects.Claim("admin-share", objects.Share("50Gi"), watching(schema.ClassGPU)), "gpu-2 gpu-2 gpu-0 gpu-1 gpu-3")
-	c.wantClaimPending(noDevices, objects.Claim("admin-excess", watching(schema.ClassGPU), objects.Share("20Gi"), objects.Share("20Gi")))
+	c.wantClaim("admin", objects.Claim("admin-linked", watching(schema.ClassGPU), objects.GPUs(2)),
+		"gpu-1 gpu-3 gpu-0 gpu-2 gpu-1 gpu-3", needsNVLink)
+	c.wantClaim("admin", objects.Claim("admin-share", objects.Share("50Gi"), watching(schema.ClassGPU)),
+		"gpu-2 gpu-2 gpu-0 gpu-1 gpu-3")
+	c.wantClaimPending(noDevices,
+		objects.Claim("admin-excess", watching(schema.ClassGPU), objects.Share("20Gi"), objects.Share("20Gi")))
 	c.wantClaim("admin", objects.Claim("admin-rest", objects.Share("20Gi")), "gpu-2")
 }
 

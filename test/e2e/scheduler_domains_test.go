@@ -142,7 +142,8 @@ func (c paperCluster) within() {
 	// Kueue holds a pod with a gate, and then selects its node.
 	gated := lab.NewPod("queued", append(member, lab.Packed, gatedBy("kueue.x-k8s.io/topology"))...)
 	c.Create(gated)
-	c.patch(gated, fmt.Sprintf(`{"spec": {"schedulingGates": null, "nodeSelector": {%q: "unlabelled"}}}`, corev1.LabelHostname))
+	c.patch(gated,
+		fmt.Sprintf(`{"spec": {"schedulingGates": null, "nodeSelector": {%q: "unlabelled"}}}`, corev1.LabelHostname))
 	if node := c.WaitBound("queued"); node != "unlabelled" {
 		c.t.Errorf("the pod that Kueue placed went to %s", node)
 	}
@@ -156,7 +157,8 @@ func (c paperCluster) within() {
 
 	c.want("unlabelled", "jobless", lab.GPUs(9), withinRack)
 	c.waitInvalidAnnotation("jobless", "belongs to no PodGroup or Job")
-	c.want("unlabelled", "misspelt", lab.GPUs(9), lab.Annotated(schema.AnnotationWithin, "one rack"), objects.OwnedBy(annotated))
+	c.want("unlabelled", "misspelt", lab.GPUs(9),
+		lab.Annotated(schema.AnnotationWithin, "one rack"), objects.OwnedBy(annotated))
 	c.waitInvalidAnnotation("misspelt", "is no label key")
 }
 
@@ -173,7 +175,8 @@ func (c paperCluster) gangsInDomains() {
 	// Six shares take six GPUs, which only one clique has.
 	c.Create(objects.Gang("shares", 6))
 	for _, name := range numbered("shares", 6) {
-		c.Create(objects.Claim(name, objects.Share("50Gi")), lab.NewPod(name, lab.Packed, inGroup("shares"), lab.Claim(name)))
+		c.Create(objects.Claim(name, objects.Share("50Gi")),
+			lab.NewPod(name, lab.Packed, inGroup("shares"), lab.Claim(name)))
 	}
 	c.wantMembersIn("zb1", "shares", 6)
 

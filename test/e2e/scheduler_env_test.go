@@ -27,7 +27,8 @@ func (c paperCluster) addPluginNodes(machineFile string, names ...string) {
 	machine := objects.Machine(c.t, machineFile)
 	var list []client.Object
 	for _, name := range names {
-		list = append(list, objects.Node(name, len(machine.GPUs)), objects.GPUNode(name, machine, v1alpha1.ModeDevicePlugin))
+		list = append(list, objects.Node(name, len(machine.GPUs)),
+			objects.GPUNode(name, machine, v1alpha1.ModeDevicePlugin))
 	}
 	c.Create(list...)
 }
@@ -62,7 +63,8 @@ func (c paperCluster) want(node, pod string, options ...lab.PodOption) {
 
 func (c paperCluster) wantPending(reason, pod string, options ...lab.PodOption) {
 	c.t.Helper()
-	if got := c.Place(lab.NewPod(pod, append(options, lab.Packed)...)); got.Node != "" || !strings.Contains(got.Reason, reason) {
+	got := c.Place(lab.NewPod(pod, append(options, lab.Packed)...))
+	if got.Node != "" || !strings.Contains(got.Reason, reason) {
 		c.t.Fatalf("pod %s went to %q because %q, want it pending because %q", pod, got.Node, got.Reason, reason)
 	}
 }

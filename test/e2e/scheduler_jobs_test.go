@@ -22,7 +22,8 @@ func waitJobRunning(e *lab.Env, job string, count int) []lab.Container {
 	e.T.Helper()
 	var pods corev1.PodList
 	e.Eventually("the pods of Job "+job, func(ctx context.Context) error {
-		err := e.Client.List(ctx, &pods, client.InNamespace(e.Namespace), client.MatchingLabels{batchv1.JobNameLabel: job})
+		err := e.Client.List(ctx, &pods, client.InNamespace(e.Namespace),
+			client.MatchingLabels{batchv1.JobNameLabel: job})
 		if err == nil && len(pods.Items) != count {
 			err = fmt.Errorf("there are %d", len(pods.Items))
 		}
@@ -55,7 +56,8 @@ func TestSchedulerGangs(t *testing.T) {
 			e.Must(node.ReplaceMachine(t.Context(), fmt.Sprintf("%sclique: rack-%d\n", objects.Switched, i)))
 			e.Eventually("the clique label of "+node.Name, func(ctx context.Context) error {
 				var object corev1.Node
-				if err := e.Client.Get(ctx, client.ObjectKey{Name: node.Name}, &object); err != nil || object.Labels[schema.LabelClique] != "" {
+				err := e.Client.Get(ctx, client.ObjectKey{Name: node.Name}, &object)
+				if err != nil || object.Labels[schema.LabelClique] != "" {
 					return err
 				}
 				return fmt.Errorf("it has %v", object.Labels)
@@ -65,7 +67,9 @@ func TestSchedulerGangs(t *testing.T) {
 
 	e.Apply("gang.yaml")
 	training := waitJobRunning(e, "training", 2)
-	taken := slices.IndexFunc(cliques, func(c []*lab.Node) bool { return c[0].Name == training[0].Node || c[1].Name == training[0].Node })
+	taken := slices.IndexFunc(cliques, func(c []*lab.Node) bool {
+		return c[0].Name == training[0].Node || c[1].Name == training[0].Node
+	})
 	wantJobOn(e, training, 8, cliques[taken]...)
 	free := cliques[1-taken]
 
@@ -87,7 +91,8 @@ func TestSchedulerGangs(t *testing.T) {
 	}
 	winner, loser := "red", "blue"
 	e.Eventually("one gang to be placed", func(context.Context) error {
-		if winner, loser = loser, winner; e.Pod(winner+"-0").Spec.NodeName == "" {
+		winner, loser = loser, winner
+		if e.Pod(winner+"-0").Spec.NodeName == "" {
 			return fmt.Errorf("%s is not", winner)
 		}
 		return nil

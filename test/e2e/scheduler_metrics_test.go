@@ -36,8 +36,8 @@ func (c paperCluster) metrics() {
 	for gpu, name := range map[int]string{0: "hit", 3: "missed"} {
 		var pod corev1.Pod
 		c.Must(c.Client.Get(c.t.Context(), client.ObjectKey{Namespace: apicluster.Namespace, Name: name}, &pod))
-		c.patchGPUNode("busy", fmt.Sprintf(`[{"op": "add", "path": "/status/gpus/%d/holders", "value": [{"namespace": %q, "name": %q, "uid": %q}]}]`,
-			gpu, pod.Namespace, name, pod.UID))
+		c.patchGPUNode("busy", fmt.Sprintf(`[{"op": "add", "path": "/status/gpus/%d/holders", `+
+			`"value": [{"namespace": %q, "name": %q, "uid": %q}]}]`, gpu, pod.Namespace, name, pod.UID))
 	}
 	waitSamples("free_gpus 9", "free_nodes 1", "stranded_gpus 3", "pending_pods 1", "longest_pending_seconds [1-9].*",
 		`predictions_total{result="hit"} 1`, `predictions_total{result="missed"} 1`,
@@ -53,7 +53,10 @@ func (c paperCluster) runScraped(flags ...string) func(patterns ...string) {
 	c.Must(listener.Close())
 	host, port, err := net.SplitHostPort(address)
 	c.Must(err)
-	c.Run(apicluster.Scheduler{Flags: append(flags, "--bind-address="+host, "--secure-port="+port, "--authorization-always-allow-paths=/metrics")})
+	c.Run(apicluster.Scheduler{
+		Flags: append(flags, "--bind-address="+host, "--secure-port="+port,
+			"--authorization-always-allow-paths=/metrics"),
+	})
 
 	// The scheduler signs its own certificate.
 	scraper := &http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{InsecureSkipVerify: true}}}
@@ -72,7 +75,8 @@ func (c paperCluster) runScraped(flags ...string) func(patterns ...string) {
 			text, err := io.ReadAll(response.Body)
 			for _, pattern := range patterns {
 				if !regexp.MustCompile("(?m)^gpupack_(scheduler_)?" + pattern + "$").Match(text) {
-					return fmt.Errorf("%s is not among %q", pattern, regexp.MustCompile(`(?m)^gpupack_([^s]|scheduler_([^c]|call_e|.*_count)).*`).FindAll(text, -1))
+					return fmt.Errorf("%s is not among %q", pattern,
+						regexp.MustCompile(`(?m)^gpupack_([^s]|scheduler_([^c]|call_e|.*_count)).*`).FindAll(text, -1))
 				}
 			}
 			return err

@@ -25,7 +25,8 @@ import (
 func service(name string, options ...lab.PodOption) *appsv1.Deployment {
 	pod := lab.NewPod("", append(options, lab.Packed, labelled(name))...)
 	return &appsv1.Deployment{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: appsv1.DeploymentSpec{
-		Replicas: new(int32(2)), Selector: selecting(name), Template: corev1.PodTemplateSpec{ObjectMeta: pod.ObjectMeta, Spec: pod.Spec},
+		Replicas: new(int32(2)), Selector: selecting(name),
+		Template: corev1.PodTemplateSpec{ObjectMeta: pod.ObjectMeta, Spec: pod.Spec},
 	}}
 }
 
@@ -50,7 +51,9 @@ func waitReplicas(e *lab.Env, name string) []string {
 				}
 			}
 		}
-		if s := d.Status; s.ObservedGeneration < d.Generation || s.UpdatedReplicas != 2 || s.Replicas != 2 || s.ReadyReplicas != 2 || len(places) != 2 {
+		s := d.Status
+		if s.ObservedGeneration < d.Generation || s.UpdatedReplicas != 2 ||
+			s.Replicas != 2 || s.ReadyReplicas != 2 || len(places) != 2 {
 			return fmt.Errorf("they are on %v, with the status %+v", places, s)
 		}
 		return nil
@@ -85,7 +88,8 @@ func TestReplicasDoNotShareAGPU(t *testing.T) {
 	e.Apply("spread-replicas.yaml")
 	wantTwoNodes := func() {
 		t.Helper()
-		if places := waitReplicas(e, "spread"); !strings.HasPrefix(places[0], e.DRA[0].Name) || !strings.HasPrefix(places[1], e.DRA[1].Name) {
+		places := waitReplicas(e, "spread")
+		if !strings.HasPrefix(places[0], e.DRA[0].Name) || !strings.HasPrefix(places[1], e.DRA[1].Name) {
 			t.Fatalf("the example's replicas are on %v, want two nodes", places)
 		}
 	}
@@ -97,7 +101,9 @@ func TestReplicasDoNotShareAGPU(t *testing.T) {
 
 func replicaOf(kind, name string) lab.PodOption {
 	return func(pod *corev1.Pod) {
-		pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: "apps/v1", Kind: kind, Name: name, UID: types.UID(name), Controller: new(true)}}
+		pod.OwnerReferences = []metav1.OwnerReference{
+			{APIVersion: "apps/v1", Kind: kind, Name: name, UID: types.UID(name), Controller: new(true)},
+		}
 	}
 }
 
@@ -112,7 +118,8 @@ func (c paperCluster) replicas() {
 	c.addPluginNodes(objects.OneBridge, "links-broken")
 	c.addPluginNodes(objects.Pairs, "links-sound")
 	c.addDRANodes("model: H100-80GB\ncount: 1\n", "shares-1", "shares-2")
-	c.addDRANodes("model: H100-80GB\ncount: 2\ngpus: [{index: 0, mig: [3g.40gb, 3g.40gb]}, {index: 1, mig: [3g.40gb, 3g.40gb]}]", "mig")
+	c.addDRANodes("model: H100-80GB\ncount: 2\ngpus: [{index: 0, mig: [3g.40gb, 3g.40gb]}, "+
+		"{index: 1, mig: [3g.40gb, 3g.40gb]}]", "mig")
 	c.addTimeSlicedNode("sliced-one", 1)
 	c.addTimeSlicedNode("sliced-two", 2)
 	nodes, err := c.Kube.CoreV1().Nodes().List(c.t.Context(), metav1.ListOptions{})
@@ -163,7 +170,8 @@ func (c paperCluster) replicas() {
 
 func (c paperCluster) addTimeSlicedNode(name string, gpus int) {
 	const replicas = 4
-	gpuNode := objects.GPUNode(name, objects.Machine(c.t, fmt.Sprintf("model: T4\ncount: %d\n", gpus)), v1alpha1.ModeDevicePlugin)
+	gpuNode := objects.GPUNode(name,
+		objects.Machine(c.t, fmt.Sprintf("model: T4\ncount: %d\n", gpus)), v1alpha1.ModeDevicePlugin)
 	for i := range gpuNode.Status.GPUs {
 		gpuNode.Status.GPUs[i].Resource, gpuNode.Status.GPUs[i].Replicas = string(schema.ResourceGPU), replicas
 	}

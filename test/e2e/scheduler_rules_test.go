@@ -21,13 +21,17 @@ import (
 )
 
 func nodesWith(key, value string) corev1.NodeSelectorTerm {
-	return corev1.NodeSelectorTerm{MatchExpressions: []corev1.NodeSelectorRequirement{{Key: key, Operator: corev1.NodeSelectorOpIn, Values: []string{value}}}}
+	return corev1.NodeSelectorTerm{MatchExpressions: []corev1.NodeSelectorRequirement{
+		{Key: key, Operator: corev1.NodeSelectorOpIn, Values: []string{value}},
+	}}
 }
 
 func preferring(key, value string) lab.PodOption {
 	return func(pod *corev1.Pod) {
 		pod.Spec.Affinity = &corev1.Affinity{NodeAffinity: &corev1.NodeAffinity{
-			PreferredDuringSchedulingIgnoredDuringExecution: []corev1.PreferredSchedulingTerm{{Weight: 1, Preference: nodesWith(key, value)}},
+			PreferredDuringSchedulingIgnoredDuringExecution: []corev1.PreferredSchedulingTerm{
+				{Weight: 1, Preference: nodesWith(key, value)},
+			},
 		}}
 	}
 }
@@ -38,7 +42,9 @@ func beside(app string) []corev1.PodAffinityTerm {
 
 func shunning(app string) lab.PodOption {
 	return func(pod *corev1.Pod) {
-		pod.Spec.Affinity = &corev1.Affinity{PodAntiAffinity: &corev1.PodAntiAffinity{RequiredDuringSchedulingIgnoredDuringExecution: beside(app)}}
+		pod.Spec.Affinity = &corev1.Affinity{
+			PodAntiAffinity: &corev1.PodAntiAffinity{RequiredDuringSchedulingIgnoredDuringExecution: beside(app)},
+		}
 	}
 }
 
@@ -54,7 +60,8 @@ func quickToEnd(pod *corev1.Pod) { pod.Spec.TerminationGracePeriodSeconds = new(
 
 func wantBound(e *lab.Env, name string, node *lab.Node) {
 	e.T.Helper()
-	if pod := e.WaitPod(name, "bound", func(pod *corev1.Pod) bool { return pod.Spec.NodeName != "" }); pod.Spec.NodeName != node.Name {
+	pod := e.WaitPod(name, "bound", func(pod *corev1.Pod) bool { return pod.Spec.NodeName != "" })
+	if pod.Spec.NodeName != node.Name {
 		e.T.Fatalf("pod %s went to %s, want %s", name, pod.Spec.NodeName, node.Name)
 	}
 }
@@ -66,7 +73,8 @@ func waitRefusing(e *lab.Env, node *lab.Node) {
 		name := "probe-" + rand.String(5)
 		e.Create(lab.NewPod(name, lab.Packed, lab.OnNode(node)))
 		pod := e.WaitPod(name, "decided", func(pod *corev1.Pod) bool { return len(pod.Status.Conditions) > 0 })
-		if e.DeletePods(name); pod.Spec.NodeName != "" {
+		e.DeletePods(name)
+		if pod.Spec.NodeName != "" {
 			return errors.New("it took one")
 		}
 		return nil
@@ -85,18 +93,23 @@ func TestSchedulerKeepsUpstreamRules(t *testing.T) {
 	}
 	want(fuller, "anchor", lab.GPUs(10), labelled("anchor"), lab.OnNode(fuller))
 	want(other, "node-affinity", labelled("friend"), func(pod *corev1.Pod) {
-		pod.Spec.Affinity = &corev1.Affinity{NodeAffinity: &corev1.NodeAffinity{RequiredDuringSchedulingIgnoredDuringExecution: &corev1.NodeSelector{
-			NodeSelectorTerms: []corev1.NodeSelectorTerm{nodesWith(corev1.LabelHostname, other.Name)},
-		}}}
+		pod.Spec.Affinity = &corev1.Affinity{NodeAffinity: &corev1.NodeAffinity{
+			RequiredDuringSchedulingIgnoredDuringExecution: &corev1.NodeSelector{
+				NodeSelectorTerms: []corev1.NodeSelectorTerm{nodesWith(corev1.LabelHostname, other.Name)},
+			},
+		}}
 	})
 	want(other, "pod-affinity", func(pod *corev1.Pod) {
-		pod.Spec.Affinity = &corev1.Affinity{PodAffinity: &corev1.PodAffinity{RequiredDuringSchedulingIgnoredDuringExecution: beside("friend")}}
+		pod.Spec.Affinity = &corev1.Affinity{
+			PodAffinity: &corev1.PodAffinity{RequiredDuringSchedulingIgnoredDuringExecution: beside("friend")},
+		}
 	})
 	want(other, "anti-affinity", shunning("anchor"))
 	e.DeletePods("anti-affinity")
 	want(other, "topology-spread", labelled("anchor"), func(pod *corev1.Pod) {
 		pod.Spec.TopologySpreadConstraints = []corev1.TopologySpreadConstraint{{
-			MaxSkew: 1, TopologyKey: corev1.LabelHostname, WhenUnsatisfiable: corev1.DoNotSchedule, LabelSelector: selecting("anchor"),
+			MaxSkew: 1, TopologyKey: corev1.LabelHostname,
+			WhenUnsatisfiable: corev1.DoNotSchedule, LabelSelector: selecting("anchor"),
 		}}
 	})
 
@@ -129,7 +142,8 @@ func TestSchedulerKeepsUpstreamRules(t *testing.T) {
 	_, err := e.Kubectl(t.Context(), "drain", fuller.Name, "--pod-selector=app=drained")
 	e.Must(err)
 	e.Eventually("the drained pod's successor on "+other.Name, func(ctx context.Context) error {
-		pods, err := e.Kube.CoreV1().Pods(e.Namespace).List(ctx, metav1.ListOptions{LabelSelector: "app=drained", FieldSelector: "spec.nodeName=" + other.Name})
+		pods, err := e.Kube.CoreV1().Pods(e.Namespace).List(ctx,
+			metav1.ListOptions{LabelSelector: "app=drained", FieldSelector: "spec.nodeName=" + other.Name})
 		if err == nil && len(pods.Items) == 0 {
 			err = errors.New("there is none")
 		}
@@ -150,16 +164,21 @@ func TestSchedulerPreemption(t *testing.T) {
 	e := newEnv(t, lab.Need{Plugin: 2})
 	class := func(value int32, policy corev1.PreemptionPolicy) lab.PodOption {
 		name := fmt.Sprint(e.Namespace, "-", value)
-		e.Create(&schedulingv1.PriorityClass{ObjectMeta: metav1.ObjectMeta{Name: name}, Value: value, PreemptionPolicy: &policy})
+		e.Create(&schedulingv1.PriorityClass{
+			ObjectMeta: metav1.ObjectMeta{Name: name}, Value: value, PreemptionPolicy: &policy,
+		})
 		e.Eventually("admission to know "+name, func(ctx context.Context) error {
-			_, err := e.Kube.CoreV1().Pods(e.Namespace).Create(ctx, lab.NewPod("p", withPriority(name)), metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+			_, err := e.Kube.CoreV1().Pods(e.Namespace).Create(ctx, lab.NewPod("p", withPriority(name)),
+				metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
 			return err
 		})
 		return withPriority(name)
 	}
 	e.Create(&policyv1.PodDisruptionBudget{
 		ObjectMeta: metav1.ObjectMeta{Name: "protected"},
-		Spec:       policyv1.PodDisruptionBudgetSpec{MinAvailable: new(intstr.FromInt(1)), Selector: selecting("protected")},
+		Spec: policyv1.PodDisruptionBudgetSpec{
+			MinAvailable: new(intstr.FromInt(1)), Selector: selecting("protected"),
+		},
 	})
 	e.Create(lab.NewPod("protected", lab.Packed, lab.GPUs(8), labelled("protected")))
 	victim := e.Run("victim", lab.Packed, lab.GPUs(8), class(10, corev1.PreemptLowerPriority))
@@ -169,7 +188,8 @@ func TestSchedulerPreemption(t *testing.T) {
 	if reason := e.WaitUnschedulable("patient"); !strings.Contains(reason, "preemptionPolicy=Never") {
 		t.Errorf("the pod that never preempts is pending because %q", reason)
 	}
-	if urgent := e.Run("urgent", lab.Packed, lab.GPUs(8), class(1000, corev1.PreemptLowerPriority)); urgent.Node != victim.Node {
+	urgent := e.Run("urgent", lab.Packed, lab.GPUs(8), class(1000, corev1.PreemptLowerPriority))
+	if urgent.Node != victim.Node {
 		t.Errorf("the urgent pod went to %s, and not in the place of the pod without a budget", urgent.Node)
 	}
 	e.WaitRunning("protected")
@@ -183,8 +203,9 @@ func TestSchedulerQuotas(t *testing.T) {
 		run   func()
 		extra client.Object
 	}{
-		ofLimits: {func() { e.Run("fits", lab.Packed, lab.GPUs(2), lab.OnNode(e.Plugin[0])) }, lab.NewPod("extra", lab.Packed, lab.GPUs(1))},
-		ofClass:  {func() { runClaim(e, "fits", objects.GPUs(2)) }, objects.Claim("extra", objects.GPUs(1))},
+		ofLimits: {func() { e.Run("fits", lab.Packed, lab.GPUs(2), lab.OnNode(e.Plugin[0])) },
+			lab.NewPod("extra", lab.Packed, lab.GPUs(1))},
+		ofClass: {func() { runClaim(e, "fits", objects.GPUs(2)) }, objects.Claim("extra", objects.GPUs(1))},
 	} {
 		// A quota counts limits and claims alike where a class serves the resource.
 		quota := &corev1.ResourceQuota{
@@ -202,12 +223,14 @@ func TestSchedulerQuotas(t *testing.T) {
 		test.run()
 		test.extra.SetNamespace(e.Namespace)
 		e.Eventually("the quota on "+string(name)+" to refuse one more", func(ctx context.Context) error {
-			if err := e.Client.Create(ctx, test.extra, client.DryRunAll); err == nil || !strings.Contains(err.Error(), "exceeded quota") {
+			err := e.Client.Create(ctx, test.extra, client.DryRunAll)
+			if err == nil || !strings.Contains(err.Error(), "exceeded quota") {
 				return errors.Join(errors.New("it does not"), err)
 			}
 			return nil
 		})
 		e.DeletePods("fits")
-		e.Must(errors.Join(e.Client.Delete(t.Context(), quota), e.Client.DeleteAllOf(t.Context(), objects.Claim(""), client.InNamespace(e.Namespace))))
+		e.Must(errors.Join(e.Client.Delete(t.Context(), quota),
+			e.Client.DeleteAllOf(t.Context(), objects.Claim(""), client.InNamespace(e.Namespace))))
 	}
 }

@@ -64,7 +64,9 @@ func TestSchedulerKnowsTheLinksOfPluginNodes(t *testing.T) {
 	}
 	e.WaitRunning("init")
 	e.DeletePods(holderOf[0], holderOf[1])
-	e.WaitGPUNode(broken, "to have GPUs 2 and 3 held", func(n *v1alpha1.GPUNode) bool { return n.Status.Summary.Free == 2 })
+	e.WaitGPUNode(broken, "to have GPUs 2 and 3 held", func(n *v1alpha1.GPUNode) bool {
+		return n.Status.Summary.Free == 2
+	})
 	wantPlaced(e, e.Run("pair", lab.Packed, lab.GPUs(2)), whole, 1, 3)
 
 	e.Apply("nvlink-job.yaml")
@@ -120,9 +122,11 @@ func TestSchedulerSkew(t *testing.T) {
 	wantPlaced(e, runClaim(e, "claim", objects.GPUs(2)), e.DRA[0], 0, 2)
 	wantPlaced(e, e.WaitRunning("limit"), e.Plugin[0], 0, 2)
 
-	logs, err := e.Kubectl(t.Context(), "logs", "--namespace", lab.SystemNamespace, "--selector=app.kubernetes.io/component=scheduler", "--tail=-1")
+	logs, err := e.Kubectl(t.Context(), "logs", "--namespace", lab.SystemNamespace,
+		"--selector=app.kubernetes.io/component=scheduler", "--tail=-1")
 	e.Must(err)
-	if want := fmt.Sprintf(`emulatedKubernetes="1.%d"`, e.Minor()); !strings.Contains(logs, want) || strings.Contains(logs, "forbidden") {
+	want := fmt.Sprintf(`emulatedKubernetes="1.%d"`, e.Minor())
+	if !strings.Contains(logs, want) || strings.Contains(logs, "forbidden") {
 		t.Errorf("want %s and nothing forbidden in the log:\n%s", want, logs)
 	}
 }
@@ -132,7 +136,8 @@ func TestSchedulerRoutingAndStandby(t *testing.T) {
 	routing := func(t *testing.T, namespace, want string, options ...lab.PodOption) {
 		t.Helper()
 		e.With(t).Eventually("a pod to go to "+want, func(ctx context.Context) error {
-			pod, err := e.Kube.CoreV1().Pods(namespace).Create(ctx, lab.NewPod("p", options...), metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+			pod, err := e.Kube.CoreV1().Pods(namespace).Create(ctx, lab.NewPod("p", options...),
+				metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
 			if err == nil && pod.Spec.SchedulerName != want {
 				err = errors.New("it goes to " + pod.Spec.SchedulerName)
 			}
@@ -153,22 +158,29 @@ func TestSchedulerRoutingAndStandby(t *testing.T) {
 		want    string
 		options []lab.PodOption
 	}{
-		"MIG":             {ours, []lab.PodOption{lab.Limit("nvidia.com/mig-1g.10gb", 1)}},
-		"init container":  {ours, []lab.PodOption{objects.Init(1)}},
-		"claim":           {ours, []lab.PodOption{lab.Claim("c")}},
-		"group member":    {ours, []lab.PodOption{inGroup("g")}},
-		"no GPU":          {stock, nil},
-		"bound":           {stock, []lab.PodOption{lab.GPUs(1), objects.BoundTo("plugin-1")}},
-		"opted out":       {stock, []lab.PodOption{lab.GPUs(1), func(p *corev1.Pod) { p.Labels = map[string]string{"gpupack.io/routing": "disabled"} }}},
-		"other scheduler": {"volcano", []lab.PodOption{lab.GPUs(1), func(p *corev1.Pod) { p.Spec.SchedulerName = "volcano" }}},
+		"MIG":            {ours, []lab.PodOption{lab.Limit("nvidia.com/mig-1g.10gb", 1)}},
+		"init container": {ours, []lab.PodOption{objects.Init(1)}},
+		"claim":          {ours, []lab.PodOption{lab.Claim("c")}},
+		"group member":   {ours, []lab.PodOption{inGroup("g")}},
+		"no GPU":         {stock, nil},
+		"bound":          {stock, []lab.PodOption{lab.GPUs(1), objects.BoundTo("plugin-1")}},
+		"opted out": {stock, []lab.PodOption{
+			lab.GPUs(1), func(p *corev1.Pod) { p.Labels = map[string]string{"gpupack.io/routing": "disabled"} },
+		}},
+		"other scheduler": {"volcano",
+			[]lab.PodOption{lab.GPUs(1), func(p *corev1.Pod) { p.Spec.SchedulerName = "volcano" }}},
 	} {
 		t.Run(name, func(t *testing.T) { routing(t, e.Namespace, test.want, test.options...) })
 	}
 
 	// A pod that has ended may still be named in the lease, so wait for a live one.
 	var replicas corev1.PodList
-	e.Must(e.Client.List(t.Context(), &replicas, client.InNamespace(lab.SystemNamespace), client.MatchingLabels{"app.kubernetes.io/component": "scheduler"}))
-	replicas.Items = slices.DeleteFunc(replicas.Items, func(p corev1.Pod) bool { return p.Status.Phase != corev1.PodRunning })
+	e.Must(e.Client.List(t.Context(), &replicas, client.InNamespace(lab.SystemNamespace), client.MatchingLabels{
+		"app.kubernetes.io/component": "scheduler",
+	}))
+	replicas.Items = slices.DeleteFunc(replicas.Items, func(p corev1.Pod) bool {
+		return p.Status.Phase != corev1.PodRunning
+	})
 	if len(replicas.Items) != 2 {
 		t.Fatalf("%d replicas run, want 2", len(replicas.Items))
 	}
@@ -201,11 +213,13 @@ func waitSchedulerLeader(e *lab.Env, replicas []corev1.Pod) *corev1.Pod {
 	leader := -1
 	e.Eventually("a replica to hold gpupack's own lease", func(ctx context.Context) error {
 		var lease coordinationv1.Lease
-		if err := e.Client.Get(ctx, client.ObjectKey{Namespace: lab.SystemNamespace, Name: lab.Release + "-scheduler"}, &lease); err != nil {
+		err := e.Client.Get(ctx, client.ObjectKey{Namespace: lab.SystemNamespace, Name: lab.Release + "-scheduler"}, &lease)
+		if err != nil {
 			return err
 		}
 		holder := ptr.Deref(lease.Spec.HolderIdentity, "")
-		if leader = slices.IndexFunc(replicas, func(p corev1.Pod) bool { return strings.HasPrefix(holder, p.Name) }); leader < 0 {
+		leader = slices.IndexFunc(replicas, func(p corev1.Pod) bool { return strings.HasPrefix(holder, p.Name) })
+		if leader < 0 {
 			return fmt.Errorf("%q holds it", holder)
 		}
 		return nil

@@ -63,7 +63,8 @@ func TestLateKubeletReportFailsNoPod(t *testing.T) {
 		name       string
 		begin, end func()
 	}{
-		{"released", func() { late.setSpec(`{"releaseDriver": true}`) }, func() { late.setSpec(`{"releaseDriver": false}`) }},
+		{"released", func() { late.setSpec(`{"releaseDriver": true}`) },
+			func() { late.setSpec(`{"releaseDriver": false}`) }},
 		{
 			"removed",
 			func() { e.Must(late.node.SetLabel(t.Context(), lab.LabelSimulated, "")) },
@@ -72,7 +73,8 @@ func TestLateKubeletReportFailsNoPod(t *testing.T) {
 	} {
 		outage.begin()
 		waitUnserved(e, late.node)
-		e.Create(lab.NewPod(outage.name, lab.Packed, lab.GPUs(1)), lab.NewPod(outage.name+"-pinned", lab.Packed, lab.GPUs(1), lab.OnNode(late.node)))
+		e.Create(lab.NewPod(outage.name, lab.Packed, lab.GPUs(1)),
+			lab.NewPod(outage.name+"-pinned", lab.Packed, lab.GPUs(1), lab.OnNode(late.node)))
 		wantBound(e, outage.name, other)
 		wantRefusedBecause(e, outage.name+"-pinned", noAgent)
 		e.WaitRunning(outage.name)
@@ -99,14 +101,15 @@ func (c paperCluster) addAgent(node string) {
 	c.t.Helper()
 	c.Create(lab.NewPod(node+agentSuffix, objects.BoundTo(node)))
 	c.runAgent(node, "containerd://1")
-	c.patchGPUNode(node, fmt.Sprintf(`[{"op": "add", "path": "/status/agent", "value": {"namespace": %q, "pod": %q, "containerID": "containerd://1"}}]`,
-		apicluster.Namespace, node+agentSuffix))
+	c.patchGPUNode(node, fmt.Sprintf(`[{"op": "add", "path": "/status/agent", `+
+		`"value": {"namespace": %q, "pod": %q, "containerID": "containerd://1"}}]`, apicluster.Namespace, node+agentSuffix))
 }
 
 func (c paperCluster) runAgent(node, containerID string) {
 	c.t.Helper()
-	c.patchStatus(lab.NewPod(node+agentSuffix), fmt.Sprintf(`{"containerStatuses": [{"name": %q, "containerID": %q, "state": {"running": {}}}]}`,
-		lab.MainContainer, containerID))
+	c.patchStatus(lab.NewPod(node+agentSuffix),
+		fmt.Sprintf(`{"containerStatuses": [{"name": %q, "containerID": %q, "state": {"running": {}}}]}`,
+			lab.MainContainer, containerID))
 }
 
 func (c paperCluster) patchStatus(object client.Object, status string) {
@@ -114,7 +117,8 @@ func (c paperCluster) patchStatus(object client.Object, status string) {
 	if _, isPod := object.(*corev1.Pod); isPod {
 		object.SetNamespace(apicluster.Namespace)
 	}
-	c.Must(c.Client.Status().Patch(c.t.Context(), object, client.RawPatch(types.MergePatchType, []byte(`{"status": `+status+`}`))))
+	c.Must(c.Client.Status().Patch(c.t.Context(), object,
+		client.RawPatch(types.MergePatchType, []byte(`{"status": `+status+`}`))))
 }
 
 func on(node string) lab.PodOption {
@@ -144,8 +148,9 @@ func (c paperCluster) unservedNodes() {
 	c.patch(objects.Node("to-dra", 0), fmt.Sprintf(`{"metadata": {"labels": {%q: null}}}`, schema.LabelMode))
 	c.patch(objects.Node("to-plugin", 0), fmt.Sprintf(`{"metadata": {"labels": {%q: "dra"}}}`, schema.LabelMode))
 	// The kubelet still offers the GPUs long after our agent has gone, so another plugin serves them.
-	c.patchStatus(objects.Node("uninstalled", 0), fmt.Sprintf(`{"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": %q}]}`,
-		time.Now().Add(time.Hour).Format(time.RFC3339)))
+	c.patchStatus(objects.Node("uninstalled", 0),
+		fmt.Sprintf(`{"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": %q}]}`,
+			time.Now().Add(time.Hour).Format(time.RFC3339)))
 	for _, pod := range []string{"restarted", "to-dra", "uninstalled", "to-plugin"} {
 		c.WaitBound(pod)
 	}
@@ -166,13 +171,17 @@ func (c paperCluster) rejectingNode() {
 
 func (c paperCluster) claimOnWithdrawnGPU() {
 	slice := objects.Slices("withdrawn", objects.Machine(c.t, objects.Pairs), false)[0]
-	slice.Spec.Devices[0].Taints = []resourceapi.DeviceTaint{{Key: schema.TaintLost, Effect: resourceapi.DeviceTaintEffectNoSchedule}}
-	claim, holder := objects.Claim("withdrawn", objects.GPUs(1)), lab.NewPod("holder", lab.Claim("withdrawn"), objects.BoundTo("withdrawn"))
+	slice.Spec.Devices[0].Taints = []resourceapi.DeviceTaint{
+		{Key: schema.TaintLost, Effect: resourceapi.DeviceTaintEffectNoSchedule},
+	}
+	claim := objects.Claim("withdrawn", objects.GPUs(1))
+	holder := lab.NewPod("holder", lab.Claim("withdrawn"), objects.BoundTo("withdrawn"))
 	c.Create(objects.Node("withdrawn", 0), slice, claim, holder)
 	objects.Allocate(claim, holder, "gpu-0", "80Gi")
 	c.Must(c.Client.Status().Update(c.t.Context(), claim))
 	// Where the cluster has no device taints, a sick GPU is left out of the slices.
-	unlisted, user := objects.Claim("unlisted", objects.GPUs(1)), lab.NewPod("user", lab.Claim("unlisted"), objects.BoundTo("withdrawn"))
+	unlisted := objects.Claim("unlisted", objects.GPUs(1))
+	user := lab.NewPod("user", lab.Claim("unlisted"), objects.BoundTo("withdrawn"))
 	c.Create(unlisted, user)
 	objects.Allocate(unlisted, user, "gpu-9", "80Gi")
 	c.Must(c.Client.Status().Update(c.t.Context(), unlisted))
@@ -191,7 +200,9 @@ func (c paperCluster) claimOnWithdrawnGPU() {
 	c.Must(c.Kube.CoreV1().Pods(apicluster.Namespace).EvictV1(c.t.Context(), eviction))
 	c.wantPending("another of its pods could not start", "third", lab.Claim("withdrawn"))
 	c.remove("replacement")
-	claim = &resourceapi.ResourceClaim{ObjectMeta: metav1.ObjectMeta{Namespace: apicluster.Namespace, Name: "withdrawn"}}
+	claim = &resourceapi.ResourceClaim{
+		ObjectMeta: metav1.ObjectMeta{Namespace: apicluster.Namespace, Name: "withdrawn"},
+	}
 	c.patchStatus(claim, `{"reservedFor": null}`)
 	c.WaitBound("third")
 }

@@ -25,7 +25,9 @@ func (c paperCluster) gangVictims() {
 	whole.Spec.DisruptionMode = &schedulingv1beta1.DisruptionMode{All: &schedulingv1beta1.AllDisruptionMode{}}
 	budget := &policyv1.PodDisruptionBudget{
 		ObjectMeta: metav1.ObjectMeta{Name: "guarded"},
-		Spec:       policyv1.PodDisruptionBudgetSpec{Selector: selecting("guarded"), MaxUnavailable: new(intstr.FromInt32(0))},
+		Spec: policyv1.PodDisruptionBudgetSpec{
+			Selector: selecting("guarded"), MaxUnavailable: new(intstr.FromInt32(0)),
+		},
 	}
 	c.Create(whole, budget,
 		&schedulingv1.PriorityClass{ObjectMeta: metav1.ObjectMeta{Name: high}, Value: 1000},
@@ -47,8 +49,14 @@ func (c paperCluster) gangVictims() {
 		within bool
 		want   []string
 	}{
-		{name: "idle", running: map[string][]int{"a": {4, 4}, "b": {4, 4}, "c": {1}, "d": nil}, pods: 2, gpus: 8, want: []string{"c-0"}},
-		{name: "apart", running: map[string][]int{"a": {8}, "b": {4}, "c": {4, 1}}, pods: 2, gpus: 4, want: []string{"c-1"}},
+		{
+			name: "idle", running: map[string][]int{"a": {4, 4}, "b": {4, 4}, "c": {1}, "d": nil},
+			pods: 2, gpus: 8, want: []string{"c-0"},
+		},
+		{
+			name: "apart", running: map[string][]int{"a": {8}, "b": {4}, "c": {4, 1}},
+			pods: 2, gpus: 4, want: []string{"c-1"},
+		},
 		{
 			name: "rack", running: map[string][]int{"a1": nil, "a2": {8}, "b1": {1}, "b2": {1}},
 			pods: 2, gpus: 8, within: true, want: []string{"b1-0", "b2-0"},
@@ -66,11 +74,18 @@ func (c paperCluster) gangVictims() {
 			leader: choosy, pods: 1, gpus: 8, want: []string{"b-0"},
 		},
 		{
-			name: "launcher", running: map[string][]int{"a1": {8}, "a2": {8}, "b1": {1}, "b2": nil, "c1": {8}, "c2": {8}},
-			leader: func(*corev1.Pod) {}, pods: 2, gpus: 8, within: true, want: []string{"b1-0"},
+			name:    "launcher",
+			running: map[string][]int{"a1": {8}, "a2": {8}, "b1": {1}, "b2": nil, "c1": {8}, "c2": {8}},
+			leader:  func(*corev1.Pod) {}, pods: 2, gpus: 8, within: true, want: []string{"b1-0"},
 		},
-		{name: "priority", running: map[string][]int{"a-special": {1}, "b": {8}}, special: withPriority(middle), pods: 1, gpus: 8, want: []string{"b-0"}},
-		{name: "budget", running: map[string][]int{"a-special": {1}, "b": {8}}, special: labelled("guarded"), pods: 1, gpus: 8, want: []string{"b-0"}},
+		{
+			name: "priority", running: map[string][]int{"a-special": {1}, "b": {8}},
+			special: withPriority(middle), pods: 1, gpus: 8, want: []string{"b-0"},
+		},
+		{
+			name: "budget", running: map[string][]int{"a-special": {1}, "b": {8}},
+			special: labelled("guarded"), pods: 1, gpus: 8, want: []string{"b-0"},
+		},
 		{
 			name: "group", running: map[string][]int{"a-special": {2}, "b-special": {8}, "c": {4}},
 			special: inGroup("whole"), pods: 1, gpus: 8, want: []string{"c-0"},
@@ -92,7 +107,8 @@ func (c paperCluster) gangVictims() {
 			node.Labels[poolLabel], node.Labels[rackLabel] = test.name, test.name+name[:1]
 			c.Create(node)
 			for i, gpus := range pods {
-				pod := lab.NewPod(fmt.Sprint(node.Name, "-", i), lab.Packed, lab.GPUs(gpus), objects.BoundTo(node.Name), quickToEnd)
+				pod := lab.NewPod(fmt.Sprint(node.Name, "-", i), lab.Packed,
+					lab.GPUs(gpus), objects.BoundTo(node.Name), quickToEnd)
 				if strings.Contains(name, "special") {
 					test.special(pod)
 				}
@@ -122,7 +138,8 @@ func (c paperCluster) gangVictims() {
 	for _, test := range cases {
 		c.wantMembersIn(test.name, "gang-"+test.name, test.pods)
 		evicted := slices.DeleteFunc(running[test.name], func(name string) bool {
-			_, err := c.Kube.CoreV1().Pods(apicluster.Namespace).Get(c.t.Context(), test.name+"-"+name, metav1.GetOptions{})
+			_, err := c.Kube.CoreV1().Pods(apicluster.Namespace).Get(c.t.Context(),
+				test.name+"-"+name, metav1.GetOptions{})
 			return err == nil
 		})
 		if diff := cmp.Diff(test.want, slices.Sorted(slices.Values(evicted))); diff != "" {

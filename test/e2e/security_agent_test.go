@@ -37,11 +37,13 @@ type agentRequests struct {
 func asAgent(e *lab.Env, program string, pod *authenticationv1.BoundObjectReference) agentRequests {
 	e.T.Helper()
 	request := &authenticationv1.TokenRequest{Spec: authenticationv1.TokenRequestSpec{BoundObjectRef: pod}}
-	token, err := e.Kube.CoreV1().ServiceAccounts(lab.SystemNamespace).CreateToken(e.T.Context(), lab.Release+"-"+program, request, metav1.CreateOptions{})
+	token, err := e.Kube.CoreV1().ServiceAccounts(lab.SystemNamespace).CreateToken(e.T.Context(),
+		lab.Release+"-"+program, request, metav1.CreateOptions{})
 	e.Must(err)
 	restConfig := rest.AnonymousClientConfig(e.Config)
 	restConfig.BearerToken = token.Status.Token
-	agent, err := client.New(restConfig, client.Options{Scheme: e.Client.Scheme(), Mapper: e.Client.RESTMapper(), DryRun: new(true)})
+	agent, err := client.New(restConfig,
+		client.Options{Scheme: e.Client.Scheme(), Mapper: e.Client.RESTMapper(), DryRun: new(true)})
 	e.Must(err)
 	return agentRequests{e, agent}
 }
@@ -50,7 +52,9 @@ func asAgentOf(e *lab.Env, node *lab.Node, program string) agentRequests {
 	e.T.Helper()
 	c, err := node.Agent(e.T.Context(), program)
 	e.Must(err)
-	return asAgent(e, program, &authenticationv1.BoundObjectReference{APIVersion: "v1", Kind: "Pod", Name: c.Pod, UID: c.PodUID})
+	return asAgent(e, program, &authenticationv1.BoundObjectReference{
+		APIVersion: "v1", Kind: "Pod", Name: c.Pod, UID: c.PodUID,
+	})
 }
 
 // The verdicts of the policy, and of RBAC.
@@ -74,7 +78,8 @@ func (r agentRequests) want(verdict, what string, err error) {
 }
 
 func (r agentRequests) patchNode(name, patch string) error {
-	return r.agent.Patch(r.T.Context(), &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name}}, client.RawPatch(types.MergePatchType, []byte(patch)))
+	return r.agent.Patch(r.T.Context(), &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name}},
+		client.RawPatch(types.MergePatchType, []byte(patch)))
 }
 
 func labelPatch(key, value string) string {
@@ -84,28 +89,30 @@ func labelPatch(key, value string) string {
 func (r agentRequests) checkNodes(own, other string) {
 	count := labelPatch("nvidia.com/gpu.count", `"1"`)
 	r.want(notItsNode, "labelling another node", r.patchNode(other, count))
+	const owner = `{"apiVersion": "v1", "kind": "Node", "name": "a", "uid": "b"}`
 	for patch, verdict := range map[string]string{
 		count: allowed,
-		labelPatch("nvidia.com/gpu.count", "null"):                                                           allowed,
-		labelPatch(schema.LabelMode, `"device-plugin"`):                                                      notItsLabel,
-		labelPatch(schema.LabelMode, "null"):                                                                 notItsLabel,
-		labelPatch(schema.LabelConfig, `"single"`):                                                           notItsLabel,
-		labelPatch(schema.LabelWorkload, `"container"`):                                                      notItsLabel,
-		labelPatch("nvidia.com/mig.config", `"all-1g.10gb"`):                                                 notItsLabel,
-		labelPatch("nvidia.com/gpu.deploy.driver", `"false"`):                                                notItsLabel,
-		labelPatch("example.nvidia.com/gpu.count", `"1"`):                                                    notItsLabel,
-		labelPatch("node-restriction.kubernetes.io/secure", `""`):                                            notItsLabel,
-		`{"metadata": {"labels": null}}`:                                                                     notItsLabel,
-		`{"metadata": {"annotations": {"example.com/a": "b"}}}`:                                              onlyLabels,
-		`{"metadata": {"finalizers": ["example.com/a"]}}`:                                                    onlyLabels,
-		`{"spec": {"unschedulable": true}}`:                                                                  onlyLabels,
-		`{"spec": {"taints": [{"key": "a", "effect": "NoExecute"}]}}`:                                        onlyLabels,
-		`{"metadata": {"ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": "a", "uid": "b"}]}}`: onlyLabels,
+		labelPatch("nvidia.com/gpu.count", "null"):                    allowed,
+		labelPatch(schema.LabelMode, `"device-plugin"`):               notItsLabel,
+		labelPatch(schema.LabelMode, "null"):                          notItsLabel,
+		labelPatch(schema.LabelConfig, `"single"`):                    notItsLabel,
+		labelPatch(schema.LabelWorkload, `"container"`):               notItsLabel,
+		labelPatch("nvidia.com/mig.config", `"all-1g.10gb"`):          notItsLabel,
+		labelPatch("nvidia.com/gpu.deploy.driver", `"false"`):         notItsLabel,
+		labelPatch("example.nvidia.com/gpu.count", `"1"`):             notItsLabel,
+		labelPatch("node-restriction.kubernetes.io/secure", `""`):     notItsLabel,
+		`{"metadata": {"labels": null}}`:                              notItsLabel,
+		`{"metadata": {"annotations": {"example.com/a": "b"}}}`:       onlyLabels,
+		`{"metadata": {"finalizers": ["example.com/a"]}}`:             onlyLabels,
+		`{"spec": {"unschedulable": true}}`:                           onlyLabels,
+		`{"spec": {"taints": [{"key": "a", "effect": "NoExecute"}]}}`: onlyLabels,
+		`{"metadata": {"ownerReferences": [` + owner + `]}}`:          onlyLabels,
 	} {
 		r.want(verdict, patch, r.patchNode(own, patch))
 	}
 	ctx, node := r.T.Context(), &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: own}}
-	r.want(notInItsRole, "the Node's status", r.agent.Status().Patch(ctx, node, client.RawPatch(types.MergePatchType, []byte("{}"))))
+	r.want(notInItsRole, "the Node's status",
+		r.agent.Status().Patch(ctx, node, client.RawPatch(types.MergePatchType, []byte("{}"))))
 	r.want(notInItsRole, "deleting the Node", r.agent.Delete(ctx, node))
 }
 
@@ -118,7 +125,8 @@ func (r agentRequests) checkEveryLabel(t *testing.T, own string) {
 		cfg.Flags.MIGStrategy = strategy
 		labels := gfd.Labels(machine, cfg, "server")
 		labels[gfd.LabelTimestamp] = "1"
-		err := r.agent.Apply(t.Context(), corev1ac.Node(own).WithLabels(labels), client.FieldOwner("gpupack"), client.ForceOwnership)
+		err := r.agent.Apply(t.Context(), corev1ac.Node(own).WithLabels(labels),
+			client.FieldOwner("gpupack"), client.ForceOwnership)
 		r.want(allowed, "the labels of strategy "+string(strategy), err)
 	}
 }
@@ -130,16 +138,19 @@ func (r agentRequests) checkGPUNodes(own, other *lab.Node) {
 		r.Eventually("the GPUNode to be read as it is", func(ctx context.Context) error {
 			gpuNode, readErr := node.GPUNode(ctx)
 			gpuNode.Status.Summary.Free++
-			if err = r.agent.Status().Update(ctx, gpuNode); apierrors.IsConflict(err) {
+			err = r.agent.Status().Update(ctx, gpuNode)
+			if apierrors.IsConflict(err) {
 				return err
 			}
 			return readErr
 		})
 		r.want(verdict, "the status of GPUNode "+node.Name, err)
 	}
-	r.want(notItsNode, "a new GPUNode", r.agent.Create(ctx, &v1alpha1.GPUNode{ObjectMeta: metav1.ObjectMeta{GenerateName: own.Name}}))
+	r.want(notItsNode, "a new GPUNode",
+		r.agent.Create(ctx, &v1alpha1.GPUNode{ObjectMeta: metav1.ObjectMeta{GenerateName: own.Name}}))
 	gpuNode := &v1alpha1.GPUNode{ObjectMeta: metav1.ObjectMeta{Name: own.Name}}
-	r.want(notInItsRole, "the operator's spec", r.agent.Patch(ctx, gpuNode, client.RawPatch(types.MergePatchType, []byte(`{"spec": null}`))))
+	r.want(notInItsRole, "the operator's spec",
+		r.agent.Patch(ctx, gpuNode, client.RawPatch(types.MergePatchType, []byte(`{"spec": null}`))))
 	r.want(notInItsRole, "deleting the GPUNode", r.agent.Delete(ctx, gpuNode))
 }
 
@@ -160,7 +171,9 @@ func (r agentRequests) checkEvents(own, other string) {
 
 func gpuSlice(driver, node, pool string) *resourceapi.ResourceSlice {
 	slice := &resourceapi.ResourceSlice{ObjectMeta: metav1.ObjectMeta{GenerateName: "security-"}}
-	slice.Spec = resourceapi.ResourceSliceSpec{Driver: driver, NodeName: &node, Pool: resourceapi.ResourcePool{Name: pool, ResourceSliceCount: 1}}
+	slice.Spec = resourceapi.ResourceSliceSpec{
+		Driver: driver, NodeName: &node, Pool: resourceapi.ResourcePool{Name: pool, ResourceSliceCount: 1},
+	}
 	if node == "" {
 		slice.Spec.NodeName, slice.Spec.AllNodes = nil, new(true)
 	}
@@ -171,7 +184,8 @@ func (r agentRequests) checkSlices(own, other string) {
 	ctx := r.T.Context()
 	r.want(allowed, "its own slice", r.agent.Create(ctx, gpuSlice(schema.DriverName, own, own)))
 	// These two are really made, and are in no pool that a driver publishes.
-	elsewhere, othersDriver := gpuSlice(schema.DriverName, "elsewhere", "elsewhere"), gpuSlice("net.example.com", own, own)
+	elsewhere := gpuSlice(schema.DriverName, "elsewhere", "elsewhere")
+	othersDriver := gpuSlice("net.example.com", own, own)
 	for what, slice := range map[string]*resourceapi.ResourceSlice{
 		"another node's slice":      gpuSlice(schema.DriverName, other, other),
 		"a slice in another's pool": gpuSlice(schema.DriverName, own, other),
@@ -189,7 +203,10 @@ func (r agentRequests) checkSlices(own, other string) {
 	}
 	deleteAll := func(node string) error {
 		return r.agent.DeleteAllOf(ctx, &resourceapi.ResourceSlice{},
-			client.MatchingFields{resourceapi.ResourceSliceSelectorDriver: schema.DriverName, resourceapi.ResourceSliceSelectorNodeName: node})
+			client.MatchingFields{
+				resourceapi.ResourceSliceSelectorDriver:   schema.DriverName,
+				resourceapi.ResourceSliceSelectorNodeName: node,
+			})
 	}
 	r.want(allowed, "deleting all of its own", deleteAll(own))
 	r.want(notItsSlice, "deleting all of another node's", deleteAll("elsewhere"))
@@ -209,11 +226,13 @@ func TestAgentsWriteOnlyTheirOwnNodeSkew(t *testing.T) {
 			if program == lab.DRADriver {
 				r.checkSlices(own.Name, other.Name)
 			} else {
-				r.want(notInItsRole, "a slice", r.agent.Create(t.Context(), gpuSlice(schema.DriverName, own.Name, own.Name)))
+				r.want(notInItsRole, "a slice",
+					r.agent.Create(t.Context(), gpuSlice(schema.DriverName, own.Name, own.Name)))
 			}
 
 			r = asAgent(e.With(t), program, nil)
-			r.want("the token of its pod", "a token of no pod", r.patchNode(own.Name, labelPatch("nvidia.com/gpu.count", `"1"`)))
+			r.want("the token of its pod", "a token of no pod",
+				r.patchNode(own.Name, labelPatch("nvidia.com/gpu.count", `"1"`)))
 		})
 	}
 }

@@ -44,7 +44,8 @@ func TestEveryPrivilegeOfTheAgentsHasAReason(t *testing.T) {
 				}
 			}
 		}
-		if diff := cmp.Diff(documented, productionPrivileges(e, program), cmpopts.SortSlices(strings.Compare)); diff != "" {
+		diff := cmp.Diff(documented, productionPrivileges(e, program), cmpopts.SortSlices(strings.Compare))
+		if diff != "" {
 			t.Errorf("the privileges of %s (-docs/security.md +chart):\n%s", program, diff)
 		}
 	}
@@ -81,7 +82,9 @@ func rightsOf(role *rbacv1.ClusterRole) []string {
 
 func hostAccessOf(pod *corev1.PodSpec) []string {
 	var access []string
-	for name, shared := range map[string]bool{"hostNetwork": pod.HostNetwork, "hostPID": pod.HostPID, "hostIPC": pod.HostIPC} {
+	for name, shared := range map[string]bool{
+		"hostNetwork": pod.HostNetwork, "hostPID": pod.HostPID, "hostIPC": pod.HostIPC,
+	} {
 		if shared {
 			access = append(access, name)
 		}
@@ -107,14 +110,17 @@ func TestSchedulerIsUnprivileged(t *testing.T) {
 	e.Eventually("the scheduler's process", func(ctx context.Context) (err error) {
 		for _, node := range e.Nodes() {
 			containers, _ := node.Containers(ctx) // Another test may have it powered off.
-			if i := slices.IndexFunc(containers, func(c lab.Container) bool { return c.Program == lab.TopoScorer }); i >= 0 {
+			i := slices.IndexFunc(containers, func(c lab.Container) bool { return c.Program == lab.TopoScorer })
+			if i >= 0 {
 				status, err = os.ReadFile(filepath.Join(containers[i].Proc, "status"))
 				return errors.Join(err, unix.Statfs(filepath.Join(containers[i].Proc, "root"), &root))
 			}
 		}
 		return errors.New("no node runs it")
 	})
-	for _, want := range []string{"Uid:\t65532\t65532", "Gid:\t65532\t65532", "CapBnd:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"} {
+	for _, want := range []string{
+		"Uid:\t65532\t65532", "Gid:\t65532\t65532", "CapBnd:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2",
+	} {
 		if !strings.Contains(string(status), want) {
 			t.Errorf("the process lacks %q:\n%s", want, status)
 		}
@@ -167,10 +173,15 @@ func TestGPUNodeSizeLimits(t *testing.T) {
 		}
 	}
 
-	for _, form := range []string{`{"index": 0, "memory": %q}`, `{"index": 0, "holders": [{"namespace": "a", "name": "b", "memory": %q}]}`} {
-		for quantity, valid := range map[string]bool{"81559Mi": true, "85520809985": true, "1e-20": false, strings.Repeat("9", 20): false} {
+	for _, form := range []string{
+		`{"index": 0, "memory": %q}`, `{"index": 0, "holders": [{"namespace": "a", "name": "b", "memory": %q}]}`,
+	} {
+		for quantity, valid := range map[string]bool{
+			"81559Mi": true, "85520809985": true, "1e-20": false, strings.Repeat("9", 20): false,
+		} {
 			patch := fmt.Appendf(nil, `{"status": {"gpus": [`+form+`]}}`, quantity)
-			err := e.Client.Status().Patch(t.Context(), gpuNode.DeepCopy(), client.RawPatch(types.MergePatchType, patch), client.DryRunAll)
+			err := e.Client.Status().Patch(t.Context(), gpuNode.DeepCopy(),
+				client.RawPatch(types.MergePatchType, patch), client.DryRunAll)
 			if valid && err != nil || !valid && !apierrors.IsInvalid(err) {
 				t.Errorf("%s: got %v, want it valid: %t", patch, err, valid)
 			}

@@ -48,7 +48,8 @@ func TestPodGetsOnlyThePluginGPUsItWasGiven(t *testing.T) {
 	e := newEnv(t, lab.Need{Plugin: 1, Machine: "model: T4\ncount: 2\n"})
 	neighbour := e.Run("neighbour", lab.GPUs(1))
 	theirs := askingFor(fmt.Sprint("k8s.device-plugin.nvidia.com/gpu=", neighbour.GPUs[0]))
-	e.Create(lab.NewPod("with-a-gpu", lab.GPUs(1), theirs), lab.NewPod("without", theirs), lab.NewPod("all", withVariable(visibleDevices, "all")))
+	e.Create(lab.NewPod("with-a-gpu", lab.GPUs(1), theirs),
+		lab.NewPod("without", theirs), lab.NewPod("all", withVariable(visibleDevices, "all")))
 	wantOnlyGPUs(t, e.WaitRunning("with-a-gpu"), 1-neighbour.GPUs[0])
 	wantOnlyGPUs(t, e.WaitRunning("without"))
 	wantOnlyGPUs(t, e.WaitRunning("all"))
@@ -64,9 +65,12 @@ func TestPodGetsOnlyWhatItsClaimWasGiven(t *testing.T) {
 	e.Create(lab.NewPod("without", theirs))
 
 	// Its names are the neighbour's file and CDI name, and it asks for their UID.
-	e.Create(e.Decode(fmt.Sprintf(`{apiVersion: resource.k8s.io/v1, kind: ResourceClaim, metadata: {name: %[1]s.json, uid: %[1]s},
-		spec: {devices: {requests: [%s]}}}`, neighbourUID, draRequest(neighbourUID+"-0", schema.ClassGPU, "capacity: {requests: {memory: 1Gi}}")))...)
-	e.Create(lab.NewPod("namesake", lab.Claim("gpu"), func(pod *corev1.Pod) { pod.Spec.ResourceClaims[0].ResourceClaimName = new(neighbourUID + ".json") }))
+	request := draRequest(neighbourUID+"-0", schema.ClassGPU, "capacity: {requests: {memory: 1Gi}}")
+	e.Create(e.Decode(fmt.Sprintf(`{apiVersion: resource.k8s.io/v1, kind: ResourceClaim,
+		metadata: {name: %[1]s.json, uid: %[1]s}, spec: {devices: {requests: [%s]}}}`, neighbourUID, request))...)
+	e.Create(lab.NewPod("namesake", lab.Claim("gpu"), func(pod *corev1.Pod) {
+		pod.Spec.ResourceClaims[0].ResourceClaimName = new(neighbourUID + ".json")
+	}))
 
 	refusals := map[string]string{
 		"mounts":      "containerEdits: {mounts: [{hostPath: /var/lib/gpupack-lab, containerPath: /host}]}",
