@@ -62,6 +62,7 @@ linters:
           - "**/internal/cli/**"
           - "**/internal/cluster/**"
           - "**/internal/evict/**"
+          - "**/internal/informer/**"
           - "**/internal/recovery/**"
           - "**/internal/replay/**"
           - "**/internal/schema/**"

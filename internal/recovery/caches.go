@@ -4,21 +4,16 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/client-go/dynamic"
-	"k8s.io/client-go/dynamic/dynamicinformer"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/klog/v2"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/informer"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/internal/workload"
 )
@@ -31,21 +26,22 @@ const (
 	syncPollInterval = 100 * time.Millisecond
 )
 
-// caches is the cluster as the informers know it.
+// caches is the cluster as the scheduler's informers know it.
 type caches struct {
 	nodes, pods cache.SharedIndexInformer
 	// These two are nil where DRA is switched off.
 	claims, slices cache.SharedIndexInformer
-	// gpuNodes alone is not shared with the scheduler. It is untyped, so that an
-	// object that cannot be decoded spoils only itself, and it stores reports.
-	gpuNodes cache.SharedIndexInformer
+	gpuNodes       *informer.Optional
+	// reports has a report for each GPUNode, once start has been called.
+	reports cache.Store
 }
 
-func newCaches(factory informers.SharedInformerFactory, untyped dynamic.Interface, dra bool) *caches {
+func newCaches(factory informers.SharedInformerFactory, gpuNodes *informer.Optional, dra bool) *caches {
 	c := &caches{
 		nodes:    factory.Core().V1().Nodes().Informer(),
 		pods:     factory.Core().V1().Pods().Informer(),
-		gpuNodes: dynamicinformer.NewFilteredDynamicInformer(untyped, gpuNodeResource, metav1.NamespaceAll, 0, nil, nil).Informer(),
+		gpuNodes: gpuNodes,
+		reports:  cache.NewStore(cache.MetaNamespaceKeyFunc),
 	}
 	if dra {
 		c.claims, c.slices = factory.Resource().V1().ResourceClaims().Informer(), factory.Resource().V1().ResourceSlices().Informer()
@@ -57,28 +53,30 @@ func newCaches(factory informers.SharedInformerFactory, untyped dynamic.Interfac
 // each change of a GPUNode. It returns once the GPUNodes are known, which is never
 // while it may not list them. A standby does not call it, and so pays nothing.
 func (c *caches) start(ctx context.Context, enqueue func(node string), reported func(node string, r *report)) error {
-	logger := klog.FromContext(ctx)
-	var failed, noCRD atomic.Bool
-	err := errors.Join(
-		c.addIndexes(), c.addHandlers(enqueue, reported),
-		c.gpuNodes.SetTransform(func(object any) (any, error) { return toReport(logger, object), nil }),
-		c.gpuNodes.SetWatchErrorHandlerWithContext(func(ctx context.Context, reflector *cache.Reflector, err error) {
-			noCRD.Store(apierrors.IsNotFound(err))
-			if !apierrors.IsNotFound(err) && !apierrors.IsForbidden(err) {
-				cache.DefaultWatchErrorHandler(ctx, reflector, err)
-			} else if first := !failed.Swap(true); first {
-				logger.Error(err, "No pod is recovered until GPUNodes can be listed")
-			}
-		}),
-	)
-	if err != nil {
+	gpuNodes, err := c.gpuNodes.AddEventHandler(informer.OnChange(func(old, gpuNode *informer.GPUNode) {
+		name := either(old, gpuNode).Name
+		reported(name, c.storeReport(old, gpuNode))
+		enqueue(name)
+	}))
+	if err := errors.Join(err, c.addIndexes(), c.addHandlers(enqueue)); err != nil {
 		return err
 	}
-	go c.gpuNodes.RunWithContext(ctx)
 	return wait.PollUntilContextCancel(ctx, syncPollInterval, true, func(context.Context) (bool, error) {
 		shared := c.nodes.HasSynced() && c.pods.HasSynced() && (c.claims == nil || c.claims.HasSynced() && c.slices.HasSynced())
-		return shared && (c.gpuNodes.HasSynced() || noCRD.Load()), nil
+		return shared && (gpuNodes.HasSynced() || c.gpuNodes.NotServed()), nil
 	})
+}
+
+// storeReport returns the GPUNode's new report, or nil if it was deleted.
+func (c *caches) storeReport(old, gpuNode *informer.GPUNode) *report {
+	// The store fails only for an object without metadata.
+	if gpuNode == nil {
+		_ = c.reports.Delete(old)
+		return nil
+	}
+	r := toReport(gpuNode)
+	_ = c.reports.Add(r)
+	return r
 }
 
 func (c *caches) addIndexes() error {
@@ -94,18 +92,13 @@ func (c *caches) addIndexes() error {
 	return errors.Join(err, addIndex(c.slices, nodeOfSlice), addIndex(c.claims, nodeOfClaim))
 }
 
-func (c *caches) addHandlers(enqueue func(node string), reported func(node string, r *report)) error {
+func (c *caches) addHandlers(enqueue func(node string)) error {
 	enqueueAll := func(nodes []string) {
 		for _, node := range nodes {
 			enqueue(node)
 		}
 	}
 	err := errors.Join(
-		onChange(c.gpuNodes, func(old, r *report) {
-			name := either(old, r).Name
-			reported(name, r)
-			enqueue(name)
-		}),
 		onChange(c.nodes, func(old, node *corev1.Node) {
 			if old == nil || node == nil || differ(old, node, corev1.NodeReady) || differ(old, node, conditionGPUFailed) || c.isNotReady(node) {
 				enqueue(either(old, node).Name)
@@ -173,7 +166,8 @@ func (c *caches) node(name string) *corev1.Node { return get[corev1.Node](c.node
 
 // report is nil unless our agent serves the node, or was the last to.
 func (c *caches) report(node string) *report {
-	if r := get[report](c.gpuNodes, node); r != nil && r.mode != "" {
+	object, _, _ := c.reports.GetByKey(node) // Nil when absent.
+	if r := informer.As[report](object); r != nil && r.mode != "" {
 		return r
 	}
 	return nil

@@ -31,6 +31,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/evict"
+	"github.com/gpupack/gpupack/internal/informer"
 )
 
 const (
@@ -87,8 +88,11 @@ func (m *memory) isEmpty() bool {
 	return len(m.timers)+len(m.evicted)+len(m.linked)+m.agentMarks+m.podsOnFailedGPUs == 0
 }
 
-// NewController must be called before the factory is started.
-func NewController(opts *Options, config *rest.Config, factory informers.SharedInformerFactory, metrics prometheus.Registerer) (*Controller, error) {
+// NewController must be called before the factory is started. The caller starts that and gpuNodes.
+func NewController(
+	opts *Options, config *rest.Config, factory informers.SharedInformerFactory, gpuNodes *informer.Optional,
+	metrics prometheus.Registerer,
+) (*Controller, error) {
 	if err := opts.Validate(); err != nil {
 		return nil, err
 	}
@@ -103,7 +107,7 @@ func NewController(opts *Options, config *rest.Config, factory informers.SharedI
 		return nil, err
 	}
 	evictor := evict.New(client, evict.Options{Component: component, DryRun: opts.DryRun, PerMinute: opts.EvictionsPerMinute})
-	caches := newCaches(factory, untyped, utilfeature.DefaultFeatureGate.Enabled(draGate))
+	caches := newCaches(factory, gpuNodes, utilfeature.DefaultFeatureGate.Enabled(draGate))
 	c := newController(opts, clock.RealClock{}, client, untyped, evictor, caches)
 	return c, errors.Join(
 		metrics.Register(evictor.Metric(evictionReasons...)), metrics.Register(c.podsOnFailedGPUs), metrics.Register(c.brake.metric()))

@@ -14,18 +14,23 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/informers"
 	clienttesting "k8s.io/client-go/testing"
+	"k8s.io/klog/v2"
 	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/informer"
 )
 
 // runWithInformers runs a whole controller on the world's clients, in the time of
 // a synctest bubble. It calls meanwhile after a minute, and ends a minute later.
 func (w *world) runWithInformers(meanwhile func(context.Context)) {
 	factory := informers.NewSharedInformerFactory(w.client, 0)
-	c := newController(NewOptions(), clock.RealClock{}, w.client, w.untyped, w, newCaches(factory, w.untyped, true))
+	gpuNodes, err := informer.NewGPUNodes(klog.Background(), w.untyped)
+	w.must(err)
+	c := newController(NewOptions(), clock.RealClock{}, w.client, w.untyped, w, newCaches(factory, gpuNodes, true))
 	ctx, cancel := context.WithCancel(w.t.Context())
 	factory.Start(ctx.Done())
+	w.must(gpuNodes.Start(ctx))
 	var running sync.WaitGroup
 	running.Go(func() { c.Run(ctx) })
 	time.Sleep(time.Minute)
@@ -120,7 +125,7 @@ func TestValidate(t *testing.T) {
 		"--mass-failure-percent is -1":  {EvictionsPerMinute: 1, MassFailurePercent: -1},
 		"--mass-failure-percent is 101": {EvictionsPerMinute: 1, MassFailurePercent: 101},
 	} {
-		if _, err := NewController(&opts, nil, nil, nil); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := NewController(&opts, nil, nil, nil, nil); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}

@@ -27,6 +27,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/evict"
+	"github.com/gpupack/gpupack/internal/informer"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/objects"
 )
@@ -90,7 +91,7 @@ func newWorld(tb testing.TB, mode v1alpha1.Mode) *world {
 	running(w.agent)
 	w.agent.Status.ContainerStatuses[0].ContainerID = "first"
 
-	caches := newCaches(informers.NewSharedInformerFactory(w.client, 0), w.untyped, true)
+	caches := newCaches(informers.NewSharedInformerFactory(w.client, 0), nil, true)
 	w.must(caches.addIndexes())
 	w.controller = newController(NewOptions(), w.clock, w.client, w.untyped, w, caches)
 	w.controller.events, w.controller.leadingSince = w.events, start
@@ -139,12 +140,12 @@ func fill[T any](w *world, informer cache.SharedIndexInformer, list ...*T) {
 // run makes one pass, and then only those that the controller asks for.
 func (w *world) run(duration time.Duration) {
 	caches := w.controller.caches
-	var r *report
+	var gpuNode *informer.GPUNode
 	if w.gpuNode != nil {
-		r = as[report](toReport(klog.Background(), toUnstructured(w.t, w.gpuNode)))
+		gpuNode = informer.DecodeGPUNode(klog.Background(), toUnstructured(w.t, w.gpuNode))
 	}
-	w.controller.brake.set(nodeName, r)
-	fill(w, caches.gpuNodes, r)
+	old := &informer.GPUNode{ObjectMeta: metav1.ObjectMeta{Name: nodeName}}
+	w.controller.brake.set(nodeName, caches.storeReport(old, gpuNode))
 	fill(w, caches.nodes, w.node)
 	fill(w, caches.pods, append(slices.Clone(w.pods), w.agent)...)
 	fill(w, caches.claims, w.claims...)

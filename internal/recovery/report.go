@@ -8,20 +8,17 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/sets"
-	"k8s.io/klog/v2"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/informer"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// report is all that the informer keeps of a GPUNode. It has only metadata if the
+// report is what recovery needs of a GPUNode. It has only metadata if the
 // object is malformed, has no status, or says that NVIDIA's agent serves the node.
 type report struct {
 	metav1.ObjectMeta
@@ -62,28 +59,22 @@ type heldSet struct {
 	linked bool
 }
 
-func toReport(logger klog.Logger, object any) any {
-	raw, ok := object.(*unstructured.Unstructured)
-	if !ok {
-		return object // It has been transformed before.
+func toReport(gpuNode *informer.GPUNode) *report {
+	r := &report{}
+	if gpuNode.Object != nil {
+		r = newReport(gpuNode.Object, heldSets(gpuNode.Status))
 	}
-	var gpuNode v1alpha1.GPUNode
-	if err := runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, &gpuNode); err != nil {
-		logger.Error(err, "No pod of the node is recovered, as its GPUNode is malformed", "node", klog.KObj(raw))
-		gpuNode = v1alpha1.GPUNode{}
-	}
-	r := newReport(&gpuNode)
-	r.ObjectMeta = metav1.ObjectMeta{Name: raw.GetName(), ResourceVersion: raw.GetResourceVersion()}
+	r.ObjectMeta = gpuNode.ObjectMeta
 	return r
 }
 
-func newReport(gpuNode *v1alpha1.GPUNode) *report {
+func newReport(gpuNode *v1alpha1.GPUNode, sets []heldSet) *report {
 	status := &gpuNode.Status
 	ready := meta.FindStatusCondition(status.Conditions, v1alpha1.ConditionReady)
 	if status.Mode == "" || ready != nil && ready.Reason == v1alpha1.ReasonNVIDIAAgentServing {
 		return &report{}
 	}
-	r := &report{mode: status.Mode, agent: status.Agent, gpus: len(status.GPUs), sets: heldSets(gpuNode)}
+	r := &report{mode: status.Mode, agent: status.Agent, gpus: len(status.GPUs), sets: sets}
 	if ready != nil && ready.Status == metav1.ConditionFalse {
 		r.notReady = metav1.Condition{Reason: ready.Reason, LastTransitionTime: ready.LastTransitionTime}
 	}
@@ -97,22 +88,10 @@ func newReport(gpuNode *v1alpha1.GPUNode) *report {
 	return r
 }
 
-// heldSets reads the links, which is costly, only if some pod holds several GPUs.
-func heldSets(gpuNode *v1alpha1.GPUNode) []heldSet {
-	var holders []types.UID
-	for i := range gpuNode.Status.GPUs {
-		for _, holder := range gpuNode.Status.GPUs[i].Holders {
-			if holder.Claim == "" && holder.Replicas == 0 {
-				holders = append(holders, holder.UID)
-			}
-		}
-	}
-	if sets.New(holders...).Len() == len(holders) {
+// heldSets takes a nil status if the links could not be read.
+func heldSets(status *clusterstate.AgentStatus) []heldSet {
+	if status == nil {
 		return nil
-	}
-	status, err := clusterstate.NewAgentStatus(gpuNode)
-	if err != nil {
-		return nil // The scheduler logs it.
 	}
 	var held []heldSet
 	for uid, gpus := range status.WholeGPUsByPod() {

@@ -3,64 +3,98 @@ package scorer
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/dynamic-resource-allocation/cel"
+	"k8s.io/dynamic-resource-allocation/structured"
 	fwk "k8s.io/kube-scheduler/framework"
 
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/placement"
+	"github.com/gpupack/gpupack/internal/workload"
+	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
-const cycleKey fwk.StateKey = PackName
+const (
+	cycleKey fwk.StateKey = PackName
+	// planTimeout keeps a costly CEL selector from stalling the queue. Nodes that were
+	// not planned in time are ranked last.
+	planTimeout = 10 * time.Second
+)
 
 var errNoCycle = errors.New(PackName + " is not enabled at preFilter")
 
-// cycle is one attempt to place a pod.
+// planner starts the scheduling cycles of all profiles, and keeps what lasts from one
+// to the next. Only the scheduling goroutine changes it.
+type planner struct {
+	upstream Upstream
+	watcher  *watcher
+	objects  draObjects
+	resolver *placement.Resolver
+	plans    planCache
+	mix      *podMix
+
+	latest *cycle
+	// preemption is set from a gang's failure until the queue is asked for the next pod.
+	preemption *gangPreemption
+}
+
+func newPlanner(upstream Upstream, watcher *watcher, handle fwk.Handle) *planner {
+	objects, features := draObjects{handle.SharedDRAManager()}, upstream.Features()
+	resolver := placement.NewResolver(nil, objects, cel.Features{
+		EnableConsumableCapacity: features.ConsumableCapacity,
+		EnableListTypeAttributes: features.ListTypeAttributes,
+	})
+	return &planner{
+		upstream: upstream, watcher: watcher, objects: objects, resolver: resolver,
+		plans: planCache{parallelizer: handle.Parallelizer()}, mix: newPodMix(resolver),
+	}
+}
+
+// cycle is the state of one attempt to schedule a pod. All three plugins share it.
 type cycle struct {
-	question
-	view *view
-	// domainLabels is the profile's, with the clique's first.
-	domainLabels []string
-	// together is the pod's job, if it is to be kept close.
-	together *cluster.Job
-	// within is set if the job must stay in one domain.
-	within *requirement
-	// usesGPUs is set if the pod would get a GPU, or part of one, anywhere.
+	planKey
+	planner *planner
+	pod     *corev1.Pod
+	// snapshot and allocated are the DRA state that the pod was planned on.
+	snapshot  *clusterstate.Snapshot
+	allocated *structured.AllocatedState
+
+	// usesGPUs is set if the pod would get a GPU, or part of one, on any node.
 	usesGPUs bool
 	// timedOut is set if some nodes were not planned in time.
 	timedOut bool
-	// steered is set once the pod's DRA devices have been chosen.
-	steered bool
-	// extended has the limits that DRA could serve.
-	extended extendedResources
-	// rejectedBy names the nodes that have lately not started a pod of the same workload.
-	rejectedBy sets.Set[string]
-	// follows has the pods that must reach the kubelet before this one is bound.
-	follows []*corev1.Pod
-	// preemption is set in the dry run of a gang's preemption. Only then are the pod's
-	// request and its whole gang known.
+	// failedNodes names those on which a pod of the same workload has lately failed to start.
+	failedNodes sets.Set[string]
+	// preemption is set in the dry run of a gang's preemption.
 	preemption *gangPreemption
-	request    resources
-	gang       *cluster.Job
-}
 
-// question is all that a plan depends on, apart from the node.
-type question struct {
-	demand   *cluster.Demand
-	strategy cluster.Strategy
-	// replicaOwner is the ReplicaSet or StatefulSet whose other pods this one keeps apart from.
-	replicaOwner types.UID
-}
+	// GPUPack sets these.
 
-// about returns the question as it bears on one node. Most have none of the owner's
-// pods, and their plans then serve the next workload too.
-func (q question) about(e *entry) question {
-	if q.replicaOwner != "" && !slices.Contains(e.replicaOwners, q.replicaOwner) {
-		q.replicaOwner = ""
-	}
-	return q
+	// domainLabels is the profile's, with the clique's first.
+	domainLabels []string
+	// admitFirst has the pods that must reach the kubelet before this one is bound.
+	admitFirst []*corev1.Pod
+
+	// GPUPackJobs sets these.
+
+	// together is the pod's job, if that is to be kept close.
+	together *placement.Job
+	// within is set if the job must stay in one domain.
+	within *domainRequirement
+	// gang is the pod's whole gang, if that is preempting.
+	gang *placement.Job
+
+	// GPUPackDynamicResources sets these.
+
+	// extended has the pod's limits that DRA could serve.
+	extended extendedResources
+	// reserved is set once the pod's DRA devices have been chosen.
+	reserved bool
 }
 
 // Clone shares the cycle. It holds nothing that adding a pod to a node changes.
@@ -72,22 +106,72 @@ func readCycle(state fwk.CycleState) *cycle {
 	return c
 }
 
-// isLatest reports whether the view's DRA state is still the one that the cycle
-// began with. A gang's cycles are taken up again after later ones have begun.
-func (c *cycle) isLatest() bool { return c.view.latest == c && !c.steered }
+// startCycle plans a pod on all nodes.
+func (p *planner) startCycle(ctx context.Context, pod *corev1.Pod, policy allocator.Policy, nodes []fwk.NodeInfo) (*cycle, error) {
+	start := time.Now()
+	snapshot := p.watcher.cache.Snapshot()
+	allocated, err := p.upstream.AllocatedState(ctx, snapshot.Allocated())
+	if err != nil {
+		observeCall(callPlan, start, err)
+		return nil, fmt.Errorf("gathering the allocated devices: %w", err)
+	}
+	ctx, cancel := context.WithTimeout(ctx, planTimeout)
+	defer cancel()
+	p.resolver.Snapshot = snapshot
+	for _, n := range p.plans.update(nodes, snapshot) {
+		if n.OffersGPUs() {
+			p.mix.observe(ctx, n.Pods...)
+		}
+	}
+	p.mix.observe(ctx, pod)
 
-// plan says what the pod would get on a node. The node may be a copy on which
-// preemption has removed pods, or to which nominated pods were added.
-func (c *cycle) plan(ctx context.Context, info fwk.NodeInfo) (*cluster.Node, cluster.Plan) {
-	e := c.view.byName[info.Node().Name]
-	if e == nil {
-		return nil, cluster.Plan{Verdict: cluster.NoPlan}
+	c := &cycle{
+		planKey: p.planKeyOf(ctx, pod, policy), planner: p, pod: pod, snapshot: snapshot, allocated: allocated,
+		failedNodes: p.watcher.startFailures.nodes(pod), preemption: p.preemption,
 	}
-	node, q := e.host.Node, c.about(e)
-	if !e.holds(info) {
-		node = cluster.NewNode(info.Node(), podsOf(info), e.report, e.devices)
-	} else if e.asked == q {
-		return node, e.plan
+	if c.preemption != nil {
+		c.preemption.startCycle(nodes)
 	}
-	return node, c.view.answer(ctx, node, q)
+	p.plans.planAll(ctx, c.planKey)
+	c.timedOut = ctx.Err() != nil
+	c.usesGPUs = slices.ContainsFunc(c.nodes(), func(n *nodeState) bool { return n.Plan.UsesGPUs })
+	c.setPenalties()
+	p.latest = c
+	observeCall(callPlan, start, ctx.Err())
+	return c, nil
+}
+
+func (p *planner) planKeyOf(ctx context.Context, pod *corev1.Pod, policy allocator.Policy) planKey {
+	key := planKey{request: p.requestOf(ctx, pod), strategy: placement.Strategy{Policy: policy}}
+	// A PodGroup's pods work together, whatever controls them.
+	if workload.PodGroupName(pod) == "" && workload.AsksForDevices(pod) {
+		key.replicaOwner = workload.ReplicaOwner(pod)
+	}
+	if policy == allocator.Lookahead {
+		key.strategy.Forecast = p.mix.forecast(p.plans.nodes)
+	}
+	return key
+}
+
+// requestOf returns the latest cycle's request in place of an equal one, since plans are
+// cached by its address.
+func (p *planner) requestOf(ctx context.Context, pod *corev1.Pod) *placement.Request {
+	request := p.resolver.Request(ctx, pod)
+	if p.latest != nil && !p.latest.timedOut && request.Equal(p.latest.request) {
+		return p.latest.request
+	}
+	return request
+}
+
+// isLatest reports whether the plan cache is still as this cycle left it. Preemption runs
+// the filters of a gang's pods again after later cycles have begun.
+func (c *cycle) isLatest() bool { return c.planner.latest == c }
+
+func (c *cycle) nodes() []*nodeState { return c.planner.plans.nodes }
+
+// node returns nil for a node that was not in the scheduler's snapshot.
+func (c *cycle) node(name string) *nodeState { return c.planner.plans.byName[name] }
+
+func (c *cycle) planOn(ctx context.Context, info fwk.NodeInfo) (*clusterstate.Node, placement.Plan) {
+	return c.planner.plans.planOn(ctx, info, c.planKey)
 }

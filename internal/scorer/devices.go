@@ -10,11 +10,9 @@ import (
 	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
 
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/placement"
 )
-
-// reasonNoDevices is upstream's wording.
-const reasonNoDevices = "cannot allocate all claims"
 
 var errNotSteerable = errors.New("the node's ResourceSlices cannot be put in the order of the pod's plan")
 
@@ -30,7 +28,7 @@ func (*devicesPlugin) Name() string { return DynamicResourcesName }
 
 func (p *devicesPlugin) EventsToRegister(ctx context.Context) ([]fwk.ClusterEventWithHint, error) {
 	events, err := p.DRAPlugin.EventsToRegister(ctx)
-	return append(events, linksAnnotationEvent, kubeletUpgradeEvent), err
+	return append(events, devicesEvents...), err
 }
 
 // PreFilter is upstream's, on the slices and allocations that the cycle has planned with.
@@ -47,23 +45,23 @@ func (p *devicesPlugin) PreFilter(
 
 // allDevices returns the whole cluster as a source.
 func (c *cycle) allDevices() DeviceSource {
-	return DeviceSource{Slices: c.view.dra.slices, Allocated: c.view.dra.allocated}
+	return DeviceSource{Slices: c.snapshot.Slices(), Allocated: c.allocated}
 }
 
 // Filter is upstream's, skipped on nodes that plainly lack the devices. It also holds a
 // pod that needs NVLink to a linked set, and lets admin access reach GPUs in use.
 func (p *devicesPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo) *fwk.Status {
 	c := readCycle(state)
-	if c == nil || !c.isLatest() {
+	if c == nil || !c.isLatest() || c.reserved {
 		return p.DRAPlugin.Filter(ctx, state, pod, info)
 	}
-	node, plan := c.plan(ctx, info)
+	node, plan := c.planOn(ctx, info)
 	// Upstream's Filter must see a claim that is allocated, so that PostFilter can free it.
-	if plan.Verdict == cluster.NoDevices && c.view.dra.inventory.HasGPUs() && !c.demand.HasAllocatedClaim() {
+	if plan.Reason == placement.ClaimsUnsatisfiable && len(c.snapshot.GPUPools()) > 0 && !c.request.HasAllocatedClaim() {
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonNoDevices)
 	}
 	status := p.DRAPlugin.Filter(ctx, state, pod, info)
-	admin := node.ServesAdminAccess(ctx, c.demand)
+	admin := c.request.NeedsAdminAccess(ctx, node)
 	if admin {
 		_, status = p.allocateWithAdminAccess(ctx, state, pod, info, node, &plan)
 	}
@@ -72,9 +70,9 @@ func (p *devicesPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *c
 		return status
 	case c.extended.needDRAOn(info) && !p.features.ExtendedResourcesForced && lacksExtendedResources(info.Node()):
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonOldKubelet)
-	case !c.demand.NVLink() || !plan.UsesDRA:
+	case !c.request.NeedsNVLink() || !plan.UsesDRA:
 		return nil
-	case !plan.Placed():
+	case !plan.HasGPUs():
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonUnlinked)
 	case plan.Allocates() && !admin:
 		if _, err := p.steer(ctx, state, pod, info, node, &plan); err != nil {
@@ -86,11 +84,11 @@ func (p *devicesPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *c
 
 // Reserve allocates on the winning node once more, now by the plan.
 func (p *devicesPlugin) Reserve(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, nodeName string) *fwk.Status {
-	if c := readCycle(state); c != nil && c.isLatest() {
-		c.steered = true
+	if c := readCycle(state); c != nil && c.isLatest() && !c.reserved {
+		c.reserved = true
 		// The node's state is from before the pod was assumed on it.
-		if e := c.view.byName[nodeName]; e != nil {
-			allocation, err := p.reallocate(ctx, state, pod, e)
+		if n := c.node(nodeName); n != nil {
+			allocation, err := p.reallocate(ctx, state, pod, n)
 			if err != nil {
 				return fwk.AsStatus(err)
 			}
@@ -115,43 +113,45 @@ func (p *devicesPlugin) Unreserve(ctx context.Context, state fwk.CycleState, pod
 }
 
 // reallocate returns the allocation to bind the pod with, or nil if Filter's will do.
-func (p *devicesPlugin) reallocate(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, e *entry) (fwk.StateData, error) {
+func (p *devicesPlugin) reallocate(
+	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, n *nodeState,
+) (fwk.StateData, error) {
 	c := readCycle(state)
 	// If a pod has a claim of its own, upstream makes another for its limits even where
 	// device plugins serve them all. That claim is empty, and fails every binding.
-	hideLimits := len(c.extended) > 0 && len(pod.Spec.ResourceClaims) > 0 && !c.extended.needDRAOn(e.info)
+	hideLimits := len(c.extended) > 0 && len(pod.Spec.ResourceClaims) > 0 && !c.extended.needDRAOn(n.info)
 	if hideLimits {
 		pod = c.extended.removeFrom(pod)
 	}
-	if e.host.Node.ServesAdminAccess(ctx, c.demand) {
-		allocation, status := p.allocateWithAdminAccess(ctx, state, pod, e.info, e.host.Node, &e.plan)
+	if c.request.NeedsAdminAccess(ctx, n.Node) {
+		allocation, status := p.allocateWithAdminAccess(ctx, state, pod, n.info, n.Node, &n.Plan)
 		return allocation, status.AsError()
 	}
-	if e.plan.Allocates() {
+	if n.Plan.Allocates() {
 		start := time.Now()
-		allocation, err := p.steer(ctx, state, pod, e.info, e.host.Node, &e.plan)
+		allocation, err := p.steer(ctx, state, pod, n.info, n.Node, &n.Plan)
 		observeCall(callSteer, start, err)
 		switch {
 		case err == nil:
 			return allocation, nil
-		case c.demand.NVLink():
+		case c.request.NeedsNVLink():
 			return nil, fmt.Errorf("allocating NVLinked GPUs: %w", err)
 		}
-		klog.FromContext(ctx).V(2).Info("Taking the first devices that fit", "pod", klog.KObj(pod), "node", e.name, "reason", err)
+		klog.FromContext(ctx).V(2).Info("Taking the first devices that fit", "pod", klog.KObj(pod), "node", n.name, "reason", err)
 	}
 	if !hideLimits {
 		return nil, nil
 	}
-	allocation, status := p.Allocate(ctx, state, pod, e.info, c.allDevices())
+	allocation, status := p.Allocate(ctx, state, pod, n.info, c.allDevices())
 	return allocation, status.AsError()
 }
 
 // steer allocates from one node's devices, best first.
 func (p *devicesPlugin) steer(
-	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo, node *cluster.Node, plan *cluster.Plan,
+	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo, node *clusterstate.Node, plan *placement.Plan,
 ) (fwk.StateData, error) {
 	c := readCycle(state)
-	ordered, ok := node.Slices(c.demand, plan)
+	ordered, ok := c.request.OrderedSlices(node, plan)
 	if !ok {
 		return nil, errNotSteerable
 	}
@@ -163,17 +163,17 @@ func (p *devicesPlugin) steer(
 
 // allocateWithAdminAccess is steer for a pod that asks for admin access to the node's devices.
 func (p *devicesPlugin) allocateWithAdminAccess(
-	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo, node *cluster.Node, plan *cluster.Plan,
+	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo, node *clusterstate.Node, plan *placement.Plan,
 ) (fwk.StateData, *fwk.Status) {
 	c := readCycle(state)
 	source := c.allDevices()
-	source.Slices, source.Allocated = node.SlicesForAdminAccess(c.demand, plan, source.Allocated)
-	for name := range c.demand.AdminClaims() {
+	source.Slices, source.Allocated = c.request.SlicesForAdminAccess(node, plan, source.Allocated)
+	for name := range c.request.AdminClaims() {
 		claim, err := p.manager.ResourceClaims().Get(pod.Namespace, name)
 		if err != nil {
 			return nil, fwk.NewStatus(fwk.UnschedulableAndUnresolvable, err.Error())
 		}
-		source.Overrides = append(source.Overrides, ClaimOverride{claim, node.ClaimForAdminAccess(ctx, c.demand, claim).Spec})
+		source.Overrides = append(source.Overrides, ClaimOverride{claim, c.request.ClaimForAdminAccess(ctx, node, claim).Spec})
 	}
 	return p.Allocate(ctx, state, pod, info, source)
 }

@@ -1,18 +1,19 @@
-// Package scorer turns kube-scheduler into topo-scorer. It adds four things.
+// Package scorer has the three plugins that turn kube-scheduler into topo-scorer.
 //
-// The GPUPack plugin ranks the nodes for a pod by what the allocator would give
-// it on each, with a service's replicas apart. It keeps a pod off nodes that would
-// fail it, and one that needs NVLink off those that have no linked set for it.
+// GPUPack ranks the nodes for a pod by what the allocator would give it on each, with a
+// service's replicas apart. It keeps a pod off nodes that would fail it, and one that
+// needs NVLink off those that have no linked set for it.
 //
-// The GPUPackJobs plugin keeps the pods of a PodGroup or Job in one domain.
+// GPUPackJobs keeps the pods of a PodGroup or Job in one domain.
 //
-// The GPUPackDynamicResources plugin is the stock DynamicResources plugin,
-// shown the winning node's devices best first. Upstream still checks every
-// selector, constraint and counter.
+// GPUPackDynamicResources is upstream's DynamicResources plugin, shown the winning node's
+// devices best first. Upstream still checks every selector, constraint and counter.
 //
-// A wrapper around each profile puts the scorers in order of precedence, and
-// spares most pods a pass over all nodes by trying the best ones first.
+// The plugins share one cycle state, which GPUPack's PreFilter makes by planning the pod on
+// every node. Nothing is stored: a [clusterstate.Cache] follows the API objects, and a
+// restart rebuilds it.
 //
-// Nothing here is stored. The index of allocations and each node's state are derived
-// from API objects and the scheduler's own caches, and a restart rebuilds them.
+// This package uses only the public scheduling framework. What else it needs of
+// kube-scheduler is declared in [Upstream], [DRAObserver] and [Ranker], and connected by
+// package upstreamhooks.
 package scorer

@@ -11,21 +11,8 @@ import (
 // extendedResourcesGate is the feature gate with which DRA serves a pod's limits.
 const extendedResourcesGate = "DRAExtendedResource"
 
-// reasonOldKubelet follows a count in the pod's FailedScheduling Event.
-const reasonOldKubelet = "node(s) would serve the pod's limits through DRA, but their kubelet is older than 1.36 and lacks " +
-	extendedResourcesGate
-
 // extendedResourcesSince is the first release whose kubelet has DRAExtendedResource by default.
 var extendedResourcesSince = version.MajorMinor(1, 36)
-
-// kubeletUpgradeEvent wakes a pod that was refused for reasonOldKubelet. A version
-// makes no event by itself, but a new kubelet also declares new features.
-var kubeletUpgradeEvent = fwk.ClusterEventWithHint{
-	Event: fwk.ClusterEvent{Resource: fwk.Node, ActionType: fwk.Update},
-	QueueingHintFn: queueIf(func(_ *corev1.Pod, old, node *corev1.Node) bool {
-		return old != nil && node != nil && lacksExtendedResources(old) && !lacksExtendedResources(node)
-	}),
-}
 
 // extendedResources are those of a pod's limits that a DeviceClass can serve.
 type extendedResources []corev1.ResourceName
@@ -44,12 +31,16 @@ func extendedResourcesOf(pod *corev1.Pod, classes fwk.DeviceClassResolver) exten
 	return found
 }
 
-// needDRAOn reports whether any is not offered by the node's device plugins.
+// needDRAOn reports whether the node's device plugins lack any of the resources.
 func (r extendedResources) needDRAOn(node fwk.NodeInfo) bool {
-	return slices.ContainsFunc(r, func(name corev1.ResourceName) bool { return node.GetAllocatable().GetScalarResources()[name] == 0 })
+	return slices.ContainsFunc(r, func(name corev1.ResourceName) bool { return !hasAllocatable(node, name) })
 }
 
-// removeFrom returns a copy of the pod that does not request them.
+func hasAllocatable(node fwk.NodeInfo, name corev1.ResourceName) bool {
+	return node.GetAllocatable().GetScalarResources()[name] != 0
+}
+
+// removeFrom returns a copy of the pod that does not request the resources.
 func (r extendedResources) removeFrom(pod *corev1.Pod) *corev1.Pod {
 	pod = pod.DeepCopy()
 	for _, container := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
@@ -66,4 +57,16 @@ func lacksExtendedResources(node *corev1.Node) bool {
 	kubelet, err := version.ParseGeneric(node.Status.NodeInfo.KubeletVersion)
 	return err == nil && kubelet.LessThan(extendedResourcesSince) &&
 		!slices.Contains(node.Status.DeclaredFeatures, extendedResourcesGate)
+}
+
+// keepsStaleClaim reports whether the node's kubelet would wait forever for the pod's claim.
+//
+// When a binding fails, the claim that was made for the pod's limits is deleted, but the
+// API server lets nobody clear its name from the pod's status. The name is overwritten only
+// if the pod is bound to a node that serves one of those limits through DRA.
+func keepsStaleClaim(pod *corev1.Pod, node fwk.NodeInfo) bool {
+	status := pod.Status.ExtendedResourceClaimStatus
+	return status != nil && !slices.ContainsFunc(status.RequestMappings, func(m corev1.ContainerExtendedResourceRequest) bool {
+		return !hasAllocatable(node, corev1.ResourceName(m.ResourceName))
+	})
 }

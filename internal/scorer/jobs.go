@@ -2,124 +2,138 @@ package scorer
 
 import (
 	"context"
-	"time"
+	"errors"
+	"fmt"
+	"iter"
 
-	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/labels"
-	"k8s.io/apimachinery/pkg/types"
-	batchinformers "k8s.io/client-go/informers/batch/v1"
-	"k8s.io/client-go/kubernetes"
-	corelisters "k8s.io/client-go/listers/core/v1"
-	"k8s.io/client-go/tools/cache"
-	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
 
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/internal/workload"
+	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
-// jobTimeout is how long the queue may wait for one Job to be read.
-const jobTimeout = 2 * time.Second
+const jobBuilderKey fwk.StateKey = JobsName + "/builder"
 
-// jobKey is equal for the pods of one PodGroup, or else of one Job. It is zero
-// for a pod of neither.
-type jobKey struct {
-	group types.NamespacedName
-	job   types.UID
+var errNoJob = errors.New("the pod belongs to no PodGroup or Job")
+
+// jobsPlugin keeps the pods of a job together. It finds out what the job needs. The
+// [Ranker] then chooses the domain, since that takes the other plugins' filters.
+type jobsPlugin struct {
+	handle fwk.Handle
+	jobs   *jobLister
 }
 
-func jobKeyOf(pod *corev1.Pod) jobKey {
-	if name := cluster.GroupName(pod); name != "" {
-		return jobKey{group: types.NamespacedName{Namespace: pod.Namespace, Name: name}}
+var (
+	_ fwk.PreFilterPlugin   = (*jobsPlugin)(nil)
+	_ fwk.FilterPlugin      = (*jobsPlugin)(nil)
+	_ fwk.EnqueueExtensions = (*jobsPlugin)(nil)
+)
+
+func (*jobsPlugin) Name() string { return JobsName }
+
+func (*jobsPlugin) EventsToRegister(context.Context) ([]fwk.ClusterEventWithHint, error) {
+	return jobsEvents, nil
+}
+
+// PreFilter adds the pod's job to the cycle.
+func (p *jobsPlugin) PreFilter(
+	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, _ []fwk.NodeInfo,
+) (*fwk.PreFilterResult, *fwk.Status) {
+	c := readCycle(state)
+	if c == nil {
+		return nil, fwk.AsStatus(errNoCycle)
 	}
-	if owner := cluster.OwningJob(pod); owner != nil {
-		return jobKey{job: owner.UID}
-	}
-	return jobKey{}
-}
-
-// storedJob is all that the informer keeps of a Job.
-type storedJob struct {
-	metav1.ObjectMeta
-	size int
-}
-
-// jobs follows the cluster's Jobs.
-type jobs struct {
-	client   kubernetes.Interface
-	informer cache.SharedIndexInformer
-}
-
-func watchJobs(ctx context.Context, handle fwk.Handle) (*jobs, error) {
-	informer := batchinformers.NewJobInformer(handle.ClientSet(), metav1.NamespaceAll, 0, nil)
-	if err := informer.SetTransform(toStoredJob); err != nil {
-		return nil, err
-	}
-	pods := handle.SharedInformerFactory().Core().V1().Pods().Lister()
-	handler := cache.ResourceEventHandlerFuncs{UpdateFunc: func(oldObject, newObject any) {
-		before, _ := oldObject.(*storedJob)
-		after, _ := newObject.(*storedJob)
-		if before != nil && after != nil && (after.size < before.size || !cluster.SameWithin(before, after)) {
-			wakeMembers(klog.FromContext(ctx), handle, pods, before)
+	key := workload.GroupKeyOf(pod)
+	if key == (workload.GroupKey{}) {
+		if metav1.HasAnnotation(pod.ObjectMeta, schema.AnnotationWithin) {
+			warnOfAnnotation(ctx, p.handle, pod, schema.AnnotationWithin, errNoJob)
 		}
-	}}
-	return &jobs{handle.ClientSet(), informer}, startOptional(ctx, informer, handler, "The sizes of Jobs are unknown until Jobs can be listed")
-}
-
-func toStoredJob(object any) (any, error) {
-	if job, ok := object.(*batchv1.Job); ok {
-		return newStoredJob(job), nil
+		return nil, fwk.NewStatus(fwk.Skip)
 	}
-	return object, nil // It has been transformed before.
-}
+	// The lookup fails for a pod of no PodGroup, and where gangs are switched off.
+	podGroup, _ := p.handle.SnapshotSharedLister().PodGroups().Get(key.PodGroup.Namespace, key.PodGroup.Name)
+	group := workload.ResolveGroup(pod, p.members(c, key), podGroup, p.jobs.jobOf(ctx, pod))
+	builder := jobBuilderFor(state, c.planner)
 
-func newStoredJob(job *batchv1.Job) *storedJob {
-	stored := &storedJob{metav1.ObjectMeta{Namespace: job.Namespace, Name: job.Name, UID: job.UID, ResourceVersion: job.ResourceVersion}, cluster.JobSize(job)}
-	if within, set := job.Annotations[schema.AnnotationWithin]; set {
-		stored.Annotations = map[string]string{schema.AnnotationWithin: within}
-	}
-	return stored
-}
-
-// wakeMembers retries the pods of a Job that wait for a domain.
-func wakeMembers(logger klog.Logger, handle fwk.Handle, lister corelisters.PodLister, job *storedJob) {
-	pods, err := lister.Pods(job.Namespace).List(labels.Everything())
-	if err != nil {
-		logger.Error(err, "Cannot list the pods of a Job", "job", klog.KObj(job))
-		return
-	}
-	waiting := map[string]*corev1.Pod{}
-	for _, pod := range pods {
-		if pod.Spec.NodeName != "" || !metav1.IsControlledBy(pod, job) {
-			continue
-		}
-		if key, _ := cluster.Within(pod, job); key != "" { // A bad value asks for nothing.
-			waiting[string(pod.UID)] = pod
+	// A profile whose own policy is spread still keeps jobs together.
+	policy, _ := podPolicy(pod, allocator.BestFit)
+	if c.usesGPUs && policy != allocator.Spread && !workload.SelectorFixesLabel(pod, corev1.LabelHostname) {
+		if job := builder.WithDevices(ctx, group); job.Size()+len(job.Placed) > 1 {
+			c.together = job
 		}
 	}
-	if len(waiting) > 0 {
-		handle.Activate(logger, waiting)
+	if c.preemption != nil {
+		c.gang = builder.Gang(ctx, group)
+	}
+
+	label, err := group.Within()
+	warnOfAnnotation(ctx, p.handle, pod, schema.AnnotationWithin, err)
+	if label == "" {
+		return nil, fwk.NewStatus(fwk.Skip)
+	}
+	c.within = newDomainRequirement(label, builder.Within(ctx, group))
+	return nil, nil
+}
+
+func (*jobsPlugin) PreFilterExtensions() fwk.PreFilterExtensions { return nil }
+
+// members yields the group's pods that are on nodes, assumed ones included, and then a
+// PodGroup's unscheduled pods.
+func (p *jobsPlugin) members(c *cycle, key workload.GroupKey) iter.Seq[*corev1.Pod] {
+	return func(yield func(*corev1.Pod) bool) {
+		for _, n := range c.nodes() {
+			for i := range n.groups {
+				if n.groups[i] == key && !yield(n.Pods[i]) {
+					return
+				}
+			}
+		}
+		group, err := p.handle.SnapshotSharedLister().PodGroupStates().Get(key.PodGroup.Namespace, key.PodGroup.Name)
+		if err != nil {
+			return
+		}
+		for _, pod := range group.UnscheduledPods() {
+			if !yield(pod) {
+				return
+			}
+		}
 	}
 }
 
-// of returns the Job that owns a pod, or nil.
-func (j *jobs) of(ctx context.Context, pod *corev1.Pod) *storedJob {
-	owner := cluster.OwningJob(pod)
-	if owner == nil || !j.informer.HasSynced() {
-		return nil
+// gangJobBuilder is shared by a gang's pods for one attempt, so that each is read only once.
+type gangJobBuilder struct{ *placement.JobBuilder }
+
+func (b gangJobBuilder) Clone() fwk.StateData { return b }
+
+func jobBuilderFor(state fwk.CycleState, p *planner) *placement.JobBuilder {
+	fresh := placement.NewJobBuilder(p.requestOf, p.plans.nodeObject)
+	if !state.IsPodGroupSchedulingCycle() {
+		return fresh
 	}
-	object, _, _ := j.informer.GetStore().GetByKey(cache.NewObjectName(pod.Namespace, owner.Name).String()) // Nil when absent.
-	if job, ok := object.(*storedJob); ok && job.UID == owner.UID {
-		return job
+	gang := state.GetPodGroupSchedulingCycle()
+	data, _ := gang.Read(jobBuilderKey) // Nil when absent.
+	if shared, ok := data.(gangJobBuilder); ok {
+		return shared.JobBuilder
 	}
-	// A new Job's first pod, which decides the domain, can overtake the Job.
-	ctx, cancel := context.WithTimeout(ctx, jobTimeout)
-	defer cancel()
-	job, err := j.client.BatchV1().Jobs(pod.Namespace).Get(ctx, owner.Name, metav1.GetOptions{})
-	if err != nil || job.UID != owner.UID {
-		return nil
+	gang.Write(jobBuilderKey, gangJobBuilder{fresh})
+	return fresh
+}
+
+// Filter enforces gpupack.io/within.
+func (*jobsPlugin) Filter(_ context.Context, state fwk.CycleState, _ *corev1.Pod, node fwk.NodeInfo) *fwk.Status {
+	c := readCycle(state)
+	if c == nil || c.within == nil {
+		return fwk.AsStatus(errNoCycle)
 	}
-	return newStoredJob(job)
+	switch _, allowed := c.within.domainOf(node.Node()); {
+	case !metav1.HasLabel(node.Node().ObjectMeta, c.within.label):
+		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, fmt.Sprintf(reasonNoLabel, c.within.label))
+	case !allowed:
+		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, c.within.reason)
+	}
+	return nil
 }

@@ -27,8 +27,9 @@ var (
 		ConstLabels: prometheus.Labels{"component": "scheduler", "version": version.String()},
 	})
 	callDuration = prometheus.NewHistogramVec(prometheus.HistogramOpts{
-		Name:    "gpupack_scheduler_call_duration_seconds",
-		Help:    "Time taken to plan a pod on all nodes (plan), to choose its DRA devices (steer) or to choose its job's domain (job).",
+		Name: "gpupack_scheduler_call_duration_seconds",
+		Help: "Time taken to plan a pod on all nodes (plan), to choose its DRA devices (steer) " +
+			"or to choose its job's domain (job).",
 		Buckets: prometheus.ExponentialBuckets(0.0001, 4, 10),
 	}, []string{"call"})
 	callErrors = prometheus.NewCounterVec(prometheus.CounterOpts{
@@ -40,10 +41,10 @@ var (
 	}, []string{"result"})
 )
 
-func registerMetrics(registry prometheus.Registerer, census *census) {
-	registry.MustRegister(buildInfo, callDuration, callErrors, predictionResults, census)
+func registerMetrics(registry prometheus.Registerer, cluster prometheus.Collector) {
+	registry.MustRegister(buildInfo, callDuration, callErrors, predictionResults, cluster)
 	buildInfo.Set(1)
-	// A series must exist before its first event for a rate to show that.
+	// A series must exist before its first event for a rate to show that event.
 	for _, call := range []string{callPlan, callSteer, callJob} {
 		callDuration.WithLabelValues(call)
 		callErrors.WithLabelValues(call)

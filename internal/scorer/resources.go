@@ -7,7 +7,8 @@ import (
 	fwk "k8s.io/kube-scheduler/framework"
 )
 
-// resources is amounts in the scheduler's own units.
+// resources is amounts as upstream's NodeResourcesFit counts them. That filter decides which
+// victims upstream reprieves, so predicting them takes its numbers rather than the model's.
 type resources map[corev1.ResourceName]int64
 
 func resourcesOf(r fwk.Resource, pods int) resources {
@@ -20,28 +21,25 @@ func resourcesOf(r fwk.Resource, pods int) resources {
 	return amounts
 }
 
-func requestOf(pod fwk.PodInfo) resources { return resourcesOf(pod.CalculateResource().Resource, 1) }
-
-// freeOn leaves out what the node has none of, such as a limit that DRA serves.
+// freeOn leaves out the resources that the node has none of, such as a limit that DRA serves.
 func freeOn(node fwk.NodeInfo) resources {
 	free := resourcesOf(node.GetAllocatable(), node.GetAllocatable().GetAllowedPodNumber())
 	free.subtract(resourcesOf(node.GetRequested(), len(node.GetPods())))
 	return free
 }
 
-// take subtracts a request if it fits.
-func (r resources) take(request resources) bool {
-	for name, amount := range request {
+// fits ignores the resources that r leaves out, as subtract does.
+func (r resources) fits(requests resources) bool {
+	for name, amount := range requests {
 		if free, counted := r[name]; counted && amount > free {
 			return false
 		}
 	}
-	r.subtract(request)
 	return true
 }
 
-func (r resources) subtract(request resources) {
-	for name, amount := range request {
+func (r resources) subtract(requests resources) {
+	for name, amount := range requests {
 		if _, counted := r[name]; counted {
 			r[name] -= amount
 		}

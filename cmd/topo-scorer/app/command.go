@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 	"k8s.io/apiserver/pkg/server"
+	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/clientcmd"
@@ -26,6 +27,7 @@ import (
 	frameworkruntime "k8s.io/kubernetes/pkg/scheduler/framework/runtime"
 	"k8s.io/utils/clock"
 
+	"github.com/gpupack/gpupack/internal/informer"
 	"github.com/gpupack/gpupack/internal/recovery"
 	"github.com/gpupack/gpupack/internal/scorer"
 	"github.com/gpupack/gpupack/internal/scorer/emulation"
@@ -59,7 +61,11 @@ and takes kube-scheduler's flags and config file.`,
 			}
 			ctx, stop := context.WithCancel(server.SetupSignalContext())
 			defer stop()
-			cluster, err := configure(ctx, opts, cmd.Flags())
+			restConfig, err := clientConfig(opts)
+			if err != nil {
+				return err
+			}
+			cluster, err := configure(ctx, restConfig, opts, cmd.Flags())
 			if err != nil {
 				return err
 			}
@@ -70,7 +76,7 @@ and takes kube-scheduler's flags and config file.`,
 					cluster.WaitForChange(ctx, *checkInterval)
 				}()
 			}
-			return run(ctx, opts, recoveryOpts)
+			return run(ctx, restConfig, opts, recoveryOpts)
 		},
 	}
 
@@ -86,11 +92,9 @@ and takes kube-scheduler's flags and config file.`,
 }
 
 // configure sets the release to emulate, the feature gates and the logging.
-func configure(ctx context.Context, opts *options.Options, flags *pflag.FlagSet) (*emulation.Follower, error) {
-	config, err := clientConfig(opts)
-	if err != nil {
-		return nil, err
-	}
+func configure(
+	ctx context.Context, config *rest.Config, opts *options.Options, flags *pflag.FlagSet,
+) (*emulation.Follower, error) {
 	cluster, err := emulation.Follow(ctx, config, flags)
 	if err != nil {
 		return nil, err
@@ -127,13 +131,20 @@ func clientConfig(opts *options.Options) (*rest.Config, error) {
 	return config, nil
 }
 
-func run(ctx context.Context, opts *options.Options, recoveryOpts *recovery.Options) error {
-	var err error
+func run(ctx context.Context, restConfig *rest.Config, opts *options.Options, recoveryOpts *recovery.Options) error {
+	untyped, err := dynamic.NewForConfig(restConfig)
+	if err != nil {
+		return err
+	}
+	gpuNodes, err := informer.NewGPUNodes(klog.FromContext(ctx), untyped)
+	if err != nil {
+		return err
+	}
 	if opts.InformerName, err = cache.NewInformerName(commandName); err != nil {
 		return err
 	}
 	hooks, metrics := &upstreamhooks.Hooks{}, legacyregistry.Registerer()
-	plugins := scorer.New(hooks, clock.RealClock{}, metrics)
+	plugins := scorer.New(scorer.Options{Upstream: hooks, GPUNodes: gpuNodes, Clock: clock.RealClock{}, Metrics: metrics})
 	config, scheduler, err := schedulerapp.Setup(ctx, opts, func(registry frameworkruntime.Registry) error {
 		return registry.Merge(frameworkruntime.Registry{
 			scorer.PackName:             plugins.NewPack,
@@ -144,7 +155,7 @@ func run(ctx context.Context, opts *options.Options, recoveryOpts *recovery.Opti
 	if err != nil {
 		return err
 	}
-	controller, err := recovery.NewController(recoveryOpts, config.KubeConfig, config.InformerFactory, metrics)
+	controller, err := recovery.NewController(recoveryOpts, config.KubeConfig, config.InformerFactory, gpuNodes, metrics)
 	if err != nil {
 		return err
 	}
@@ -154,9 +165,12 @@ func run(ctx context.Context, opts *options.Options, recoveryOpts *recovery.Opti
 		RankerOf: scorer.RankerOf,
 		BeforeNextPod: func() {
 			startRecovery()
-			plugins.BeforeNextPod()
+			plugins.BeforeNextPod(ctx)
 		},
 	})
+	if err := gpuNodes.Start(ctx); err != nil {
+		return err
+	}
 	// Without leader election, Run reports even a signal as an error.
 	if err := schedulerapp.Run(ctx, config, scheduler); ctx.Err() == nil {
 		return err

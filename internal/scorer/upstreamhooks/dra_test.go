@@ -238,6 +238,12 @@ func TestGangMembersJoinAPendingClaim(t *testing.T) {
 	threeNICs := objects.NICSlice("a")
 	threeNICs.Spec.Devices = append(threeNICs.Spec.Devices, resourceapi.Device{Name: "nic-2"})
 	h.create(objects.Node("a", 0), threeNICs, nicClaim("shared"), nicClaim("first"), nicClaim("second"))
+	// A job's members are told from its waiting pods by this field.
+	h.onPreFilter = func(nodes []fwk.NodeInfo) {
+		if slices.ContainsFunc(nodes[0].GetPods(), func(info fwk.PodInfo) bool { return info.GetPod().Spec.NodeName == "" }) {
+			t.Error("an assumed pod has no node name")
+		}
+	}
 	h.createGang("gang", 0,
 		newPod("first", lab.Claim("shared"), lab.Claim("first")), newPod("second", lab.Claim("shared"), lab.Claim("second")))
 	h.start()

@@ -6,11 +6,14 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
+	corelisters "k8s.io/client-go/listers/core/v1"
 	policylisters "k8s.io/client-go/listers/policy/v1"
 	fwk "k8s.io/kube-scheduler/framework"
+	"k8s.io/utils/clock"
 
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/internal/workload"
 )
 
 // packPlugin ranks the nodes for a pod.
@@ -19,10 +22,11 @@ import (
 // to the next go stale with every GPU that is handed out.
 type packPlugin struct {
 	settings
-	handle   fwk.Handle
-	upstream Upstream
-	view     *view
-	budgets  policylisters.PodDisruptionBudgetLister
+	planner *planner
+	handle  fwk.Handle
+	clock   clock.Clock
+	pods    corelisters.PodLister
+	budgets policylisters.PodDisruptionBudgetLister
 }
 
 var (
@@ -37,27 +41,33 @@ var (
 
 func (*packPlugin) Name() string { return PackName }
 
+func (*packPlugin) EventsToRegister(context.Context) ([]fwk.ClusterEventWithHint, error) {
+	return packEvents, nil
+}
+
 // PreFilter plans the pod on every node.
-func (p *packPlugin) PreFilter(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, nodes []fwk.NodeInfo) (*fwk.PreFilterResult, *fwk.Status) {
+func (p *packPlugin) PreFilter(
+	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, nodes []fwk.NodeInfo,
+) (*fwk.PreFilterResult, *fwk.Status) {
 	policy, err := podPolicy(pod, p.policy)
 	warnOfAnnotation(ctx, p.handle, pod, schema.AnnotationPolicy, err)
-	_, err = cluster.NeedsNVLink(pod)
+	_, err = workload.ParseLinks(pod)
 	warnOfAnnotation(ctx, p.handle, pod, schema.AnnotationLinks, err)
 
-	c, err := p.view.startCycle(ctx, pod, policy, nodes)
+	c, err := p.planner.startCycle(ctx, pod, policy, nodes)
 	if err != nil {
 		return nil, fwk.AsStatus(err)
 	}
-	if err := c.demand.Fault(); err != nil {
+	if err := c.request.Invalid(); err != nil {
 		return nil, fwk.NewStatus(fwk.UnschedulableAndUnresolvable, err.Error())
 	}
-	if refusal := p.joinRefusal(pod); refusal != "" {
-		return nil, fwk.NewStatus(fwk.UnschedulableAndUnresolvable, refusal)
+	if status := p.checkAllocatedClaims(c); status != nil {
+		return nil, status
 	}
 	c.domainLabels = p.domainLabels
 	state.Write(cycleKey, c)
-	overstated := slices.ContainsFunc(p.view.entries, func(e *entry) bool { return e.host.Node.Overstated() })
-	if !overstated && !c.demand.NVLink() && pod.Status.ExtendedResourceClaimStatus == nil {
+	overstated := slices.ContainsFunc(c.nodes(), func(n *nodeState) bool { return n.overstated })
+	if !overstated && !c.request.NeedsNVLink() && pod.Status.ExtendedResourceClaimStatus == nil {
 		return nil, fwk.NewStatus(fwk.Skip)
 	}
 	return nil, nil
@@ -65,56 +75,56 @@ func (p *packPlugin) PreFilter(ctx context.Context, state fwk.CycleState, pod *c
 
 func (*packPlugin) PreFilterExtensions() fwk.PreFilterExtensions { return nil }
 
-// Filter keeps a pod off a node that could not start it, though Kubernetes thinks
-// so, or whose device plugin would give it less than the NVLink it needs.
-func (p *packPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, node fwk.NodeInfo) *fwk.Status {
+// Filter rejects a node that could not start the pod although Kubernetes offers its GPUs,
+// or whose device plugin would not give the pod the NVLinks that it needs.
+func (p *packPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo) *fwk.Status {
 	c := readCycle(state)
 	if c == nil {
 		return fwk.AsStatus(errNoCycle)
 	}
-	if keepsStaleClaim(pod, node) {
+	if keepsStaleClaim(pod, info) {
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonStaleClaim)
 	}
-	e := p.view.byName[node.Node().Name]
-	if e == nil || !c.demand.NVLink() && !e.host.Node.Overstated() {
+	n := c.node(info.Node().Name)
+	if n == nil || !c.request.NeedsNVLink() && !n.overstated {
 		return nil
 	}
-	switch _, plan := c.plan(ctx, node); {
-	case plan.Verdict == cluster.Unserved:
-		p.view.reports.retryOnChange(e, pod)
+	switch _, plan := c.planOn(ctx, info); {
+	case plan.Reason == placement.AgentNotServing:
+		p.planner.watcher.retryOnChange(n.Node, pod)
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonUnserved)
-	case plan.Verdict == cluster.Withdrawn:
-		p.view.reports.retryOnChange(e, pod)
-		return fwk.NewStatus(fwk.Unschedulable, reasonWithdrawn)
-	case c.demand.NVLink() && !plan.Placed() && !plan.UsesDRA:
+	case plan.Reason == placement.DevicesWithdrawn:
+		p.planner.watcher.retryOnChange(n.Node, pod)
+		return fwk.NewStatus(fwk.Unschedulable, reasonUnhealthy)
+	case c.request.NeedsNVLink() && !plan.HasGPUs() && !plan.UsesDRA:
 		return fwk.NewStatus(fwk.Unschedulable, reasonUnlinked)
 	}
 	return nil
 }
 
 // Score leaves the work to NormalizeScore, since plans have an order but no number.
-func (p *packPlugin) Score(context.Context, fwk.CycleState, *corev1.Pod, fwk.NodeInfo) (int64, *fwk.Status) {
+func (*packPlugin) Score(context.Context, fwk.CycleState, *corev1.Pod, fwk.NodeInfo) (int64, *fwk.Status) {
 	return 0, nil
 }
 
 func (p *packPlugin) ScoreExtensions() fwk.ScoreExtensions { return p }
 
-// NormalizeScore scores by rank, as only the order of costs has meaning. A GPU
-// pod takes the first of equal nodes by name: random ties fragment the cluster.
-func (p *packPlugin) NormalizeScore(ctx context.Context, state fwk.CycleState, _ *corev1.Pod, scores fwk.NodeScoreList) *fwk.Status {
+// NormalizeScore scores the nodes by the rank of their plans. A GPU pod takes the first
+// of equal nodes by name, because random ties fragment the cluster.
+func (*packPlugin) NormalizeScore(ctx context.Context, state fwk.CycleState, _ *corev1.Pod, scores fwk.NodeScoreList) *fwk.Status {
 	c := readCycle(state)
 	if c == nil {
 		return fwk.AsStatus(errNoCycle)
 	}
 	type rankedNode struct {
 		*fwk.NodeScore
-		plan cluster.Plan
+		plan placement.Plan
 	}
 	ranked := make([]*rankedNode, len(scores))
 	for i := range scores {
-		ranked[i] = &rankedNode{&scores[i], cluster.Plan{Verdict: cluster.NoPlan}}
-		if e := c.view.byName[scores[i].Name]; e != nil {
-			_, ranked[i].plan = c.plan(ctx, e.info)
+		ranked[i] = &rankedNode{&scores[i], placement.Plan{Reason: placement.NoPlacementFound}}
+		if n := c.node(scores[i].Name); n != nil {
+			_, ranked[i].plan = c.planOn(ctx, n.info)
 		}
 	}
 	slices.SortFunc(ranked, func(a, b *rankedNode) int {
@@ -132,11 +142,13 @@ func (p *packPlugin) NormalizeScore(ctx context.Context, state fwk.CycleState, _
 
 // Reserve notes which GPUs the kubelet is expected to give the pod.
 func (p *packPlugin) Reserve(_ context.Context, state fwk.CycleState, pod *corev1.Pod, nodeName string) *fwk.Status {
-	if c := readCycle(state); c == p.view.latest {
-		if e := p.view.byName[nodeName]; e != nil && e.plan.GPUs != 0 && !e.plan.UsesDRA && e.host.Node.Free().Wiring != nil {
-			p.view.reports.predictions.expect(pod, e.plan.GPUs)
-			c.follows = mustFollow(pod, e)
-		}
+	c := readCycle(state)
+	if c == nil || !c.isLatest() {
+		return nil
+	}
+	if n := c.node(nodeName); n != nil && n.Plan.GPUs != 0 && !n.Plan.UsesDRA && n.Wiring() != nil {
+		p.planner.watcher.predictions.expect(pod, n.Plan.GPUs)
+		c.admitFirst = podsToAdmitFirst(pod, n.Node)
 	}
 	return nil
 }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 	configv1 "k8s.io/kube-scheduler/config/v1"
 	fwk "k8s.io/kube-scheduler/framework"
@@ -21,22 +22,29 @@ const (
 // Plugins makes gpupack's plugins for the profiles of one scheduler. Profiles take turns
 // to schedule, so their plugins share what is known of the cluster.
 type Plugins struct {
-	upstream Upstream
-	clock    clock.WithTicker
-	metrics  prometheus.Registerer
-	view     *view
-	jobs     *jobs
+	options Options
+	watcher *watcher
+	// planner and jobs are made with the first plugin that needs them.
+	planner *planner
+	jobs    *jobLister
+}
 
-	allocations *allocationIndex
+// Options is what the plugins depend on, apart from the framework's handle.
+type Options struct {
+	Upstream Upstream
+	// GPUNodes is the informer of [informer.NewGPUNodes]. The caller starts it after the plugins are made.
+	GPUNodes cache.SharedInformer
+	Clock    clock.Clock
+	Metrics  prometheus.Registerer
 }
 
 // New must be called after the feature gates have been set.
-func New(upstream Upstream, clock clock.WithTicker, metrics prometheus.Registerer) *Plugins {
-	return &Plugins{upstream: upstream, clock: clock, metrics: metrics, allocations: newAllocationIndex(upstream.Features().ConsumableCapacity)}
+func New(options Options) *Plugins {
+	return &Plugins{options: options, watcher: newWatcher(options.Clock, options.Upstream.Features())}
 }
 
-// DRAObserver returns what must be told of claims and slices.
-func (p *Plugins) DRAObserver() DRAObserver { return p.allocations }
+// DRAObserver returns the observer that must be told of claims and slices.
+func (p *Plugins) DRAObserver() DRAObserver { return p.watcher }
 
 // NewPack makes the GPUPack plugin.
 func (p *Plugins) NewPack(ctx context.Context, args runtime.Object, handle fwk.Handle) (fwk.Plugin, error) {
@@ -44,27 +52,25 @@ func (p *Plugins) NewPack(ctx context.Context, args runtime.Object, handle fwk.H
 	if err != nil {
 		return nil, err
 	}
-	if p.view == nil {
-		reports, err := watchReports(ctx, handle)
-		if err != nil {
+	if p.planner == nil {
+		if err := p.watcher.watch(klog.FromContext(ctx), handle, p.options.GPUNodes); err != nil {
 			return nil, err
 		}
-		rejections := newRejections(p.clock)
-		if _, err := handle.SharedInformerFactory().Core().V1().Pods().Informer().AddEventHandler(rejections.handler()); err != nil {
-			return nil, err
-		}
-		p.view = newView(handle, reports, rejections, newDRAState(handle, p.upstream, p.allocations))
-		registerMetrics(p.metrics, newCensus(klog.FromContext(ctx), handle, reports, newDRAState(handle, p.upstream, p.allocations)))
+		p.planner = newPlanner(p.options.Upstream, p.watcher, handle)
+		registerMetrics(p.options.Metrics, clusterCollector{p.watcher, p.options.Clock})
 	}
-	budgets := handle.SharedInformerFactory().Policy().V1().PodDisruptionBudgets().Lister()
-	return &packPlugin{settings: settings, handle: handle, upstream: p.upstream, view: p.view, budgets: budgets}, nil
+	factory := handle.SharedInformerFactory()
+	return &packPlugin{
+		settings: settings, planner: p.planner, handle: handle, clock: p.options.Clock,
+		pods: factory.Core().V1().Pods().Lister(), budgets: factory.Policy().V1().PodDisruptionBudgets().Lister(),
+	}, nil
 }
 
 // NewJobs makes the GPUPackJobs plugin.
 func (p *Plugins) NewJobs(ctx context.Context, _ runtime.Object, handle fwk.Handle) (fwk.Plugin, error) {
 	if p.jobs == nil {
 		var err error
-		if p.jobs, err = watchJobs(ctx, handle); err != nil {
+		if p.jobs, err = startJobLister(ctx, handle); err != nil {
 			return nil, err
 		}
 	}
@@ -79,18 +85,18 @@ func (p *Plugins) NewDynamicResources(ctx context.Context, object runtime.Object
 			return nil, err
 		}
 	}
-	upstream, err := p.upstream.NewDRAPlugin(ctx, &args, handle)
+	upstream, err := p.options.Upstream.NewDRAPlugin(ctx, &args, handle)
 	if err != nil {
 		return nil, err
 	}
-	return &devicesPlugin{DRAPlugin: upstream, manager: handle.SharedDRAManager(), features: p.upstream.Features()}, nil
+	return &devicesPlugin{DRAPlugin: upstream, manager: handle.SharedDRAManager(), features: p.options.Upstream.Features()}, nil
 }
 
 // BeforeNextPod must be called in the scheduling goroutine before each pod or pod group
 // is taken from the queue. That ends a gang's preemption, and shows that this replica leads.
-func (p *Plugins) BeforeNextPod() {
-	if p.view != nil {
-		p.view.reports.leading.Store(true)
-		p.view.preemption = nil
+func (p *Plugins) BeforeNextPod(ctx context.Context) {
+	if p.planner != nil {
+		p.watcher.startLeading(ctx)
+		p.planner.preemption = nil
 	}
 }
