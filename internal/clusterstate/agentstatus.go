@@ -61,7 +61,7 @@ func newAgentStatus(gpuNode *v1alpha1.GPUNode) *AgentStatus {
 func (s *AgentStatus) addGPU(index int, status *v1alpha1.GPUStatus) {
 	g := &s.set.gpus[index]
 	*g = GPU{
-		Index: index, UUID: status.UUID, Model: modelName(status.Product),
+		Index: index, UUID: status.UUID, Model: ModelName(status.Product),
 		Fault: status.Fault, Hidden: status.Hidden, memorySlices: int(max(status.MemorySlices, 0)),
 	}
 	if status.Memory != nil {

@@ -222,4 +222,5 @@ func (d *Device) isSameAs(other *Device) bool {
 	return d.Placement == other.Placement
 }
 
-func modelName(product string) string { return strings.ReplaceAll(product, " ", "-") }
+// ModelName spells a product as the node label nvidia.com/gpu.product does.
+func ModelName(product string) string { return strings.ReplaceAll(product, " ", "-") }

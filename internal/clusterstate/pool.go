@@ -159,7 +159,7 @@ func (g *GPU) describe(index int) {
 	slicesSpanned := 0
 	for _, d := range g.Devices {
 		if product := d.API.Attributes[schema.AttributeProductName].StringValue; product != nil {
-			g.Model = modelName(*product)
+			g.Model = ModelName(*product)
 		}
 		if !d.IsMIG() {
 			g.MemoryBytes = d.MemoryBytes

@@ -1,4 +1,4 @@
-// Package replay runs recorded workloads through the allocator, with no cluster.
+// Package replay runs recorded workloads through the scheduler's placement code, with no cluster.
 //
 // It reads the CSV formats of two public traces: nodes and pods as in Alibaba's
 // cluster-trace-gpu-v2023, and jobs as in Microsoft's elasticflow-traces.
@@ -47,20 +47,21 @@ type Node struct {
 
 // Pod is a pod that stays once it is placed.
 type Pod struct {
-	Name    string
-	Request allocator.Request
-}
-
-// gpus counts the GPUs that the pod touches.
-func (p *Pod) gpus() int {
-	if len(p.Request.GPUs) == 0 {
-		return 0
-	}
-	return p.Request.GPUs[0]
+	Name string
+	// CPU is in millicores and Memory in bytes.
+	CPU, Memory int64
+	// Share is the thousandths that the pod needs of each of its GPUs.
+	GPUs, Share int
+	// Models lists the GPU models that will do. Empty allows any.
+	Models []string
 }
 
 // demand is in thousandths of a GPU.
-func (p *Pod) demand() int64 { return int64(p.gpus() * p.Request.Share) }
+func (p *Pod) demand() int64 { return int64(p.GPUs * p.Share) }
+
+func (p *Pod) allows(model string) bool {
+	return len(p.Models) == 0 || slices.Contains(p.Models, model)
+}
 
 // Job is a training job that waits for its GPUs, runs and leaves.
 type Job struct {
@@ -98,10 +99,11 @@ func ReadPods(path string) ([]Pod, error) {
 }
 
 func parsePod(r *row) Pod {
-	p := Pod{Name: r.name("name"), Request: allocator.Request{
+	p := Pod{
+		Name:   r.name("name"),
 		CPU:    r.number("cpu_milli", maxMilliCPU),
 		Memory: r.number("memory_mib", maxMemoryMiB) << 20,
-	}}
+	}
 	count := int(r.number("num_gpu", gpu.MaxGPUs))
 	if count == 0 && r.text("gpu_milli") == "" {
 		return p
@@ -112,7 +114,7 @@ func parsePod(r *row) Pod {
 			"want both 0, or a count and the share of each GPU (1000 is whole)", count, share)
 	}
 	if count > 0 {
-		p.Request.GPUs, p.Request.Share, p.Request.Models = []int{count}, share, parseModels(r.text("gpu_spec"))
+		p.GPUs, p.Share, p.Models = count, share, parseModels(r.text("gpu_spec"))
 	}
 	return p
 }

@@ -11,8 +11,6 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	"golang.org/x/text/encoding/unicode"
-
-	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
 func writeFile(t *testing.T, content string) string {
@@ -46,8 +44,8 @@ func TestReadPodsAsPeopleSaveThem(t *testing.T) {
 		t.Fatal(err)
 	}
 	want := []Pod{
-		{"a", allocator.Request{CPU: 4000, Memory: 1 << 30, GPUs: []int{1}, Share: 500, Models: []string{"T4", "V100"}}},
-		{"b", allocator.Request{CPU: 2000, Memory: 2 << 30}},
+		{Name: "a", CPU: 4000, Memory: 1 << 30, GPUs: 1, Share: 500, Models: []string{"T4", "V100"}},
+		{Name: "b", CPU: 2000, Memory: 2 << 30},
 	}
 	for name, content := range map[string]string{
 		"clean":               clean,
@@ -157,7 +155,7 @@ func FuzzReplay(f *testing.F) {
 			return
 		}
 		for _, p := range pods {
-			if p.Name == "" || p.Request.CPU < 0 || p.Request.Memory < 0 || (p.gpus() > 0) != (p.demand() > 0) {
+			if p.Name == "" || p.CPU < 0 || p.Memory < 0 || (p.GPUs > 0) != (p.demand() > 0) {
 				t.Errorf("accepted %+v", p)
 			}
 		}

@@ -6,6 +6,9 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"strconv"
+
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
@@ -48,15 +51,17 @@ func (c Comparison) Jobs(ctx context.Context, jobs []Job) (*JobReport, error) {
 		return nil, errNoGPUs
 	}
 	report := &JobReport{Nodes: len(c.Nodes), GPUs: gpus, Jobs: len(jobs)}
-	room := newTimeline(c.Nodes, BestFit).room()
-	jobs = slices.DeleteFunc(slices.Clone(jobs), func(j Job) bool { return j.GPUs > room })
+	trace := resolveNodes(c.Nodes)
+	pods := trace.resolvePods(ctx, wholeGPUPods(c.Nodes))
+	largest := newTimeline(trace, pods, BestFit).largestJob()
+	jobs = slices.DeleteFunc(slices.Clone(jobs), func(j Job) bool { return j.GPUs > largest })
 	slices.SortStableFunc(jobs, func(a, b Job) int { return cmp.Compare(a.Submitted, b.Submitted) })
 	report.Oversized, report.LoadPercent = report.Jobs-len(jobs), load(jobs, gpus)
 
 	var err error
 	p := &progress{report: c.Progress, total: len(jobs) * len(c.Policies)}
 	report.Results, err = inParallel(ctx, len(c.Policies), func(ctx context.Context, i int) (JobResult, error) {
-		t := newTimeline(c.Nodes, c.Policies[i])
+		t := newTimeline(trace, pods, c.Policies[i])
 		err := t.run(ctx, jobs, p)
 		return t.result(c.Policies[i]), err
 	})
@@ -76,9 +81,12 @@ func load(jobs []Job, gpus int) float64 {
 
 // timeline is a cluster with jobs that wait, run and leave.
 type timeline struct {
-	cluster *cluster
-	// podGPUs is the size of the largest node.
+	scheduler *scheduler
+	// pods has the request of a pod of each size, indexed by its GPUs. The last is of podGPUs, the largest node's.
+	pods    []*request
 	podGPUs int
+	// started counts the pods so far, to give each a name.
+	started int
 	now     int64
 	// waiting has a queue of indexes into the trace for each size of job.
 	waiting map[int][]int
@@ -91,17 +99,27 @@ type waitSum struct {
 	seconds float64
 }
 
-func newTimeline(nodes []Node, policy Policy) *timeline {
+// wholeGPUPods lists a pod for each number of GPUs, from none to those of the largest node.
+func wholeGPUPods(nodes []Node) []Pod {
 	largest := slices.MaxFunc(nodes, func(a, b Node) int { return cmp.Compare(a.GPUs, b.GPUs) })
+	pods := make([]Pod, largest.GPUs+1)
+	for gpus := 1; gpus < len(pods); gpus++ {
+		pods[gpus] = Pod{GPUs: gpus, Share: allocator.Whole}
+	}
+	return pods
+}
+
+func newTimeline(trace *resolvedTrace, pods []*request, policy Policy) *timeline {
 	return &timeline{
-		cluster: newCluster(nodes, policy, 0),
-		podGPUs: largest.GPUs,
-		waiting: map[int][]int{},
-		waited:  map[int]waitSum{},
+		scheduler: newScheduler(trace, policy, 0),
+		pods:      pods,
+		podGPUs:   len(pods) - 1,
+		waiting:   map[int][]int{},
+		waited:    map[int]waitSum{},
 	}
 }
 
-// run takes sorted jobs that all fit the empty cluster.
+// run replays the jobs until all have started. They must be sorted, and each must fit the empty cluster.
 func (t *timeline) run(ctx context.Context, jobs []Job, p *progress) error {
 	for next := 0; next < len(jobs) || len(t.waiting) > 0; {
 		if next < len(jobs) && (len(t.running) == 0 || jobs[next].Submitted < t.running[0].at) {
@@ -111,7 +129,7 @@ func (t *timeline) run(ctx context.Context, jobs []Job, p *progress) error {
 		}
 		for len(t.running) > 0 && t.running[0].at <= t.now {
 			for _, m := range t.running[0].members {
-				t.cluster.release(m.request, m.Placement)
+				t.scheduler.remove(m.pod, m.node)
 			}
 			heap.Pop(&t.running)
 		}
@@ -119,10 +137,11 @@ func (t *timeline) run(ctx context.Context, jobs []Job, p *progress) error {
 			size := jobs[next].GPUs
 			t.waiting[size] = append(t.waiting[size], next)
 			for _, r := range t.requests(size) {
-				t.cluster.observe(r)
+				t.scheduler.observe(r)
 			}
 		}
-		for t.startOldest(jobs) {
+		for oldest := t.oldestThatFits(); oldest >= 0; oldest = t.oldestThatFits() {
+			t.start(ctx, jobs[oldest])
 			if err := p.step(ctx); err != nil {
 				return err
 			}
@@ -131,20 +150,22 @@ func (t *timeline) run(ctx context.Context, jobs []Job, p *progress) error {
 	return nil
 }
 
-func (t *timeline) requests(gpus int) []*allocator.Request {
-	var requests []*allocator.Request
+// requests splits a job into pods.
+func (t *timeline) requests(gpus int) []*request {
+	var requests []*request
 	for ; gpus > 0; gpus -= t.podGPUs {
-		requests = append(requests, &allocator.Request{GPUs: []int{min(gpus, t.podGPUs)}, Share: allocator.Whole})
+		requests = append(requests, t.pods[min(gpus, t.podGPUs)])
 	}
 	return requests
 }
 
-// room returns the largest job that could start now. Any smaller one could too.
-func (t *timeline) room() int {
+// largestJob returns the GPUs of the largest job that could start now. Any smaller one could too.
+func (t *timeline) largestJob() int {
 	wholeNodes, rest := 0, 0
-	for _, s := range t.cluster.states {
-		if free := s.free.FreeShare() / allocator.Whole; free == t.podGPUs {
-			wholeNodes += len(s.nodes)
+	for i := range t.scheduler.groups.list {
+		g := &t.scheduler.groups.list[i]
+		if free := g.node.Free().FreeShare() / allocator.Whole; free == t.podGPUs {
+			wholeNodes += len(g.members)
 		} else {
 			rest = max(rest, free)
 		}
@@ -152,29 +173,36 @@ func (t *timeline) room() int {
 	return wholeNodes*t.podGPUs + rest
 }
 
-// startOldest starts the oldest waiting job that fits, if there is one.
-func (t *timeline) startOldest(jobs []Job) bool {
-	oldest, room := len(jobs), t.room()
+// oldestThatFits returns the index of the oldest waiting job that could start now, or -1.
+func (t *timeline) oldestThatFits() int {
+	if len(t.waiting) == 0 {
+		return -1
+	}
+	oldest, largest := -1, t.largestJob()
 	for size, queue := range t.waiting {
-		if size <= room {
-			oldest = min(oldest, queue[0])
+		if size <= largest && (oldest < 0 || queue[0] < oldest) {
+			oldest = queue[0]
 		}
 	}
-	if oldest == len(jobs) {
-		return false
-	}
-	job := jobs[oldest]
-	if t.waiting[job.GPUs] = t.waiting[job.GPUs][1:]; len(t.waiting[job.GPUs]) == 0 {
+	return oldest
+}
+
+// start binds the pods of a job that is the first in its queue.
+func (t *timeline) start(ctx context.Context, job Job) {
+	t.waiting[job.GPUs] = t.waiting[job.GPUs][1:]
+	if len(t.waiting[job.GPUs]) == 0 {
 		delete(t.waiting, job.GPUs)
 	}
 	d := departure{at: t.now + job.Duration}
 	for _, r := range t.requests(job.GPUs) {
-		d.members = append(d.members, member{r, t.cluster.place(r)})
+		t.started++
+		pod := newPod(&r.Pod)
+		pod.Name = strconv.Itoa(t.started)
+		d.members = append(d.members, member{pod, t.scheduler.schedule(ctx, pod, r).Node})
 	}
 	heap.Push(&t.running, d)
 	sum := t.waited[job.GPUs]
 	t.waited[job.GPUs] = waitSum{sum.jobs + 1, sum.seconds + float64(t.now-job.Submitted)}
-	return true
 }
 
 func (t *timeline) result(policy Policy) JobResult {
@@ -189,9 +217,10 @@ func (t *timeline) result(policy Policy) JobResult {
 	return result
 }
 
+// member is one of a running job's pods.
 type member struct {
-	request *allocator.Request
-	Placement
+	pod  *corev1.Pod
+	node int
 }
 
 type departure struct {

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"slices"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
@@ -78,14 +80,15 @@ func (t *Tally) add(other Tally) {
 // InOrder offers the pods one by one to the empty cluster. None leaves, and one
 // that does not fit is dropped.
 func (c Comparison) InOrder(ctx context.Context, pods []Pod) (*PodReport, error) {
-	report, err := c.describe(pods)
+	trace := resolveNodes(c.Nodes)
+	requests := trace.resolvePods(ctx, pods)
+	report, err := describe(ctx, trace, requests)
 	if err != nil {
 		return nil, err
 	}
-	list := pointers(pods)
 	p := &progress{report: c.Progress, total: len(pods) * len(c.Policies)}
 	report.Results, err = inParallel(ctx, len(c.Policies), func(ctx context.Context, i int) (PodResult, error) {
-		return c.pack(ctx, list, c.Policies[i], 0, p)
+		return pack(ctx, trace, requests, c.Policies[i], 0, p)
 	})
 	return report, err
 }
@@ -94,22 +97,25 @@ func (c Comparison) InOrder(ctx context.Context, pods []Pod) (*PodReport, error)
 // 2023). For each seed from 1 up, the pods are shuffled, topped up or thinned
 // at random to 130% of capacity, and offered as by InOrder.
 func (c Comparison) Protocol(ctx context.Context, pods []Pod, seeds int) (*PodReport, error) {
-	report, err := c.describe(pods)
+	trace := resolveNodes(c.Nodes)
+	requests := trace.resolvePods(ctx, pods)
+	report, err := describe(ctx, trace, requests)
 	if err != nil {
 		return nil, err
 	}
 	report.Seeds = seeds
-	lists := make([][]*Pod, seeds)
+	lists := make([][]*request, seeds)
 	p := &progress{report: c.Progress}
 	for i := range lists {
-		if lists[i], err = workload(c.Nodes, pods, uint64(i)+1); err != nil {
+		lists[i], err = workload(c.Nodes, requests, uint64(i)+1)
+		if err != nil {
 			return nil, err
 		}
 		p.total += len(lists[i]) * len(c.Policies)
 	}
 	runs, err := inParallel(ctx, len(c.Policies)*seeds, func(ctx context.Context, i int) (PodResult, error) {
 		list := lists[i%seeds]
-		run, err := c.pack(ctx, list, c.Policies[i/seeds], uint64(i%seeds)+1, p)
+		run, err := pack(ctx, trace, list, c.Policies[i/seeds], uint64(i%seeds)+1, p)
 		if err == nil {
 			run.stopAtCapacity(list, capacity(c.Nodes))
 		}
@@ -124,15 +130,7 @@ func (c Comparison) Protocol(ctx context.Context, pods []Pod, seeds int) (*PodRe
 	return report, nil
 }
 
-func pointers(pods []Pod) []*Pod {
-	list := make([]*Pod, len(pods))
-	for i := range pods {
-		list[i] = &pods[i]
-	}
-	return list
-}
-
-func totalDemand(pods []Pod) int64 {
+func totalDemand(pods []*request) int64 {
 	var total int64
 	for i := range pods {
 		total += pods[i].demand()
@@ -140,21 +138,24 @@ func totalDemand(pods []Pod) int64 {
 	return total
 }
 
-func (c Comparison) describe(pods []Pod) (*PodReport, error) {
-	total := capacity(c.Nodes)
+func describe(ctx context.Context, trace *resolvedTrace, pods []*request) (*PodReport, error) {
+	total := capacity(trace.nodes)
 	if total == 0 {
 		return nil, errNoGPUs
 	}
 	report := &PodReport{
-		Nodes:         len(c.Nodes),
+		Nodes:         len(trace.nodes),
 		GPUs:          int(total / allocator.Whole),
 		Pods:          len(pods),
 		DemandPercent: percent(totalDemand(pods), total),
 	}
-	empty := newCluster(c.Nodes, BestFit, 0)
-	for i := range pods {
-		if !empty.fits(&pods[i].Request) {
+	empty := newScheduler(trace, BestFit, 0)
+	for _, pod := range pods {
+		if node, _ := empty.bestPlan(ctx, pod); node == unplaced {
 			report.Oversized++
+		}
+		if err := ctx.Err(); err != nil {
+			return nil, err
 		}
 	}
 	return report, nil
@@ -162,19 +163,24 @@ func (c Comparison) describe(pods []Pod) (*PodReport, error) {
 
 func percent(part, whole int64) float64 { return 100 * float64(part) / float64(whole) }
 
-func (c Comparison) pack(ctx context.Context, pods []*Pod, policy Policy, seed uint64, p *progress) (PodResult, error) {
-	cluster, total := newCluster(c.Nodes, policy, seed), capacity(c.Nodes)
+// pack is one run: it offers the pods in order to the empty nodes.
+func pack(
+	ctx context.Context, trace *resolvedTrace, pods []*request, policy Policy, seed uint64, p *progress,
+) (PodResult, error) {
+	s, total := newScheduler(trace, policy, seed), capacity(trace.nodes)
+	// No pod leaves, so none needs an object of its own to be found by.
+	object := &corev1.Pod{}
 	result := PodResult{Policy: policy, Curve: []float64{0}, Placements: make([]Placement, len(pods))}
 	var asked, allocated int64
 	for i, pod := range pods {
 		if err := p.step(ctx); err != nil {
 			return PodResult{}, err
 		}
-		cluster.observe(&pod.Request)
-		result.Placements[i] = cluster.place(&pod.Request)
+		s.observe(pod)
+		result.Placements[i] = s.schedule(ctx, object, pod)
 		placed := result.Placements[i].Node != unplaced
 		result.Pods.count(placed)
-		if pod.gpus() >= largeGPUs && asked*100 < total*largeBefore {
+		if pod.GPUs >= largeGPUs && asked*100 < total*largeBefore {
 			result.LargePods.count(placed)
 		}
 		asked += pod.demand()
@@ -190,7 +196,7 @@ func (c Comparison) pack(ctx context.Context, pods []*Pod, policy Policy, seed u
 }
 
 // stopAtCapacity sets a run's figures to what they were at 100% demand.
-func (r *PodResult) stopAtCapacity(pods []*Pod, total int64) {
+func (r *PodResult) stopAtCapacity(pods []*request, total int64) {
 	r.Pods = Tally{}
 	for i, asked := 0, int64(0); asked < total; i++ {
 		asked += pods[i].demand()

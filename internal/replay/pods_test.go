@@ -6,11 +6,13 @@ import (
 	"errors"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
@@ -39,7 +41,7 @@ func inOrder(t *testing.T, nodes []Node, pods []Pod, policies ...Policy) *PodRep
 func wholePods(sizes ...int) []Pod {
 	var pods []Pod
 	for _, n := range sizes {
-		pods = append(pods, Pod{"p", allocator.Request{CPU: 4000, Memory: 1 << 30, GPUs: []int{n}, Share: allocator.Whole}})
+		pods = append(pods, Pod{Name: "p", CPU: 4000, Memory: 1 << 30, GPUs: n, Share: allocator.Whole})
 	}
 	return pods
 }
@@ -62,20 +64,20 @@ func TestOnlyPackingLeavesRoomForALargePod(t *testing.T) {
 	}
 }
 
-// ledger checks placements without the allocator.
+// ledger checks placements without any of the code that made them.
 type ledger struct {
 	nodes []Node
 	used  [][]int
 }
 
-func (l *ledger) usable(node int, r *allocator.Request) (gpus allocator.Set, fits bool) {
+func (l *ledger) usable(node int, r *Pod) (gpus allocator.Set, fits bool) {
 	n := l.nodes[node]
 	for i, used := range l.used[node] {
 		if used+r.Share <= allocator.Whole && (r.Models == nil || slices.Contains(r.Models, n.Model)) {
 			gpus |= allocator.SetOf(i)
 		}
 	}
-	return gpus, n.CPU >= r.CPU && n.Memory >= r.Memory && (r.GPUs == nil || gpus.Len() >= r.GPUs[0])
+	return gpus, n.CPU >= r.CPU && n.Memory >= r.Memory && gpus.Len() >= r.GPUs
 }
 
 func TestNothingIsOverbookedAndNothingThatFitsIsDropped(t *testing.T) {
@@ -87,7 +89,7 @@ func TestNothingIsOverbookedAndNothingThatFitsIsDropped(t *testing.T) {
 			l.used = append(l.used, make([]int, n.GPUs))
 		}
 		for i, p := range result.Placements {
-			r := &pods[i].Request
+			r := &pods[i]
 			if p.Node == unplaced {
 				for node := range nodes {
 					if _, fits := l.usable(node, r); fits {
@@ -96,7 +98,7 @@ func TestNothingIsOverbookedAndNothingThatFitsIsDropped(t *testing.T) {
 				}
 				continue
 			}
-			if usable, fits := l.usable(p.Node, r); !fits || p.GPUs&^usable != 0 || p.GPUs.Len() != pods[i].gpus() {
+			if usable, fits := l.usable(p.Node, r); !fits || p.GPUs&^usable != 0 || p.GPUs.Len() != r.GPUs {
 				t.Fatalf("%s gave pod %d %+v, where it does not fit", result.Policy, i, p)
 			}
 			l.nodes[p.Node].CPU -= r.CPU
@@ -112,23 +114,65 @@ func TestNothingIsOverbookedAndNothingThatFitsIsDropped(t *testing.T) {
 	}
 }
 
+// Pods leave too, and there are more different requests than the cache holds.
 func TestGroupingAndCachingChangeNoDecision(t *testing.T) {
 	nodes, pods := readExample(t)
+	pods = slices.Concat(pods, pods)
+	for i := range 2 * maxCachedRequests {
+		pods[i].CPU += int64(i)
+	}
+	trace := resolveNodes(nodes)
+	requests := trace.resolvePods(t.Context(), pods)
 	for _, policy := range []Policy{Spread, BestFit, Lookahead} {
-		c := newCluster(nodes, policy, 0)
-		for i := range pods {
-			r := &pods[i].Request
-			c.observe(r)
-			want, least := Placement{Node: unplaced}, allocator.Cost{}
-			for node, s := range c.byNode {
-				p, fits := allocator.Policy(policy).Place(s.free, r, c.forecast)
-				if fits && (want.Node == unplaced || p.Cost.Compare(least) < 0) {
-					want, least = Placement{node, p.GPUs}, p.Cost
-				}
-			}
-			if got := c.place(r); got != want {
+		s, random := newScheduler(trace, policy, 0), newRandom(1, workloadStream)
+		var running []member
+		for i, r := range requests {
+			s.observe(r)
+			pod, want := newPod(&r.Pod), planEveryNode(t, s, nodes, r)
+			pod.Name = strconv.Itoa(i)
+			if got := s.schedule(t.Context(), pod, r); got != want {
 				t.Fatalf("%s gave pod %d %+v, want %+v", policy, i, got, want)
 			}
+			if want.Node != unplaced {
+				running = append(running, member{pod, want.Node})
+			}
+			if leaving := random.IntN(4 * len(running)); leaving < len(running) {
+				s.remove(running[leaving].pod, running[leaving].node)
+				running = slices.Delete(running, leaving, leaving+1)
+			}
+		}
+	}
+}
+
+func planEveryNode(t *testing.T, s *scheduler, nodes []Node, r *request) Placement {
+	t.Helper()
+	want, best := Placement{Node: unplaced}, placement.Plan{Reason: placement.NoPlacementFound}
+	for i, n := range s.nodes {
+		plan := r.resolved.Plan(t.Context(), n, s.strategy)
+		if r.allows(nodes[i].Model) && plan.Reason == placement.Fits && plan.Compare(&best) < 0 {
+			want, best = Placement{i, plan.GPUs}, plan
+		}
+	}
+	return want
+}
+
+func TestPodOfMoreGPUsThanOneRequestCanHave(t *testing.T) {
+	for _, share := range []int{100, allocator.Whole} {
+		report := inOrder(t, []Node{{GPUs: 39}, {GPUs: 64}}, []Pod{{GPUs: 40, Share: share}}, Policies()...)
+		for _, result := range report.Results {
+			if got := result.Placements[0]; got.Node != 1 || got.GPUs.Len() != 40 {
+				t.Errorf("%s gave shares of %d %+v, want 40 GPUs of node 1", result.Policy, share, got)
+			}
+		}
+	}
+}
+
+// The scheduler prefers a node without GPUs even to one whose GPUs are all taken.
+func TestPodWithoutGPUsTakesANodeWithout(t *testing.T) {
+	nodes := []Node{{CPU: 8000, Memory: 1 << 38, GPUs: 1}, {CPU: 64_000, Memory: 1 << 38}}
+	for _, result := range inOrder(t, nodes, append(wholePods(1), Pod{CPU: 1000}), BestFit, Lookahead).Results {
+		if diff := cmp.Diff([]Placement{{0, allocator.SetOf(0)}, {1, 0}}, result.Placements); diff != "" {
+			t.Errorf("%s (-want +got):\n%s", result.Policy, diff)
 		}
 	}
 }
@@ -146,12 +190,13 @@ func TestPoliciesDoNotSeeLaterPods(t *testing.T) {
 
 func TestWorkloadJustReachesTheProtocolsDemand(t *testing.T) {
 	nodes, pods := readExample(t)
+	requests := resolveNodes(nodes).resolvePods(t.Context(), pods)
 	for name, nodes := range map[string][]Node{"topped up": nodes, "thinned": nodes[:4]} {
 		t.Run(name, func(t *testing.T) {
-			var lists [3][]*Pod
+			var lists [3][]*request
 			for i, seed := range []uint64{1, 1, 2} {
 				var err error
-				if lists[i], err = workload(nodes, pods, seed); err != nil {
+				if lists[i], err = workload(nodes, requests, seed); err != nil {
 					t.Fatal(err)
 				}
 			}
@@ -163,7 +208,8 @@ func TestWorkloadJustReachesTheProtocolsDemand(t *testing.T) {
 				demand, last = demand+p.demand(), p.demand()
 			}
 			if target := capacity(nodes) * 13 / 10; demand < target || demand-last >= target {
-				t.Errorf("the demand is %d, of which the last pod has %d; want that pod to reach %d", demand, last, target)
+				t.Errorf("the demand is %d, of which the last pod has %d; want that pod to reach %d",
+					demand, last, target)
 			}
 		})
 	}
@@ -180,7 +226,8 @@ func TestProtocolMeasuresAtFullDemand(t *testing.T) {
 	}
 	got := report.Results[0]
 	if want := percent(32, 56); got.AllocatedPercent != want || got.Pods != (Tally{14, 8}) || got.Curve[50] != 50 {
-		t.Errorf("got %v%%, %v pods and %v%% at half; want %v%%, 8/14 and 50%%", got.AllocatedPercent, got.Pods, got.Curve[50], want)
+		t.Errorf("got %v%%, %v pods and %v%% at half; want %v%%, 8/14 and 50%%",
+			got.AllocatedPercent, got.Pods, got.Curve[50], want)
 	}
 	if done != 19 || total != 19 {
 		t.Errorf("progress ended at %d of %d, want 19 of 19", done, total)
@@ -188,7 +235,7 @@ func TestProtocolMeasuresAtFullDemand(t *testing.T) {
 }
 
 func TestProtocolRefusals(t *testing.T) {
-	tiny := []Pod{{"p", allocator.Request{GPUs: []int{1}, Share: 1}}}
+	tiny := []Pod{{Name: "p", GPUs: 1, Share: 1}}
 	for want, test := range map[string]struct {
 		nodes []Node
 		pods  []Pod
@@ -208,7 +255,8 @@ func TestCancelledReplayStops(t *testing.T) {
 	nodes, pods := readExample(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
-	if _, err := (Comparison{Nodes: nodes, Policies: Policies()}).Protocol(ctx, pods, 2); !errors.Is(err, context.Canceled) {
+	_, err := Comparison{Nodes: nodes, Policies: Policies()}.Protocol(ctx, pods, 2)
+	if !errors.Is(err, context.Canceled) {
 		t.Errorf("got the error %v, want a cancellation", err)
 	}
 }
@@ -223,7 +271,8 @@ func TestStockSampleSize(t *testing.T) {
 
 func TestPlacementsCSV(t *testing.T) {
 	pods := []Pod{{Name: "=1+1"}, {Name: `a,"b"`}, {Name: "late"}}
-	got, err := PlacementsCSV([]Node{{Name: "n"}, {Name: "@n"}}, pods, []Placement{{0, allocator.SetOf(1, 3)}, {1, 0}, {Node: unplaced}})
+	placements := []Placement{{0, allocator.SetOf(1, 3)}, {1, 0}, {Node: unplaced}}
+	got, err := PlacementsCSV([]Node{{Name: "n"}, {Name: "@n"}}, pods, placements)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -235,7 +284,8 @@ func TestPlacementsCSV(t *testing.T) {
 
 func TestSVGHasALineForEachPolicy(t *testing.T) {
 	nodes, pods := readExample(t)
-	for name, pods := range map[string][]Pod{"one pod": pods[:1], "full": pods, "far too many": slices.Repeat(pods, 3)} {
+	lists := map[string][]Pod{"one pod": pods[:1], "full": pods, "far too many": slices.Repeat(pods, 3)}
+	for name, pods := range lists {
 		t.Run(name, func(t *testing.T) {
 			svg := inOrder(t, nodes, pods, Stock, BestFit).SVG()
 			var picture struct {

@@ -3,8 +3,11 @@ package replay
 import (
 	"math"
 	"math/rand/v2"
-	"slices"
 
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
@@ -15,37 +18,37 @@ import (
 type stockScheduler struct {
 	nodes  []Node
 	random *rand.Rand
-	start  int
+	// start is where the next sample begins.
+	start int
 }
 
 func newStockScheduler(nodes []Node, seed uint64) *stockScheduler {
 	return &stockScheduler{nodes: nodes, random: newRandom(seed, tieStream)}
 }
 
-func (s *stockScheduler) choose(c *cluster, r *allocator.Request) Placement {
+func (s *stockScheduler) chooseNode(nodes []*clusterstate.Node, r *request) int {
 	best, bestScore, ties := unplaced, -1, 0
 	wanted := sampleSize(len(s.nodes))
 	for tried := 0; tried < len(s.nodes) && wanted > 0; tried++ {
 		node := s.start
 		s.start = (s.start + 1) % len(s.nodes)
-		if !stockFits(c.byNode[node].free, r) {
+		free := nodes[node].Free()
+		if r.CPU > free.CPU || r.Memory > free.Memory || !r.allows(s.nodes[node].Model) || firstFit(free, r).Len() < r.GPUs {
 			continue
 		}
 		wanted--
-		score := stockScore(&s.nodes[node], c.byNode[node].free, r)
+		score := stockScore(&s.nodes[node], free, r)
 		if score > bestScore {
 			bestScore, ties = score, 0
 		}
 		if score == bestScore {
-			if ties++; s.random.IntN(ties) == 0 {
+			ties++
+			if s.random.IntN(ties) == 0 {
 				best = node
 			}
 		}
 	}
-	if best == unplaced {
-		return Placement{Node: unplaced}
-	}
-	return Placement{best, firstFit(c.byNode[best].free, r)}
+	return best
 }
 
 // sampleSize is the default of percentageOfNodesToScore.
@@ -55,7 +58,7 @@ func sampleSize(nodes int) int {
 
 // stockScore adds the scores of NodeResourcesFit (LeastAllocated) and
 // NodeResourcesBalancedAllocation.
-func stockScore(n *Node, free *allocator.Node, r *allocator.Request) int {
+func stockScore(n *Node, free *allocator.Node, r *request) int {
 	if n.CPU == 0 || n.Memory == 0 {
 		return 0
 	}
@@ -68,20 +71,24 @@ func stockScore(n *Node, free *allocator.Node, r *allocator.Request) int {
 	return leastAllocated + 50 + (50+balance(cpu, memory)-balance(free.CPU, free.Memory))/2
 }
 
-func stockFits(free *allocator.Node, r *allocator.Request) bool {
-	if r.CPU > free.CPU || r.Memory > free.Memory {
-		return false
-	}
-	return len(r.GPUs) == 0 ||
-		firstFit(free, r).Len() == r.GPUs[0] && (len(r.Models) == 0 || slices.Contains(r.Models, free.GPUs[0].Model))
-}
-
-func firstFit(free *allocator.Node, r *allocator.Request) allocator.Set {
+// firstFit returns the first GPUs that have the pod's share free. They are too few if the pod does not fit.
+func firstFit(free *allocator.Node, r *request) allocator.Set {
 	var gpus allocator.Set
-	for i, g := range free.GPUs {
-		if len(r.GPUs) > 0 && gpus.Len() < r.GPUs[0] && g.Free >= r.Share {
+	for i := 0; i < len(free.GPUs) && gpus.Len() < r.GPUs; i++ {
+		if free.GPUs[i].Free >= r.Share {
 			gpus |= allocator.SetOf(i)
 		}
 	}
 	return gpus
+}
+
+// withGPUs returns the node once a pod has been allocated its share of the given GPUs.
+func withGPUs(n *clusterstate.Node, pod *corev1.Pod, r *request, gpus allocator.Set) *clusterstate.Node {
+	share := []clusterstate.Capacity{{Name: schema.CapacityMemory, Value: int64(r.Share)}}
+	var claimed []clusterstate.ClaimedDevice
+	for i := range gpus.All() {
+		d := n.GPUs[i].Devices[0]
+		claimed = append(claimed, clusterstate.ClaimedDevice{Device: d, Amount: d.AmountFor(share)})
+	}
+	return n.With(pod, r.resolved.Resources(), claimed)
 }

@@ -60,7 +60,7 @@ func BenchmarkHeldOut(b *testing.B) {
 		{"default+gpuspec33", nodes, blend(b, "default", "gpuspec33")},
 		{"gpuspec33+multigpu50", nodes, blend(b, "gpuspec33", "multigpu50")},
 		{"cpu250+gpushare100", nodes, blend(b, "cpu250", "gpushare100")},
-		{"gpu-pods-only", nodes, slices.DeleteFunc(blend(b, "default"), func(p replay.Pod) bool { return p.Request.Share == 0 })},
+		{"gpu-pods-only", nodes, slices.DeleteFunc(blend(b, "default"), func(p replay.Pod) bool { return p.GPUs == 0 })},
 		{"120-nodes", sample(nodes, 120), blend(b, "default")},
 	} {
 		var bestFit float64

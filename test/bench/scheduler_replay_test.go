@@ -71,7 +71,7 @@ func followReplay(b *testing.B, nodes []replay.Node, pods []replay.Pod, policy r
 	for i := range pods {
 		node := outcomes[pods[i].Name].Node
 		if node != "" {
-			allocated += gpusOf(&pods[i]) * shareOf(&pods[i])
+			allocated += pods[i].GPUs * pods[i].Share
 		}
 		if replayed := want.Placements[i].Node; replayed < 0 && node == "" || replayed >= 0 && nodes[replayed].Name == node {
 			same++
@@ -87,21 +87,6 @@ func followReplay(b *testing.B, nodes []replay.Node, pods []replay.Pod, policy r
 	if math.Abs(got-want.AllocatedPercent) > mostPointsFromReplay {
 		b.Errorf("allocated %.2f%%, more than %.1f points from replay's %.2f%%", got, mostPointsFromReplay, want.AllocatedPercent)
 	}
-}
-
-func gpusOf(pod *replay.Pod) int {
-	sum := 0
-	for _, count := range pod.Request.GPUs {
-		sum += count
-	}
-	return sum
-}
-
-func shareOf(pod *replay.Pod) int {
-	if pod.Request.Share == 0 {
-		return allocator.Whole
-	}
-	return pod.Request.Share
 }
 
 func traceNodes(b *testing.B, nodes []replay.Node) []client.Object {
@@ -125,11 +110,11 @@ func traceClaims(pods []replay.Pod) []client.Object {
 	var list []client.Object
 	for i := range pods {
 		switch pod := &pods[i]; {
-		case gpusOf(pod) == 0:
-		case shareOf(pod) < allocator.Whole:
-			list = append(list, objects.Claim(pod.Name, objects.Share(fmt.Sprint(shareOf(pod)*mibPerThousandth, "Mi"))))
+		case pod.GPUs == 0:
+		case pod.Share < allocator.Whole:
+			list = append(list, objects.Claim(pod.Name, objects.Share(fmt.Sprint(pod.Share*mibPerThousandth, "Mi"))))
 		default:
-			list = append(list, objects.Claim(pod.Name, objects.GPUs(gpusOf(pod))))
+			list = append(list, objects.Claim(pod.Name, objects.GPUs(pod.GPUs)))
 		}
 	}
 	return list
@@ -137,10 +122,10 @@ func traceClaims(pods []replay.Pod) []client.Object {
 
 func tracePod(p *replay.Pod) *corev1.Pod {
 	pod := lab.NewPod(p.Name, lab.Packed)
-	if gpusOf(p) > 0 {
+	if p.GPUs > 0 {
 		lab.Claim(p.Name)(pod)
 	}
-	setCPUAndMemory(pod.Spec.Containers[0].Resources.Requests, p.Request.CPU, p.Request.Memory)
+	setCPUAndMemory(pod.Spec.Containers[0].Resources.Requests, p.CPU, p.Memory)
 	return pod
 }
 
