@@ -80,7 +80,7 @@ func (o *topOptions) run(cmd *cobra.Command, nodes []string) error {
 			if err := checkNodes(c, options.Nodes...); err != nil && frames.last == "" {
 				return err
 			}
-			return frames.show(top.New(cmd.Context(), c, options))
+			return frames.show(top.New(c, options))
 		})
 	}
 	objects, err := client.Read(cmd.Context(), "")
@@ -91,7 +91,7 @@ func (o *topOptions) run(cmd *cobra.Command, nodes []string) error {
 	if err := checkNodes(c, options.Nodes...); err != nil {
 		return err
 	}
-	return o.format.print(out, top.New(cmd.Context(), c, options))
+	return o.format.print(out, top.New(c, options))
 }
 
 // nodeName accepts a name as `kubectl get -o name` prints it.

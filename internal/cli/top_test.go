@@ -60,7 +60,7 @@ func TestTop(t *testing.T) {
 		"a #.#X 1 A100", "b s#s. 1", "c 4M 0 H100", "d .... 4", "!no-gpus",
 		"GPU 0,2 team/trainer", "GPU 0: 30Gi team/chat", "GPU 0: 49.6Gi (free)", "GPU 1: 3g.40gb team/notebook", "GPU 1: up to 4g.40gb (free)",
 		"a, GPU 3: XID 79", "kubectl gpu release-driver a", "kubectl gpu clear a 3", "!gpu drain",
-		"team 3.81 4 1",
+		"team 3.88 4 1",
 		"Stranded for lack of CPU, at 4 a GPU: 2 GPUs on b.",
 		"Largest pod that fits now: 4 GPUs, 64 CPUs and 512Gi on d.", "Largest with NVLink: 2 GPUs", "!could not read")
 	s.want("top node/a", "4 GPUs on 1 node", "!greedy")
@@ -110,14 +110,15 @@ func TestTopShowsReplicasAndFixedMIG(t *testing.T) {
 	gpuNode.Status.GPUs[0].Replicas = 4
 	node.Status.Allocatable[schema.ResourceGPU] = objects.Count(4)
 	node.Status.Allocatable["nvidia.com/mig-3g.40gb"], node.Status.Allocatable["nvidia.com/mig-1g.10gb"] = objects.Count(1), objects.Count(1)
-	s.running("turns", "a", lab.GPUs(2))
+	s.running("sharer", "a", lab.GPUs(2))
 	s.running("slice", "a", lab.Limit("nvidia.com/mig-3g.40gb", 1))
-	s.want("top", "a 5M 0", "GPU 0: 2 of 4 turns team/turns", "GPU 1: 3g.40gb team/slice", "GPU 1: 1g.10gb (free)", "team 0.93 2 0")
+	s.want("top", "a 5M 0", "GPU 0: 2 of 4 replicas team/sharer", "GPU 1: 3g.40gb team/slice", "GPU 1: 1g.10gb (free)", "team 1 2 0")
 }
 
 func TestTopCountsAnA30ByItsOwnSlices(t *testing.T) {
 	s := newServer(t)
 	node, _ := s.pluginNode("a", "model: A30\ncount: 1\ngpus: [{index: 0, mig: [2g.12gb]}]\n")
+	node.Status.Allocatable[schema.ResourceGPU] = objects.Count(0)
 	node.Status.Allocatable["nvidia.com/mig-2g.12gb"] = objects.Count(1)
 	s.running("half", "a", lab.Limit("nvidia.com/mig-2g.12gb", 1))
 	s.want("top", "team 0.5 1 0")
@@ -141,7 +142,7 @@ func TestTopWithoutGPUNodesOrDRA(t *testing.T) {
 	s.want("top", "whole ##.X 1 L40S", "2 GPUs team/pair", "1 of nvidia.com/mig-1g.10gb team/slice", "6 of nvidia.com/mig-1g.10gb (free)",
 		"whole, 1 GPU: the device plugin calls it unhealthy", "!could not read")
 	s.want("topo whole", "Links and NUMA nodes are not known")
-	s.want("why waiting", "It would fit on whole, but for GPUs that are sick", "if team/pair left")
+	s.want("why waiting", "It would fit on whole, but for GPUs that are unhealthy", "if team/pair left")
 }
 
 func TestTopSaysWhatItCouldNotRead(t *testing.T) {
@@ -202,6 +203,19 @@ func TestTopo(t *testing.T) {
 	s.want("topo c -o json", `"state": "sliced"`, `"links"`)
 	s.pluginNode("large", "model: V100-32GB\ncount: 16\n")
 	s.want("topo large", "GPU 12 13 14 15", "16 GPUs 0-15")
+}
+
+// Kubernetes takes a failed GPU from allocatable, and still counts the request of the pod that holds it.
+func TestCommandsAgreeBesideAPodOnAFailedGPU(t *testing.T) {
+	s := newServer(t)
+	node, gpuNode := s.pluginNode("a", objects.Switched)
+	s.holding("healthy", gpuNode, 0)
+	s.holding("stuck", gpuNode, 1)
+	breakGPU(node, gpuNode, 1, "XID", "XID 79")
+	s.waiting(lab.GPUs(6))
+	s.want("top", "5 free", "Largest pod that fits now: 5")
+	s.want("topo a", "!6 GPUs")
+	s.want("why p", "but for GPUs that are unhealthy", "!There is room")
 }
 
 func TestBadCommandLines(t *testing.T) {

@@ -56,7 +56,7 @@ func (o *topoOptions) run(cmd *cobra.Command, args []string) error {
 		return err
 	}
 	switch node := c.Node(name); {
-	case node.HasGPUs():
+	case node.Model.HasGPUs():
 		return o.format.print(cmd.OutOrStdout(), topo.New(node, c.Gaps, o.kubectl()))
 	case len(c.Gaps) > 0:
 		return fmt.Errorf("found no GPUs on node %q, and %s", name, &c.Gaps)

@@ -15,6 +15,7 @@ import (
 	batchv1 "k8s.io/api/batch/v1"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/interpodaffinity"
@@ -27,6 +28,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cli/why"
+	"github.com/gpupack/gpupack/internal/evict"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/objects"
@@ -123,7 +125,7 @@ var whyCases = map[string]struct {
 		breakGPU(node, gpuNode, 0, "Lost", "lost")
 		s.holding("pair", gpuNode, 1, 3)
 		s.waiting(lab.GPUs(3))
-	}, []why.Reason{why.TooFewGPUs}, []string{"1 free, 3 needed", "1 sick GPU"}},
+	}, []why.Reason{why.TooFewGPUs}, []string{"1 free, 3 needed", "would not fit with them either", "a, GPU 0: lost"}},
 
 	"every GPU sick": {func(s *server) {
 		node, gpuNode := s.pluginNode("a", twoH100s)
@@ -348,6 +350,66 @@ var whyCases = map[string]struct {
 		s.waiting(lab.Limit("nvidia.com/mig-3g.40gb", 1))
 	}, []why.Reason{why.ResourceNotOffered}, []string{"--set migStrategy=mixed"}},
 
+	"a GPU in MIG mode with no instances": {func(s *server) {
+		m := objects.Machine(s.t, twoH100s)
+		gpuNode := objects.GPUNode("a", m, v1alpha1.ModeDRA)
+		gpuNode.Status.GPUs[1].MIGEnabled = true
+		gpuNode.Status.GPUs[1].Fault = &v1alpha1.Fault{Reason: v1alpha1.FaultNoMIGDevices, Message: "no instances"}
+		slice := objects.Slices("a", m, false)[0]
+		slice.Spec.Devices = slice.Spec.Devices[:1]
+		s.add(objects.Node("a", 0), gpuNode, slice, objects.Claim("c", objects.MIG("3g.40gb")))
+		s.claiming("owner", "a", "gpu-0", "")
+		s.waiting(lab.Claim("c"))
+	}, []why.Reason{why.NoMatchingDevice}, []string{"--set draDriver.dynamicMIG=true"}},
+
+	"a GPU that is held under an old config": {func(s *server) {
+		node, gpuNode := s.pluginNode("a", "model: H100-80GB\ncount: 1\n")
+		s.holding("first", gpuNode, 0)
+		breakGPU(node, gpuNode, 0, v1alpha1.FaultHeldUnderOldConfig, "it returns when that pod ends")
+		s.waiting(lab.GPUs(1))
+	}, []why.Reason{why.TooFewGPUs}, []string{"held under an old config, by team/first", "if team/first left", "!unhealthy"}},
+
+	"a second MIG device with the media engines": {func(s *server) {
+		s.draNode("a", "model: H100-80GB\ncount: 1\n")
+		for _, slice := range objects.Slices("a", objects.Machine(s.t, "model: H100-80GB\ncount: 1\n"), true) {
+			hasEngines := func(d resourceapi.Device) bool { return strings.Contains(d.Name, "-me-") }
+			if i := slices.IndexFunc(slice.Spec.Devices, hasEngines); i >= 0 {
+				s.claiming("first", "a", slice.Spec.Devices[i].Name, "")
+			}
+		}
+		s.add(objects.Claim("c", objects.MIG("1g.10gb+me")))
+		s.waiting(lab.Claim("c"))
+	}, []why.Reason{why.TooFewGPUs}, []string{"0 free, 1 needed", "if team/first left"}},
+
+	"MIG devices on distinct GPUs, where there is one": {func(s *server) {
+		s.draNode("a", "model: H100-80GB\ncount: 1\n")
+		claim := objects.Claim("c", objects.MIG("1g.10gb"), objects.MIG("1g.10gb"))
+		parent := resourceapi.FullyQualifiedName(schema.DriverName + "/" + string(schema.AttributeParentUUID))
+		claim.Spec.Devices.Constraints = []resourceapi.DeviceConstraint{{DistinctAttribute: &parent}}
+		s.add(claim)
+		s.waiting(lab.Claim("c"))
+	}, []why.Reason{why.Scattered}, []string{"devices that differ in gpu.nvidia.com/parentUUID"}},
+
+	"another driver's claim for more than it has": {func(s *server) {
+		s.add(objects.Node("a", 0), objects.NICSlice("a"), objects.Claim("c", objects.Devices(objects.NICDriver, 3)))
+		s.waiting(lab.Claim("c"))
+	}, []why.Reason{why.Scattered}, []string{"!There is room"}},
+
+	"a pod that recovery will evict": {func(s *server) {
+		node, gpuNode := s.pluginNode("a", twoH100s)
+		_, _, set := s.deployment(1)
+		adopt(set, s.holding("p", gpuNode, 0))
+		breakGPU(node, gpuNode, 0, "XID", "XID 79")
+		gpuNode.Status.GPUs[0].Fault.Fatal = true
+	}, []why.Reason{why.SickGPUs}, []string{"recovery will evict the pod"}},
+
+	"a pod that recovery has left alone": {func(s *server) {
+		node, gpuNode := s.pluginNode("a", twoH100s)
+		s.event(s.holding("p", gpuNode, 0).UID, evict.EventNotEvicted, "It was not evicted: no controller", 0)
+		breakGPU(node, gpuNode, 0, "XID", "XID 79")
+		gpuNode.Status.GPUs[0].Fault.Fatal = true
+	}, []why.Reason{why.SickGPUs}, []string{"Recovery says: It was not evicted", "!will evict"}},
+
 	"a tenant behind another team": {func(s *server) {
 		_, gpuNode := s.pluginNode("a", twoH100s)
 		s.holding("secret", gpuNode, 0, 1).Namespace = "other"
@@ -521,7 +583,7 @@ func TestWhyOfAJobThatMustStayTogether(t *testing.T) {
 		pods = append(pods, lab.NewPod(fmt.Sprint("j-", i), lab.Packed, lab.GPUs(1), objects.OwnedBy(job)))
 		s.add(pods[i])
 	}
-	s.want("why job/j", "running 0 of 3 pods", "with 2 more like it", "No one rack has room for its job: 3 pods needed, and at most 2 would fit", "rack=a")
+	s.want("why job/j", "running 0 of 3 pods", "with 2 more like it", "No single value of the label rack has room for its job: 3 pods needed, and at most 2 would fit", "rack=a")
 	pods[0].Spec.NodeName, pods[1].Spec.NodeName = "b", "b"
 	s.want("why j-2", "has begun in b")
 	// Members on a node without the label settle nothing.
@@ -540,6 +602,32 @@ func TestWhyCountsAJobsSharedClaimOnce(t *testing.T) {
 	s.add(job, objects.Claim("c", objects.GPUs(1)))
 	s.waiting(lab.Claim("c"), objects.OwnedBy(job))
 	s.want("why p", "There is room for it on a")
+}
+
+func TestWhyNeverSuggestsAProtectedVictim(t *testing.T) {
+	for name, protect := range map[string]func(s *server, holder, waiting *corev1.Pod){
+		"nothing":  nil,
+		"priority": func(_ *server, holder, _ *corev1.Pod) { priority(1)(holder) },
+		"opt-out":  func(_ *server, holder, _ *corev1.Pod) { lab.Annotated(schema.AnnotationDoNotEvict, "true")(holder) },
+		"same workload": func(s *server, holder, waiting *corev1.Pod) {
+			_, _, set := s.deployment(2)
+			adopt(set, holder, waiting)
+		},
+		"budget": func(s *server, _, _ *corev1.Pod) {
+			s.add(&policyv1.PodDisruptionBudget{Spec: policyv1.PodDisruptionBudgetSpec{Selector: &metav1.LabelSelector{}}})
+		},
+		"unreadable budgets": func(s *server, _, _ *corev1.Pod) { s.refused["poddisruptionbudgets"] = http.StatusForbidden },
+	} {
+		s := newServer(t)
+		_, gpuNode := s.pluginNode("a", twoH100s)
+		holder, waiting := s.holding("holder", gpuNode, 0), s.waiting(lab.GPUs(2))
+		if protect != nil {
+			protect(s, holder, waiting)
+		}
+		if room := s.explain("p").Causes[0].Room; (room == nil) != (protect != nil) {
+			t.Errorf("protected by %s: the room to make is %+v", name, room)
+		}
+	}
 }
 
 // TestWhyFindsTheFewestPods compares with trying every subset of each node's pods.

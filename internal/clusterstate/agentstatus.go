@@ -122,7 +122,7 @@ func (s *AgentStatus) Equal(other *AgentStatus) bool {
 // whoever holds them.
 func (s *AgentStatus) OffersAlike(other *AgentStatus) bool {
 	sameOffer := func(a, b *Device) bool {
-		return a.isSameAs(b) && a.UUID == b.UUID && a.Resource == b.Resource && a.Replicas == b.Replicas &&
+		return a.IsSameAs(b) && a.UUID == b.UUID && a.Resource == b.Resource && a.Replicas == b.Replicas &&
 			(a.Fault == nil) == (b.Fault == nil)
 	}
 	// MIG devices that no device plugin offers come and go with their claims.

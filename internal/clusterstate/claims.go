@@ -110,7 +110,7 @@ func (n *Node) allocateReported() {
 }
 
 func findSame(devices []*Device, d *Device) *Device {
-	if i := slices.IndexFunc(devices, d.isSameAs); i >= 0 {
+	if i := slices.IndexFunc(devices, d.IsSameAs); i >= 0 {
 		return devices[i]
 	}
 	return nil

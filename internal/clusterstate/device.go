@@ -37,6 +37,16 @@ type GPU struct {
 	reported []*Device
 }
 
+// Whole describes the undivided GPU as a device, whether or not it can be allocated as one.
+func (g *GPU) Whole() *Device {
+	whole := Device{GPU: g.Index, Replicas: 1}
+	if i := slices.IndexFunc(g.Devices, func(d *Device) bool { return !d.IsMIG() }); i >= 0 {
+		whole = *g.Devices[i]
+	}
+	whole.UUID, whole.Fault = g.UUID, g.Fault
+	return &whole
+}
+
 // NoGPU is the GPU of a device that stands for all units of a counted resource.
 const NoGPU = -1
 
@@ -211,9 +221,10 @@ func roundUpToRange(value int64, valid *resourceapi.CapacityRequestPolicyRange) 
 	return value
 }
 
-// isSameAs matches a published device with the one that the GPUNode lists.
-func (d *Device) isSameAs(other *Device) bool {
-	if d.GPU != other.GPU || d.Profile != other.Profile {
+// IsSameAs reports whether two devices are the same hardware, such as one that a slice
+// publishes and one that the GPUNode lists.
+func (d *Device) IsSameAs(other *Device) bool {
+	if d.GPU != other.GPU || d.Profile != other.Profile || d.GPU == NoGPU && d.Resource != other.Resource {
 		return false
 	}
 	if d.IsMIG() && d.UUID != "" && other.UUID != "" {

@@ -212,6 +212,23 @@ func (n *Node) MIGDevices(index int) []*Device {
 	return existing
 }
 
+// LargestNewMIGDevice returns the largest MIG device that could still be made on a GPU, or nil.
+func (n *Node) LargestNewMIGDevice(index int) *Device {
+	var largest *Device
+	g := &n.GPUs[index]
+	for _, d := range g.Devices {
+		if !d.IsOnDemand() || !d.Tolerated(nil) || !n.usage.HasRoom(d, nil) {
+			continue
+		}
+		if largest == nil || cmp.Or(
+			cmp.Compare(d.MemoryBytes, largest.MemoryBytes), cmp.Compare(g.nominalShare(d), g.nominalShare(largest)),
+		) > 0 {
+			largest = d
+		}
+	}
+	return largest
+}
+
 // AsReported returns the GPUNode's entry for a device, which has its fault and the UUID of an
 // on-demand device. It returns the device itself if there is none.
 func (n *Node) AsReported(d *Device) *Device {
@@ -272,5 +289,5 @@ func (d *Device) overlaps(other *Device) bool {
 	}
 	// The compute instances of one GPU instance have the same placement, and do not exclude each other.
 	siblings := d.Placement == other.Placement && !d.IsOnDemand() && !other.IsOnDemand()
-	return !d.IsMIG() || !other.IsMIG() || d.isSameAs(other) || !siblings && d.Placement.Overlaps(other.Placement)
+	return !d.IsMIG() || !other.IsMIG() || d.IsSameAs(other) || !siblings && d.Placement.Overlaps(other.Placement)
 }

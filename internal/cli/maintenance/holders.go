@@ -40,14 +40,14 @@ func (n *Node) readHolders(ctx context.Context, gpus []GPU) ([]*holder, error) {
 	switch {
 	case c.Gaps.Has(needed...):
 		return nil, fmt.Errorf("cannot tell who holds the GPUs: %s", &c.Gaps)
-	case node == nil || node.GPUNode == nil:
+	case node == nil || len(objects.GPUNodes) == 0:
 		return nil, fmt.Errorf("node %s is gone", n.name)
 	}
-	n.object = node.GPUNode
-	return holdersOn(node, gpus), nil
+	n.object = objects.GPUNodes[0]
+	return holdersOn(node, n.object, gpus), nil
 }
 
-func holdersOn(node *snapshot.Node, gpus []GPU) []*holder {
+func holdersOn(node *snapshot.Node, gpuNode *v1alpha1.GPUNode, gpus []GPU) []*holder {
 	var holders []*holder
 	add := func(g GPU, held snapshot.Holder) {
 		i := slices.IndexFunc(holders, func(h *holder) bool { return h.name == held.String() })
@@ -55,8 +55,8 @@ func holdersOn(node *snapshot.Node, gpus []GPU) []*holder {
 			i, holders = len(holders), append(holders, &holder{name: held.String(), note: "it is still allocated; delete it if nothing will release it"})
 		}
 		h := holders[i]
-		if j := slices.IndexFunc(node.Pods, held.Is); j >= 0 {
-			h.pod, h.note = node.Pods[j], ""
+		if j := slices.IndexFunc(node.Model.Pods, held.Is); j >= 0 {
+			h.pod, h.note = node.Model.Pods[j], ""
 		} else if h.pod == nil && held.Pod != "" {
 			h.note = "it is no longer on the node, but has not let go"
 		}
@@ -65,7 +65,7 @@ func holdersOn(node *snapshot.Node, gpus []GPU) []*holder {
 		}
 	}
 	for _, g := range gpus {
-		for _, device := range g.devicesIn(node.GPUNode) {
+		for _, device := range g.devicesIn(gpuNode) {
 			for _, h := range device.Holders {
 				add(g, reported(h))
 			}
@@ -77,8 +77,8 @@ func holdersOn(node *snapshot.Node, gpus []GPU) []*holder {
 			}
 		}
 	}
-	for _, pod := range node.Pods {
-		if mayHold(pod, node.GPUNode, gpus) {
+	for _, pod := range node.Model.Pods {
+		if mayHold(pod, gpuNode, gpus) {
 			holders = append(holders, &holder{name: pod.Namespace + "/" + pod.Name, note: "the node has not yet said which GPUs it got"})
 		}
 	}

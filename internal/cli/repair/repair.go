@@ -75,11 +75,11 @@ func Faults(n *snapshot.Node) []string {
 // Fixes lists what an operator can do through a node's GPUNode. There is none
 // for a fault that only the hardware can end.
 func (k Kubectl) Fixes(n *snapshot.Node) []Fix {
-	if n.GPUNode == nil {
+	if n.Model.Status == nil {
 		return nil
 	}
 	var fixes []Fix
-	if n.GPUNode.Spec.ReleaseDriver {
+	if n.Model.Status.Object.Spec.ReleaseDriver {
 		fixes = append(fixes, Fix{"When the work on " + n.Name + " is done, give the agent the driver again", k.ReleaseDriver(n.Name, false)})
 	} else if gpus := sickWith(n, v1alpha1.FaultXID, v1alpha1.FaultUncorrectableECC, v1alpha1.FaultRecoveryAction); len(gpus) > 0 {
 		fixes = append(fixes, k.reset(n, gpus)...)

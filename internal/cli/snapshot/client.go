@@ -1,5 +1,5 @@
-// Package snapshot reads a cluster with read-only rights, and works out the
-// state and the holders of each GPU. What it cannot read it notes as a [Gap].
+// Package snapshot lists a cluster's objects with read-only rights, feeds them to the model of
+// package clusterstate, and lays its nodes out for printing. What it cannot read it notes as a [Gap].
 package snapshot
 
 import (

@@ -8,6 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/gpupack/gpupack/internal/cli/screen"
+	"github.com/gpupack/gpupack/internal/clusterstate"
 )
 
 // Holder is a pod that holds a device, or a claim that no pod uses.
@@ -24,6 +25,23 @@ type Holder struct {
 	Share float64 `json:"share"`
 	// Predicted is set while the node has not said which device the pod has.
 	Predicted bool `json:"predicted,omitempty"`
+}
+
+// HoldersOf lists an allocation once for each of its pods.
+func HoldersOf(model *clusterstate.Node, a *clusterstate.Allocation) []Holder {
+	holder := Holder{
+		Namespace: a.Namespace, Claim: a.Claim, Replicas: a.Replicas, MemoryBytes: a.SharedMemory(),
+		Share: model.Share(a) / float64(max(len(a.Pods), 1)), Predicted: a.Predicted,
+	}
+	if len(a.Pods) == 0 {
+		return []Holder{holder}
+	}
+	var holders []Holder
+	for _, pod := range a.Pods {
+		holder.Pod, holder.UID = pod.Name, pod.UID
+		holders = append(holders, holder)
+	}
+	return holders
 }
 
 func (h *Holder) String() string {
@@ -58,7 +76,7 @@ func (h *Holding) Part() string {
 	}
 	switch {
 	case h.Device.Replicas > 1:
-		words = append(words, fmt.Sprintf("%d of %d turns", max(h.Replicas, 1), h.Device.Replicas))
+		words = append(words, fmt.Sprintf("%d of %d replicas", max(h.Replicas, 1), h.Device.Replicas))
 	case h.MemoryBytes > 0:
 		words = append(words, screen.Bytes(h.MemoryBytes))
 	}
@@ -84,14 +102,4 @@ func (n *Node) Holdings() []Holding {
 		add(nil, nil, &n.Pools[i].Device)
 	}
 	return holdings
-}
-
-// Prepared lists what the node's agent says is held, whatever the API now has.
-func (n *Node) Prepared() []Holding {
-	if n.Machine == nil {
-		return nil
-	}
-	reported := Node{Mode: n.Mode, GPUNode: n.GPUNode}
-	reported.listReported()
-	return reported.Holdings()
 }

@@ -1,25 +1,20 @@
 package snapshot
 
 import (
-	"cmp"
-	"fmt"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
-	resourceapi "k8s.io/api/resource/v1"
-	"k8s.io/apimachinery/pkg/api/meta"
-	"k8s.io/apimachinery/pkg/api/resource"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cli/screen"
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/schema"
-	"github.com/gpupack/gpupack/pkg/allocator"
-	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// Node is one node's GPUs, and the objects that tell of them.
+// The types of this file are the model's node as the commands print it. Scripts rely on their JSON.
+
+// Node is one node's GPUs.
 type Node struct {
 	Name string `json:"name"`
 	// Mode is empty for a node without GPUs.
@@ -35,18 +30,8 @@ type Node struct {
 	// Pools has the MIG devices and replicas whose GPUs are not known.
 	Pools []Pool `json:"pools,omitempty"`
 
-	Object *corev1.Node `json:"-"`
-	// GPUNode may be nil, and Machine is unless that describes the GPUs.
-	GPUNode *v1alpha1.GPUNode `json:"-"`
-	Machine *gpu.Machine      `json:"-"`
-	Pods    []*corev1.Pod     `json:"-"`
-	// View is the node as the scheduler sees it.
-	View *cluster.Node `json:"-"`
-
-	slices  []*resourceapi.ResourceSlice
-	grants  []grant
-	report  *cluster.Report
-	devices *cluster.Devices
+	// Model is what all of the above was taken from.
+	Model *clusterstate.Node `json:"-"`
 }
 
 // Room is the CPU and memory that no pod has requested.
@@ -55,209 +40,179 @@ type Room struct {
 	MemoryBytes int64 `json:"memoryBytes"`
 }
 
-// grant is one device that a claim has been allocated.
-type grant struct {
-	claim  *resourceapi.ResourceClaim
-	result *resourceapi.DeviceRequestAllocationResult
+// State is a [clusterstate.GPUState], with an allocated GPU's told apart by how it is divided.
+type State string
+
+// The states.
+const (
+	// Sick is a GPU that is withdrawn for a fault, or cordoned, wholly or in part.
+	Sick State = "sick"
+	// Sliced is a GPU that has MIG devices.
+	Sliced State = "sliced"
+	Used   State = "used"
+	// Shared is a GPU of which memory shares or replicas are held.
+	Shared State = "shared"
+	// Unavailable is a GPU that nobody holds, and that no new pod could get.
+	Unavailable State = "unavailable"
+	// Unknown is a GPU whose holders could not be read.
+	Unknown State = "unknown"
+	// Stranded is a free GPU whose node lacks the CPU or memory to use it. Only
+	// a look at the whole cluster tells it from Free.
+	Stranded State = "stranded"
+	Free     State = "free"
+)
+
+var states = map[clusterstate.GPUState]State{
+	clusterstate.Hidden: Unavailable, clusterstate.Cordoned: Sick, clusterstate.Unhealthy: Sick,
+	clusterstate.Allocated: Used, clusterstate.Sliced: Sliced, clusterstate.Unavailable: Unavailable,
+	clusterstate.Unknown: Unknown, clusterstate.Free: Free,
 }
 
-// HasGPUs reports whether the node has GPUs, or an agent that expects some.
-func (n *Node) HasGPUs() bool { return n.Mode != "" }
-
-// Wiring returns nil if the links are not known.
-func (n *Node) Wiring() *allocator.Wiring {
-	if n.Machine == nil {
-		return nil
-	}
-	return allocator.NewWiring(n.Machine)
+// GPU is one physical GPU.
+type GPU struct {
+	Index int    `json:"index"`
+	Model string `json:"model,omitempty"`
+	State State  `json:"state"`
+	// Allocated is the part of the GPU that is held, from 0 to 1.
+	Allocated   float64 `json:"allocated"`
+	MemoryBytes int64   `json:"memoryBytes,omitempty"`
+	Device
+	// Slices lists the MIG devices.
+	Slices []Slice `json:"slices,omitempty"`
+	// LargestNewSlice is the largest profile that could be made beside those.
+	LargestNewSlice string `json:"largestNewSlice,omitempty"`
+	// MemoryLeft is the largest share of memory that a further claim could get.
+	MemoryLeft int64 `json:"-"`
 }
 
-// Without returns the scheduler's view of the node once some pods have left,
-// and with them the claims that no other pod uses.
-func (n *Node) Without(leaving ...*corev1.Pod) *cluster.Node {
-	stays := func(user resourceapi.ResourceClaimConsumerReference) bool {
-		return !slices.ContainsFunc(leaving, func(pod *corev1.Pod) bool { return pod.UID == user.UID })
-	}
-	var results []*resourceapi.DeviceRequestAllocationResult
-	for _, g := range n.grants {
-		if users := g.claim.Status.ReservedFor; len(users) == 0 || slices.ContainsFunc(users, stays) {
-			results = append(results, g.result)
-		}
-	}
-	pods := slices.DeleteFunc(slices.Clone(n.Pods), func(pod *corev1.Pod) bool { return slices.Contains(leaving, pod) })
-	return cluster.NewNode(n.Object, pods, n.report, n.devices.Holding(results))
+// Slice is a MIG device.
+type Slice struct {
+	Profile string `json:"profile"`
+	Device
 }
 
-// Mended returns the node as it would be if all its GPUs were well and on
-// offer. Only its Object, View and Without differ.
-func (n *Node) Mended() *Node {
-	if n.agentProblem() == "" && !slices.ContainsFunc(n.GPUs, func(g GPU) bool { return g.State == Unavailable || g.FirstFault() != nil }) {
+// Pool is a resource whose devices are only counted.
+type Pool struct {
+	Device
+	// Share is the part of a GPU that one device is.
+	Share float64 `json:"share"`
+}
+
+// Device is what GPUs, MIG devices and pools have in common.
+type Device struct {
+	UUID string `json:"uuid,omitempty"`
+	// Resource is the name under which a device plugin offers it.
+	Resource corev1.ResourceName `json:"resource,omitempty"`
+	// Replicas is how many pods can hold it through that name, if several can.
+	Replicas int             `json:"replicas,omitempty"`
+	Fault    *v1alpha1.Fault `json:"fault,omitempty"`
+	Holders  []Holder        `json:"holders,omitempty"`
+}
+
+// Describe lays out a node of the model for printing.
+func Describe(model *clusterstate.Node) *Node {
+	n := &Node{Name: model.Name, Mode: model.Mode, Counted: model.Counted, GPUs: []GPU{}, Model: model}
+	if !model.Unread.Nodes && !model.Unread.Pods {
+		n.Left = &Room{max(model.Left(corev1.ResourceCPU), 0), max(model.Left(corev1.ResourceMemory), 0)}
+	}
+	if !model.HasGPUs() {
 		return n
 	}
-	mended := *n
-	mended.mendReport()
-	if n.Mode == v1alpha1.ModeDRA {
-		mended.slices = nil
-		for _, slice := range n.slices {
-			mended.slices = append(mended.slices, withDevices(slice, func(d *resourceapi.Device) { d.Taints = nil }))
-		}
-		mended.devices = newInventory(mended.slices).Devices(n.Name)
-	} else {
-		mended.mendPlugin()
-	}
-	mended.View = mended.Without()
-	return &mended
-}
-
-func (n *Node) mendPlugin() {
-	offered := map[corev1.ResourceName]int64{}
-	for i := range n.GPUs {
-		for _, d := range n.GPUs[i].devices() {
-			if d.Resource != "" {
-				offered[d.Resource] += int64(max(d.Replicas, 1))
-			}
+	n.Problem = model.Problem()
+	for i, state := range model.States() {
+		// The indexes that a node's slices publish can have gaps.
+		if model.Reported || len(model.GPUs[i].Devices) > 0 {
+			n.GPUs = append(n.GPUs, describeGPU(model, &model.GPUs[i], state))
 		}
 	}
-	n.Object = n.Object.DeepCopy()
-	if n.Object.Status.Allocatable == nil {
-		n.Object.Status.Allocatable = corev1.ResourceList{}
-	}
-	for name, count := range offered {
-		n.Object.Status.Allocatable[name] = *resource.NewQuantity(count, resource.DecimalSI)
-	}
-}
-
-func (n *Node) mendReport() {
-	if n.report == nil {
-		return
-	}
-	well := n.GPUNode.DeepCopy()
-	well.Status.Conditions = nil
-	for i := range well.Status.GPUs {
-		for _, device := range schema.Devices(&well.Status.GPUs[i]) {
-			device.Fault = nil
+	for i := range model.Resources {
+		if r := &model.Resources[i]; r.Counted != nil && r.Share > 0 && model.Counted {
+			pool := Pool{Device: describeDevice(model, r.Counted), Share: model.DeviceShare(r.Counted) / float64(r.Total)}
+			pool.Replicas = r.Total
+			n.Pools = append(n.Pools, pool)
 		}
 	}
-	n.report, _ = cluster.NewReport(well) // It was read without error before.
+	return n
 }
 
-// read works out all that follows from the node's objects.
-func (n *Node) read(gaps *Gaps) {
-	var malformed error
-	if n.GPUNode != nil {
-		n.report, malformed = cluster.NewReport(n.GPUNode)
+func describeGPU(model *clusterstate.Node, source *clusterstate.GPU, state clusterstate.GPUState) GPU {
+	g := GPU{
+		Index: source.Index, Model: strings.TrimPrefix(source.Model, "NVIDIA-"), State: states[state],
+		MemoryBytes: source.MemoryBytes, Device: describeDevice(model, source.Whole()),
 	}
-	n.View = n.Without()
-	if !gaps.Has(Nodes, Pods) {
-		n.Left = &Room{max(n.View.Free().CPU, 0), max(n.View.Free().Memory, 0)}
+	held := g.share()
+	for _, d := range model.MIGDevices(source.Index) {
+		g.Slices = append(g.Slices, Slice{d.Profile, describeDevice(model, d)})
+		held += g.Slices[len(g.Slices)-1].share()
 	}
-	n.GPUs = []GPU{}
-
-	switch published := n.devices.GPUs(); {
-	case len(published) > 0 && n.allocatable(schema.ResourceGPU) == 0:
-		n.Mode = v1alpha1.ModeDRA
-		n.listPublished(published, gaps)
-	case n.isReported():
-		n.Mode = cmp.Or(n.GPUNode.Status.Mode, v1alpha1.ModeDevicePlugin)
-		n.listReported()
-	case n.listCounted():
-		n.Mode, n.Counted = v1alpha1.ModeDevicePlugin, true
-	case n.GPUNode != nil && n.agentProblem() != "":
-		n.Mode = cmp.Or(n.GPUNode.Status.Mode, v1alpha1.ModeDevicePlugin)
-	default:
-		return
+	g.Allocated = clusterstate.Rounded(min(held, 1))
+	if d := model.LargestNewMIGDevice(source.Index); d != nil && len(g.Slices) > 0 {
+		g.LargestNewSlice = d.Profile
 	}
-	if n.Mode == v1alpha1.ModeDevicePlugin && !gaps.Has(Pods) {
-		n.matchPods()
+	for _, d := range source.Devices {
+		if !d.IsMIG() && d.Shareable && d.Tolerated(nil) {
+			g.MemoryLeft = model.Usage().CapacityLeft(d, schema.CapacityMemory)
+		}
 	}
-	n.Problem = cmp.Or(n.nodeProblem(), n.offerProblem(gaps))
-	if malformed != nil {
-		gaps.Note("gpunodes/"+Resource(n.Name), malformed)
-	}
-	for i := range n.GPUs {
-		n.GPUs[i].settle(n.idleState(gaps))
-	}
-}
-
-// idleState is the state of a GPU that is well and has no known holder.
-func (n *Node) idleState(gaps *Gaps) State {
 	switch {
-	case n.Problem != "":
-		return Unavailable
-	case n.Machine != nil:
-		return Free
-	case n.Mode == v1alpha1.ModeDRA && gaps.Has(Claims), n.Mode != v1alpha1.ModeDRA && gaps.Has(Pods):
-		return Unknown
+	case g.State != Used:
+	case len(g.Slices) > 0:
+		g.State = Sliced
+	case slices.ContainsFunc(g.Holders, func(h Holder) bool { return h.MemoryBytes > 0 || h.Replicas > 0 }):
+		g.State = Shared
 	}
-	return Free
+	return g
 }
 
-// isReported is false of a GPUNode whose agent has left the node to another.
-func (n *Node) isReported() bool {
-	return n.report != nil && len(n.GPUNode.Status.GPUs) > 0 && (n.agentProblem() == "" || !n.View.HasGPUs())
-}
-
-func (n *Node) allocatable(name corev1.ResourceName) int {
-	return cluster.Count(n.Object.Status.Allocatable[name])
-}
-
-// nodeProblem says why no pod is scheduled to the node, or is empty.
-func (n *Node) nodeProblem() string {
-	for _, c := range n.Object.Status.Conditions {
-		if c.Type == corev1.NodeReady && c.Status != corev1.ConditionTrue {
-			return "the node is not Ready"
+func describeDevice(model *clusterstate.Node, source *clusterstate.Device) Device {
+	reported := source
+	if source.IsMIG() {
+		reported = model.AsReported(source)
+	}
+	d := Device{UUID: reported.UUID, Resource: reported.Resource}
+	if reported.Replicas > 1 {
+		d.Replicas = reported.Replicas
+	}
+	// That fault is the node's problem, and the same for all of its GPUs.
+	if fault := reported.Fault; fault != nil && fault.Reason != v1alpha1.FaultDriverUnavailable {
+		d.Fault = fault
+	}
+	for i := range model.Allocations {
+		if a := &model.Allocations[i]; a.Device.IsSameAs(source) {
+			d.Holders = append(d.Holders, HoldersOf(model, a)...)
 		}
 	}
-	if n.Object.Spec.Unschedulable {
-		return "the node is cordoned"
-	}
-	return ""
+	return d
 }
 
-func (n *Node) agentProblem() string {
-	if n.GPUNode == nil {
-		return ""
+func (d *Device) share() float64 {
+	sum := 0.0
+	for _, h := range d.Holders {
+		sum += h.Share
 	}
-	ready := meta.FindStatusCondition(n.GPUNode.Status.Conditions, v1alpha1.ConditionReady)
-	if ready == nil || ready.Status != metav1.ConditionFalse {
-		return ""
-	}
-	return fmt.Sprintf("%s: %s", ready.Reason, ready.Message)
+	return sum
 }
 
-// offerProblem says why the node's agent offers none of its GPUs.
-func (n *Node) offerProblem(gaps *Gaps) string {
-	offers := n.View.HasGPUs()
-	if offers && !n.View.Overstated() {
-		return "" // Some agent serves the node, if not ours.
+// Held counts the replicas that are held, or is 1 for a device that is held whole.
+func (d *Device) Held() int {
+	held := 0
+	for _, h := range d.Holders {
+		held += max(h.Replicas, 1)
 	}
-	if problem := n.agentProblem(); problem != "" {
-		return problem
-	}
-	// An agent that has gone leaves its GPUNode as it was.
-	known := !gaps.Has(Nodes) && (n.Mode != v1alpha1.ModeDRA || !gaps.Has(Slices))
-	if known && !offers && slices.ContainsFunc(n.GPUs, func(g GPU) bool { return g.FirstFault() == nil && !g.withheld }) {
-		return "the kubelet offers none of its GPUs; is the GPU agent running there?"
-	}
-	return ""
+	return held
 }
 
-// Published lists the GPUs that the node's slices describe.
-func (n *Node) Published() []cluster.PublishedGPU { return n.devices.GPUs() }
-
-// Idle returns the GPUs that could be handed out whole now.
-func (n *Node) Idle() allocator.Set {
-	var idle allocator.Set
-	for i := range n.GPUs {
-		if g := &n.GPUs[i]; g.State == Free || g.State == Stranded {
-			idle |= allocator.SetOf(g.Index)
-		}
+// FirstFault returns the fault of the GPU or else of a MIG device, or nil.
+func (g *GPU) FirstFault() *v1alpha1.Fault {
+	fault := g.Fault
+	for i := 0; fault == nil && i < len(g.Slices); i++ {
+		fault = g.Slices[i].Fault
 	}
-	return idle
+	return fault
 }
 
-// Model lists the node's kinds of GPU.
-func (n *Node) Model() string {
+// Models lists the node's kinds of GPU.
+func (n *Node) Models() string {
 	var models []string
 	for i := range n.GPUs {
 		if model := n.GPUs[i].Model; model != "" && !slices.Contains(models, model) {

@@ -108,9 +108,9 @@ func leftOf(g *snapshot.GPU) string {
 		left = append(left, "up to "+g.LargestNewSlice)
 	case g.State != snapshot.Shared:
 	case g.Held() < g.Replicas:
-		return fmt.Sprintf("%d of %d turns", g.Replicas-g.Held(), g.Replicas)
-	case g.MemoryLeft() > 0:
-		return screen.Bytes(g.MemoryLeft())
+		return fmt.Sprintf("%d of %d replicas", g.Replicas-g.Held(), g.Replicas)
+	case g.MemoryLeft > 0:
+		return screen.Bytes(g.MemoryLeft)
 	}
 	return screen.Some(left, 3)
 }

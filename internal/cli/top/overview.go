@@ -70,7 +70,7 @@ func (r *Report) printModels(page *screen.Page) {
 	}
 	sums := map[string]*sum{}
 	for _, n := range r.Nodes {
-		model := cmp.Or(n.Model(), "(unknown)")
+		model := cmp.Or(n.Models(), "(unknown)")
 		if sums[model] == nil {
 			sums[model] = &sum{totals: Totals{}}
 		}

@@ -78,7 +78,7 @@ func (r *Report) printNodes(page *screen.Page) {
 		if n.Left != nil {
 			cpu, memory = screen.CPU(n.Left.Millicores), screen.Bytes(n.Left.MemoryBytes)
 		}
-		row := screen.Cells(n.Name, "", strconv.Itoa(n.free()), n.Model(), cpu, memory, n.mode())
+		row := screen.Cells(n.Name, "", strconv.Itoa(n.free()), n.Models(), cpu, memory, n.mode())
 		for i := range n.GPUs {
 			row[1] = append(row[1], draw(&n.GPUs[i]))
 		}

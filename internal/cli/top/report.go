@@ -3,7 +3,6 @@ package top
 
 import (
 	"cmp"
-	"context"
 	"maps"
 	"slices"
 	"strings"
@@ -15,8 +14,9 @@ import (
 
 	"github.com/gpupack/gpupack/internal/cli/repair"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/internal/workload"
 )
 
 // Options narrows a report.
@@ -70,15 +70,23 @@ type Namespace struct {
 }
 
 // New makes the report. It marks the cluster's stranded GPUs.
-func New(ctx context.Context, c *snapshot.Cluster, o Options) *Report {
-	perGPU := appetite(ctx, c)
-	r := &Report{Totals: Totals{}, Nodes: []Node{}, PerGPU: snapshot.Room{Millicores: perGPU.CPU, MemoryBytes: perGPU.Memory}, Unread: c.Gaps, namespace: o.Namespace}
+func New(c *snapshot.Cluster, o Options) *Report {
+	models := make([]*clusterstate.Node, len(c.Nodes))
+	for i, n := range c.Nodes {
+		models[i] = n.Model
+	}
+	perGPU := clusterstate.TypicalRequestPerGPU(models)
+	r := &Report{
+		Totals: Totals{}, Nodes: []Node{}, Unread: c.Gaps, namespace: o.Namespace,
+		PerGPU: snapshot.Room{Millicores: perGPU.MilliCPU, MemoryBytes: perGPU.Memory},
+	}
 	for _, n := range c.Nodes {
-		picked := (len(o.Nodes) == 0 || slices.Contains(o.Nodes, n.Name)) && (o.Selector == nil || o.Selector.Matches(labels.Set(n.Object.Labels)))
-		if !picked || !n.HasGPUs() {
+		named := len(o.Nodes) == 0 || slices.Contains(o.Nodes, n.Name)
+		selected := o.Selector == nil || o.Selector.Matches(labels.Set(n.Model.Object.Labels))
+		if !named || !selected || !n.Model.HasGPUs() {
 			continue
 		}
-		r.Nodes = append(r.Nodes, Node{Node: n, Lacks: strand(n, perGPU), Fixes: o.Kubectl.Fixes(n)})
+		r.Nodes = append(r.Nodes, Node{Node: n, Lacks: markStranded(n, perGPU), Fixes: o.Kubectl.Fixes(n)})
 		r.Totals.add(n)
 		r.considerFits(n)
 	}
@@ -127,7 +135,7 @@ func (r *Report) sumNamespaces(c *snapshot.Cluster) {
 	}
 	r.Namespaces = []Namespace{}
 	for s := range maps.Values(sums) {
-		if s.GPUs = snapshot.Rounded(s.GPUs); r.lists(s.Name) {
+		if s.GPUs = clusterstate.Rounded(s.GPUs); r.lists(s.Name) {
 			r.Namespaces = append(r.Namespaces, *s)
 		}
 	}
@@ -137,7 +145,7 @@ func (r *Report) sumNamespaces(c *snapshot.Cluster) {
 }
 
 func asksForGPUs(c *snapshot.Cluster, pod *corev1.Pod) bool {
-	if cluster.LastingGPUs(pod) > 0 {
+	if workload.LongRunningGPUCount(pod) > 0 {
 		return true
 	}
 	for _, claim := range c.ClaimsOf(pod) {

@@ -1,13 +1,10 @@
 package top
 
 import (
-	"context"
-
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
-	"github.com/gpupack/gpupack/internal/cluster"
-	"github.com/gpupack/gpupack/pkg/allocator"
+	"github.com/gpupack/gpupack/internal/clusterstate"
 )
 
 // Fit is a pod that would fit a node now.
@@ -20,34 +17,15 @@ type Fit struct {
 	Left *snapshot.Room `json:"left,omitempty"`
 }
 
-// appetite is what the cluster's pods request for each GPU.
-func appetite(ctx context.Context, c *snapshot.Cluster) cluster.Appetite {
-	return cluster.AppetiteOf(func(yield func(*cluster.Demand) bool) {
-		for _, pod := range c.Pods {
-			if pod.Spec.NodeName != "" && cluster.AsksForDevices(pod) && !yield(c.Demand(ctx, pod)) {
-				return
-			}
-		}
-	})
-}
-
-// strand marks the free GPUs for which the node has too little left, and
-// returns what it lacks most.
-func strand(n *snapshot.Node, a cluster.Appetite) corev1.ResourceName {
-	stranded := min(n.View.Stranded(a), n.Idle().Len())
-	if n.Left == nil || stranded == 0 {
-		return ""
-	}
-	usable := n.Wiring().Best(n.Idle(), n.Idle().Len()-stranded)
+// markStranded marks the free GPUs for which the node has too little left, and returns what it lacks most.
+func markStranded(n *snapshot.Node, perGPU clusterstate.RequestPerGPU) corev1.ResourceName {
+	stranded, lacks := n.Model.Stranded(perGPU)
 	for i := range n.GPUs {
-		if g := &n.GPUs[i]; g.State == snapshot.Free && !usable.Has(g.Index) {
+		if g := &n.GPUs[i]; stranded.Has(g.Index) {
 			g.State = snapshot.Stranded
 		}
 	}
-	if n.View.Stranded(cluster.Appetite{CPU: a.CPU}) >= stranded {
-		return corev1.ResourceCPU
-	}
-	return corev1.ResourceMemory
+	return lacks
 }
 
 // considerFits keeps the node's largest pods where they beat those so far.
@@ -55,32 +33,23 @@ func (r *Report) considerFits(n *snapshot.Node) {
 	if n.Problem != "" {
 		return
 	}
-	var free allocator.Set
+	free := 0
 	for i := range n.GPUs {
 		g := &n.GPUs[i]
-		if g.State == snapshot.Free && g.Replicas == 0 {
-			free |= allocator.SetOf(g.Index)
+		if g.State == snapshot.Free {
+			free++
 		}
-		if left := g.MemoryLeft(); g.State == snapshot.Shared && left > 0 && (r.LargestShare == nil || left > r.LargestShare.ShareBytes) {
-			r.LargestShare = &Fit{Node: n.Name, Model: g.Model, ShareBytes: left, Left: n.Left}
+		if g.State == snapshot.Shared && g.MemoryLeft > 0 && (r.LargestShare == nil || g.MemoryLeft > r.LargestShare.ShareBytes) {
+			r.LargestShare = &Fit{Node: n.Name, Model: g.Model, ShareBytes: g.MemoryLeft, Left: n.Left}
 		}
 	}
-	fit := func(size int) *Fit { return &Fit{Node: n.Name, Model: n.Model(), GPUs: size, Left: n.Left} }
-	most := free.Len()
-	if n.Left != nil {
-		// A pod on a sick GPU still counts against what the kubelet offers.
-		most = min(most, n.View.FreeGPUs())
-	}
-	if most > r.Largest.gpus() {
-		r.Largest = fit(most)
-	}
-	if least := max(r.LargestLinked.gpus()+1, 2); most >= least {
-		wiring := n.Wiring()
-		for size := most; size >= least; size-- {
-			if wiring.NVLinked(wiring.Best(free, size)) {
-				r.LargestLinked = fit(size)
-				return
-			}
+	for size := free; size > min(r.Largest.gpus(), max(r.LargestLinked.gpus(), 1)); size-- {
+		gpus, fit := n.Model.NextWholeGPUs(size), &Fit{Node: n.Name, Model: n.Models(), GPUs: size, Left: n.Left}
+		if gpus != 0 && size > r.Largest.gpus() {
+			r.Largest = fit
+		}
+		if gpus.Len() > max(r.LargestLinked.gpus(), 1) && n.Model.Wiring().NVLinked(gpus) {
+			r.LargestLinked = fit
 		}
 	}
 }

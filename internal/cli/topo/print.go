@@ -14,7 +14,7 @@ import (
 
 // Print lays the report out.
 func (r *Report) Print(page *screen.Page) {
-	facts := []string{screen.Count(len(r.GPUs), "GPU"), r.Model(), "mode " + string(r.Mode)}
+	facts := []string{screen.Count(len(r.GPUs), "GPU"), r.Models(), "mode " + string(r.Mode)}
 	if r.DriverVersion != "" {
 		facts = append(facts, "driver "+r.DriverVersion)
 	}
@@ -81,7 +81,7 @@ func (r *Report) printFree(page *screen.Page) {
 		page.Textf(0, screen.Plain, "No whole GPU is free.")
 		return
 	}
-	text := "Free: " + screen.Ranges(slices.Collect(r.Idle().All())) + "."
+	text := "Free: " + screen.Ranges(slices.Collect(r.Model.FreeGPUs().All())) + "."
 	var groups []string
 	for _, group := range r.FreeGroups {
 		groups = append(groups, "{"+screen.Ranges(group)+"}")

@@ -9,7 +9,6 @@ import (
 	"github.com/gpupack/gpupack/internal/cli/repair"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
 	"github.com/gpupack/gpupack/pkg/allocator"
-	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
 // Report is the answer of `kubectl gpu topo`.
@@ -46,29 +45,32 @@ type Set struct {
 // New makes the report.
 func New(n *snapshot.Node, gaps snapshot.Gaps, kubectl repair.Kubectl) *Report {
 	r := &Report{Node: n, Fixes: kubectl.Fixes(n), Unread: gaps}
-	if n.Machine == nil {
+	model := n.Model
+	if !model.Reported {
 		return r
 	}
-	r.DriverVersion = n.Machine.Driver.Version
-	for a, g := range n.Machine.GPUs {
-		place := Place{PCIAddress: g.PCI.Address, Clique: g.Clique}
-		if g.NUMANode != gpu.NoNUMANode {
-			place.NUMANode = &g.NUMANode
+	status := &model.Status.Object.Status
+	r.DriverVersion = status.DriverVersion
+	for a := range status.GPUs {
+		g := &status.GPUs[a]
+		place := Place{PCIAddress: g.PCIAddress, Clique: g.Clique}
+		if g.NUMANode != nil {
+			place.NUMANode = new(int(*g.NUMANode))
 		}
-		links := make([]string, len(n.Machine.GPUs))
+		links := make([]string, len(status.GPUs))
 		for b := range links {
-			links[b] = n.Machine.Topology.Between(a, b).String()
+			links[b] = model.Status.Topology.Between(a, b).String()
 		}
 		links[a] = "X"
 		r.Places, r.Links = append(r.Places, place), append(r.Links, links)
 	}
-	wiring, free := n.Wiring(), n.Idle()
-	for size := 1; size <= free.Len(); size++ {
-		if size&(size-1) == 0 || size == free.Len() {
-			r.FreeSets = append(r.FreeSets, r.describe(wiring, wiring.Best(free, size)))
+	// The usual sizes are the powers of two, and the largest that fits.
+	for size := len(status.GPUs); size > 0; size-- {
+		if gpus := model.NextWholeGPUs(size); gpus != 0 && (size&(size-1) == 0 || len(r.FreeSets) == 0) {
+			r.FreeSets = slices.Insert(r.FreeSets, 0, r.describe(model.Wiring(), gpus))
 		}
 	}
-	r.FreeGroups = linkedGroups(wiring, free)
+	r.FreeGroups = linkedGroups(model.Wiring(), model.FreeGPUs())
 	return r
 }
 
@@ -100,7 +102,8 @@ func linkedGroups(wiring *allocator.Wiring, rest allocator.Set) [][]int {
 				}
 			}
 		}
-		if rest &^= group; group.Len() > 1 {
+		rest &^= group
+		if group.Len() > 1 {
 			groups = append(groups, slices.Collect(group.All()))
 		}
 	}

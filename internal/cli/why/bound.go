@@ -7,13 +7,15 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cli/repair"
 	"github.com/gpupack/gpupack/internal/cli/screen"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
-	"github.com/gpupack/gpupack/pkg/gpu"
+	"github.com/gpupack/gpupack/internal/evict"
+	"github.com/gpupack/gpupack/internal/workload"
 )
 
 // The kubelet's reasons.
@@ -23,7 +25,13 @@ const (
 	reasonOutOfPrefix    = "OutOf"
 )
 
-// explainBound explains a pod that the scheduler is done with.
+// The reasons of the recovery controller's Events, apart from those of evictions.
+const (
+	reasonNotNVLinked    = "NotNVLinked"
+	reasonRecoveryPaused = "GPURecoveryPaused"
+)
+
+// explainBound explains a pod that has a node, or has ended.
 func (e *evidence) explainBound(r *Report) {
 	node := e.cluster.Node(e.pod.Spec.NodeName)
 	var own, others []snapshot.Holding
@@ -46,15 +54,18 @@ func (e *evidence) explainBound(r *Report) {
 		r.Causes = []Cause{e.failed()}
 	case status.Phase == corev1.PodSucceeded, e.pod.DeletionTimestamp != nil:
 	case e.isStuckInPrepare():
-		r.Causes = []Cause{e.prepareFailed(node, own)}
+		r.Causes = []Cause{e.prepareFailed(node)}
 	default:
 		r.Causes = e.notStarted(node)
 	}
 	if e.holdsUnhealthyGPU() {
 		r.Causes = append(r.Causes, e.unhealthyGPU(node))
 	}
-	if event := latest(e.events, "NotNVLinked"); event != nil && !hasEnded(e.pod) {
+	if event := latest(e.events, reasonNotNVLinked); event != nil && !workload.HasEnded(e.pod) {
 		r.Causes = append(r.Causes, causef(NoLinkedSet, "%s.", event.Message))
+	}
+	if note := e.recovery(); note != "" && len(r.Causes) > 0 {
+		r.Causes[0].Details = slices.Insert(r.Causes[0].Details, 0, note)
 	}
 }
 
@@ -68,10 +79,10 @@ func describeGPUs(r *Report, node *snapshot.Node, own []snapshot.Holding) {
 		if h.GPU != nil && !node.Counted {
 			held.Index = &h.GPU.Index
 		}
-		if h.GPU != nil && node.Machine != nil {
+		if h.GPU != nil && node.Model.Reported {
 			indexes = append(indexes, h.GPU.Index)
-			if numa := node.Machine.GPUs[h.GPU.Index].NUMANode; numa != gpu.NoNUMANode {
-				held.NUMANode = &numa
+			if numa := node.Model.Status.Object.Status.GPUs[h.GPU.Index].NUMANode; numa != nil {
+				held.NUMANode = new(int(*numa))
 			}
 		}
 		r.GPUs = append(r.GPUs, held)
@@ -83,7 +94,7 @@ func describeGPUs(r *Report, node *snapshot.Node, own []snapshot.Holding) {
 	indexes = slices.Compact(indexes)
 	for i, a := range indexes {
 		for _, b := range indexes[i+1:] {
-			r.Links = append(r.Links, Link{[2]int{a, b}, node.Machine.Topology.Between(a, b).String()})
+			r.Links = append(r.Links, Link{[2]int{a, b}, node.Model.Status.Topology.Between(a, b).String()})
 		}
 	}
 }
@@ -92,9 +103,9 @@ func (e *evidence) admissionFailed(node *snapshot.Node, others []snapshot.Holdin
 	c := causef(AdmissionFailed, "The kubelet refused to admit it, and does not try again.")
 	c.detailf("It says: %s: %s", e.pod.Status.Reason, e.pod.Status.Message)
 	var holders []string
-	requests := requestsOf(e.pod)
+	requests := workload.RequestsOf(e.pod)
 	for _, h := range others {
-		if _, wanted := requests[h.Device.Resource]; wanted && !slices.Contains(holders, h.String()) {
+		if requests.Of(h.Device.Resource) > 0 && !slices.Contains(holders, h.String()) {
 			holders = append(holders, h.String())
 		}
 	}
@@ -127,17 +138,37 @@ func containerStatuses(pod *corev1.Pod) []corev1.ContainerStatus {
 }
 
 // holdsUnhealthyGPU reports whether the pod's node, or the kubelet in the pod's
-// status, says that one of its devices is unhealthy. A tenant sees only the latter.
+// status, says that one of its devices is unhealthy. A tenant may see only the latter.
 func (e *evidence) holdsUnhealthyGPU() bool {
-	node := e.cluster.Node(e.pod.Spec.NodeName)
-	return len(unhealthyDevices(e.pod)) > 0 || node != nil && slices.ContainsFunc(node.Holdings(), func(h snapshot.Holding) bool {
-		return h.Is(e.pod) && (harmsHolder(h.Device.Fault) || h.GPU != nil && harmsHolder(h.GPU.Fault))
-	})
+	return len(e.faults()) > 0 || len(unhealthyDevices(e.pod)) > 0
 }
 
-// harmsHolder is false of a device that is only withheld from further pods.
-func harmsHolder(fault *v1alpha1.Fault) bool {
-	return fault != nil && !v1alpha1.IsWithheld(fault.Reason)
+// faults lists those of the pod's devices. A device that is only withheld from further pods has none.
+func (e *evidence) faults() []*v1alpha1.Fault {
+	node := e.cluster.Node(e.pod.Spec.NodeName)
+	if node == nil {
+		return nil
+	}
+	var faults []*v1alpha1.Fault
+	for _, h := range node.Holdings() {
+		if h.Is(e.pod) && h.GPU != nil {
+			faults = append(faults, h.Device.Fault, h.GPU.Fault)
+		}
+	}
+	return where(faults, func(fault *v1alpha1.Fault) bool { return fault != nil && !v1alpha1.IsWithheld(fault.Reason) })
+}
+
+// recovery says what gpupack's recovery controller has done about the pod or will do, or returns "".
+func (e *evidence) recovery() string {
+	event := latest(e.events, evict.EventEvicted, evict.EventDryRun, evict.EventNotEvicted, reasonRecoveryPaused)
+	switch {
+	case event != nil:
+		return "Recovery says: " + event.Message
+	case slices.ContainsFunc(e.faults(), func(fault *v1alpha1.Fault) bool { return fault.Fatal }) &&
+		metav1.GetControllerOfNoCopy(e.pod) != nil && evict.OptOut(e.pod, e.Now) == "":
+		return "The fault is fatal, so recovery will evict the pod, unless scheduler.recovery.failedGPUs is off."
+	}
+	return ""
 }
 
 // unhealthyDevices describes the devices that the kubelet reports as unhealthy in a pod's status.
@@ -146,7 +177,7 @@ func unhealthyDevices(pod *corev1.Pod) []string {
 	for _, container := range containerStatuses(pod) {
 		for _, status := range container.AllocatedResourcesStatus {
 			for _, device := range status.Resources {
-				if device.Health == corev1.ResourceHealthStatusUnhealthy && !hasEnded(pod) {
+				if device.Health == corev1.ResourceHealthStatusUnhealthy && !workload.HasEnded(pod) {
 					line := fmt.Sprintf("The kubelet reports %s as unhealthy: %s", device.ResourceID, ptr.Deref(device.Message, ""))
 					lines = append(lines, strings.TrimSuffix(line, ": "))
 				}
@@ -161,7 +192,7 @@ func (e *evidence) unhealthyGPU(node *snapshot.Node) Cause {
 	if node != nil {
 		c.Details, c.Fixes = repair.Faults(node), e.Kubectl.Fixes(node)
 	}
-	if node == nil || node.GPUNode == nil {
+	if node == nil || node.Model.Status == nil {
 		c.Details = append(c.Details, unhealthyDevices(e.pod)...)
 		c.fix("Delete the pod, so that a new one gets a healthy GPU", e.command("delete", "pod", e.pod.Name))
 	}
@@ -174,24 +205,21 @@ func (e *evidence) isStuckInPrepare() bool {
 		!hasCondition(e.pod, corev1.PodReadyToStartContainers)
 }
 
-func (e *evidence) prepareFailed(node *snapshot.Node, own []snapshot.Holding) Cause {
+func (e *evidence) prepareFailed(node *snapshot.Node) Cause {
 	c := causef(PrepareFailed, "The DRA driver could not prepare its devices.")
 	c.detailf("The kubelet says: %s", latest(e.events, reasonPrepareFailed).Message)
 	if node == nil {
 		return c
 	}
-	// The node's own record also has the claims that were deleted by force.
 	var conflicts []string
-	all := slices.Concat(node.Holdings(), node.Prepared())
-	for _, mine := range own {
-		for _, other := range all {
-			if !conflicting(&mine, &other) {
-				continue
-			}
-			conflict := fmt.Sprintf("Its claim %s conflicts with claim %s/%s of pod %s, on GPU %d.", mine.Claim, other.Namespace, other.Claim, cmp.Or(other.Pod, "(none)"), mine.GPU.Index)
-			if !slices.Contains(conflicts, conflict) {
-				conflicts = append(conflicts, conflict)
-			}
+	for _, own := range pointers(node.Model.Allocations) {
+		if !own.HasPod(e.pod) {
+			continue
+		}
+		for _, other := range node.Model.Conflicts(own) {
+			pod := snapshot.HoldersOf(node.Model, &other)[0].Pod
+			conflicts = append(conflicts, fmt.Sprintf("Its claim %s conflicts with claim %s/%s of pod %s, on GPU %d.",
+				own.Claim, other.Namespace, other.Claim, cmp.Or(pod, "(none)"), own.Device.GPU))
 		}
 	}
 	c.Details = append(conflicts, c.Details...)
@@ -205,19 +233,6 @@ func (e *evidence) prepareFailed(node *snapshot.Node, own []snapshot.Holding) Ca
 	}
 	c.fix("If the claim is at fault, create it and the pod again. Otherwise the kubelet tries again about once a minute", "")
 	return c
-}
-
-// conflicting reports whether two claims cannot both have what they were given.
-func conflicting(a, b *snapshot.Holding) bool {
-	switch {
-	case a.GPU == nil || b.GPU == nil || a.GPU.Index != b.GPU.Index || b.Claim == "" || a.Namespace == b.Namespace && a.Claim == b.Claim:
-		return false
-	case a.Slice != nil && b.Slice != nil:
-		return a.Slice.Placement.Overlaps(b.Slice.Placement) || a.Device == b.Device
-	case a.MemoryBytes > 0 && b.MemoryBytes > 0:
-		return a.GPU.IsOverdrawn() || a.MemoryBytes+b.MemoryBytes > a.GPU.MemoryBytes
-	}
-	return true
 }
 
 // notStarted is empty for a pod whose containers run or have completed.

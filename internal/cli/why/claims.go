@@ -1,7 +1,6 @@
 package why
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -13,9 +12,10 @@ import (
 	"k8s.io/dynamic-resource-allocation/resourceclaim"
 	"k8s.io/utils/ptr"
 
+	"github.com/gpupack/gpupack/internal/cli/repair"
 	"github.com/gpupack/gpupack/internal/cli/screen"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
@@ -67,28 +67,26 @@ func (e *evidence) claimNotCreated(ctx context.Context, template string) Cause {
 }
 
 // noMatchingDevice explains a request that selects none of the nodes' devices.
-func (s *survey) noMatchingDevice(supply *cluster.Supply, nodes []*candidate) Cause {
-	c := causef(NoMatchingDevice, "No device matches its request %s.", supply.Request)
+func (s *survey) noMatchingDevice(name string, nodes []*candidate) Cause {
+	c := causef(NoMatchingDevice, "No device matches its request %s.", name)
 	for _, claim := range s.cluster.ClaimsOf(s.pod) {
 		for _, request := range claim.Spec.Devices.Requests {
-			if request.Name == resourceclaim.BaseRequestRef(supply.Request) && claim.Status.Allocation == nil {
+			if request.Name == resourceclaim.BaseRequestRef(name) && claim.Status.Allocation == nil {
 				c.Details = append(c.Details, describeRequest(claim, &request)...)
 			}
 		}
 	}
 	models, profiles := sets.New[string](), sets.New[string]()
 	for _, n := range nodes {
-		for _, g := range n.Published() {
-			for _, device := range g.Devices {
-				parsed, _ := schema.ParseSliceDevice(device) // It is one of a GPU's.
-				if parsed.Profile != "" {
-					profiles.Insert(parsed.Profile)
-				} else {
-					product := ptr.Deref(device.Attributes[schema.AttributeProductName].StringValue, "")
-					models.Insert(fmt.Sprintf("%q with %s", product, screen.Bytes(parsed.MemoryBytes)))
-				}
+		for _, d := range n.Model.Pool.Devices() {
+			if d.IsMIG() {
+				profiles.Insert(d.Profile)
+			} else {
+				product := ptr.Deref(d.API.Attributes[schema.AttributeProductName].StringValue, "")
+				models.Insert(fmt.Sprintf("%q with %s", product, screen.Bytes(d.MemoryBytes)))
 			}
 		}
+		c.Details = append(c.Details, repair.Faults(n.Node)...)
 	}
 	if len(models)+len(profiles) == 0 {
 		c.detailf("No node that the pod can use offers GPUs through DRA.")
@@ -106,12 +104,8 @@ func (s *survey) noMatchingDevice(supply *cluster.Supply, nodes []*candidate) Ca
 }
 
 func describeRequest(claim *resourceapi.ResourceClaim, request *resourceapi.DeviceRequest) []string {
-	options := request.FirstAvailable
-	if r := request.Exactly; r != nil {
-		options = []resourceapi.DeviceSubRequest{{DeviceClassName: r.DeviceClassName, Selectors: r.Selectors, Capacity: r.Capacity}}
-	}
 	var lines []string
-	for _, option := range options {
+	for _, option := range placement.Alternatives(*request) {
 		wants := []string{"class " + option.DeviceClassName}
 		if option.Capacity != nil {
 			for _, name := range slices.Sorted(maps.Keys(option.Capacity.Requests)) {
@@ -129,37 +123,47 @@ func describeRequest(claim *resourceapi.ResourceClaim, request *resourceapi.Devi
 	return lines
 }
 
-// brokenClaim returns a cause if a claim is malformed, or a selector fails on
+// invalidClaim returns a cause if a claim is malformed, or a selector fails on
 // some device. Either ends the scheduler's whole attempt.
-func (s *survey) brokenClaim(nodes []*candidate) []Cause {
-	if err := s.demand.Fault(); err != nil {
+func (s *survey) invalidClaim(nodes []*candidate) []Cause {
+	if err := s.request.Invalid(); err != nil {
 		return []Cause{causef(NoMatchingDevice, "No device can match one of its claims: %v.", err)}
 	}
 	for _, n := range nodes {
-		for _, supply := range n.supplies {
-			if supply.Err != nil {
-				c := causef(NoMatchingDevice, "A selector of its request %s cannot be evaluated.", cmp.Or(supply.Request, string(supply.Resource)))
-				c.detailf("On %s: %v", n.Name, supply.Err)
-				c.fix("Create the claim again with an attribute that all devices of the class have, or test for it with has()", "")
-				return []Cause{c}
-			}
+		if n.now.Err != nil {
+			c := causef(NoMatchingDevice, "A selector of its claims cannot be evaluated.")
+			c.detailf("On %s: %v", n.Name, n.now.Err)
+			c.fix("Create the claim again with an attribute that all devices of the class have, or test for it with has()", "")
+			return []Cause{c}
 		}
 	}
 	return nil
 }
 
-// unmetConstraints explains a pod for which each request alone would find devices.
-func (s *survey) unmetConstraints() Cause {
-	c := causef(Scattered, "Each of its requests could be served, but no node can serve them together.")
+// unmetConstraints explains a pod that no one limit or request keeps off all the nodes.
+func (s *survey) unmetConstraints(nodes []*candidate) Cause {
+	c := causef(Scattered, "No node can serve all of its requests together.")
+	for _, n := range nodes {
+		if short := n.shortage(); short != nil {
+			c.detailf("%s has too few %s: %d free, %d needed.", n.Name, nounOf(short), short.Free, short.Needed)
+		} else if n.now.Reason != placement.ConstraintsUnsatisfiable {
+			c.detailf("On %s, Kubernetes' allocator finds no devices for its claims. Those of another driver may be short.", n.Name)
+		}
+	}
+	var constraints []string
 	for _, claim := range s.cluster.ClaimsOf(s.pod) {
 		for _, constraint := range claim.Spec.Devices.Constraints {
-			if constraint.MatchAttribute != nil {
-				c.detailf("Claim %s needs devices with one value of %s.", claim.Name, *constraint.MatchAttribute)
+			match, distinct := ptr.Deref(constraint.MatchAttribute, ""), ptr.Deref(constraint.DistinctAttribute, "")
+			if distinct != "" {
+				constraints = append(constraints, fmt.Sprintf("Claim %s needs devices that differ in %s.", claim.Name, distinct))
+			} else {
+				constraints = append(constraints, fmt.Sprintf("Claim %s needs devices with one value of %s.", claim.Name, match))
 			}
-			if ptr.Deref(constraint.MatchAttribute, "") == resourceapi.FullyQualifiedName(schema.AttributeNVLinkGroup) {
+			if match == resourceapi.FullyQualifiedName(schema.AttributeNVLinkGroup) {
 				c.Reason, c.Message = NoLinkedSet, "Enough GPUs are free, but not in one NVLink group."
 			}
 		}
 	}
+	c.Details = append(constraints, c.Details...)
 	return c
 }

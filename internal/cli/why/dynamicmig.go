@@ -1,18 +1,20 @@
 package why
 
 import (
+	"context"
 	"fmt"
 	"maps"
 	"math"
 	"slices"
 	"strings"
 
-	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/utils/ptr"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
+	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
@@ -35,31 +37,54 @@ var migProfiles = []struct {
 	{3, 4, []int{0, 4}}, {4, 4, []int{0}}, {7, 8, []int{0}},
 }
 
-// offerDynamicMIG adds to the slices the MIG devices that whole GPUs could be divided into.
-func offerDynamicMIG(objects *snapshot.Objects) bool {
-	return changeSlices(objects, func(node *corev1.Node, slice *resourceapi.ResourceSlice) bool {
-		var added []resourceapi.Device
-		for _, device := range pointers(slice.Spec.Devices) {
-			if node.Labels[labelMIGCapable] == "false" || !isDivisible(device) {
-				continue
-			}
-			set := resourceapi.CounterSet{Name: device.Name + "-counter-set", Counters: memorySlices(0, migMemorySlices)}
-			slice.Spec.SharedCounters = append(slices.Clip(slice.Spec.SharedCounters), set)
-			device.ConsumesCounters = []resourceapi.DeviceCounterConsumption{{CounterSet: set.Name, Counters: set.Counters}}
-			added = append(added, migDevicesOf(device, set.Name)...)
+// tryDynamicMIG adds to a node's devices those that its whole GPUs could be divided into.
+func tryDynamicMIG(ctx context.Context, s *survey) func(*candidate) bool {
+	if !asksForMIG(s) {
+		return nil
+	}
+	return func(c *candidate) bool {
+		if c.Mode != v1alpha1.ModeDRA {
+			return false
 		}
-		slice.Spec.Devices = append(slice.Spec.Devices, added...)
-		return len(added) > 0
+		// A GPU that is in MIG mode with no instances is not published until dynamic MIG is on.
+		n, inMIGMode := c.Model, gpusWithFault(c.Model, v1alpha1.FaultNoMIGDevices)
+		if inMIGMode != 0 {
+			n = n.AssumeHealthy(inMIGMode)
+		}
+		if !hasNewDRA(n) {
+			return false
+		}
+		var devices []resourceapi.Device
+		var sets []resourceapi.CounterSet
+		for _, d := range n.Pool.Devices() {
+			device := *d.API
+			divisible := canSwitchMIGMode(n, d) ||
+				inMIGMode.Has(d.GPU) && n.Status.Object.Status.GPUs[d.GPU].MemorySlices == migMemorySlices
+			if divisible {
+				set := resourceapi.CounterSet{Name: device.Name, Counters: memorySlices(0, migMemorySlices)}
+				device.ConsumesCounters = []resourceapi.DeviceCounterConsumption{{CounterSet: set.Name, Counters: set.Counters}}
+				sets, devices = append(sets, set), append(devices, migDevicesOf(&device, set.Name)...)
+			}
+			if !inMIGMode.Has(d.GPU) || canSwitchMIGMode(n, d) {
+				devices = append(devices, device)
+			}
+		}
+		return len(sets) > 0 && s.fits(ctx, n.WithSlices(republish(n, devices, sets)))
+	}
+}
+
+func asksForMIG(s *survey) bool {
+	return slices.ContainsFunc(s.cluster.ClaimsOf(s.pod), func(claim *resourceapi.ResourceClaim) bool {
+		return slices.Contains(snapshot.ClassesOf(claim), schema.ClassMIG)
 	})
 }
 
-// isDivisible is true of a whole GPU that has MIG, and is not offered in parts yet.
-func isDivisible(device *resourceapi.Device) bool {
-	parsed, _ := schema.ParseSliceDevice(device)
-	architecture := ptr.Deref(device.Attributes[schema.AttributeArchitecture].StringValue, "")
-	product := ptr.Deref(device.Attributes[schema.AttributeProductName].StringValue, "")
-	return parsed.Profile == "" && parsed.MemoryBytes > 0 && len(device.ConsumesCounters) == 0 &&
-		slices.Contains(migArchitectures, architecture) && !strings.Contains(product, "RTX")
+// canSwitchMIGMode is true of a whole GPU that the driver could put in MIG mode, and does not yet offer in parts.
+func canSwitchMIGMode(n *clusterstate.Node, d *clusterstate.Device) bool {
+	architecture := ptr.Deref(d.API.Attributes[schema.AttributeArchitecture].StringValue, "")
+	// The RTX cards of these architectures have other profiles, and a GB10 reports no memory and has no MIG.
+	return !d.IsMIG() && len(d.API.ConsumesCounters) == 0 && slices.Contains(migArchitectures, architecture) &&
+		d.MemoryBytes > 0 && !strings.Contains(n.GPUs[d.GPU].Model, "RTX") && n.Object.Labels[labelMIGCapable] != "false"
 }
 
 func migDevicesOf(whole *resourceapi.Device, counterSet string) []resourceapi.Device {

@@ -12,7 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/workload"
 )
 
 // Kind is the kind of an object that can be explained.
@@ -81,7 +81,7 @@ func (q *query) checkJob(ctx context.Context, o *owner, job *batchv1.Job) {
 	case job.Spec.Completions == nil && job.Status.Succeeded > 0:
 		o.wanted = o.active() // A work queue's Job makes no more pods once one has succeeded.
 	case ptr.Deref(job.Spec.Parallelism, 1) > 0:
-		o.wanted = cluster.JobSize(job)
+		o.wanted = workload.NewJob(job).Size
 		q.checkCreation(ctx, o, job)
 	}
 }
@@ -187,12 +187,15 @@ func (q *query) explainPodGroup(ctx context.Context, namespace, name string) (*R
 	if err != nil {
 		return nil, err
 	}
-	o, err := q.readOwner(ctx, PodGroup, group, nil, func(pod *corev1.Pod) bool { return cluster.GroupName(pod) == name })
+	o, err := q.readOwner(ctx, PodGroup, group, nil, func(pod *corev1.Pod) bool { return workload.PodGroupName(pod) == name })
 	if err != nil {
 		return nil, err
 	}
 	succeeded := where(o.pods, func(pod *corev1.Pod) bool { return pod.Status.Phase == corev1.PodSucceeded })
-	o.wanted = max(minCount(group)-len(succeeded), o.active())
+	o.wanted = o.active()
+	if gang := group.Spec.SchedulingPolicy.Gang; gang != nil {
+		o.wanted = max(o.wanted, int(gang.MinCount)-len(succeeded))
+	}
 	if o.active() < o.wanted && !o.podsUnread {
 		c := causef(GangShortOfMembers, "It is short of members: %d of %d exist.", o.active(), o.wanted)
 		c.fix("Create the other pods, or lower the PodGroup's minCount", "")

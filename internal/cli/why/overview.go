@@ -15,7 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/workload"
 )
 
 // overviewCache keeps an overview's cost from growing with the number of pods.
@@ -27,8 +27,8 @@ type overviewCache struct {
 	groups   map[types.NamespacedName]*schedulingv1beta1.PodGroup
 	// surveys is keyed by [evidence.shape].
 	surveys map[string]*survey
-	// memberCauses and jobCauses have what is the same for the pods of a group.
-	memberCauses, jobCauses map[string][]Cause
+	// groupCauses has what is the same for the pods of a group.
+	groupCauses map[string][]Cause
 }
 
 // Overview lists the GPU pods that are Pending in a namespace, or in all, and
@@ -77,17 +77,16 @@ func (e *Explainer) Overview(ctx context.Context, namespace string) (*Overview, 
 
 func isWaitingForGPUs(pod *corev1.Pod) bool {
 	return cmp.Or(pod.Status.Phase, corev1.PodPending) == corev1.PodPending && pod.DeletionTimestamp == nil &&
-		(cluster.AsksForDevices(pod) || cluster.GroupName(pod) != "")
+		(workload.AsksForDevices(pod) || workload.PodGroupName(pod) != "")
 }
 
 func (q *query) fillOverviewCache(ctx context.Context, namespace string) {
 	cache := &overviewCache{
-		warnings:     map[types.UID][]corev1.Event{},
-		jobs:         map[types.UID]*batchv1.Job{},
-		groups:       map[types.NamespacedName]*schedulingv1beta1.PodGroup{},
-		surveys:      map[string]*survey{},
-		memberCauses: map[string][]Cause{},
-		jobCauses:    map[string][]Cause{},
+		warnings:    map[types.UID][]corev1.Event{},
+		jobs:        map[types.UID]*batchv1.Job{},
+		groups:      map[types.NamespacedName]*schedulingv1beta1.PodGroup{},
+		surveys:     map[string]*survey{},
+		groupCauses: map[string][]Cause{},
 	}
 	for _, event := range q.listEvents(ctx, namespace, "type", corev1.EventTypeWarning) {
 		cache.warnings[event.InvolvedObject.UID] = append(cache.warnings[event.InvolvedObject.UID], event)
@@ -101,7 +100,7 @@ func (q *query) fillOverviewCache(ctx context.Context, namespace string) {
 	groupList, err := q.Client.Kube.SchedulingV1beta1().PodGroups(namespace).List(ctx, metav1.ListOptions{})
 	// Most clusters do not serve PodGroups, which is a gap only if some pod names one.
 	unused := apierrors.IsNotFound(err) &&
-		!slices.ContainsFunc(q.cluster.Pods, func(pod *corev1.Pod) bool { return cluster.GroupName(pod) != "" })
+		!slices.ContainsFunc(q.cluster.Pods, func(pod *corev1.Pod) bool { return workload.PodGroupName(pod) != "" })
 	if !unused && q.succeeded(podGroups, err) {
 		for _, group := range pointers(groupList.Items) {
 			cache.groups[types.NamespacedName{Namespace: group.Namespace, Name: group.Name}] = group
@@ -114,7 +113,7 @@ func (q *query) fillOverviewCache(ctx context.Context, namespace string) {
 func (q *query) checkOwners(ctx context.Context, namespace string, pods []*corev1.Pod) []*owner {
 	podsOf, apps := byController(pods), q.Client.Kube.AppsV1()
 	usesGPUs := func(template *corev1.PodTemplateSpec) bool {
-		return cluster.AsksForDevices(&corev1.Pod{Spec: template.Spec})
+		return workload.AsksForDevices(&corev1.Pod{Spec: template.Spec})
 	}
 	var owners []*owner
 	for _, job := range q.overview.jobs {

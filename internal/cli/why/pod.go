@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"maps"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -13,8 +13,8 @@ import (
 	"k8s.io/apimachinery/pkg/util/duration"
 
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
-	"github.com/gpupack/gpupack/internal/cluster"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/internal/workload"
 )
 
 func (e *evidence) explain(ctx context.Context) *Report {
@@ -33,7 +33,7 @@ func (e *evidence) explain(ctx context.Context) *Report {
 	case pod.Status.Phase == corev1.PodSucceeded:
 		r.Status = "Completed"
 	}
-	if pod.Spec.NodeName != "" || hasEnded(pod) || pod.DeletionTimestamp != nil {
+	if pod.Spec.NodeName != "" || workload.HasEnded(pod) || pod.DeletionTimestamp != nil {
 		e.explainBound(r)
 	} else {
 		r.Needs = e.needs()
@@ -71,8 +71,12 @@ func (e *evidence) explainWaiting(ctx context.Context, r *Report) {
 	}
 	s := e.survey(ctx)
 	causes := s.causes
-	if len(causes) == 0 && s.counted {
-		causes = s.jobCauses(ctx)
+	if len(causes) == 0 && s.holdersKnown {
+		causes = s.groupCauses(ctx)
+	} else if len(causes) > 0 && e.overview == nil {
+		if g := e.group(); g.IsGang && g.Missing() > 1 {
+			causes[0].detailf("This is about one pod. Its gang starts only when %d fit at once.", g.Missing())
+		}
 	}
 	// An objection to the pod itself, such as a missing volume, holds on every node.
 	toPod := where(objections, func(c Cause) bool { return c.refusedNodes == 0 })
@@ -81,7 +85,7 @@ func (e *evidence) explainWaiting(ctx context.Context, r *Report) {
 	if len(r.Causes) == 0 {
 		r.Causes = s.schedulersCauses()
 	}
-	if s.counted && e.overview == nil {
+	if s.holdersKnown && e.overview == nil {
 		r.Nodes = s.groups()
 	}
 }
@@ -90,11 +94,8 @@ func (e *evidence) explainWaiting(ctx context.Context, r *Report) {
 func (e *evidence) shape() string {
 	spec := &e.pod.Spec
 	parts := []any{
-		spec.NodeSelector, spec.Affinity, spec.Tolerations, spec.Resources, spec.Overhead,
-		e.pod.Annotations[schema.AnnotationLinks], e.within(),
-	}
-	for _, container := range slices.Concat(spec.InitContainers, spec.Containers) {
-		parts = append(parts, container.Resources, container.RestartPolicy)
+		spec.NodeSelector, spec.Affinity, spec.Tolerations,
+		workload.RequestsOf(e.pod), workload.NeedsNVLink(e.pod), e.within(),
 	}
 	for _, claim := range e.cluster.ClaimsOf(e.pod) {
 		parts = append(parts, claim.Spec, claim.Status.Allocation)
@@ -130,30 +131,27 @@ func (e *evidence) command(args ...string) string {
 }
 
 func (e *evidence) needs() []string {
-	var needs, others []string
-	requests := requestsOf(e.pod)
-	for _, name := range slices.Sorted(maps.Keys(requests)) {
-		switch amount := requests[name]; {
-		case amount.IsZero():
-		case name == corev1.ResourceCPU || name == corev1.ResourceMemory:
-			others = append(others, amountOf(name, value(name, amount))+" "+resourceNoun(name))
-		default:
-			needs = append(needs, amount.String()+" "+string(name))
-		}
+	var needs []string
+	requests := workload.RequestsOf(e.pod)
+	for _, limit := range requests.Extended {
+		needs = append(needs, fmt.Sprint(limit.Total, " ", limit.Name))
 	}
 	for _, claim := range e.cluster.ClaimsOf(e.pod) {
 		needs = append(needs, "claim "+claim.Name)
 	}
-	if linked, _ := cluster.NeedsNVLink(e.pod); linked { // A bad value asks for nothing.
+	if workload.NeedsNVLink(e.pod) {
 		needs = append(needs, "NVLink")
 	}
-	return append(needs, others...)
+	names := []corev1.ResourceName{corev1.ResourceCPU, corev1.ResourceMemory}
+	for _, other := range requests.Other {
+		names = append(names, other.Name)
+	}
+	for _, name := range names {
+		if value := requests.Of(name); value > 0 {
+			needs = append(needs, amountOf(name, value)+" "+resourceNoun(name))
+		}
+	}
+	return needs
 }
 
 func (e *evidence) since(t time.Time) string { return duration.HumanDuration(max(e.Now.Sub(t), 0)) }
-
-func hasEnded(pod *corev1.Pod) bool {
-	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
-}
-
-func podName(pod *corev1.Pod) string { return pod.Namespace + "/" + pod.Name }

@@ -18,19 +18,20 @@ import (
 
 	"github.com/gpupack/gpupack/internal/cli/repair"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
-	"github.com/gpupack/gpupack/internal/cluster"
+	"github.com/gpupack/gpupack/internal/workload"
 )
 
 // The resources that are read beside the snapshot.
 const (
-	events       snapshot.Resource = "events"
-	leases       snapshot.Resource = "leases"
-	podGroups    snapshot.Resource = "podgroups"
-	jobs         snapshot.Resource = "jobs"
-	deployments  snapshot.Resource = "deployments"
-	replicaSets  snapshot.Resource = "replicasets"
-	statefulSets snapshot.Resource = "statefulsets"
-	quotas       snapshot.Resource = "resourcequotas"
+	events            snapshot.Resource = "events"
+	leases            snapshot.Resource = "leases"
+	podGroups         snapshot.Resource = "podgroups"
+	jobs              snapshot.Resource = "jobs"
+	deployments       snapshot.Resource = "deployments"
+	replicaSets       snapshot.Resource = "replicasets"
+	statefulSets      snapshot.Resource = "statefulsets"
+	quotas            snapshot.Resource = "resourcequotas"
+	disruptionBudgets snapshot.Resource = "poddisruptionbudgets"
 )
 
 // Explainer answers questions about one cluster.
@@ -46,13 +47,12 @@ type query struct {
 	// gaps has what could not be read in all namespaces. The cluster's own Gaps
 	// has what could not be read even in the namespace of the question.
 	gaps    snapshot.Gaps
-	objects *snapshot.Objects
 	cluster *snapshot.Cluster
+	// members has the pods of each PodGroup and Job.
+	members map[workload.GroupKey][]*corev1.Pod
 	leases  []coordinationv1.Lease
 	// overview is set if the question is about all waiting pods.
 	overview *overviewCache
-	// alternatives has the cluster as it would be with a chart value on, by the value's name.
-	alternatives map[string]*snapshot.Cluster
 }
 
 // evidence is all that is known about one pod.
@@ -61,9 +61,9 @@ type evidence struct {
 	pod *corev1.Pod
 	// events has the pod's Events, the latest first.
 	events []corev1.Event
-	// group and job are nil unless the pod has them and they could be read.
-	group *schedulingv1beta1.PodGroup
-	job   *batchv1.Job
+	// podGroup and job are nil unless the pod has them and they could be read.
+	podGroup *schedulingv1beta1.PodGroup
+	job      *batchv1.Job
 }
 
 // Explain reads an object and all that bears on it.
@@ -109,7 +109,12 @@ func (q *query) readCluster(ctx context.Context, namespace, node string) error {
 	if namespace != metav1.NamespaceAll {
 		q.readOwn(ctx, objects, namespace)
 	}
-	q.objects, q.cluster = objects, snapshot.New(objects)
+	q.cluster, q.members = snapshot.New(objects), map[workload.GroupKey][]*corev1.Pod{}
+	for _, pod := range q.cluster.Pods {
+		if key := workload.GroupKeyOf(pod); key != (workload.GroupKey{}) {
+			q.members[key] = append(q.members[key], pod)
+		}
+	}
 	q.addGaps(q.cluster.Gaps)
 	if node == "" {
 		list, err := q.Client.Kube.CoordinationV1().Leases(metav1.NamespaceAll).List(ctx, metav1.ListOptions{
@@ -129,8 +134,12 @@ func (q *query) readOwn(ctx context.Context, objects *snapshot.Objects, namespac
 	}
 	if objects.Gaps.Has(snapshot.Pods) {
 		if list, err := q.Client.Kube.CoreV1().Pods(namespace).List(ctx, metav1.ListOptions{}); err == nil {
-			objects.Pods = slices.DeleteFunc(pointers(list.Items), hasEnded)
+			objects.Pods = slices.DeleteFunc(pointers(list.Items), workload.HasEnded)
 			filled(snapshot.Pods)
+			// An agent whose pod is not among them would be taken to have ended.
+			for _, gpuNode := range objects.GPUNodes {
+				gpuNode.Status.Agent = nil
+			}
 		}
 	}
 	if objects.Gaps.Has(snapshot.Claims) {
@@ -158,13 +167,13 @@ func (q *query) succeeded(resource snapshot.Resource, err error) bool {
 func (q *query) evidenceOf(ctx context.Context, pod *corev1.Pod) *evidence {
 	e := &evidence{query: q, pod: pod, events: q.eventsAbout(ctx, pod)}
 	if pod.Spec.NodeName == "" {
-		e.group, e.job = q.groupOf(ctx, pod), q.jobOf(ctx, pod)
+		e.podGroup, e.job = q.podGroupOf(ctx, pod), q.jobOf(ctx, pod)
 	}
 	return e
 }
 
-func (q *query) groupOf(ctx context.Context, pod *corev1.Pod) *schedulingv1beta1.PodGroup {
-	name := cluster.GroupName(pod)
+func (q *query) podGroupOf(ctx context.Context, pod *corev1.Pod) *schedulingv1beta1.PodGroup {
+	name := workload.PodGroupName(pod)
 	switch {
 	case name == "":
 		return nil
@@ -179,7 +188,7 @@ func (q *query) groupOf(ctx context.Context, pod *corev1.Pod) *schedulingv1beta1
 }
 
 func (q *query) jobOf(ctx context.Context, pod *corev1.Pod) *batchv1.Job {
-	owner := cluster.OwningJob(pod)
+	owner := workload.OwningJob(pod)
 	switch {
 	case owner == nil:
 		return nil

@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/gpupack/gpupack/internal/cli/snapshot"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
@@ -144,11 +145,11 @@ func (e *evidence) isRefusedFor(reason Reason) bool {
 // says that there is room only if the scheduler has not said otherwise.
 func (s *survey) schedulersCauses() []Cause {
 	switch {
-	case s.counted && !s.isRefused():
+	case s.holdersKnown && !s.isRefused():
 		c := causef(HasRoom, "There is room for it on %s.", namesOf(s.feasible))
 		c.detailf("Its scheduler has not got to it yet.")
 		return []Cause{c}
-	case s.counted:
+	case s.holdersKnown:
 		c := causef(SchedulerRefused, "The scheduler has refused it.")
 		if message := s.refusal(); message != "" {
 			c.Message = "The scheduler has refused it: " + strings.Join(refusalItems(message), ", ") + "."
@@ -164,7 +165,8 @@ func (s *survey) schedulersCauses() []Cause {
 	if c := &causes[0]; c.Reason == TooFewGPUs {
 		c.detailf("It could use %s, where other pods have the GPUs.", namesOf(s.feasible))
 		// The scheduler says the same of the nodes that never have such GPUs, so the shortage may be only theirs.
-		if c.refusedNodes <= s.unsuitable && len(causes) > 1 {
+		unsuitable := len(where(s.nodes, (*candidate).isAllowed)) - len(s.feasible)
+		if c.refusedNodes <= unsuitable && len(causes) > 1 {
 			return causes[1:]
 		}
 	}
@@ -173,8 +175,8 @@ func (s *survey) schedulersCauses() []Cause {
 
 func (e *evidence) unknown() Cause {
 	c := causef(Unknown, "Too little of the cluster could be read, so only the scheduler can say why.")
-	if e.gaps.Has(tenantResources...) {
-		c.fix("Ask for the ClusterRole "+tenantRole+", which shows the nodes and their GPUs but no pods", "")
+	if e.gaps.Has(snapshot.Nodes, snapshot.Slices, snapshot.Classes) {
+		c.fix("Ask for the ClusterRole gpupack-tenant-viewer, which shows the nodes and their GPUs but no pods", "")
 	}
 	return c
 }

@@ -4,17 +4,19 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"reflect"
 	"slices"
 	"strconv"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/utils/ptr"
+
+	"github.com/gpupack/gpupack/internal/workload"
 )
 
 // annotationRevision numbers a Deployment's ReplicaSets.
@@ -62,7 +64,7 @@ func (q *query) checkRollingUpdate(
 		return
 	}
 	newSet := slices.MaxFunc(sets, func(a, b *appsv1.ReplicaSet) int { return cmp.Compare(revision(a), revision(b)) })
-	pods := where(o.pods, func(pod *corev1.Pod) bool { return !hasEnded(pod) })
+	pods := where(o.pods, func(pod *corev1.Pod) bool { return !workload.HasEnded(pod) })
 	updated := where(pods, controlledBy(newSet))
 	old := where(pods, func(pod *corev1.Pod) bool { return !metav1.IsControlledBy(pod, newSet) })
 	overdue := slices.ContainsFunc(deployment.Status.Conditions, func(c appsv1.DeploymentCondition) bool {
@@ -85,7 +87,9 @@ func (q *query) checkRollingUpdate(
 	switch {
 	case len(stuck) == 0:
 		c.Message += "its new pod is refused."
-		waitsForOldPod = isQuotaExceeded(o.refusal) && sameRequests(old[0], &corev1.Pod{Spec: newSet.Spec.Template.Spec})
+		waitsForOldPod = isQuotaExceeded(o.refusal) && slices.ContainsFunc(sets, func(set *appsv1.ReplicaSet) bool {
+			return metav1.IsControlledBy(old[0], set) && sameRequests(&set.Spec.Template.Spec, &newSet.Spec.Template.Spec)
+		})
 	case stuck[0].Spec.NodeName == "":
 		c.Message += "its new pod cannot be scheduled."
 		waitsForOldPod = q.evidenceOf(ctx, stuck[0]).fitsInPlaceOf(ctx, old)
@@ -122,9 +126,9 @@ func revision(set *appsv1.ReplicaSet) int {
 	return number
 }
 
-func sameRequests(a, b *corev1.Pod) bool {
-	return equality.Semantic.DeepEqual(requestsOf(a), requestsOf(b)) &&
-		equality.Semantic.DeepEqual(a.Spec.ResourceClaims, b.Spec.ResourceClaims)
+func sameRequests(a, b *corev1.PodSpec) bool {
+	return reflect.DeepEqual(workload.RequestsOf(&corev1.Pod{Spec: *a}), workload.RequestsOf(&corev1.Pod{Spec: *b})) &&
+		reflect.DeepEqual(a.ResourceClaims, b.ResourceClaims)
 }
 
 // spreadCounts reports whether one of a pod's hard topology spread constraints counts the other pod.

@@ -153,7 +153,7 @@ func (e *evidence) podSelector(term corev1.PodAffinityTerm) (selects func(*corev
 func (e *evidence) domainsOf(selects func(*corev1.Pod) bool, key string) sets.Set[string] {
 	domains := sets.New[string]()
 	for _, n := range e.cluster.Nodes {
-		if value, set := n.Object.Labels[key]; set && slices.ContainsFunc(n.Pods, selects) {
+		if value, set := n.Model.Object.Labels[key]; set && slices.ContainsFunc(n.Model.Pods, selects) {
 			domains.Insert(value)
 		}
 	}
@@ -164,7 +164,7 @@ func (e *evidence) domainsOf(selects func(*corev1.Pod) bool, key string) sets.Se
 func (s *survey) noMatchingNode(message string, nodes []*candidate) Cause {
 	c := causef(NoMatchingNode, "%s", message)
 	for _, r := range s.rules {
-		if slices.ContainsFunc(nodes, func(n *candidate) bool { return r.allows(n.Object) }) {
+		if slices.ContainsFunc(nodes, func(n *candidate) bool { return r.allows(n.Model.Object) }) {
 			continue
 		}
 		c.detailf("It must run on a node %s.", r.text)
@@ -173,7 +173,7 @@ func (s *survey) noMatchingNode(message string, nodes []*candidate) Cause {
 		}
 		values := sets.New[string]()
 		for _, n := range nodes {
-			if value, set := n.Object.Labels[r.key]; set {
+			if value, set := n.Model.Object.Labels[r.key]; set {
 				values.Insert(fmt.Sprintf("%q", value))
 			}
 		}

@@ -13,10 +13,10 @@ func (s *survey) tainted(nodes []*candidate, haveRoom bool) Cause {
 		c.Message = fmt.Sprintf("There is room on %s, but a taint or a cordon keeps it off.", namesOf(nodes))
 	}
 	for len(nodes) > 0 {
-		taint := nodes[0].barrier
-		alike := where(nodes, func(n *candidate) bool { return describeBarrier(n.barrier) == describeBarrier(taint) })
-		nodes = where(nodes, func(n *candidate) bool { return describeBarrier(n.barrier) != describeBarrier(taint) })
-		c.detailf("%s: %s", namesOf(alike), describeBarrier(taint))
+		taint := nodes[0].taint
+		alike := where(nodes, func(n *candidate) bool { return describeTaint(n.taint) == describeTaint(taint) })
+		nodes = where(nodes, func(n *candidate) bool { return describeTaint(n.taint) != describeTaint(taint) })
+		c.detailf("%s: %s", namesOf(alike), describeTaint(taint))
 		switch {
 		case taint.Key == corev1.TaintNodeUnschedulable:
 			c.fix("Uncordon the node when it is ready for work", s.Kubectl.Command("uncordon", alike[0].Name))
@@ -35,7 +35,7 @@ func (s *survey) tainted(nodes []*candidate, haveRoom bool) Cause {
 	return c
 }
 
-func describeBarrier(taint *corev1.Taint) string {
+func describeTaint(taint *corev1.Taint) string {
 	switch taint.Key {
 	case corev1.TaintNodeUnschedulable:
 		return "cordoned"

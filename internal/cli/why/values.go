@@ -1,7 +1,6 @@
 package why
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -10,19 +9,16 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/version"
-	"k8s.io/dynamic-resource-allocation/resourceclaim"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
+	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/internal/workload"
+	"github.com/gpupack/gpupack/pkg/allocator"
 )
-
-// tenantRole is the chart's ClusterRole that grants tenantResources.
-const tenantRole = "gpupack-tenant-viewer"
-
-var tenantResources = []snapshot.Resource{snapshot.Nodes, snapshot.Slices, snapshot.Classes}
 
 // chartValue is a value of the Helm chart that makes more devices available.
 type chartValue struct {
@@ -31,73 +27,52 @@ type chartValue struct {
 	reason Reason
 	// effect completes "With it,".
 	effect string
-	// concerns reports whether the value can matter to a pod.
-	concerns func(*evidence) bool
-	// apply changes a copy of the objects to what they would be with the value set.
-	// It must not modify what they point to. It returns false if it changes nothing.
-	apply func(*snapshot.Objects) bool
+	// trial returns a test of whether the pod would fit a node with the value set,
+	// or nil if the value cannot matter to the pod.
+	trial func(context.Context, *survey) func(*candidate) bool
 }
 
 var chartValues = []chartValue{
 	{
-		"draDriver.extendedResources", "true", ResourceNotOffered, "DRA nodes serve nvidia.com/gpu limits too",
-		requestsResource(string(schema.ResourceGPU)), serveLimitsThroughDRA,
+		"draDriver.extendedResources", "true", ResourceNotOffered,
+		"DRA nodes serve nvidia.com/gpu limits too", tryExtendedResources,
 	},
 	{
-		"draDriver.dynamicMIG", "true", NoMatchingDevice, "the DRA driver makes MIG devices as claims need them",
-		hasClaims, offerDynamicMIG,
+		"draDriver.dynamicMIG", "true", NoMatchingDevice,
+		"the DRA driver makes MIG devices as claims need them", tryDynamicMIG,
 	},
 	{
 		"draDriver.memoryShares", "true", TooFewGPUs,
-		"claims share a GPU's memory; a pod that now runs keeps its whole GPU until it is created again",
-		hasClaims, shareMemory,
+		"claims share a GPU's memory; a pod that now runs keeps its whole GPU until it is created again", tryMemoryShares,
 	},
 	{
-		"migStrategy", "mixed", ResourceNotOffered, "the device plugin offers MIG devices by their profile",
-		requestsResource(migResourcePrefix), offerMIGByProfile,
+		"migStrategy", "mixed", ResourceNotOffered,
+		"the device plugin offers MIG devices by their profile", tryMixedStrategy,
 	},
-}
-
-const migResourcePrefix = schema.ResourcePrefix + "mig-"
-
-func hasClaims(e *evidence) bool { return len(e.pod.Spec.ResourceClaims) > 0 }
-
-func requestsResource(prefix string) func(*evidence) bool {
-	return func(e *evidence) bool {
-		for name := range requestsOf(e.pod) {
-			if strings.HasPrefix(string(name), prefix) {
-				return true
-			}
-		}
-		return false
-	}
 }
 
 // withChartValues adds to a pod's causes each chart value with which it would fit.
 func (s *survey) withChartValues(ctx context.Context, causes []Cause) []Cause {
 	for _, value := range chartValues {
-		if !value.concerns(s.evidence) || s.alternative(&value) == nil {
+		fits := value.trial(ctx, s)
+		if fits == nil || !s.devicesKnown {
 			continue
 		}
-		changed, changedQuery := *s.evidence, *s.query
-		changed.query, changedQuery.cluster = &changedQuery, s.alternative(&value)
-		nodes := newSurvey(ctx, &changed).feasible
+		inParallel(ctx, where(s.nodes, (*candidate).isAllowed), func(n *candidate) {
+			if fits(n) {
+				n.needsValue = value.name
+			}
+		})
+		nodes := where(s.nodes, func(n *candidate) bool { return n.needsValue == value.name })
 		if len(nodes) == 0 {
 			continue
 		}
-		outcome := "It would fit on "
-		if !s.counted {
-			outcome = "It could use the GPUs of "
-		}
-		c := causef(value.reason, "%s%s if the chart value %s were %s.", outcome, namesOf(nodes), value.name, value.setting)
+		c := causef(value.reason, "%s if the chart value %s were %s.", s.wouldFit(nodes), value.name, value.setting)
 		c.ChartValue = value.name + "=" + value.setting
 		c.fix(fmt.Sprintf("Upgrade gpupack's Helm release with --set %s. With it, %s", c.ChartValue, value.effect), "")
-		for _, n := range nodes {
-			s.needsValue[n.Name] = value.name
-		}
-		// That nothing offers the devices is then the value's doing, and not the pod's.
+		// A cause with the same reason would blame the pod for what the value does.
 		if i := slices.IndexFunc(causes, func(other Cause) bool { return other.Reason == c.Reason }); i >= 0 {
-			c.Fixes = append(c.Fixes, causes[i].Fixes...)
+			c.Room, c.Fixes = causes[i].Room, append(c.Fixes, causes[i].Fixes...)
 			causes[i] = c
 		} else {
 			causes = append(causes, c)
@@ -106,141 +81,129 @@ func (s *survey) withChartValues(ctx context.Context, causes []Cause) []Cause {
 	return causes
 }
 
-// alternative returns the cluster as it would be with a value set, or nil if that is the same.
-func (q *query) alternative(value *chartValue) *snapshot.Cluster {
-	if q.alternatives == nil {
-		q.alternatives = map[string]*snapshot.Cluster{}
-	}
-	return cached(q.alternatives, value.name, func() *snapshot.Cluster {
-		objects := *q.objects
-		if !value.apply(&objects) {
-			return nil
-		}
-		return snapshot.New(&objects)
-	})
+// hasNewDRA reports whether gpupack's DRA driver serves a node whose Kubernetes has
+// extended resources, counters and consumable capacity by default.
+func hasNewDRA(n *clusterstate.Node) bool {
+	kubelet, err := version.ParseGeneric(n.Object.Status.NodeInfo.KubeletVersion)
+	return n.UsesPool() && n.Pool.IsOurs() && (err != nil || kubelet.AtLeast(version.MajorMinor(1, 36)))
 }
 
-// hasNewDRA reports whether a node's Kubernetes has extended resources, counters
-// and consumable capacity by default.
-func hasNewDRA(node *corev1.Node) bool {
-	kubelet, err := version.ParseGeneric(node.Status.NodeInfo.KubeletVersion)
-	return err != nil || kubelet.AtLeast(version.MajorMinor(1, 36))
+// limitsThroughDRA is a cluster whose class of GPUs also serves nvidia.com/gpu.
+type limitsThroughDRA struct{ *snapshot.Cluster }
+
+func (c limitsThroughDRA) ClassOfResource(name corev1.ResourceName) *resourceapi.DeviceClass {
+	if name == schema.ResourceGPU {
+		return c.Class(schema.ClassGPU)
+	}
+	return c.Cluster.ClassOfResource(name)
 }
 
-// changeSlices lets change edit a copy of each slice that gpupack's DRA driver
-// has published on a node with [hasNewDRA]. It reports whether any changed.
-func changeSlices(objects *snapshot.Objects, change func(*corev1.Node, *resourceapi.ResourceSlice) bool) bool {
-	nodes, changed := map[string]*corev1.Node{}, false
-	for _, node := range objects.Nodes {
-		nodes[node.Name] = node
+func tryExtendedResources(ctx context.Context, s *survey) func(*candidate) bool {
+	class := s.cluster.Class(schema.ClassGPU)
+	if s.request.Resources().Of(schema.ResourceGPU) == 0 || class == nil || s.cluster.ClassOfResource(schema.ResourceGPU) != nil {
+		return nil
 	}
-	objects.Slices = slices.Clone(objects.Slices)
-	for i, slice := range objects.Slices {
-		node, devices := nodes[slice.Spec.Pool.Name], slice.Spec.Devices
-		if node == nil || !hasNewDRA(node) || slice.Spec.Driver != schema.DriverName ||
-			len(devices) == 0 || devices[0].Attributes[schema.AttributeIndex].IntValue == nil {
-			continue
-		}
-		edited := *slice
-		edited.Spec.Devices = slices.Clone(devices)
-		if change(node, &edited) {
-			objects.Slices[i], changed = &edited, true
-		}
+	// The value does not change a class that NVIDIA's chart owns.
+	if class.Labels["app.kubernetes.io/managed-by"] != "" && class.Labels["app.kubernetes.io/part-of"] != "gpupack" {
+		return nil
 	}
-	return changed
+	resolver := placement.NewResolver(s.cluster.Resolver.Snapshot, limitsThroughDRA{s.cluster}, placement.AllFeatures)
+	request := resolver.Request(ctx, s.pod)
+	return func(n *candidate) bool {
+		if !hasNewDRA(n.Model) {
+			return false
+		}
+		fits, _ := resolver.Feasible(ctx, s.pod, request, n.Model) // False on an error.
+		return fits
+	}
 }
 
-func serveLimitsThroughDRA(objects *snapshot.Objects) bool {
-	i := slices.IndexFunc(objects.Classes, func(class *resourceapi.DeviceClass) bool {
-		// The value does not change a class that NVIDIA's chart owns.
-		foreign := class.Labels["app.kubernetes.io/managed-by"] != "" && class.Labels["app.kubernetes.io/part-of"] != "gpupack"
-		return class.Name == schema.ClassGPU && class.Spec.ExtendedResourceName == nil && !foreign
-	})
-	if i < 0 {
-		return false
+func tryMemoryShares(ctx context.Context, s *survey) func(*candidate) bool {
+	return func(c *candidate) bool {
+		n := c.Model
+		isShareable := func(d *clusterstate.Device) bool { return d.Shareable }
+		if len(s.pod.Spec.ResourceClaims) == 0 || !hasNewDRA(n) || slices.ContainsFunc(n.Pool.Devices(), isShareable) {
+			return false
+		}
+		var devices []resourceapi.Device
+		for _, d := range n.Pool.Devices() {
+			device := *d.API
+			device.AllowMultipleAllocations = new(!d.IsMIG())
+			devices = append(devices, device)
+		}
+		inventory := *s.cluster.Resolver.Snapshot.Inventory(n.Name)
+		inventory.Pool = clusterstate.NewPool(n.Name, republish(n, devices, nil))
+		inventory.Claims = slices.Clone(inventory.Claims)
+		for i, claim := range inventory.Claims {
+			inventory.Claims[i] = allocatedAsShares(claim)
+		}
+		return s.fits(ctx, clusterstate.NewNode(n.Object, n.Pods, &inventory))
 	}
-	objects.Classes = slices.Clone(objects.Classes)
-	objects.Classes[i] = objects.Classes[i].DeepCopy()
-	objects.Classes[i].Spec.ExtendedResourceName = new(string(schema.ResourceGPU))
-	objects.Nodes = where(objects.Nodes, hasNewDRA)
-	return len(objects.Slices) > 0
 }
 
-func shareMemory(objects *snapshot.Objects) bool {
-	changed := changeSlices(objects, func(_ *corev1.Node, slice *resourceapi.ResourceSlice) bool {
-		exclusive := false
-		for i := range slice.Spec.Devices {
-			device := &slice.Spec.Devices[i]
-			if parsed, _ := schema.ParseSliceDevice(device); parsed.Profile == "" && !parsed.Shareable {
-				device.AllowMultipleAllocations, exclusive = new(true), true
-			}
-		}
-		return exclusive
-	})
-	if !changed {
-		return false
-	}
-	objects.Claims = slices.Clone(objects.Claims)
-	for i, claim := range objects.Claims {
-		if claim.Status.Allocation != nil {
-			objects.Claims[i] = allocatedAsShares(claim)
-		}
-	}
-	return true
-}
-
-// allocatedAsShares returns a claim that holds only the memory that it asked for.
+// allocatedAsShares returns a copy of a claim that holds only the memory that it asked for.
 func allocatedAsShares(claim *resourceapi.ResourceClaim) *resourceapi.ResourceClaim {
 	claim = claim.DeepCopy()
-	for _, result := range pointers(claim.Status.Allocation.Devices.Results) {
+	for result := range clusterstate.GPUResults(claim) {
 		for _, request := range claim.Spec.Devices.Requests {
-			if request.Name != resourceclaim.BaseRequestRef(result.Request) || request.Exactly == nil ||
-				request.Exactly.Capacity == nil || request.Exactly.DeviceClassName != schema.ClassGPU {
-				continue
-			}
-			if memory, set := request.Exactly.Capacity.Requests[schema.CapacityMemory]; set {
-				result.ShareID = new(cmp.Or(claim.UID, types.UID(claim.Name)))
-				result.ConsumedCapacity = map[resourceapi.QualifiedName]resource.Quantity{schema.CapacityMemory: memory}
+			for _, option := range placement.Alternatives(request) {
+				if option.Name == result.Request && option.Capacity != nil {
+					result.ShareID, result.ConsumedCapacity = &claim.UID, option.Capacity.Requests
+				}
 			}
 		}
 	}
 	return claim
 }
 
-// offerMIGByProfile offers the MIG devices that migStrategy none leaves out.
-func offerMIGByProfile(objects *snapshot.Objects) bool {
-	counts := map[string]map[corev1.ResourceName]int64{}
-	objects.GPUNodes = slices.Clone(objects.GPUNodes)
-	for i, gpuNode := range objects.GPUNodes {
-		unoffered := func(g v1alpha1.GPUStatus) bool {
-			return g.Fault != nil && g.Fault.Reason == v1alpha1.FaultMIGModeEnabled
+// republish returns a node's slices with other GPU devices, and with further counter sets.
+func republish(n *clusterstate.Node, devices []resourceapi.Device, sets []resourceapi.CounterSet) []*resourceapi.ResourceSlice {
+	others := where(n.Pool.Slices, func(slice *resourceapi.ResourceSlice) bool { return slice.Spec.Driver != schema.DriverName })
+	for _, slice := range n.Pool.Current {
+		sets = append(sets, slice.Spec.SharedCounters...)
+	}
+	spec := resourceapi.ResourceSliceSpec{
+		Driver: schema.DriverName, NodeName: &n.Name, Pool: resourceapi.ResourcePool{Name: n.Name, ResourceSliceCount: 2},
+	}
+	ofDevices, ofCounters := &resourceapi.ResourceSlice{Spec: spec}, &resourceapi.ResourceSlice{Spec: spec}
+	ofDevices.Name, ofDevices.Spec.Devices = "devices", devices
+	ofCounters.Name, ofCounters.Spec.SharedCounters = "counters", sets
+	return append(others, ofDevices, ofCounters)
+}
+
+// gpusWithFault returns the node's GPUs whose fault has a reason.
+func gpusWithFault(n *clusterstate.Node, reason string) allocator.Set {
+	var gpus allocator.Set
+	for i := range n.GPUs {
+		if fault := n.GPUs[i].Fault; fault != nil && fault.Reason == reason {
+			gpus |= allocator.SetOf(i)
 		}
-		if !slices.ContainsFunc(gpuNode.Status.GPUs, unoffered) {
-			continue
+	}
+	return gpus
+}
+
+// tryMixedStrategy offers the MIG devices of the GPUs that migStrategy none withholds.
+func tryMixedStrategy(ctx context.Context, s *survey) func(*candidate) bool {
+	isMIG := func(l workload.Limit) bool { return strings.HasPrefix(string(l.Name), schema.ResourceMIGPrefix) }
+	if !slices.ContainsFunc(s.request.Resources().Extended, isMIG) {
+		return nil
+	}
+	return func(c *candidate) bool {
+		withheld := gpusWithFault(c.Model, v1alpha1.FaultMIGModeEnabled)
+		if withheld == 0 {
+			return false
 		}
-		objects.GPUNodes[i], counts[gpuNode.Name] = gpuNode.DeepCopy(), map[corev1.ResourceName]int64{}
-		for _, g := range pointers(objects.GPUNodes[i].Status.GPUs) {
-			if !unoffered(*g) {
-				continue
-			}
+		node, gpuNode := c.Model.Object.DeepCopy(), c.Model.Status.Object.DeepCopy()
+		for i := range withheld.All() {
+			g := &gpuNode.Status.GPUs[i]
 			g.Resource, g.Fault = "", nil
 			for _, mig := range pointers(g.MIGDevices) {
-				mig.Resource = migResourcePrefix + strings.ReplaceAll(mig.Profile, "+", ".")
-				if mig.Fault == nil {
-					counts[gpuNode.Name][corev1.ResourceName(mig.Resource)]++
-				}
+				mig.Resource = schema.ResourceMIGPrefix + strings.ReplaceAll(mig.Profile, "+", ".")
+				count := node.Status.Allocatable[corev1.ResourceName(mig.Resource)]
+				node.Status.Allocatable[corev1.ResourceName(mig.Resource)] = *resource.NewQuantity(count.Value()+1, resource.DecimalSI)
 			}
 		}
+		status, err := clusterstate.NewAgentStatus(gpuNode)
+		return err == nil && s.fits(ctx, clusterstate.NewNode(node, c.Model.Pods, &clusterstate.Inventory{Status: status}))
 	}
-	objects.Nodes = slices.Clone(objects.Nodes)
-	for i, node := range objects.Nodes {
-		if len(counts[node.Name]) == 0 || node.Status.Allocatable == nil {
-			continue
-		}
-		objects.Nodes[i] = node.DeepCopy()
-		for name, count := range counts[node.Name] {
-			objects.Nodes[i].Status.Allocatable[name] = *resource.NewQuantity(count, resource.DecimalSI)
-		}
-	}
-	return len(counts) > 0
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpupack/gpupack/internal/cli/screen"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
+	"github.com/gpupack/gpupack/internal/workload"
 )
 
 // mostPods is how many of a workload's pods of one severity are explained.
@@ -64,7 +65,7 @@ func controlledBy(object metav1.Object) func(*corev1.Pod) bool {
 }
 
 // isActive is true of the pods that a controller counts as replicas.
-func isActive(pod *corev1.Pod) bool { return !hasEnded(pod) && pod.DeletionTimestamp == nil }
+func isActive(pod *corev1.Pod) bool { return !workload.HasEnded(pod) && pod.DeletionTimestamp == nil }
 
 func (o *owner) active() int { return len(where(o.pods, isActive)) }
 
@@ -155,7 +156,7 @@ func (s podState) compare(other podState) int {
 func (q *query) stateOf(pod *corev1.Pod) podState {
 	e := &evidence{query: q, pod: pod}
 	switch {
-	case hasEnded(pod):
+	case workload.HasEnded(pod):
 		return podState{failed, pod.Status.Reason}
 	case pod.Spec.NodeName == "":
 		return podState{unscheduled, fmt.Sprint(pod.Spec.SchedulingGates, e.shape())}
