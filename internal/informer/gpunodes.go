@@ -32,7 +32,8 @@ func NewGPUNodes(logger klog.Logger, client dynamic.Interface) (*Optional, error
 		}
 		return object, nil // It has been transformed before.
 	}
-	return NewOptional(untyped.Informer(), transform, "Until GPUNodes can be listed, GPUs are only counted and no pod is recovered")
+	return NewOptional(untyped.Informer(), transform,
+		"Until GPUNodes can be listed, GPUs are only counted and no pod is recovered")
 }
 
 // DecodeGPUNode reads as much of a GPUNode as it can, and logs why it could not read the rest.
@@ -40,7 +41,8 @@ func DecodeGPUNode(logger klog.Logger, raw *unstructured.Unstructured) *GPUNode 
 	stored := &GPUNode{ObjectMeta: metav1.ObjectMeta{Name: raw.GetName(), ResourceVersion: raw.GetResourceVersion()}}
 	object := &v1alpha1.GPUNode{}
 	if err := runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, object); err != nil {
-		logger.Error(err, "Cannot decode a GPUNode, so its GPUs are only counted and its pods are not recovered", "node", raw.GetName())
+		logger.Error(err, "Cannot decode a GPUNode, so its GPUs are only counted and its pods are not recovered",
+			"node", raw.GetName())
 		return stored
 	}
 	status, err := clusterstate.NewAgentStatus(object)

@@ -26,7 +26,9 @@ type Optional struct {
 }
 
 // NewOptional wraps an informer that has not been started. The transform decides what is stored of each object.
-func NewOptional(informer cache.SharedIndexInformer, transform cache.TransformFunc, consequence string) (*Optional, error) {
+func NewOptional(
+	informer cache.SharedIndexInformer, transform cache.TransformFunc, consequence string,
+) (*Optional, error) {
 	o := &Optional{SharedIndexInformer: informer, consequence: consequence}
 	if err := informer.SetTransform(transform); err != nil {
 		return nil, err

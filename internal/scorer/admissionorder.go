@@ -68,7 +68,8 @@ func (p *packPlugin) PreBind(ctx context.Context, state fwk.CycleState, pod *cor
 	start := p.clock.Now()
 	for slices.ContainsFunc(c.admitFirst, stillAwaitsAdmission) {
 		if p.clock.Since(start) >= admissionTimeout {
-			klog.FromContext(ctx).V(2).Info("Binding before the node's earlier pods have been admitted", "pod", klog.KObj(pod))
+			klog.FromContext(ctx).V(2).Info("Binding before the node's earlier pods have been admitted",
+				"pod", klog.KObj(pod))
 			break
 		}
 		select {

@@ -21,7 +21,8 @@ var (
 	freeNodesDesc = prometheus.NewDesc("gpupack_scheduler_free_nodes",
 		"Nodes whose GPUs are all free. Only the leader reports it.", nil, nil)
 	pendingDesc = prometheus.NewDesc("gpupack_scheduler_pending_pods",
-		"Pods with GPU limits or with claims that a scheduler has marked Unschedulable. Only the leader reports it.", nil, nil)
+		"Pods with GPU limits or with claims that a scheduler has marked Unschedulable. Only the leader reports it.",
+		nil, nil)
 	longestPendingDesc = prometheus.NewDesc("gpupack_scheduler_longest_pending_seconds",
 		"How long the oldest of the pending pods has been Unschedulable, or 0. Only the leader reports it.", nil, nil)
 )

@@ -45,9 +45,10 @@ func TestOnlyTheLeaderCountsTheCluster(t *testing.T) {
 	h.setNode(cordoned)
 
 	unschedulable := func(pod *corev1.Pod) {
-		pod.Status.Conditions = []corev1.PodCondition{
-			{Type: corev1.PodScheduled, Reason: corev1.PodReasonUnschedulable, LastTransitionTime: metav1.NewTime(h.clock.Now())},
-		}
+		pod.Status.Conditions = []corev1.PodCondition{{
+			Type: corev1.PodScheduled, Reason: corev1.PodReasonUnschedulable,
+			LastTransitionTime: metav1.NewTime(h.clock.Now()),
+		}}
 	}
 	h.addPod(newPod("no-gpus", unschedulable))
 	h.clock.Step(time.Minute)

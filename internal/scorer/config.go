@@ -56,11 +56,12 @@ func enablePlugins(plugins *configv1.Plugins) {
 	if !listed(all.Disabled, JobsName) {
 		all.Enabled = withPlugin(all.Enabled, configv1.Plugin{Name: JobsName})
 	}
-	all.Enabled = withPlugin(all.Enabled, configv1.Plugin{Name: DynamicResourcesName, Weight: new(int32(upstreamDRAWeight))})
+	dra := configv1.Plugin{Name: DynamicResourcesName}
+	all.Enabled = withPlugin(all.Enabled, configv1.Plugin{Name: dra.Name, Weight: new(int32(upstreamDRAWeight))})
 	all.Disabled = withPlugin(all.Disabled, configv1.Plugin{Name: upstreamDRAName})
 	// Freeing a pod's own idle claims comes before preempting other pods.
-	plugins.PostFilter.Enabled = withPlugin(plugins.PostFilter.Enabled, configv1.Plugin{Name: DynamicResourcesName})
-	plugins.PodGroupPostFilter.Enabled = withPlugin(plugins.PodGroupPostFilter.Enabled, configv1.Plugin{Name: DynamicResourcesName})
+	plugins.PostFilter.Enabled = withPlugin(plugins.PostFilter.Enabled, dra)
+	plugins.PodGroupPostFilter.Enabled = withPlugin(plugins.PodGroupPostFilter.Enabled, dra)
 	// GPUPack has to see the nodes before preemption empties them.
 	plugins.PodGroupPostFilter.Enabled = withPlugin(plugins.PodGroupPostFilter.Enabled, configv1.Plugin{Name: PackName})
 }
@@ -84,7 +85,10 @@ type settings struct {
 }
 
 func parseArgs(object runtime.Object) (settings, error) {
-	parsed := settings{policy: allocator.BestFit, domainLabels: []string{schema.LabelClique, labelRack, corev1.LabelTopologyZone}}
+	parsed := settings{
+		policy:       allocator.BestFit,
+		domainLabels: []string{schema.LabelClique, labelRack, corev1.LabelTopologyZone},
+	}
 	if object == nil {
 		return parsed, nil
 	}

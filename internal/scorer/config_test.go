@@ -17,11 +17,14 @@ func TestParseArgs(t *testing.T) {
 		want   allocator.Policy
 		faults []string
 	}{
-		"defaults":       {json: "{" + head + "}", want: allocator.BestFit},
-		"policy":         {json: "{" + head + `, "policy": "lookahead"}`, want: allocator.Lookahead},
-		"unknown field":  {json: "{" + head + `, "Policy": "spread"}`, faults: []string{`unknown field "Policy"`}},
-		"repeated field": {json: "{" + head + `, "policy": "spread", "policy": "spread"}`, faults: []string{`duplicate field "policy"`}},
-		"wrong type":     {json: "{" + head + `, "policy": 3}`, faults: []string{"policy"}},
+		"defaults":      {json: "{" + head + "}", want: allocator.BestFit},
+		"policy":        {json: "{" + head + `, "policy": "lookahead"}`, want: allocator.Lookahead},
+		"unknown field": {json: "{" + head + `, "Policy": "spread"}`, faults: []string{`unknown field "Policy"`}},
+		"repeated field": {
+			json:   "{" + head + `, "policy": "spread", "policy": "spread"}`,
+			faults: []string{`duplicate field "policy"`},
+		},
+		"wrong type": {json: "{" + head + `, "policy": 3}`, faults: []string{"policy"}},
 		"domain labels": {
 			json:   "{" + head + `, "domainLabels": ["rack", "no key", "rack", "kubernetes.io/hostname"]}`,
 			faults: []string{"domainLabels[1]: Invalid", "domainLabels[2]: Duplicate", "domainLabels[3]: Invalid"},

@@ -107,7 +107,9 @@ func readCycle(state fwk.CycleState) *cycle {
 }
 
 // startCycle plans a pod on all nodes.
-func (p *planner) startCycle(ctx context.Context, pod *corev1.Pod, policy allocator.Policy, nodes []fwk.NodeInfo) (*cycle, error) {
+func (p *planner) startCycle(
+	ctx context.Context, pod *corev1.Pod, policy allocator.Policy, nodes []fwk.NodeInfo,
+) (*cycle, error) {
 	start := time.Now()
 	snapshot := p.watcher.cache.Snapshot()
 	allocated, err := p.upstream.AllocatedState(ctx, snapshot.Allocated())

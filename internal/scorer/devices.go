@@ -50,7 +50,9 @@ func (c *cycle) allDevices() DeviceSource {
 
 // Filter is upstream's, skipped on nodes that plainly lack the devices. It also holds a
 // pod that needs NVLink to a linked set, and lets admin access reach GPUs in use.
-func (p *devicesPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo) *fwk.Status {
+func (p *devicesPlugin) Filter(
+	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo,
+) *fwk.Status {
 	c := readCycle(state)
 	if c == nil || !c.isLatest() || c.reserved {
 		return p.DRAPlugin.Filter(ctx, state, pod, info)
@@ -83,7 +85,9 @@ func (p *devicesPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *c
 }
 
 // Reserve allocates on the winning node once more, now by the plan.
-func (p *devicesPlugin) Reserve(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, nodeName string) *fwk.Status {
+func (p *devicesPlugin) Reserve(
+	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, nodeName string,
+) *fwk.Status {
 	if c := readCycle(state); c != nil && c.isLatest() && !c.reserved {
 		c.reserved = true
 		// The node's state is from before the pod was assumed on it.
@@ -137,7 +141,8 @@ func (p *devicesPlugin) reallocate(
 		case c.request.NeedsNVLink():
 			return nil, fmt.Errorf("allocating NVLinked GPUs: %w", err)
 		}
-		klog.FromContext(ctx).V(2).Info("Taking the first devices that fit", "pod", klog.KObj(pod), "node", n.name, "reason", err)
+		klog.FromContext(ctx).V(2).Info("Taking the first devices that fit",
+			"pod", klog.KObj(pod), "node", n.name, "reason", err)
 	}
 	if !hideLimits {
 		return nil, nil
@@ -148,7 +153,8 @@ func (p *devicesPlugin) reallocate(
 
 // steer allocates from one node's devices, best first.
 func (p *devicesPlugin) steer(
-	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo, node *clusterstate.Node, plan *placement.Plan,
+	ctx context.Context, state fwk.CycleState, pod *corev1.Pod,
+	info fwk.NodeInfo, node *clusterstate.Node, plan *placement.Plan,
 ) (fwk.StateData, error) {
 	c := readCycle(state)
 	ordered, ok := c.request.OrderedSlices(node, plan)
@@ -163,7 +169,8 @@ func (p *devicesPlugin) steer(
 
 // allocateWithAdminAccess is steer for a pod that asks for admin access to the node's devices.
 func (p *devicesPlugin) allocateWithAdminAccess(
-	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo, node *clusterstate.Node, plan *placement.Plan,
+	ctx context.Context, state fwk.CycleState, pod *corev1.Pod,
+	info fwk.NodeInfo, node *clusterstate.Node, plan *placement.Plan,
 ) (fwk.StateData, *fwk.Status) {
 	c := readCycle(state)
 	source := c.allDevices()
@@ -173,7 +180,8 @@ func (p *devicesPlugin) allocateWithAdminAccess(
 		if err != nil {
 			return nil, fwk.NewStatus(fwk.UnschedulableAndUnresolvable, err.Error())
 		}
-		source.Overrides = append(source.Overrides, ClaimOverride{claim, c.request.ClaimForAdminAccess(ctx, node, claim).Spec})
+		spec := c.request.ClaimForAdminAccess(ctx, node, claim).Spec
+		source.Overrides = append(source.Overrides, ClaimOverride{claim, spec})
 	}
 	return p.Allocate(ctx, state, pod, info, source)
 }

@@ -60,7 +60,8 @@ func TestPlansFollowPendingAllocationsAndDeletedSlices(t *testing.T) {
 		observer.SliceChanged(slice, nil)
 	}
 	if c := readCycle(h.try(pod).state); len(c.allDevices().Slices) > 0 || c.node("a").Plan.HasGPUs() {
-		t.Errorf("after the slices were deleted, %d are left and the plan is %v", len(c.allDevices().Slices), c.node("a").Plan.Reason)
+		t.Errorf("after the slices were deleted, %d are left and the plan is %v",
+			len(c.allDevices().Slices), c.node("a").Plan.Reason)
 	}
 }
 

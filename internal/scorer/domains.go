@@ -46,7 +46,8 @@ func (c *cycle) ChooseDomains(ctx context.Context, feasible FeasibleFunc) {
 	if c.within == nil || c.within.unplaced == nil {
 		return
 	}
-	c.simulateJob(ctx, *c.within.unplaced, feasible, func(ctx context.Context, job *placement.Job, hosts []*placement.Host) {
+	job := *c.within.unplaced
+	c.simulateJob(ctx, job, feasible, func(ctx context.Context, job *placement.Job, hosts []*placement.Host) {
 		c.within.values = job.DomainsWithRoom(ctx, hosts, c.within.label)
 	})
 	if c.preemption != nil {

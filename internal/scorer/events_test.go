@@ -36,6 +36,8 @@ func TestQueueingHints(t *testing.T) {
 	kubelet := func(version string) *corev1.Node {
 		return &corev1.Node{Status: corev1.NodeStatus{NodeInfo: corev1.NodeSystemInfo{KubeletVersion: version}}}
 	}
+	byPlugin := map[string][]fwk.ClusterEventWithHint{"pack": packEvents, "jobs": jobsEvents, "devices": devicesEvents}
+	tombstone := cache.DeletedFinalStateUnknown{Obj: newPod("cpu")}
 	withinRack := &schedulingv1beta1.PodGroup{ObjectMeta: waiting.ObjectMeta}
 
 	for name, test := range map[string]struct {
@@ -47,7 +49,7 @@ func TestQueueingHints(t *testing.T) {
 	}{
 		"a GPU pod ends":       {fwk.AssignedPod, fwk.Delete, newPod("gpu", lab.GPUs(1)), nil, "jobs pack"},
 		"another pod ends":     {fwk.AssignedPod, fwk.Delete, newPod("cpu"), nil, "jobs"},
-		"a tombstone":          {fwk.AssignedPod, fwk.Delete, cache.DeletedFinalStateUnknown{Obj: newPod("cpu")}, nil, "jobs"},
+		"a tombstone":          {fwk.AssignedPod, fwk.Delete, tombstone, nil, "jobs"},
 		"an unreadable event":  {fwk.AssignedPod, fwk.Delete, "text", nil, "jobs pack"},
 		"NVLink is given up":   {fwk.TargetPod, fwk.Update, waiting, without(schema.AnnotationLinks), "devices pack"},
 		"within is given up":   {fwk.TargetPod, fwk.Update, waiting, without(schema.AnnotationWithin), "jobs"},
@@ -60,8 +62,8 @@ func TestQueueingHints(t *testing.T) {
 		"a claim is deleted":   {fwk.ResourceClaim, fwk.Delete, claim("other", 1), nil, "jobs pack"},
 		"own claim loses one":  {fwk.ResourceClaim, fwk.Update, claim("own", 2), claim("own", 1), "pack"},
 		"other loses one":      {fwk.ResourceClaim, fwk.Update, claim("other", 2), claim("other", 1), ""},
-		"a kubelet's upgrade":  {fwk.Node, fwk.UpdateNodeDeclaredFeature, kubelet("v1.35.0"), kubelet("v1.36.0"), "devices"},
-		"a kubelet's patch":    {fwk.Node, fwk.UpdateNodeDeclaredFeature, kubelet("v1.35.0"), kubelet("v1.35.1"), ""},
+		"a kubelet's upgrade":  {fwk.Node, fwk.UpdateNodeDeclaredFeature, kubelet("v1.35"), kubelet("v1.36"), "devices"},
+		"a kubelet's patch":    {fwk.Node, fwk.UpdateNodeDeclaredFeature, kubelet("v1.35"), kubelet("v1.35.1"), ""},
 	} {
 		t.Run(name, func(t *testing.T) {
 			queues := func(e fwk.ClusterEventWithHint) bool {
@@ -75,7 +77,7 @@ func TestQueueingHints(t *testing.T) {
 				return err != nil || hint == fwk.Queue
 			}
 			var got []string
-			for plugin, events := range map[string][]fwk.ClusterEventWithHint{"pack": packEvents, "jobs": jobsEvents, "devices": devicesEvents} {
+			for plugin, events := range byPlugin {
 				if slices.ContainsFunc(events, queues) {
 					got = append(got, plugin)
 				}

@@ -66,7 +66,8 @@ func lacksExtendedResources(node *corev1.Node) bool {
 // if the pod is bound to a node that serves one of those limits through DRA.
 func keepsStaleClaim(pod *corev1.Pod, node fwk.NodeInfo) bool {
 	status := pod.Status.ExtendedResourceClaimStatus
-	return status != nil && !slices.ContainsFunc(status.RequestMappings, func(m corev1.ContainerExtendedResourceRequest) bool {
+	servedByDRA := func(m corev1.ContainerExtendedResourceRequest) bool {
 		return !hasAllocatable(node, corev1.ResourceName(m.ResourceName))
-	})
+	}
+	return status != nil && !slices.ContainsFunc(status.RequestMappings, servedByDRA)
 }

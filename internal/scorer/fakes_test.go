@@ -252,7 +252,9 @@ func (u fakeUpstream) NewDRAPlugin(context.Context, *configv1.DynamicResourcesAr
 	return u.dra, nil
 }
 
-func (fakeUpstream) AllocatedState(_ context.Context, known *structured.AllocatedState) (*structured.AllocatedState, error) {
+func (fakeUpstream) AllocatedState(
+	_ context.Context, known *structured.AllocatedState,
+) (*structured.AllocatedState, error) {
 	return known, nil
 }
 
@@ -294,7 +296,9 @@ func (a fakeAllocation) devices() []string {
 	return names
 }
 
-func (*fakeDRAPlugin) PreFilterOn(context.Context, fwk.CycleState, *corev1.Pod, DeviceSource) (*fwk.PreFilterResult, *fwk.Status) {
+func (*fakeDRAPlugin) PreFilterOn(
+	context.Context, fwk.CycleState, *corev1.Pod, DeviceSource,
+) (*fwk.PreFilterResult, *fwk.Status) {
 	return nil, nil
 }
 

@@ -102,7 +102,8 @@ func (g *gangPreemption) addPotentialVictims(node fwk.NodeInfo, groupUnits map[t
 			cost.BudgetViolations = 1
 		}
 		unit.cost = unit.cost.Add(cost)
-		g.potential[name] = append(g.potential[name], potentialVictim{resourcesOf(v.CalculateResource().Resource, 1), unit})
+		requests := resourcesOf(v.CalculateResource().Resource, 1)
+		g.potential[name] = append(g.potential[name], potentialVictim{requests, unit})
 	}
 }
 

@@ -37,20 +37,21 @@ func TestPreemptingGangTakesTheCheapestVictims(t *testing.T) {
 	victim := func(gpus int, options ...lab.PodOption) *corev1.Pod {
 		return newPod("", append(options, lab.GPUs(gpus))...)
 	}
+	type pods = []*corev1.Pod
 	// By name, node a would win. In each case the pod of 4 GPUs costs less on b.
-	for name, test := range map[string]struct{ a, b []*corev1.Pod }{
-		"a budget before priority": {[]*corev1.Pod{victim(8, protected)}, []*corev1.Pod{victim(8, priority(5))}},
-		"priority before GPUs":     {[]*corev1.Pod{victim(4, priority(5)), victim(4, priority(5))}, []*corev1.Pod{victim(8)}},
-		"GPUs before pods":         {[]*corev1.Pod{victim(8)}, []*corev1.Pod{victim(4), victim(2), victim(2)}},
-		"pods":                     {[]*corev1.Pod{victim(4), victim(2), victim(2)}, []*corev1.Pod{victim(4), victim(4)}},
-		"a reprieved pod is free":  {[]*corev1.Pod{victim(8)}, []*corev1.Pod{victim(4, protected, priority(9))}},
-		"so is a terminating one":  {[]*corev1.Pod{victim(8)}, []*corev1.Pod{victim(8, terminating, priority(9))}},
+	for name, test := range map[string]struct{ a, b pods }{
+		"a budget before priority": {pods{victim(8, protected)}, pods{victim(8, priority(5))}},
+		"priority before GPUs":     {pods{victim(4, priority(5)), victim(4, priority(5))}, pods{victim(8)}},
+		"GPUs before pods":         {pods{victim(8)}, pods{victim(4), victim(2), victim(2)}},
+		"pods":                     {pods{victim(4), victim(2), victim(2)}, pods{victim(4), victim(4)}},
+		"a reprieved pod is free":  {pods{victim(8)}, pods{victim(4, protected, priority(9))}},
+		"so is a terminating one":  {pods{victim(8)}, pods{victim(8, terminating, priority(9))}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			h := newHarness(t)
-			for node, pods := range map[string][]*corev1.Pod{"a": test.a, "b": test.b} {
+			for node, running := range map[string]pods{"a": test.a, "b": test.b} {
 				h.addPluginNode(node, objects.Switched)
-				for i, pod := range pods {
+				for i, pod := range running {
 					pod.Name = fmt.Sprint(node, i)
 					pod.UID = types.UID(pod.Name)
 					h.bind(pod, node)

@@ -12,7 +12,6 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
@@ -64,8 +63,9 @@ func newStandby(t *testing.T, jobs ...runtime.Object) *harness {
 	t.Helper()
 	client := fake.NewSimpleClientset(jobs...)
 	h := &harness{
-		t: t, clock: clocktesting.NewFakeClock(time.Unix(1e9, 0)), dra: &fakeDRAPlugin{}, metrics: prometheus.NewRegistry(),
-		handle: &fakeHandle{client: client, factory: informers.NewSharedInformerFactory(client, 0)},
+		t: t, clock: clocktesting.NewFakeClock(time.Unix(1e9, 0)), dra: &fakeDRAPlugin{},
+		metrics: prometheus.NewRegistry(),
+		handle:  &fakeHandle{client: client, factory: informers.NewSharedInformerFactory(client, 0)},
 	}
 	h.handle.snapshot = fakeSnapshot{groups: fakePodGroups{}, unscheduled: map[string]*corev1.Pod{}}
 	h.handle.dra.claims.byName = map[string]*resourceapi.ResourceClaim{}
@@ -189,14 +189,15 @@ var needsNVLink = lab.Annotated(schema.AnnotationLinks, schema.LinksNVLink)
 
 func cpus(count int) lab.PodOption {
 	return func(pod *corev1.Pod) {
-		pod.Spec.Containers[0].Resources.Requests[corev1.ResourceCPU] = *resource.NewQuantity(int64(count), resource.DecimalSI)
+		pod.Spec.Containers[0].Resources.Requests[corev1.ResourceCPU] = objects.Count(count)
 	}
 }
 
 func replicaOf(owner string) lab.PodOption {
 	return func(pod *corev1.Pod) {
 		set := &metav1.ObjectMeta{Name: owner, UID: types.UID(owner)}
-		pod.OwnerReferences = []metav1.OwnerReference{*metav1.NewControllerRef(set, appsv1.SchemeGroupVersion.WithKind("ReplicaSet"))}
+		kind := appsv1.SchemeGroupVersion.WithKind("ReplicaSet")
+		pod.OwnerReferences = []metav1.OwnerReference{*metav1.NewControllerRef(set, kind)}
 	}
 }
 

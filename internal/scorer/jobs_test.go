@@ -83,7 +83,9 @@ func TestWithinHoldsAJobToOneDomainWithRoom(t *testing.T) {
 	pods := workers(2, lab.GPUs(8), objects.OwnedBy(job))
 	h.wantReasons(pods[0], map[string]string{"a": fmt.Sprintf(reasonNoRoom, labelRack, 2), "unlabelled": noLabel})
 	h.wantPlaced(pods[0], "b")
-	h.wantReasons(pods[1], map[string]string{"a": fmt.Sprintf(reasonOutside, labelRack), "b": reasonUpstream, "unlabelled": noLabel})
+	h.wantReasons(pods[1], map[string]string{
+		"a": fmt.Sprintf(reasonOutside, labelRack), "b": reasonUpstream, "unlabelled": noLabel,
+	})
 	h.wantPlaced(pods[1], "c")
 }
 

@@ -111,7 +111,9 @@ func (p *packPlugin) ScoreExtensions() fwk.ScoreExtensions { return p }
 
 // NormalizeScore scores the nodes by the rank of their plans. A GPU pod takes the first
 // of equal nodes by name, because random ties fragment the cluster.
-func (*packPlugin) NormalizeScore(ctx context.Context, state fwk.CycleState, _ *corev1.Pod, scores fwk.NodeScoreList) *fwk.Status {
+func (*packPlugin) NormalizeScore(
+	ctx context.Context, state fwk.CycleState, _ *corev1.Pod, scores fwk.NodeScoreList,
+) *fwk.Status {
 	c := readCycle(state)
 	if c == nil {
 		return fwk.AsStatus(errNoCycle)

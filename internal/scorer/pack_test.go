@@ -17,7 +17,9 @@ import (
 
 func TestFilterBelievesTheGPUNode(t *testing.T) {
 	notReady := func(status *v1alpha1.GPUNodeStatus) {
-		status.Conditions = []metav1.Condition{{Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse, Reason: "Stopping"}}
+		status.Conditions = []metav1.Condition{
+			{Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse, Reason: "Stopping"},
+		}
 	}
 	h := newHarness(t)
 	for _, name := range []string{"healthy", "one-fault", "two-faults", "not-ready", "agent-gone"} {
@@ -83,7 +85,9 @@ func TestPodDoesNotJoinAClaimOnAUselessGPU(t *testing.T) {
 
 	for _, slice := range objects.Slices("a", objects.Machine(t, objects.Pairs), false) {
 		for i := range slice.Spec.Devices {
-			slice.Spec.Devices[i].Taints = []resourceapi.DeviceTaint{{Key: "dead", Effect: resourceapi.DeviceTaintEffectNoSchedule}}
+			slice.Spec.Devices[i].Taints = []resourceapi.DeviceTaint{
+				{Key: "dead", Effect: resourceapi.DeviceTaintEffectNoSchedule},
+			}
 		}
 		h.plugins.DRAObserver().SliceChanged(slice, slice)
 	}

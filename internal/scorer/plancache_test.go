@@ -45,11 +45,15 @@ func TestOnlyChangedNodesArePlannedAgain(t *testing.T) {
 		"another node": {change: func(h *harness) { h.setNode(objects.Node("c", 0)) }, want: []string{"c"}},
 		"a node fewer": {change: func(h *harness) { h.handle.snapshot.nodes = h.handle.snapshot.nodes[1:] }},
 		"a GPUNode": {
-			change: func(h *harness) { h.setGPUNode("a", objects.Pairs, v1alpha1.ModeDevicePlugin, faulty(0)) }, want: []string{"a"},
+			change: func(h *harness) { h.setGPUNode("a", objects.Pairs, v1alpha1.ModeDevicePlugin, faulty(0)) },
+			want:   []string{"a"},
 		},
-		"a GPUNode that says the same": {change: func(h *harness) { h.setGPUNode("a", objects.Pairs, v1alpha1.ModeDevicePlugin) }},
+		"a GPUNode that says the same": {
+			change: func(h *harness) { h.setGPUNode("a", objects.Pairs, v1alpha1.ModeDevicePlugin) },
+		},
 		"a slice": {
-			change: func(h *harness) { h.plugins.DRAObserver().SliceChanged(nil, objects.NICSlice("b")) }, want: []string{"b"},
+			change: func(h *harness) { h.plugins.DRAObserver().SliceChanged(nil, objects.NICSlice("b")) },
+			want:   []string{"b"},
 		},
 		"a claim": {want: []string{"dra"}, change: func(h *harness) {
 			claim := h.addClaim("claim", objects.GPUs(1))

@@ -78,7 +78,9 @@ func (p *Plugins) NewJobs(ctx context.Context, _ runtime.Object, handle fwk.Hand
 }
 
 // NewDynamicResources makes the GPUPackDynamicResources plugin, which takes the arguments of upstream's.
-func (p *Plugins) NewDynamicResources(ctx context.Context, object runtime.Object, handle fwk.Handle) (fwk.Plugin, error) {
+func (p *Plugins) NewDynamicResources(
+	ctx context.Context, object runtime.Object, handle fwk.Handle,
+) (fwk.Plugin, error) {
 	var args configv1.DynamicResourcesArgs
 	if object != nil {
 		if err := decodeArgs(object, &args); err != nil {
@@ -89,7 +91,8 @@ func (p *Plugins) NewDynamicResources(ctx context.Context, object runtime.Object
 	if err != nil {
 		return nil, err
 	}
-	return &devicesPlugin{DRAPlugin: upstream, manager: handle.SharedDRAManager(), features: p.options.Upstream.Features()}, nil
+	features := p.options.Upstream.Features()
+	return &devicesPlugin{DRAPlugin: upstream, manager: handle.SharedDRAManager(), features: features}, nil
 }
 
 // BeforeNextPod must be called in the scheduling goroutine before each pod or pod group

@@ -76,5 +76,6 @@ func (c *cycle) BeforePacking(ctx context.Context, nodes []fwk.NodeInfo) []fwk.N
 			nodes = slices.DeleteFunc(slices.Clone(nodes), func(node fwk.NodeInfo) bool { return !near.Has(node) })
 		}
 	}
-	return keepLeast(nodes, func(node fwk.NodeInfo) *penalties { return &c.node(node.Node().Name).penalties }, (*penalties).compare)
+	penaltiesOf := func(node fwk.NodeInfo) *penalties { return &c.node(node.Node().Name).penalties }
+	return keepLeast(nodes, penaltiesOf, (*penalties).compare)
 }

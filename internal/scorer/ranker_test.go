@@ -15,6 +15,7 @@ import (
 )
 
 func TestPolicyChoosesTheNode(t *testing.T) {
+	spread := lab.Annotated(schema.AnnotationPolicy, " Spread")
 	for name, test := range map[string]struct {
 		pod  *corev1.Pod
 		want []string
@@ -22,7 +23,7 @@ func TestPolicyChoosesTheNode(t *testing.T) {
 		"the fullest that fits":      {newPod("pod", lab.GPUs(2)), []string{"two-free"}},
 		"the next fullest":           {newPod("pod", lab.GPUs(3)), []string{"five-free"}},
 		"the first of equals":        {newPod("pod", lab.GPUs(6)), []string{"idle-a"}},
-		"spread":                     {newPod("pod", lab.GPUs(1), lab.Annotated(schema.AnnotationPolicy, " Spread")), []string{"idle-a"}},
+		"spread":                     {newPod("pod", lab.GPUs(1), spread), []string{"idle-a"}},
 		"no GPUs, and ties are left": {newPod("pod"), []string{"cpu-a", "cpu-b"}},
 		"too large":                  {newPod("pod", lab.GPUs(9), needsNVLink), nil},
 	} {
@@ -101,15 +102,17 @@ func TestReplicasKeepOffEachOthersGPUWhileTheirClaimsArePending(t *testing.T) {
 }
 
 func TestNodeThatFailedAPodRanksLastForAWhile(t *testing.T) {
-	evicted := corev1.PodCondition{Type: corev1.DisruptionTarget, Status: corev1.ConditionTrue, Reason: reasonEvictionAPI}
+	evicted := []corev1.PodCondition{
+		{Type: corev1.DisruptionTarget, Status: corev1.ConditionTrue, Reason: reasonEvictionAPI},
+	}
 	for name, test := range map[string]struct {
 		status  corev1.PodStatus
 		deleted bool
 		want    string
 	}{
 		"refused by the kubelet": {deleted: true, want: "b"},
-		"evicted while pending":  {status: corev1.PodStatus{Phase: corev1.PodPending, Conditions: []corev1.PodCondition{evicted}}, want: "b"},
-		"evicted while running":  {status: corev1.PodStatus{Phase: corev1.PodRunning, Conditions: []corev1.PodCondition{evicted}}, want: "a"},
+		"evicted while pending":  {status: corev1.PodStatus{Phase: corev1.PodPending, Conditions: evicted}, want: "b"},
+		"evicted while running":  {status: corev1.PodStatus{Phase: corev1.PodRunning, Conditions: evicted}, want: "a"},
 		"finished":               {status: corev1.PodStatus{StartTime: &metav1.Time{}}, deleted: true, want: "a"},
 	} {
 		t.Run(name, func(t *testing.T) {

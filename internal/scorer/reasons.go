@@ -9,9 +9,10 @@ const (
 	reasonUnlinked  = "node(s) had no free NVLinked set of GPUs, which " + schema.AnnotationLinks + " requires"
 	// reasonNoDevices is upstream's wording.
 	reasonNoDevices  = "cannot allocate all claims"
-	reasonOldKubelet = "node(s) would serve the pod's limits through DRA, but their kubelet is older than 1.36 and lacks " +
-		extendedResourcesGate
-	reasonStaleClaim = "node(s) could not start the pod, whose status references a deleted ResourceClaim (recreate the pod)"
+	reasonOldKubelet = "node(s) would serve the pod's limits through DRA, " +
+		"but their kubelet is older than 1.36 and lacks " + extendedResourcesGate
+	reasonStaleClaim = "node(s) could not start the pod, whose status references a deleted ResourceClaim " +
+		"(recreate the pod)"
 
 	withinRequires = ", which " + schema.AnnotationWithin + " requires"
 	reasonNoLabel  = "node(s) had no %s label" + withinRequires
@@ -23,5 +24,6 @@ const (
 const (
 	allocatedAnew        = "; it is allocated anew when its other pods have ended"
 	reasonClaimWithdrawn = "the pod's claim is allocated a GPU that is withdrawn" + allocatedAnew
-	reasonClaimUnusable  = "the pod's claim is allocated a GPU on which another of its pods could not start" + allocatedAnew
+	reasonClaimUnusable  = "the pod's claim is allocated a GPU on which another of its pods could not start" +
+		allocatedAnew
 )

@@ -60,7 +60,9 @@ type DRAPlugin interface {
 	fwk.PreBindPlugin
 
 	// PreFilterOn is PreFilter with the source in place of the cluster's devices.
-	PreFilterOn(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, source DeviceSource) (*fwk.PreFilterResult, *fwk.Status)
+	PreFilterOn(
+		ctx context.Context, state fwk.CycleState, pod *corev1.Pod, source DeviceSource,
+	) (*fwk.PreFilterResult, *fwk.Status)
 	// Allocate allocates the pod's claims on one node from the source. It changes
 	// neither the state nor the cluster, and is safe to call from Filter.
 	Allocate(

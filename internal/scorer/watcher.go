@@ -132,7 +132,8 @@ func (w *watcher) statusChanged(node string, old, status *clusterstate.AgentStat
 func (w *watcher) retryOnChange(node *clusterstate.Node, pod *corev1.Pod) {
 	w.rejectedPods.add(node.Name, pod)
 	latest, _ := w.nodes.Get(node.Name) // Nil when absent.
-	if w.cache.AgentStatus(node.Name) != node.Status || latest != nil && latest.ResourceVersion != node.Object.ResourceVersion {
+	nodeChanged := latest != nil && latest.ResourceVersion != node.Object.ResourceVersion
+	if nodeChanged || w.cache.AgentStatus(node.Name) != node.Status {
 		w.retryRejectedPods(node.Name)
 	}
 }

@@ -19,8 +19,10 @@ func TestRejectedPodIsRequeuedWhenItsNodeChanges(t *testing.T) {
 		change func(*harness)
 		want   []string
 	}{
-		"the GPU recovers": {func(h *harness) { h.setGPUNode("a", objects.Pairs, v1alpha1.ModeDevicePlugin) }, []string{"pod"}},
-		"a heartbeat":      {func(h *harness) { h.setNode(h.info("a").node.DeepCopy()) }, []string{"pod"}},
+		"the GPU recovers": {func(h *harness) {
+			h.setGPUNode("a", objects.Pairs, v1alpha1.ModeDevicePlugin)
+		}, []string{"pod"}},
+		"a heartbeat": {func(h *harness) { h.setNode(h.info("a").node.DeepCopy()) }, []string{"pod"}},
 		"the GPUNode is deleted": {func(h *harness) {
 			h.plugins.watcher.gpuNodeChanged(&informer.GPUNode{ObjectMeta: metav1.ObjectMeta{Name: "a"}}, nil)
 		}, []string{"pod"}},
@@ -61,7 +63,7 @@ func TestChangeBetweenPreFilterAndFilterIsNotMissed(t *testing.T) {
 	h.must(status.AsError())
 	h.setGPUNode("a", objects.Pairs, v1alpha1.ModeDevicePlugin)
 	if status := h.pack.Filter(t.Context(), state, pod, h.info("a")); !status.IsRejected() {
-		t.Fatalf("Filter returned %v, want the verdict of the cycle's snapshot", status)
+		t.Fatalf("Filter returned %v, want a rejection by the cycle's snapshot", status)
 	}
 	h.wantActivated("pod")
 }

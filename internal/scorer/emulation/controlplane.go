@@ -109,7 +109,8 @@ func (c *controlPlane) tryList(ctx context.Context, api gatedAPI) error {
 	if err != nil {
 		return err
 	}
-	if !slices.ContainsFunc(served.APIResources, func(r metav1.APIResource) bool { return r.Name == api.resource.Resource }) {
+	isWanted := func(r metav1.APIResource) bool { return r.Name == api.resource.Resource }
+	if !slices.ContainsFunc(served.APIResources, isWanted) {
 		return apierrors.NewNotFound(api.resource.GroupResource(), "")
 	}
 	return c.client.Get().AbsPath(group, api.resource.Resource).Param("limit", "1").Do(ctx).Error()

@@ -231,8 +231,8 @@ func oldestToEmulate(servers []*apiversion.Info) (*version.Version, error) {
 func versionToEmulate(server *apiversion.Info) (*version.Version, error) {
 	// An API server can itself emulate an older release, and managed ones
 	// report a minor such as "34+".
-	text := cmp.Or(server.EmulationMajor, server.Major) + "." + strings.TrimSuffix(cmp.Or(server.EmulationMinor, server.Minor), "+")
-	cluster, err := version.ParseMajorMinor(text)
+	major, minor := cmp.Or(server.EmulationMajor, server.Major), cmp.Or(server.EmulationMinor, server.Minor)
+	cluster, err := version.ParseMajorMinor(major + "." + strings.TrimSuffix(minor, "+"))
 	if err != nil {
 		return nil, fmt.Errorf("reading the API server's version (set --%s instead): %w", emulatedVersionFlag, err)
 	}

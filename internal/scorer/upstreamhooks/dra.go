@@ -53,11 +53,16 @@ func (h *Hooks) NewDRAPlugin(
 	if err != nil {
 		return nil, err
 	}
-	return &draPlugin{DynamicResources: plugin, preFilter: preFilter, hooks: h, client: handle.ClientSet(), manager: manager}, nil
+	return &draPlugin{
+		DynamicResources: plugin, preFilter: preFilter, hooks: h, client: handle.ClientSet(), manager: manager,
+	}, nil
 }
 
-func newUpstreamDRA(ctx context.Context, args *config.DynamicResourcesArgs, handle fwk.Handle) (*dynamicresources.DynamicResources, error) {
-	plugin, err := dynamicresources.New(ctx, args, handle, feature.NewSchedulerFeaturesFromGates(utilfeature.DefaultFeatureGate))
+func newUpstreamDRA(
+	ctx context.Context, args *config.DynamicResourcesArgs, handle fwk.Handle,
+) (*dynamicresources.DynamicResources, error) {
+	features := feature.NewSchedulerFeaturesFromGates(utilfeature.DefaultFeatureGate)
+	plugin, err := dynamicresources.New(ctx, args, handle, features)
 	if err != nil {
 		return nil, err
 	}
@@ -131,6 +136,7 @@ func (*draPlugin) UseAllocation(state fwk.CycleState, allocation fwk.StateData) 
 // WakeWaitingPods sends the queue the event of an allocated claim's deletion.
 func (p *draPlugin) WakeWaitingPods(logger klog.Logger) {
 	event := fwk.ClusterEvent{Resource: fwk.ResourceClaim, ActionType: fwk.Delete}
-	freed := &resourceapi.ResourceClaim{Status: resourceapi.ResourceClaimStatus{Allocation: &resourceapi.AllocationResult{}}}
+	freed := &resourceapi.ResourceClaim{}
+	freed.Status.Allocation = &resourceapi.AllocationResult{}
 	p.hooks.queue.MoveAllToActiveOrBackoffQueue(logger, event, freed, nil, nil)
 }

@@ -63,7 +63,8 @@ func TestQueueGetsEveryClaimAndSliceEvent(t *testing.T) {
 	h.create(nicClaim("old"), objects.NICSlice("a"))
 	h.sync()
 	initial := slices.Sorted(slices.Values(h.logged(startsWith("claim", "slice"))))
-	if want := []string{"claim old unallocated", "slice a-nics with 0 taints"}; !slices.Equal(slices.Compact(initial), want) {
+	want := []string{"claim old unallocated", "slice a-nics with 0 taints"}
+	if !slices.Equal(slices.Compact(initial), want) {
 		t.Errorf("once the handlers had synced, the calls were %q, want %q", initial, want)
 	}
 
@@ -168,7 +169,9 @@ func TestAllocatorNeedsNoShareIDs(t *testing.T) {
 			devices.Spec.Pool.ResourceSliceCount, counters.Spec.Pool.ResourceSliceCount = 2, 2
 			devices.Spec.Devices = []resourceapi.Device{{
 				Name: "nic-0", AllowMultipleAllocations: new(true),
-				Capacity:         map[resourceapi.QualifiedName]resourceapi.DeviceCapacity{bandwidth: {Value: objects.Count(10)}},
+				Capacity: map[resourceapi.QualifiedName]resourceapi.DeviceCapacity{
+					bandwidth: {Value: objects.Count(10)},
+				},
 				ConsumesCounters: []resourceapi.DeviceCounterConsumption{{CounterSet: "card", Counters: port}},
 			}}
 			counters.Name, counters.Spec.Devices = "counters", nil
@@ -181,7 +184,8 @@ func TestAllocatorNeedsNoShareIDs(t *testing.T) {
 			id := structured.MakeDeviceID(objects.NICDriver, "a", "nic-0")
 			allocated.AggregatedCapacity.Insert(structured.NewDeviceConsumedCapacity(id, amount(test.used)))
 			source := scorer.DeviceSource{Slices: []*resourceapi.ResourceSlice{devices, counters}, Allocated: allocated}
-			_, status := h.dra.Allocate(h.ctx, framework.NewCycleState(), newPod("pod", lab.Claim("nic")), nodeInfo("a"), source)
+			pod := newPod("pod", lab.Claim("nic"))
+			_, status := h.dra.Allocate(h.ctx, framework.NewCycleState(), pod, nodeInfo("a"), source)
 			if status.IsSuccess() != test.fits || status.Code() == fwk.Error {
 				t.Errorf("got status %v, want it to fit: %t", status, test.fits)
 			}
@@ -245,11 +249,13 @@ func TestGangMembersJoinAPendingClaim(t *testing.T) {
 		}
 	}
 	h.createGang("gang", 0,
-		newPod("first", lab.Claim("shared"), lab.Claim("first")), newPod("second", lab.Claim("shared"), lab.Claim("second")))
+		newPod("first", lab.Claim("shared"), lab.Claim("first")),
+		newPod("second", lab.Claim("shared"), lab.Claim("second")))
 	h.start()
 	h.waitBound("first")
 	h.waitBound("second")
-	if devices := slices.Concat(h.devicesOf("shared"), h.devicesOf("first"), h.devicesOf("second")); sets.New(devices...).Len() != 3 {
+	devices := slices.Concat(h.devicesOf("shared"), h.devicesOf("first"), h.devicesOf("second"))
+	if sets.New(devices...).Len() != 3 {
 		t.Errorf("the claims got %v, want a device each", devices)
 	}
 	if consumers := h.claim("shared").Status.ReservedFor; len(consumers) != 2 {
@@ -284,7 +290,8 @@ func TestUnwrappedProfilesPendingAllocationsAreGathered(t *testing.T) {
 	}}
 	h.must(h.sched.Profiles["unwrapped"].SharedDRAManager().ResourceClaims().SignalClaimPendingAllocation(claim.UID, claim))
 
-	pending, known := structured.MakeDeviceID(objects.NICDriver, "a", "nic-0"), structured.MakeDeviceID(objects.NICDriver, "a", "nic-1")
+	pending := structured.MakeDeviceID(objects.NICDriver, "a", "nic-0")
+	known := structured.MakeDeviceID(objects.NICDriver, "a", "nic-1")
 	state, err := h.hooks.AllocatedState(h.ctx, &structured.AllocatedState{AllocatedDevices: sets.New(known)})
 	h.must(err)
 	if !state.AllocatedDevices.HasAll(pending, known) {

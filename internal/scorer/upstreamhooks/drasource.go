@@ -28,7 +28,9 @@ type sourcePreFilter struct {
 	manager *sourceManager
 }
 
-func newSourcePreFilter(ctx context.Context, args *config.DynamicResourcesArgs, handle fwk.Handle) (*sourcePreFilter, error) {
+func newSourcePreFilter(
+	ctx context.Context, args *config.DynamicResourcesArgs, handle fwk.Handle,
+) (*sourcePreFilter, error) {
 	manager := &sourceManager{SharedDRAManager: handle.SharedDRAManager()}
 	// The plugin adds an index to the pod informer, which only its queueing hints read. A
 	// second index would conflict, so this instance gets a factory that is never started.
@@ -40,7 +42,8 @@ func newSourcePreFilter(ctx context.Context, args *config.DynamicResourcesArgs, 
 // run writes upstream's state for the pod. The claims stand in for those of the same
 // names, and upstream keeps these very objects in that state.
 func (s *sourcePreFilter) run(
-	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, source scorer.DeviceSource, claims []*resourceapi.ResourceClaim,
+	ctx context.Context, state fwk.CycleState, pod *corev1.Pod,
+	source scorer.DeviceSource, claims []*resourceapi.ResourceClaim,
 ) (*fwk.PreFilterResult, *fwk.Status) {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()

@@ -81,10 +81,11 @@ func (p *draPlugin) join(ctx context.Context, pod *corev1.Pod, claim *resourceap
 	}
 	groupsReserve := utilfeature.DefaultFeatureGate.Enabled(features.DRAWorkloadResourceClaims)
 	if !resourceclaim.IsReservedForPod(pod, stored, groupsReserve) {
+		consumer := resourceapi.ResourceClaimConsumerReference{Resource: "pods", Name: pod.Name, UID: pod.UID}
 		patch, err := json.Marshal(map[string]any{
 			"metadata": map[string]types.UID{"uid": claim.UID},
 			"status": resourceapi.ResourceClaimStatus{
-				ReservedFor: []resourceapi.ResourceClaimConsumerReference{{Resource: "pods", Name: pod.Name, UID: pod.UID}},
+				ReservedFor: []resourceapi.ResourceClaimConsumerReference{consumer},
 			},
 		})
 		if err != nil {

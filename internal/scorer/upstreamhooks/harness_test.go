@@ -160,7 +160,9 @@ func (h *harness) sync() {
 				h.handle = handle
 				return probe{h}, nil
 			},
-			scorer.JobsName: func(context.Context, runtime.Object, fwk.Handle) (fwk.Plugin, error) { return idlePlugin{}, nil },
+			scorer.JobsName: func(context.Context, runtime.Object, fwk.Handle) (fwk.Plugin, error) {
+				return idlePlugin{}, nil
+			},
 			scorer.DynamicResourcesName: func(ctx context.Context, _ runtime.Object, handle fwk.Handle) (fwk.Plugin, error) {
 				var err error
 				h.dra, err = h.hooks.NewDRAPlugin(ctx, &configv1.DynamicResourcesArgs{}, handle)
@@ -286,7 +288,9 @@ type probe struct{ *harness }
 
 func (probe) Name() string { return scorer.PackName }
 
-func (p probe) PreFilter(_ context.Context, _ fwk.CycleState, pod *corev1.Pod, nodes []fwk.NodeInfo) (*fwk.PreFilterResult, *fwk.Status) {
+func (p probe) PreFilter(
+	_ context.Context, _ fwk.CycleState, pod *corev1.Pod, nodes []fwk.NodeInfo,
+) (*fwk.PreFilterResult, *fwk.Status) {
 	p.log("attempt %s beside %d pods", pod.Name, countPods(nodes))
 	if p.onPreFilter != nil {
 		p.onPreFilter(nodes)

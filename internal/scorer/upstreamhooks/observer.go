@@ -87,21 +87,21 @@ func (observedTracker) AssumedClaimRestore(_, _ string) {}
 
 // AllocatedState returns known, unless some profile's pending allocations are missing from it.
 //
-// Upstream's own record is only the fallback. It is slower to read, frees a device that
-// two claims name when either is deleted, and counts a share twice while it is both
-// pending and stored.
-func (h *Hooks) AllocatedState(ctx context.Context, known *structured.AllocatedState) (*structured.AllocatedState, error) {
+// It then merges in upstream's own record, which is slower to read and less exact.
+func (h *Hooks) AllocatedState(
+	ctx context.Context, known *structured.AllocatedState,
+) (*structured.AllocatedState, error) {
 	if h.unobserved == nil {
 		return known, nil
 	}
 	var gathered *structured.AllocatedState
 	var err error
 	// Gathering fails whenever a claim changes meanwhile.
-	timeout := wait.PollUntilContextTimeout(ctx, time.Microsecond, gatherTimeout, true, func(context.Context) (bool, error) {
+	gather := func(context.Context) (bool, error) {
 		gathered, err = h.unobserved.ResourceClaims().GatherAllocatedState()
 		return err == nil, nil
-	})
-	if timeout != nil {
+	}
+	if timeout := wait.PollUntilContextTimeout(ctx, time.Microsecond, gatherTimeout, true, gather); timeout != nil {
 		return nil, errors.Join(timeout, err)
 	}
 	maps.Copy(gathered.AllocatedDevices, known.AllocatedDevices)

@@ -11,7 +11,9 @@ import (
 )
 
 // ReprieveOrder puts the pods that a budget protects first, and then the more important.
-func (*Hooks) ReprieveOrder(pods []fwk.PodInfo, groups fwk.PodGroupLister, budgets []*policyv1.PodDisruptionBudget) []scorer.Victim {
+func (*Hooks) ReprieveOrder(
+	pods []fwk.PodInfo, groups fwk.PodGroupLister, budgets []*policyv1.PodDisruptionBudget,
+) []scorer.Victim {
 	victims := make([]preemption.Victim, len(pods))
 	for i, pod := range pods {
 		victims[i] = preemption.NewPodVictim(pod, groups, nil)
@@ -28,7 +30,8 @@ func (*Hooks) ReprieveOrder(pods []fwk.PodInfo, groups fwk.PodGroupLister, budge
 	protected, others := preemption.FilterVictimsWithPDBViolation(victims, budgets)
 	ordered := make([]scorer.Victim, 0, len(pods))
 	for _, p := range protected {
-		ordered = append(ordered, scorer.Victim{PodInfo: p.Victim.Pods()[0], Priority: p.Victim.Priority(), ViolatesBudget: true})
+		v := p.Victim
+		ordered = append(ordered, scorer.Victim{PodInfo: v.Pods()[0], Priority: v.Priority(), ViolatesBudget: true})
 	}
 	for _, v := range others {
 		ordered = append(ordered, scorer.Victim{PodInfo: v.Pods()[0], Priority: v.Priority()})

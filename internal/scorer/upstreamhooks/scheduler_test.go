@@ -8,6 +8,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -17,6 +18,7 @@ import (
 	"k8s.io/kubernetes/pkg/features"
 	"k8s.io/kubernetes/pkg/scheduler/apis/config/latest"
 	upstreamv1 "k8s.io/kubernetes/pkg/scheduler/apis/config/v1"
+	"k8s.io/kubernetes/pkg/scheduler/framework"
 	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/names"
 
 	"github.com/gpupack/gpupack/internal/scorer"
@@ -45,7 +47,8 @@ func TestDefaulterRunsBeforeUpstreams(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if name, lease := config.Profiles[0].SchedulerName, config.LeaderElection.ResourceName; name != "gpupack" || lease != "gpupack" {
+	name, lease := config.Profiles[0].SchedulerName, config.LeaderElection.ResourceName
+	if name != "gpupack" || lease != "gpupack" {
 		t.Errorf("scheduler %q has lease %q, want gpupack for both", name, lease)
 	}
 
@@ -79,7 +82,8 @@ func TestNextEntityIsCalledOnlyByTheLeaderAndBetweenPods(t *testing.T) {
 	h.run()
 	h.waitBound("first")
 	h.create(newPod("second"))
-	h.wantFirstCalls([]string{"next", "attempt"}, "next", "attempt first beside 0 pods", "next", "attempt second beside 1 pods")
+	h.wantFirstCalls([]string{"next", "attempt"},
+		"next", "attempt first beside 0 pods", "next", "attempt second beside 1 pods")
 }
 
 func TestSchedulePodFiltersOnlyTheNarrowedNodes(t *testing.T) {
@@ -95,7 +99,8 @@ func TestSchedulePodFiltersOnlyTheNarrowedNodes(t *testing.T) {
 			}
 			h.start()
 			// NodeResourcesFit rejects the full node before the probe sees it.
-			if node, calls := h.waitBound("pod"), h.logged(startsWith("filter")); node != "b" || !slices.Equal(calls, []string{"filter b"}) {
+			node, calls := h.waitBound("pod"), h.logged(startsWith("filter"))
+			if node != "b" || !slices.Equal(calls, []string{"filter b"}) {
 				t.Errorf("the pod went to %s after %q, want b after one call for b", node, calls)
 			}
 		})
@@ -136,7 +141,8 @@ func TestEveryUpstreamScorerHasItsRound(t *testing.T) {
 		got.Insert(plugin.Name)
 	}
 	want := sets.New(
-		names.NodeAffinity, names.InterPodAffinity, names.TaintToleration, names.PodTopologySpread, scorer.DynamicResourcesName,
+		names.NodeAffinity, names.InterPodAffinity, names.TaintToleration, names.PodTopologySpread,
+		scorer.DynamicResourcesName,
 		scorer.PackName,
 		names.NodeResourcesFit, names.NodeResourcesBalancedAllocation, names.ImageLocality, names.VolumeBinding,
 	)
@@ -169,10 +175,13 @@ func TestPreferencesOutrankPackingAndOtherScorersDoNot(t *testing.T) {
 			h.create(busy)
 		}},
 		"node affinity": {want: "other", prepare: func(_ *harness, pod *corev1.Pod, _ *corev1.Node) {
-			isOther := corev1.NodeSelectorRequirement{Key: corev1.LabelHostname, Operator: corev1.NodeSelectorOpIn, Values: []string{"other"}}
+			isOther := corev1.NodeSelectorRequirement{
+				Key: corev1.LabelHostname, Operator: corev1.NodeSelectorOpIn, Values: []string{"other"},
+			}
+			term := corev1.NodeSelectorTerm{MatchExpressions: []corev1.NodeSelectorRequirement{isOther}}
 			pod.Spec.Affinity = &corev1.Affinity{NodeAffinity: &corev1.NodeAffinity{
 				PreferredDuringSchedulingIgnoredDuringExecution: []corev1.PreferredSchedulingTerm{
-					{Weight: 1, Preference: corev1.NodeSelectorTerm{MatchExpressions: []corev1.NodeSelectorRequirement{isOther}}},
+					{Weight: 1, Preference: term},
 				},
 			}}
 		}},
@@ -198,7 +207,8 @@ func TestPreferencesOutrankPackingAndOtherScorersDoNot(t *testing.T) {
 		"firstAvailable": {scoresAll: true, want: "other", prepare: func(h *harness, pod *corev1.Pod, _ *corev1.Node) {
 			nics := func(name string, count int64) resourceapi.DeviceSubRequest {
 				return resourceapi.DeviceSubRequest{
-					Name: name, DeviceClassName: objects.NICDriver, AllocationMode: resourceapi.DeviceAllocationModeExactCount, Count: count,
+					Name: name, DeviceClassName: objects.NICDriver,
+					AllocationMode: resourceapi.DeviceAllocationModeExactCount, Count: count,
 				}
 			}
 			claim, oneNIC := nicClaim("nics"), objects.NICSlice("packed")
@@ -262,5 +272,40 @@ func TestGangPreemptionPlacesTheGangOnceWithoutAnyVictim(t *testing.T) {
 	}
 	if _, err := h.client.CoreV1().Pods(namespace).Get(h.ctx, "low-a", metav1.GetOptions{}); err != nil {
 		t.Errorf("the pod of the other node was not reprieved: %v", err)
+	}
+}
+
+// GPUPack predicts a gang's victims from this order, and from the pods' requests alone.
+func TestGangPreemptionReprievesInReprieveOrder(t *testing.T) {
+	h := newHarness(t, features.GenericWorkload)
+	var infos []fwk.PodInfo
+	for i, name := range []string{"protected", "low", "high"} {
+		pod := newPod(name, lab.GPUs(1), objects.BoundTo("a"))
+		pod.Spec.Priority, pod.Labels = new(int32(i)), map[string]string{"app": name}
+		infos = append(infos, &framework.PodInfo{Pod: pod})
+		h.create(pod)
+	}
+	budget := &policyv1.PodDisruptionBudget{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: "budget"}}
+	budget.Spec.Selector = &metav1.LabelSelector{MatchLabels: map[string]string{"app": "protected"}}
+	h.create(budget, objects.Node("a", 3))
+	h.createGang("gang", 10, newPod("preemptor", lab.GPUs(1)))
+	h.sync()
+
+	var order []string
+	groups := h.handle.SnapshotSharedLister().PodGroups()
+	for _, v := range h.hooks.ReprieveOrder(infos, groups, []*policyv1.PodDisruptionBudget{budget}) {
+		order = append(order, fmt.Sprint(v.GetPod().Name, " ", v.Priority, " ", v.ViolatesBudget))
+	}
+	if want := []string{"protected 0 true", "high 2 false", "low 1 false"}; !slices.Equal(order, want) {
+		t.Errorf("the order is %q, want %q", order, want)
+	}
+
+	h.run()
+	h.waitBound("preemptor")
+	for name, wantEvicted := range map[string]bool{"protected": false, "high": false, "low": true} {
+		_, err := h.client.CoreV1().Pods(namespace).Get(h.ctx, name, metav1.GetOptions{})
+		if evicted := err != nil; evicted != wantEvicted {
+			t.Errorf("upstream evicted pod %s: %t, want %t", name, evicted, wantEvicted)
+		}
 	}
 }
