@@ -153,7 +153,7 @@ func TestHangingCleanupDoesNotBlockTheOthers(t *testing.T) {
 	if len(gpu0.hanging) > 0 {
 		t.Error("more than one cleanup is waiting for GPU 0")
 	}
-	if !n.offers("gpu-0") {
+	if !n.offers("gpu-0-mig-3g40gb-9-4") { // It overlaps that instance.
 		t.Error("the instance that is being destroyed looks fixed")
 	}
 
