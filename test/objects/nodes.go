@@ -118,8 +118,14 @@ func GPUNode(name string, machine *gpu.Machine, mode v1alpha1.Mode) *v1alpha1.GP
 // Slices returns what the DRA driver publishes of a machine, with or without
 // dynamic MIG.
 func Slices(node string, machine *gpu.Machine, dynamicMIG bool) []*resourceapi.ResourceSlice {
-	inventory := catalog.Inventory{Machine: machine, OnDemand: dynamicMIG}
-	published := inventory.Slices(health.Faults{}, catalog.Features{Shares: true, Counters: true, Taints: true})
+	return SlicesWithFaults(node, catalog.Inventory{Machine: machine, OnDemand: dynamicMIG}, nil, true)
+}
+
+// SlicesWithFaults returns what the DRA driver publishes on a cluster with or without device taints.
+func SlicesWithFaults(
+	node string, inventory catalog.Inventory, faults health.Faults, taints bool,
+) []*resourceapi.ResourceSlice {
+	published := inventory.Slices(faults, catalog.Features{Shares: true, Counters: true, Taints: taints})
 	var result []*resourceapi.ResourceSlice
 	for i, slice := range published {
 		result = append(result, &resourceapi.ResourceSlice{

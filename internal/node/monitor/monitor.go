@@ -96,7 +96,7 @@ func (m *Monitor) Serve(ctx context.Context, address string, profiling bool) err
 	if err != nil {
 		return fmt.Errorf("--http-endpoint: %w", err)
 	}
-	server := &http.Server{Handler: m.handler(profiling), ReadHeaderTimeout: 10 * time.Second}
+	server := &http.Server{Handler: m.Handler(profiling), ReadHeaderTimeout: 10 * time.Second}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 		return fmt.Errorf("serve HTTP: %w", err)
@@ -104,7 +104,8 @@ func (m *Monitor) Serve(ctx context.Context, address string, profiling bool) err
 	return nil
 }
 
-func (m *Monitor) handler(profiling bool) http.Handler {
+// Handler serves the probes and the metrics.
+func (m *Monitor) Handler(profiling bool) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{DisableCompression: true}))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
