@@ -1,6 +1,7 @@
 package clusterstate
 
 import (
+	"cmp"
 	"iter"
 	"slices"
 
@@ -95,18 +96,24 @@ func (n *Node) allocateReported() {
 			if !slices.ContainsFunc(n.Pods, a.HasPod) {
 				continue
 			}
+		case n.UsesPool() && !n.Unread.Claims && n.isPublished(&a, fromClaims):
+			continue
 		default:
-			published := findSame(n.GPUs[a.Device.GPU].Devices, a.Device)
-			isKnown := func(other Allocation) bool { return other.Namespace == a.Namespace && other.Claim == a.Claim }
-			if n.UsesPool() && published != nil && !n.Unread.Claims || published == nil && slices.ContainsFunc(fromClaims, isKnown) {
-				continue
-			}
-			if published != nil {
-				a.Device = published
-			}
+			a.Device = cmp.Or(findSame(n.GPUs[a.Device.GPU].Devices, a.Device), a.Device)
 		}
 		n.allocate(a)
 	}
+}
+
+// isPublished reports whether the slices have the device of a claim that the GPUNode lists. The
+// claims are then ahead of the GPUNode.
+func (n *Node) isPublished(reported *Allocation, fromClaims []Allocation) bool {
+	d := reported.Device
+	// A lost GPU can no longer list its MIG devices, so their holders are listed on the GPU itself.
+	isOnSameGPU := func(a Allocation) bool {
+		return a.Namespace == reported.Namespace && a.Claim == reported.Claim && a.Device.GPU == d.GPU
+	}
+	return findSame(n.GPUs[d.GPU].Devices, d) != nil || !d.IsMIG() && slices.ContainsFunc(fromClaims, isOnSameGPU)
 }
 
 func findSame(devices []*Device, d *Device) *Device {
