@@ -16,7 +16,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 )
 
-// architecture is how ELF files and Debian's folders name one of Go's.
+// architecture holds the names that ELF files and Debian's library folders use for one GOARCH.
 type architecture struct {
 	machine   elf.Machine
 	multiarch string
@@ -39,7 +39,8 @@ type base struct {
 func buildOnBase(reference name.Digest, arch string, programs []string) (v1.Image, error) {
 	b, err := pullBase(reference, arch)
 	if err != nil {
-		return nil, fmt.Errorf("pull the base %s for linux/%s (BASE_REPOSITORY can name a mirror): %w", reference, arch, err)
+		return nil, fmt.Errorf("pull the base %s for linux/%s (BASE_REPOSITORY can name a mirror): %w",
+			reference, arch, err)
 	}
 	for _, library := range driverNeeds {
 		if _, err := b.library(library); err != nil {
@@ -66,7 +67,8 @@ func pullBase(reference name.Digest, arch string) (*base, error) {
 		return nil, fmt.Errorf("the architecture %q is not supported", arch)
 	}
 	image, err := remote.Image(reference,
-		remote.WithPlatform(v1.Platform{OS: "linux", Architecture: arch}), remote.WithAuthFromKeychain(authn.DefaultKeychain))
+		remote.WithPlatform(v1.Platform{OS: "linux", Architecture: arch}),
+		remote.WithAuthFromKeychain(authn.DefaultKeychain))
 	if err != nil {
 		return nil, err
 	}
@@ -74,7 +76,7 @@ func pullBase(reference name.Digest, arch string) (*base, error) {
 	if err != nil {
 		return nil, err
 	}
-	// The platform picks from an index, and is ignored for a single image.
+	// WithPlatform only selects from an index, so a single image may still be for another architecture.
 	if config.Architecture != arch {
 		return nil, fmt.Errorf("it is an image for %s, and not a multi-platform index", config.Architecture)
 	}
@@ -82,7 +84,7 @@ func pullBase(reference name.Digest, arch string) (*base, error) {
 	return &base{architecture: known, image: image, root: root}, err
 }
 
-// canRun makes the checks that the base's dynamic loader will make.
+// canRun checks a program as the base's dynamic loader will, so that a mismatch fails the build and not the pod.
 func (b *base) canRun(program string) error {
 	needs, err := needsOf(program)
 	if err != nil {
@@ -125,14 +127,17 @@ func (b *base) hasVersions(need elf.DynamicVersionNeed) error {
 	}
 	if len(missing) > 0 {
 		return fmt.Errorf("it needs %s of %s, which is newer than the base's: "+
-			"build on a system with an older glibc, or with deployments/Dockerfile", strings.Join(missing, " and "), need.Name)
+			"build on a system with an older glibc, or with deployments/Dockerfile",
+			strings.Join(missing, " and "), need.Name)
 	}
 	return nil
 }
 
-// library looks where glibc's loader does without a cache, on Debian and on Fedora.
+// library finds a library in the folders that glibc's loader searches without a cache, on Debian and on Fedora.
 func (b *base) library(soname string) (*elf.File, error) {
-	for _, dir := range []string{"/lib/" + b.multiarch, "/usr/lib/" + b.multiarch, "/lib64", "/usr/lib64", "/lib", "/usr/lib"} {
+	for _, dir := range []string{
+		"/lib/" + b.multiarch, "/usr/lib/" + b.multiarch, "/lib64", "/usr/lib64", "/lib", "/usr/lib",
+	} {
 		if content, ok := b.root.read(dir + "/" + soname); ok {
 			library, err := elf.NewFile(bytes.NewReader(content))
 			if err != nil {
@@ -144,7 +149,8 @@ func (b *base) library(soname string) (*elf.File, error) {
 	return nil, fmt.Errorf("the base lacks %s", soname)
 }
 
-// compressedLayer is gzipped like the base's: readers of an archive judge all its layers by the first.
+// compressedLayer returns a gzipped layer. The base's layers are gzipped, and tools that read an image
+// archive assume that all layers have the format of the first.
 func compressedLayer(content files) (v1.Layer, error) {
 	archive, err := content.archive()
 	if err != nil {

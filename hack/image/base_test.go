@@ -28,7 +28,8 @@ func must(t *testing.T, err error) {
 
 func compile(t *testing.T, output, source string, flags ...string) string {
 	t.Helper()
-	compiler := exec.CommandContext(t.Context(), "cc", append([]string{"-o", output, "-x", "c", "-", "-x", "none"}, flags...)...)
+	compiler := exec.CommandContext(t.Context(), "cc",
+		append([]string{"-o", output, "-x", "c", "-", "-x", "none"}, flags...)...)
 	compiler.Stdin = strings.NewReader(source)
 	if out, err := compiler.CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)
@@ -60,7 +61,9 @@ func forAnotherMachine(t *testing.T, program string) string {
 // hostBase returns this machine's architecture, and the stand-in base's files for it.
 func hostBase(t *testing.T) (baseimage.Architecture, []baseimage.File) {
 	t.Helper()
-	i := slices.IndexFunc(baseimage.Architectures, func(a baseimage.Architecture) bool { return a.Name == runtime.GOARCH })
+	i := slices.IndexFunc(baseimage.Architectures, func(a baseimage.Architecture) bool {
+		return a.Name == runtime.GOARCH
+	})
 	if i < 0 {
 		t.Skipf("gpupack is not released for %s", runtime.GOARCH)
 	}
@@ -85,7 +88,9 @@ func TestImageIsTheBaseAndThePrograms(t *testing.T) {
 	arch, files := hostBase(t)
 	base := serve(t, arch, files)
 	program := compile(t, t.TempDir()+"/program", "int main(void) { return 0; }")
-	o := options{tag: "localhost/test:1", out: program + ".tar", arch: arch.Name, base: &base, programs: []string{program}}
+	o := options{
+		tag: "localhost/test:1", out: program + ".tar", arch: arch.Name, base: &base, programs: []string{program},
+	}
 	must(t, o.run())
 
 	image, err := tarball.ImageFromPath(o.out, nil)
@@ -109,10 +114,14 @@ func TestImageIsTheBaseAndThePrograms(t *testing.T) {
 func TestBaseMustRunThePrograms(t *testing.T) {
 	arch, files := hostBase(t)
 	without := func(unwanted string) []baseimage.File {
-		return slices.DeleteFunc(slices.Clone(files), func(f baseimage.File) bool { return path.Base(f.Name) == unwanted })
+		return slices.DeleteFunc(slices.Clone(files), func(f baseimage.File) bool {
+			return path.Base(f.Name) == unwanted
+		})
 	}
 	// Debian 12's base has a real /lib, and an absolute link to the loader.
-	unmerged := []baseimage.File{{Name: arch.Loader[1:], Target: "/lib/" + arch.Machine + "-linux-gnu/" + path.Base(arch.Loader)}}
+	unmerged := []baseimage.File{
+		{Name: arch.Loader[1:], Target: "/lib/" + arch.Machine + "-linux-gnu/" + path.Base(arch.Loader)},
+	}
 	for _, file := range files {
 		if file.Content != nil {
 			unmerged = append(unmerged, baseimage.File{Name: strings.TrimPrefix(file.Name, "usr/"), Content: file.Content})
@@ -128,9 +137,10 @@ func TestBaseMustRunThePrograms(t *testing.T) {
 		files         []baseimage.File
 		program, want string
 	}{
-		"Debian 13's layout":          {files, plain, ""},
-		"Debian 12's layout":          {unmerged, plain, ""},
-		"a newer glibc":               {files, linkedToNewerGlibc(t), "needs GLIBC_2.99 of libm.so.6, which is newer than the base's"},
+		"Debian 13's layout": {files, plain, ""},
+		"Debian 12's layout": {unmerged, plain, ""},
+		"a newer glibc": {files, linkedToNewerGlibc(t),
+			"needs GLIBC_2.99 of libm.so.6, which is newer than the base's"},
 		"another machine":             {files, forAnotherMachine(t, plain), "it is built for EM_S390"},
 		"no loader":                   {without(loader), plain, "the base lacks the loader " + arch.Loader},
 		"a loop of links":             {looped, plain, "the base lacks the loader"},
@@ -139,7 +149,10 @@ func TestBaseMustRunThePrograms(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			base := serve(t, arch, test.files)
-			o := options{tag: "localhost/test:1", out: filepath.Join(t.TempDir(), "image.tar"), arch: arch.Name, base: &base, programs: []string{test.program}}
+			o := options{
+				tag: "localhost/test:1", out: filepath.Join(t.TempDir(), "image.tar"),
+				arch: arch.Name, base: &base, programs: []string{test.program},
+			}
 			err := o.run()
 			if (err == nil) != (test.want == "") || err != nil && !strings.Contains(err.Error(), test.want) {
 				t.Errorf("got %v, want %q", err, test.want)
@@ -170,7 +183,9 @@ func TestBaseMustHaveTheArchitecture(t *testing.T) {
 }
 
 func TestBaseMustBePinned(t *testing.T) {
-	for _, base := range []string{"", "@", "localhost:5000/base:latest", "localhost:5000/base@", "base@sha256:" + strings.Repeat("0", 64)} {
+	for _, base := range []string{
+		"", "@", "localhost:5000/base:latest", "localhost:5000/base@", "base@sha256:" + strings.Repeat("0", 64),
+	} {
 		if err := new(options).setBase(base); err == nil {
 			t.Errorf("%q is taken for a base", base)
 		}

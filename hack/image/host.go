@@ -41,7 +41,7 @@ func buildOnHostGlibc(programs []string) (v1.Image, error) {
 		if err != nil {
 			return nil, err
 		}
-		// Compressing would take far longer than all the rest.
+		// The layer stays uncompressed, because compressing it would take most of the build time.
 		layers[i] = static.NewLayer(archive, types.DockerUncompressedLayer)
 	}
 	return mutate.AppendLayers(image, layers...)

@@ -16,7 +16,7 @@ type files map[string]string
 
 func programFile(program string) files { return files{"/usr/bin/" + filepath.Base(program): program} }
 
-// archive leaves out times and owners, so the same files give the same digest.
+// archive returns the files as a tar archive. It omits times and owners, so the same files give the same digest.
 func (f files) archive(dirs ...tar.Header) ([]byte, error) {
 	var buf bytes.Buffer
 	w := tar.NewWriter(&buf)

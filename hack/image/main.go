@@ -46,7 +46,7 @@ func main() {
 }
 
 func (o *options) setBase(value string) error {
-	// Otherwise a name without a registry would mean Docker Hub.
+	// Without strict validation, a name that lacks a registry would mean Docker Hub.
 	base, err := name.NewDigest(value, name.StrictValidation)
 	o.base = &base
 	return err

@@ -30,7 +30,7 @@ func main() {
 }
 
 func push(target string, archives []string) error {
-	// Otherwise a name without a registry would mean Docker Hub.
+	// Without strict validation, a name that lacks a registry would mean Docker Hub.
 	tag, err := name.NewTag(target, name.StrictValidation)
 	if err != nil {
 		return err
@@ -48,7 +48,8 @@ func push(target string, archives []string) error {
 			return fmt.Errorf("read %s: %w", archive, err)
 		}
 		platform := config.Platform()
-		index = mutate.AppendManifests(index, mutate.IndexAddendum{Add: image, Descriptor: v1.Descriptor{Platform: platform}})
+		index = mutate.AppendManifests(index,
+			mutate.IndexAddendum{Add: image, Descriptor: v1.Descriptor{Platform: platform}})
 		platforms = append(platforms, platform.String())
 	}
 	if err := remote.WriteIndex(tag, index, remote.WithAuthFromKeychain(authn.DefaultKeychain)); err != nil {

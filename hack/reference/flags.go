@@ -22,17 +22,21 @@ func writeFlags(p *page) error { //nolint:unparam // The other pages can fail.
 
 	agents := []*cobra.Command{deviceplugin.NewCommand(), dra.NewCommand()}
 	shared := func(f *pflag.Flag) bool {
-		return !slices.ContainsFunc(agents, func(agent *cobra.Command) bool { return agent.LocalFlags().Lookup(f.Name) == nil })
+		return !slices.ContainsFunc(agents, func(agent *cobra.Command) bool {
+			return agent.LocalFlags().Lookup(f.Name) == nil
+		})
 	}
 	p.paragraph("## Both node agents")
-	p.paragraph("A flag outranks its environment variables, of which the first that is set counts, and those outrank the config file.")
+	p.paragraph("A flag outranks its environment variables, of which the first that is set counts, " +
+		"and those outrank the config file.")
 	p.flagTable(agents[0], shared)
 	for _, agent := range agents {
 		p.command(agent, func(f *pflag.Flag) bool { return !shared(f) })
 	}
 
 	p.paragraph("## topo-scorer")
-	p.paragraph("It has the [flags of kube-scheduler](https://kubernetes.io/docs/reference/command-line-tools-reference/kube-scheduler/) " +
+	p.paragraph("It has the [flags of kube-scheduler]" +
+		"(https://kubernetes.io/docs/reference/command-line-tools-reference/kube-scheduler/) " +
 		"and [those of recovery](../recovery.md#settings). `--cluster-check-interval` is how often it looks for " +
 		"[an upgrade of the cluster](../install.md#upgrading-kubernetes): `1m` by default, and `0` for never. " +
 		"[Scheduling](../scheduling.md) describes its part of the config file.")
@@ -82,7 +86,7 @@ func flagRow(f *pflag.Flag) []string {
 	return []string{code(names...), code(defaultOf(f)), prose(usage)}
 }
 
-// defaultOf is the same on every machine.
+// defaultOf returns a flag's default without the home folder, so that the page is the same on every machine.
 func defaultOf(f *pflag.Flag) string {
 	if f.DefValue == "[]" {
 		return ""

@@ -16,8 +16,7 @@ import (
 
 const metricPrefix = "gpupack_"
 
-// Metrics are read from the source, because a registry shows only the series
-// that have a value.
+// writeMetrics parses the source for metrics, because a registry shows only the series that have a value.
 func writeMetrics(p *page) error {
 	p.paragraph("# Metrics")
 	p.paragraph("[Monitoring](../monitoring.md) says how to scrape these, and has the alerts and the dashboard. " +
@@ -31,7 +30,9 @@ func writeMetrics(p *page) error {
 			[]string{"internal/node", "internal/deviceplugin", "internal/dra"},
 		},
 		{
-			"Scheduler", "topo-scorer exports these beside [kube-scheduler's own](https://kubernetes.io/docs/reference/instrumentation/metrics/).",
+			"Scheduler",
+			"topo-scorer exports these beside " +
+				"[kube-scheduler's own](https://kubernetes.io/docs/reference/instrumentation/metrics/).",
 			[]string{"internal/scorer", "internal/evict", "internal/recovery"},
 		},
 	} {
@@ -76,7 +77,8 @@ type metric struct {
 	labels           []string
 }
 
-// metricsIn fails if a metric's name stands anywhere but in a form that it reads.
+// metricsIn returns the metrics that a Go file declares. It fails if a metric's name appears in a form
+// that it cannot parse, so that no metric is left out silently.
 func metricsIn(name string, text []byte) ([]metric, error) {
 	positions := token.NewFileSet()
 	file, err := parser.ParseFile(positions, name, text, parser.SkipObjectResolution)
@@ -93,8 +95,9 @@ func metricsIn(name string, text []byte) ([]metric, error) {
 			}
 		case *ast.BasicLit:
 			if strings.HasPrefix(literal(node), metricPrefix) {
-				err = errors.Join(err, fmt.Errorf("%s: give %s and its help as literals to NewDesc, or in a metric's options",
-					positions.Position(node.Pos()), node.Value))
+				err = errors.Join(err,
+					fmt.Errorf("%s: give %s and its help as literals to NewDesc, or in a metric's options",
+						positions.Position(node.Pos()), node.Value))
 			}
 		}
 		return true
@@ -117,7 +120,10 @@ func declaredBy(call *ast.CallExpr) metric {
 		return metric{}
 	}
 	options := composite(call.Args[0])
-	m := metric{kind: strings.ToLower(strings.TrimSuffix(lastName(options.Type), "Opts")), labels: literals(call.Args[len(call.Args)-1])}
+	m := metric{
+		kind:   strings.ToLower(strings.TrimSuffix(lastName(options.Type), "Opts")),
+		labels: literals(call.Args[len(call.Args)-1]),
+	}
 	for _, element := range options.Elts {
 		if field, ok := element.(*ast.KeyValueExpr); ok {
 			switch lastName(field.Key) {
@@ -143,7 +149,7 @@ func lastName(expression ast.Expr) string {
 	return ""
 }
 
-// composite is empty for any other expression.
+// composite returns the composite literal in an expression, or an empty one if there is none.
 func composite(expression ast.Expr) *ast.CompositeLit {
 	switch e := expression.(type) {
 	case *ast.UnaryExpr:
@@ -168,7 +174,7 @@ func literals(expression ast.Expr) []string {
 	return texts
 }
 
-// literal is empty for anything but a string, or a sum of strings.
+// literal returns the value of a string literal or a concatenation of them, and "" for any other expression.
 func literal(expression ast.Expr) string {
 	switch e := expression.(type) {
 	case *ast.BasicLit:

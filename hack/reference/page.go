@@ -5,7 +5,7 @@ import (
 	"strings"
 )
 
-// page is Markdown.
+// page is a Markdown page being written.
 type page struct{ bytes.Buffer }
 
 func (p *page) paragraph(text string) {
@@ -48,7 +48,7 @@ func code(texts ...string) string {
 	return strings.Join(spans, ", ")
 }
 
-// prose keeps plain text from being read as markup, except for its code spans.
+// prose escapes plain text for Markdown, leaving its code spans as they are.
 func prose(text string) string {
 	escape := strings.NewReplacer("<", `\<`, "*", `\*`, "$", `\$`)
 	parts := strings.Split(text, "`")

@@ -61,7 +61,8 @@ func TestMetrics(t *testing.T) {
 		"good/a.go": {Data: []byte(`package a
 			var _ = prometheus.NewDesc("gpupack_c_total", "Two " + "parts.", []string{"x"}, nil)
 			var _ = metrics.NewHistogramVec(&metrics.HistogramOpts{Name: "gpupack_b", Help: "B."}, []string{"y"})
-			func f() { factory.NewGauge(prometheus.GaugeOpts{Name: "gpupack_a", Help: "A.", ConstLabels: prometheus.Labels{"z": z}}).Set(1) }`)},
+			func f() { factory.NewGauge(prometheus.GaugeOpts{Name: "gpupack_a", Help: "A.",
+				ConstLabels: prometheus.Labels{"z": z}}).Set(1) }`)},
 		"good/a_test.go": {Data: []byte(`package a; const name = "gpupack_a"`)},
 		"bad/a.go":       {Data: []byte(`package a; const name = "gpupack_a"`)},
 	}

@@ -19,7 +19,8 @@ func writeValues(p *page) error {
 		return err
 	}
 	p.paragraph("# Chart values")
-	p.paragraph("These are the values of the chart in `deployments/helm/gpupack`. See [install](../install.md) for how to use them.")
+	p.paragraph("These are the values of the chart in `deployments/helm/gpupack`. " +
+		"See [install](../install.md) for how to use them.")
 	if err := p.values(text); err != nil {
 		return fmt.Errorf("%s: %w", valuesFile, err)
 	}
@@ -104,13 +105,15 @@ func valuesIn(prefix string, mapping *yaml.Node) []value {
 
 func (v value) children() []value { return valuesIn(v.path+".", v.node) }
 
-// isGroup tells a mapping whose keys are described one by one from a mapping that
-// is one value, such as a pod's resources.
+// isGroup reports whether the value is a mapping whose keys are documented one by one. Other mappings,
+// such as a pod's resources, are documented as one value.
 func (v value) isGroup() bool {
-	return slices.ContainsFunc(v.children(), func(child value) bool { return child.description != "" || child.isGroup() })
+	return slices.ContainsFunc(v.children(), func(child value) bool {
+		return child.description != "" || child.isGroup()
+	})
 }
 
-// oneLine is YAML's flow style, without comments.
+// oneLine formats a node in YAML's flow style, without comments.
 func oneLine(node *yaml.Node) string {
 	var items []string
 	switch {

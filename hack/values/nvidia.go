@@ -32,7 +32,8 @@ func readNVIDIAValues(file string) (*nvidiaValues, error) {
 	return values, decodeStrictly(text, values)
 }
 
-// addTo lets refused values through too, since a template can say why they are.
+// addTo adds NVIDIA's values to the schema. It adds the refused ones too, so that a template can reject
+// them with a reason.
 func (n *nvidiaValues) addTo(root *schema) error {
 	for _, value := range n.Working {
 		typed, err := namedType(value.Type)
@@ -66,8 +67,10 @@ Four of the shared values need a look:
 | Value | Difference |
 |---|---|
 | ~image~ | It must name gpupack's image. NVIDIA's is refused |
-| ~securityContext~, ~podSecurityContext~ | The agents run as root and privileged, because they open the GPUs without NVIDIA's container runtime. Anything less is refused |
-| ~affinity~ | The default is none. NVIDIA's default selects on labels of Node Feature Discovery, which this chart does not install |
+| ~securityContext~, ~podSecurityContext~ | The agents run as root and privileged, ` +
+	`because they open the GPUs without NVIDIA's container runtime. Anything less is refused |
+| ~affinity~ | The default is none. NVIDIA's default selects on labels of Node Feature Discovery, ` +
+	`which this chart does not install |
 | ~config.map~ | A file that asks for MPS is refused |
 `
 
@@ -77,7 +80,8 @@ func (n *nvidiaValues) page() []byte {
 	for _, value := range n.Working {
 		fmt.Fprintf(page, "| `%s` | %s |\n", value.Name, value.Note)
 	}
-	page.WriteString("\n## Values with no effect\n\nThe release's notes list those that are set.\n\n| Value | Why |\n|---|---|\n")
+	page.WriteString("\n## Values with no effect\n\nThe release's notes list those that are set.\n\n")
+	page.WriteString("| Value | Why |\n|---|---|\n")
 	for _, value := range n.Ignored {
 		fmt.Fprintf(page, "| `%s` | %s |\n", value.Name, value.Note)
 	}

@@ -35,7 +35,7 @@ type schema struct {
 	If         *spellings `json:"if,omitempty" yaml:"-"`
 	Else       *schema    `json:"else,omitempty" yaml:"-"`
 
-	// Form names the template that brings the value to one spelling.
+	// Form names the template that normalizes the value.
 	Form string `json:"-"`
 	// open is set for a section whose unknown keys a template refuses.
 	open bool
@@ -60,7 +60,7 @@ func schemaOf(values []byte) (*schema, error) {
 		return nil, err
 	}
 	root.Dialect = "http://json-schema.org/draft-07/schema#"
-	// Helm gives a subchart the first, and its parent usually the second.
+	// When this is a subchart, Helm sets "global" and the parent chart usually sets "enabled".
 	root.Properties["global"] = &schema{}
 	root.Properties["enabled"] = &schema{Type: []string{"boolean"}}
 	root.open = true

@@ -8,13 +8,15 @@ import (
 
 func TestSchemaOf(t *testing.T) {
 	for values, want := range map[string]string{
-		"a: x":                     `{"type":["string"]}`,
-		`a: ""`:                    `{"if":{"enum":["",false,[],{}]},"else":{"type":["string","integer","null"]}}`,
-		"a: {}  # no directive":    `{"if":{"enum":["",false,[],{}]},"else":{"type":["object","null"]}}`,
-		"a: {b: 1}":                `{"type":["object"],"properties":{"b":{"type":["integer"]}},"required":["b"],"additionalProperties":false}`,
+		"a: x":                  `{"type":["string"]}`,
+		`a: ""`:                 `{"if":{"enum":["",false,[],{}]},"else":{"type":["string","integer","null"]}}`,
+		"a: {}  # no directive": `{"if":{"enum":["",false,[],{}]},"else":{"type":["object","null"]}}`,
+		"a: {b: 1}": `{"type":["object"],"properties":{"b":{"type":["integer"]}},` +
+			`"required":["b"],"additionalProperties":false}`,
 		"a: on  # @enum on":        `{"if":{"enum":["ON","On"]},"else":{"enum":["on"]}}`,
 		"a: null  # @enum on null": `{"if":{"enum":["",false,[],{},"ON","On"]},"else":{"enum":["on",null]}}`,
-		"a:  # @optional\n  b: x":  `{"type":["object","null"],"properties":{"b":{"type":["string"]}},"required":["b"],"additionalProperties":false}`,
+		"a:  # @optional\n  b: x": `{"type":["object","null"],"properties":{"b":{"type":["string"]}},` +
+			`"required":["b"],"additionalProperties":false}`,
 		"a:  # @type requiredPath": `{"type":["string"],"pattern":"^/"}`,
 	} {
 		root, err := schemaOf([]byte(values))

@@ -10,7 +10,7 @@ import (
 // take them all.
 var blanks = []json.RawMessage{[]byte(`""`), []byte(`false`), []byte(`[]`), []byte(`{}`)}
 
-// spellings is the condition under which a value is spared its own type's rules.
+// spellings lists the alternative spellings of a value, which are exempt from the rules of its type.
 type spellings struct {
 	Enum []json.RawMessage `json:"enum"`
 }

@@ -5,8 +5,7 @@ import (
 	"k8s.io/dynamic-resource-allocation/resourceclaim"
 )
 
-// ClaimNames names the claims in a pod's spec, less those that are yet to be made
-// from their templates.
+// ClaimNames returns the names of the claims in a pod's spec, except those not yet created from their templates.
 func ClaimNames(pod *corev1.Pod) []string {
 	var names []string
 	for i := range pod.Spec.ResourceClaims {

@@ -63,8 +63,8 @@ func linksAfter(machine *gpu.Machine, index int) []v1alpha1.Link {
 	return links
 }
 
-// Machine is the inverse of GPUStatuses, as far as a GPUNode keeps the facts.
-// Anyone with write access can have made the status, so it is checked.
+// Machine is the inverse of GPUStatuses, for the fields that a GPUNode has. It validates the status,
+// which anyone with write access may have edited.
 func Machine(status *v1alpha1.GPUNodeStatus) (*gpu.Machine, error) {
 	if len(status.GPUs) > gpu.MaxGPUs {
 		return nil, fmt.Errorf("status.gpus: %d GPUs, more than the limit of %d", len(status.GPUs), gpu.MaxGPUs)
@@ -95,9 +95,10 @@ func connect(topology gpu.Topology, index int, link v1alpha1.Link) error {
 	if link.NVLinks < 0 {
 		return fmt.Errorf("nvlinks is %d", link.NVLinks)
 	}
-	// A level that a later release adds reads as unknown.
+	// A PCIe level that only a later release knows is read as unknown.
 	level, _ := gpu.ParseLink(link.PCIe)
-	topology.Connect(index, int(link.Peer), gpu.Link{PCIe: level.PCIe, NVLinks: int(link.NVLinks), NVSwitch: link.NVSwitch})
+	topology.Connect(index, int(link.Peer),
+		gpu.Link{PCIe: level.PCIe, NVLinks: int(link.NVLinks), NVSwitch: link.NVSwitch})
 	return nil
 }
 

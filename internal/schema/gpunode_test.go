@@ -33,7 +33,8 @@ func TestMachineSurvivesItsGPUNode(t *testing.T) {
 	if link := machine.Topology.Between(1, 0); link.NVLinks != 18 || !link.NVSwitch || link.PCIe.String() != "NODE" {
 		t.Errorf("the link is %+v, want 18 NVLinks through a switch, and NODE", link)
 	}
-	if first, second := machine.GPUs[0], machine.GPUs[1]; first.NUMANode != 0 || second.NUMANode != gpu.NoNUMANode || len(second.MIG.Instances) != 1 {
+	first, second := machine.GPUs[0], machine.GPUs[1]
+	if first.NUMANode != 0 || second.NUMANode != gpu.NoNUMANode || len(second.MIG.Instances) != 1 {
 		t.Errorf("the GPUs are %+v, want NUMA node 0, then none and a MIG device", machine.GPUs)
 	}
 	again, err := Machine(&v1alpha1.GPUNodeStatus{DriverVersion: machine.Driver.Version, GPUs: GPUStatuses(machine)})
@@ -48,7 +49,9 @@ func TestMachineNamesTheBadField(t *testing.T) {
 		"status.gpus[0].links[0]: peer 2":  func(s *v1alpha1.GPUNodeStatus) { s.GPUs[0].Links[0].Peer = 2 },
 		"status.gpus[0].links[0]: peer -1": func(s *v1alpha1.GPUNodeStatus) { s.GPUs[0].Links[0].Peer = -1 },
 		"status.gpus[0].links[0]: nvlinks": func(s *v1alpha1.GPUNodeStatus) { s.GPUs[0].Links[0].NVLinks = -1 },
-		"more than the limit":              func(s *v1alpha1.GPUNodeStatus) { s.GPUs = make([]v1alpha1.GPUStatus, gpu.MaxGPUs+1) },
+		"more than the limit": func(s *v1alpha1.GPUNodeStatus) {
+			s.GPUs = make([]v1alpha1.GPUStatus, gpu.MaxGPUs+1)
+		},
 	} {
 		status := released(t)
 		damage(status)

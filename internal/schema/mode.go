@@ -16,6 +16,7 @@ func ModeOf(node *corev1.Node) (v1alpha1.Mode, error) {
 	case v1alpha1.ModeDevicePlugin, v1alpha1.ModeDRA:
 		return mode, nil
 	default:
-		return "", fmt.Errorf("label %s is %q, not %q or %q", LabelMode, mode, v1alpha1.ModeDevicePlugin, v1alpha1.ModeDRA)
+		return "", fmt.Errorf("label %s is %q, not %q or %q",
+			LabelMode, mode, v1alpha1.ModeDevicePlugin, v1alpha1.ModeDRA)
 	}
 }

@@ -1,5 +1,5 @@
-// Package schema holds the names by which the agents, the scheduler and the
-// CLI know things, and converts between API objects and pkg/gpu values.
+// Package schema holds the resource names, labels and attributes that the agents, the scheduler and the
+// CLI share, and converts between API objects and pkg/gpu values.
 package schema
 
 import (
@@ -31,7 +31,7 @@ const (
 	LabelClique = ResourcePrefix + "gpu.clique"
 )
 
-// SchedulerName is the name that pods give to be packed.
+// SchedulerName is the spec.schedulerName that selects gpupack's scheduler.
 const SchedulerName = "gpupack"
 
 // MIGResource returns the extended resource of a MIG profile.

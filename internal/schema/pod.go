@@ -4,18 +4,18 @@ package schema
 const (
 	// AnnotationPolicy names the packing policy of a pod.
 	AnnotationPolicy = "gpupack.io/policy"
-	// AnnotationLinks keeps a pod Pending until it can have GPUs so linked.
+	// AnnotationLinks keeps a pod Pending until it can get GPUs with the named kind of link.
 	AnnotationLinks = "gpupack.io/links"
-	// AnnotationWithin names a node label, of which all of a job's nodes must
-	// have one value. It may also be on the PodGroup or the Job.
+	// AnnotationWithin names a node label that must have the same value on all of a job's nodes. It may also
+	// be on the PodGroup or the Job.
 	AnnotationWithin = "gpupack.io/within"
 )
 
 // AnnotationDoNotEvict keeps gpupack from evicting a pod.
 const AnnotationDoNotEvict = "gpupack.io/do-not-evict"
 
-// MessageGivenTwice is in the waiting message of a container that the device
-// plugin holds back for as long as another pod lives.
+// MessageGivenTwice is in the waiting message of a container that the device plugin keeps from starting
+// while another pod has the same GPU.
 const MessageGivenTwice = "the kubelet gave a GPU to another pod too"
 
 // LinksNVLink is the one value of AnnotationLinks.

@@ -8,8 +8,8 @@ import (
 	"github.com/gpupack/gpupack/api/v1alpha1"
 )
 
-// FaultTaint returns the taint that the DRA driver puts on a device with a fault
-// of that reason and XID. It never evicts. It has NVIDIA's key where there is one.
+// FaultTaint returns the taint that the DRA driver puts on a device with a fault of that reason and XID.
+// Its effect is NoSchedule, so it evicts no pod. It has NVIDIA's key where there is one.
 func FaultTaint(reason string, xid int) resourceapi.DeviceTaint {
 	taint := resourceapi.DeviceTaint{Key: TaintFault, Value: reason, Effect: resourceapi.DeviceTaintEffectNoSchedule}
 	switch reason {

@@ -50,9 +50,8 @@ type GPU struct {
 	// Lost is set when the driver counts the GPU but cannot reach it. The
 	// other fields then hold what was last known, which may be nothing.
 	Lost bool
-	// Stale is set while the GPU is slow to answer. The other fields then come
-	// from an earlier reading, and a call to the GPU would wait. That is no
-	// fault, until it has lasted so long that Lost is set too.
+	// Stale is set while the GPU is slow to answer. The other fields then come from an earlier reading, and
+	// a call to the GPU would block. A stale GPU counts as healthy until Lost is set too, after a timeout.
 	Stale bool
 
 	UUID string

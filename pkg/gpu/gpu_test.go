@@ -6,7 +6,8 @@ func TestParseLink(t *testing.T) {
 	for cell, want := range map[string]Link{
 		"NV1": {NVLinks: 1}, "nv18": {NVLinks: 18}, "NV255": {NVLinks: 255},
 		"PSB": {PCIe: PCIeSameBoard}, "PIX": {PCIe: PCIeSingleBridge}, "PXB": {PCIe: PCIeSeveralBridges},
-		"PHB": {PCIe: PCIeHostBridge}, "node": {PCIe: PCIeNUMANode}, "SYS": {PCIe: PCIeSystem}, "SOC": {PCIe: PCIeSystem},
+		"PHB": {PCIe: PCIeHostBridge}, "node": {PCIe: PCIeNUMANode},
+		"SYS": {PCIe: PCIeSystem}, "SOC": {PCIe: PCIeSystem},
 		"N/A": {},
 	} {
 		got, err := ParseLink(cell)
@@ -40,7 +41,9 @@ func TestTopology(t *testing.T) {
 
 func TestPlacementOverlaps(t *testing.T) {
 	middle := Placement{Start: 2, Size: 2}
-	for other, want := range map[Placement]bool{{0, 2}: false, {4, 4}: false, {3, 1}: true, {0, 8}: true, {1, 2}: true} {
+	for other, want := range map[Placement]bool{
+		{0, 2}: false, {4, 4}: false, {3, 1}: true, {0, 8}: true, {1, 2}: true,
+	} {
 		if middle.Overlaps(other) != want || other.Overlaps(middle) != want {
 			t.Errorf("%+v and %+v: want overlap %t", middle, other, want)
 		}

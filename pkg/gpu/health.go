@@ -16,8 +16,8 @@ type Vitals struct {
 	// NoPersistence is set without persistence mode. The driver then restarts the
 	// GPU's counters whenever its last user leaves, as a reset would.
 	NoPersistence bool
-	// Each of these is set while that reading cannot be had. Its zero value then
-	// says nothing about a fault found earlier.
+	// Each of these is set when that reading failed. The zero value of the reading then does not mean that
+	// an earlier fault has cleared.
 	ECCUnread, RowRemapUnread, SRAMUnread, RecoveryUnread bool
 }
 
@@ -37,7 +37,7 @@ const (
 	RecoveryIMEXDomain
 )
 
-// NeedsReset reports whether the action stays until the GPU is reset.
+// NeedsReset reports whether the driver keeps asking for the action until the GPU is reset.
 func (a RecoveryAction) NeedsReset() bool {
 	return a == RecoveryReset || a == RecoveryDrainAndReset
 }

@@ -71,7 +71,7 @@ and takes kube-scheduler's flags and config file.`,
 			}
 			if *checkInterval > 0 {
 				go func() {
-					// As at a signal, the scheduler then releases its lease.
+					// Cancelling the context makes the scheduler release its lease, as a signal would.
 					defer stop()
 					cluster.WaitForChange(ctx, *checkInterval)
 				}()
@@ -91,7 +91,7 @@ and takes kube-scheduler's flags and config file.`,
 	return cmd
 }
 
-// configure sets the release to emulate, the feature gates and the logging.
+// configure sets the Kubernetes version to emulate, the feature gates and the logging.
 func configure(
 	ctx context.Context, config *rest.Config, opts *options.Options, flags *pflag.FlagSet,
 ) (*emulation.Follower, error) {
@@ -114,7 +114,7 @@ func configure(
 	return cluster, cluster.CheckGates(logger, gates)
 }
 
-// clientConfig finds the cluster as the scheduler will.
+// clientConfig resolves the API server and credentials in the same way as the scheduler.
 func clientConfig(opts *options.Options) (*rest.Config, error) {
 	kubeconfig := opts.Deprecated.Kubeconfig
 	if opts.ConfigFile != "" {
