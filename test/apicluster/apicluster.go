@@ -1,6 +1,6 @@
-// Package apicluster runs schedulers against a real API server whose nodes are
-// only API objects. That serves for more nodes than the lab could run, and for
-// states that a working agent never leaves standing.
+// Package apicluster runs schedulers against a real API server whose nodes are only API objects. Tests
+// use it for more nodes than the lab could run, and for states that a working agent would correct at
+// once.
 package apicluster
 
 import (
@@ -61,7 +61,8 @@ func StartIn(tb testing.TB, dir string) *Cluster {
 func (c *Cluster) Fresh(tb testing.TB) *Cluster {
 	tb.Helper()
 	fresh := &Cluster{c.Lab, tb}
-	fresh.Must(c.Client.DeleteAllOf(tb.Context(), &corev1.Pod{}, client.InNamespace(Namespace), client.GracePeriodSeconds(0)))
+	fresh.Must(c.Client.DeleteAllOf(tb.Context(), &corev1.Pod{},
+		client.InNamespace(Namespace), client.GracePeriodSeconds(0)))
 	for _, kind := range []client.Object{&corev1.Node{}, &v1alpha1.GPUNode{}, &resourceapi.ResourceSlice{}} {
 		fresh.Must(c.Client.DeleteAllOf(tb.Context(), kind))
 	}
@@ -114,18 +115,18 @@ func (c *Cluster) create(ctx context.Context, object client.Object) error {
 	return c.Client.Status().Update(ctx, gpuNode)
 }
 
-// Scheduler says which scheduler to run. It answers to the name gpupack.
+// Scheduler says which scheduler to run. Its scheduler name is always gpupack.
 type Scheduler struct {
 	// Stock runs kube-scheduler in place of topo-scorer.
 	Stock bool
-	// Policy is topo-scorer's default one.
+	// Policy sets topo-scorer's default packing policy.
 	Policy string
 	// Config replaces the config file, all but its clientConnection.
 	Config string
 	Flags  []string
 }
 
-// Usage is what a scheduler has cost.
+// Usage is the resources that a scheduler has used.
 type Usage struct {
 	CPU time.Duration
 	// PeakBytes is its largest resident size.
@@ -140,7 +141,7 @@ func (c *Cluster) Program(s Scheduler) string {
 	return c.Repo(".lab", "build", "bin", lab.TopoScorer)
 }
 
-// Both schedulers get the same limits, too high to hold either back.
+// Both schedulers get the same client rate limits, which are too high to throttle either.
 const connectionFormat = "clientConnection: {kubeconfig: %q, qps: 5000, burst: 5000}\n"
 
 const defaultConfig = `apiVersion: kubescheduler.config.k8s.io/v1

@@ -20,7 +20,7 @@ import (
 // stallLimit ends a wait during which no pod has been decided for that long.
 const stallLimit = 3 * time.Minute
 
-// Outcome is what a scheduler made of a pod.
+// Outcome is a scheduler's decision on a pod.
 type Outcome struct {
 	// Node is empty for a pod that is unschedulable, and Reason says why.
 	Node, Reason string
@@ -38,7 +38,7 @@ func outcomeOf(pod *corev1.Pod) (Outcome, bool) {
 	return outcome, outcome.Node != "" || outcome.Reason != ""
 }
 
-// Place creates a pod and waits until it has been bound or turned down.
+// Place creates a pod and waits until it is bound or marked unschedulable.
 func (c *Cluster) Place(pod *corev1.Pod) Outcome {
 	c.tb.Helper()
 	c.Create(pod)
@@ -60,7 +60,8 @@ func (c *Cluster) wait(name string, final func(Outcome) bool) Outcome {
 			return err
 		}
 		var decided bool
-		if outcome, decided = outcomeOf(pod); !decided || !final(outcome) {
+		outcome, decided = outcomeOf(pod)
+		if !decided || !final(outcome) {
 			return errors.New("it is pending: " + outcome.Reason)
 		}
 		return nil
@@ -68,8 +69,8 @@ func (c *Cluster) wait(name string, final func(Outcome) bool) Outcome {
 	return outcome
 }
 
-// Watch follows the pods. The function that it returns waits until that many
-// have been bound or turned down, and returns their outcomes by name.
+// Watch starts watching the pods. The function that it returns waits until count pods are bound or
+// marked unschedulable, and returns their outcomes by name.
 func (c *Cluster) Watch(count int) (wait func() map[string]Outcome) {
 	c.tb.Helper()
 	ctx, cancel := context.WithCancel(c.tb.Context())
@@ -91,9 +92,10 @@ func (c *Cluster) Watch(count int) (wait func() map[string]Outcome) {
 		}
 	}
 	_, informer := cache.NewInformerWithOptions(cache.InformerOptions{
-		ListerWatcher: cache.NewListWatchFromClient(c.protobuf().CoreV1().RESTClient(), "pods", Namespace, fields.Everything()),
-		ObjectType:    &corev1.Pod{},
-		Handler:       cache.ResourceEventHandlerFuncs{AddFunc: note, UpdateFunc: func(_, object any) { note(object) }},
+		ListerWatcher: cache.NewListWatchFromClient(c.protobuf().CoreV1().RESTClient(),
+			"pods", Namespace, fields.Everything()),
+		ObjectType: &corev1.Pod{},
+		Handler:    cache.ResourceEventHandlerFuncs{AddFunc: note, UpdateFunc: func(_, object any) { note(object) }},
 	})
 	go func() {
 		defer close(done)
@@ -118,7 +120,7 @@ func (c *Cluster) Watch(count int) (wait func() map[string]Outcome) {
 	}
 }
 
-// protobuf returns a client that takes little CPU from the scheduler.
+// protobuf returns a client that uses protobuf, so that decoding takes little CPU from the scheduler under test.
 func (c *Cluster) protobuf() kubernetes.Interface {
 	config := rest.CopyConfig(c.Config)
 	config.ContentType = runtime.ContentTypeProtobuf

@@ -60,11 +60,14 @@ type File struct {
 func (a Architecture) Files(ctx context.Context) ([]File, error) {
 	dir, loader := "usr/lib/"+a.Machine+"-linux-gnu/", path.Base(a.Loader)
 	files := []File{
-		{Name: "etc/"}, {Name: "tmp/"}, {Name: "usr/"}, {Name: "usr/bin/"}, {Name: "usr/lib/"}, {Name: "usr/lib64/"}, {Name: dir},
+		{Name: "etc/"}, {Name: "tmp/"}, {Name: "usr/"}, {Name: "usr/bin/"},
+		{Name: "usr/lib/"}, {Name: "usr/lib64/"}, {Name: dir},
 		{Name: "bin", Target: "usr/bin"}, {Name: "lib", Target: "usr/lib"}, {Name: "lib64", Target: "usr/lib64"},
 		{Name: "usr" + a.Loader, Target: "../../" + dir + loader},
 	}
-	for _, library := range []string{loader, "libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "libresolv.so.2", "librt.so.1"} {
+	for _, library := range []string{
+		loader, "libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "libresolv.so.2", "librt.so.1",
+	} {
 		source, err := exec.CommandContext(ctx, a.Compiler(), "-print-file-name="+library).Output()
 		if err != nil {
 			return nil, fmt.Errorf("ask %s for %s: %w", a.Compiler(), library, err)
@@ -83,7 +86,9 @@ func (a Architecture) Image(files []File) (v1.Image, error) {
 	var archive bytes.Buffer
 	w := tar.NewWriter(&archive)
 	for _, file := range files {
-		header := &tar.Header{Name: "./" + file.Name, Linkname: file.Target, Mode: 0o755, Size: int64(len(file.Content))}
+		header := &tar.Header{
+			Name: "./" + file.Name, Linkname: file.Target, Mode: 0o755, Size: int64(len(file.Content)),
+		}
 		if file.Target != "" {
 			header.Typeflag = tar.TypeSymlink
 		}
@@ -101,7 +106,8 @@ func (a Architecture) Image(files []File) (v1.Image, error) {
 		return nil, err
 	}
 	open := func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(archive.Bytes())), nil }
-	layer, layerErr := tarball.LayerFromOpener(open, tarball.WithMediaType(types.OCILayer), tarball.WithCompressedCaching)
+	layer, layerErr := tarball.LayerFromOpener(open,
+		tarball.WithMediaType(types.OCILayer), tarball.WithCompressedCaching)
 	image, configErr := mutate.ConfigFile(empty.Image, &v1.ConfigFile{
 		OS: "linux", Architecture: a.Name, RootFS: v1.RootFS{Type: "layers"},
 		Config: v1.Config{User: "0", WorkingDir: "/", Env: []string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin"}},
@@ -109,7 +115,8 @@ func (a Architecture) Image(files []File) (v1.Image, error) {
 	if err := errors.Join(layerErr, configErr); err != nil {
 		return nil, err
 	}
-	return mutate.AppendLayers(mutate.ConfigMediaType(mutate.MediaType(image, types.OCIManifestSchema1), types.OCIConfigJSON), layer)
+	return mutate.AppendLayers(
+		mutate.ConfigMediaType(mutate.MediaType(image, types.OCIManifestSchema1), types.OCIConfigJSON), layer)
 }
 
 // StandIn returns the image of Files.
@@ -142,7 +149,8 @@ func (r Registry) Serve(ctx context.Context, images ...v1.Image) (name.Digest, e
 		if err != nil {
 			return name.Digest{}, err
 		}
-		index = mutate.AppendManifests(index, mutate.IndexAddendum{Add: image, Descriptor: v1.Descriptor{Platform: config.Platform()}})
+		index = mutate.AppendManifests(index,
+			mutate.IndexAddendum{Add: image, Descriptor: v1.Descriptor{Platform: config.Platform()}})
 	}
 	digest, err := index.Digest()
 	if err != nil {

@@ -38,7 +38,8 @@ func measureCLI(b *testing.B, mode v1alpha1.Mode) {
 		fillForCLI(b, cluster, mode, first, first+100)
 	}
 	if mode == v1alpha1.ModeDRA {
-		cluster.Create(objects.Claim("waiting", objects.GPUs(6)), lab.NewPod("waiting", lab.Packed, lab.Claim("waiting")))
+		cluster.Create(objects.Claim("waiting", objects.GPUs(6)),
+			lab.NewPod("waiting", lab.Packed, lab.Claim("waiting")))
 	} else {
 		cluster.Create(lab.NewPod("waiting", lab.Packed, lab.GPUs(6)))
 	}
@@ -51,14 +52,16 @@ func measureCLI(b *testing.B, mode v1alpha1.Mode) {
 		var times []time.Duration
 		var cpu time.Duration
 		for run := range cliRuns {
-			cmd := cluster.Command(b.Context(), cluster.Repo(".lab", "build", "bin", "kubectl-gpu"), strings.Fields(c.command)...)
+			cmd := cluster.Command(b.Context(),
+				cluster.Repo(".lab", "build", "bin", "kubectl-gpu"), strings.Fields(c.command)...)
 			started := time.Now()
 			output, err := cmd.CombinedOutput()
 			times = append(times, time.Since(started))
 			if err != nil || !strings.Contains(strings.Join(strings.Fields(string(output)), " "), c.want) {
 				b.Fatalf("kubectl gpu %s: %v; want %q in:\n%s", c.command, err, c.want, output)
 			}
-			if cpu += cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime(); run == 0 {
+			cpu += cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()
+			if run == 0 {
 				b.Logf("$ kubectl gpu %s\n%s", c.command, output)
 			}
 		}
@@ -67,7 +70,8 @@ func measureCLI(b *testing.B, mode v1alpha1.Mode) {
 		b.ReportMetric(times[cliRuns/2].Seconds(), name+"-s")
 		b.ReportMetric(cpu.Seconds()/cliRuns, name+"-cpu-s")
 		if times[cliRuns/2] > cliLimit {
-			b.Errorf("%s took %v at the median, with %v of CPU, want under %v", name, times[cliRuns/2], cpu/cliRuns, cliLimit)
+			b.Errorf("%s took %v at the median, with %v of CPU, want under %v",
+				name, times[cliRuns/2], cpu/cliRuns, cliLimit)
 		}
 	}
 }
@@ -84,13 +88,17 @@ func fillForCLI(b *testing.B, cluster *apicluster.Cluster, mode v1alpha1.Mode, f
 		node, gpuNode := objects.Node(name, 0), objects.GPUNode(name, machine, mode)
 		healthy := len(machine.GPUs)
 		if i%100 == 42 {
-			gpuNode.Status.GPUs[7].Fault = &v1alpha1.Fault{Reason: "XID", XID: 79, Message: "XID 79 (the GPU fell off the bus)"}
+			gpuNode.Status.GPUs[7].Fault = &v1alpha1.Fault{
+				Reason: "XID", XID: 79, Message: "XID 79 (the GPU fell off the bus)",
+			}
 			healthy--
 		}
 		if mode == v1alpha1.ModeDRA {
 			published := objects.Slices(name, machine, false)
 			if devices := published[len(published)-1].Spec.Devices; healthy < len(machine.GPUs) {
-				devices[len(devices)-1].Taints = []resourceapi.DeviceTaint{{Key: schema.TaintXID, Effect: resourceapi.DeviceTaintEffectNoSchedule}}
+				devices[len(devices)-1].Taints = []resourceapi.DeviceTaint{
+					{Key: schema.TaintXID, Effect: resourceapi.DeviceTaintEffectNoSchedule},
+				}
 			}
 			list = append(list, apicluster.AsObjects(published)...)
 		} else {

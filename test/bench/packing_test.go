@@ -60,7 +60,8 @@ func BenchmarkHeldOut(b *testing.B) {
 		{"default+gpuspec33", nodes, blend(b, "default", "gpuspec33")},
 		{"gpuspec33+multigpu50", nodes, blend(b, "gpuspec33", "multigpu50")},
 		{"cpu250+gpushare100", nodes, blend(b, "cpu250", "gpushare100")},
-		{"gpu-pods-only", nodes, slices.DeleteFunc(blend(b, "default"), func(p replay.Pod) bool { return p.GPUs == 0 })},
+		{"gpu-pods-only", nodes,
+			slices.DeleteFunc(blend(b, "default"), func(p replay.Pod) bool { return p.GPUs == 0 })},
 		{"120-nodes", sample(nodes, 120), blend(b, "default")},
 	} {
 		var bestFit float64
@@ -99,7 +100,8 @@ func runProtocol(b *testing.B, nodes []replay.Node, pods []replay.Pod, policy re
 	b.Helper()
 	var result replay.PodResult
 	for b.Loop() {
-		report, err := replay.Comparison{Nodes: nodes, Policies: []replay.Policy{policy}}.Protocol(b.Context(), pods, packingSeeds)
+		comparison := replay.Comparison{Nodes: nodes, Policies: []replay.Policy{policy}}
+		report, err := comparison.Protocol(b.Context(), pods, packingSeeds)
 		if err != nil {
 			b.Fatal(err)
 		}

@@ -39,8 +39,10 @@ func BenchmarkPluginPreference(b *testing.B) {
 		{"8-gpus-uneven", unevenMachine(8), "", 8, 8},
 		{"16-gpus-nvswitch", "model: V100-32GB\ncount: 16\n", "", 16, 16},
 		{"16-gpus-uneven", unevenMachine(16), "", 16, 16},
-		{"56-slices", lab.DefaultMachine + "gpus: [" + strings.Join(sevenEach, ", ") + "]\n", "flags: {migStrategy: single}", 56, 56},
-		{"800-replicas", unevenMachine(8), "sharing: {timeSlicing: {resources: [{name: gpu, replicas: 100}]}}", 800, 64},
+		{"56-slices", lab.DefaultMachine + "gpus: [" + strings.Join(sevenEach, ", ") + "]\n",
+			"flags: {migStrategy: single}", 56, 56},
+		{"800-replicas", unevenMachine(8),
+			"sharing: {timeSlicing: {resources: [{name: gpu, replicas: 100}]}}", 800, 64},
 	} {
 		b.Run(tc.name, func(b *testing.B) {
 			plugin, _ := startPlugin(b, tc.machine, tc.config, tc.devices)
@@ -53,7 +55,9 @@ func BenchmarkPluginPreference(b *testing.B) {
 				available := ids[:min(len(ids), size+random.IntN(2*(len(ids)-size)+1))]
 				start := time.Now()
 				response, err := plugin.GetPreferredAllocation(b.Context(), &pluginapi.PreferredAllocationRequest{
-					ContainerRequests: []*pluginapi.ContainerPreferredAllocationRequest{{AvailableDeviceIDs: available, AllocationSize: int32(size)}},
+					ContainerRequests: []*pluginapi.ContainerPreferredAllocationRequest{
+						{AvailableDeviceIDs: available, AllocationSize: int32(size)},
+					},
 				})
 				times = append(times, time.Since(start))
 				if err != nil || len(response.GetContainerResponses()[0].GetDeviceIDs()) != size {
@@ -119,7 +123,8 @@ func startPlugin(b *testing.B, machine, config string, devices int) (*registrar.
 	machineFile, configFile := filepath.Join(root, "machine.yaml"), filepath.Join(root, "config.yaml")
 	writeFile(b, machineFile, machine)
 	writeFile(b, configFile, config)
-	process := exec.CommandContext(b.Context(), pluginProgram, "--kubelet-root", root, "--simulate", machineFile, "--config-file", configFile)
+	process := exec.CommandContext(b.Context(), pluginProgram,
+		"--kubelet-root", root, "--simulate", machineFile, "--config-file", configFile)
 	if err := process.Start(); err != nil {
 		b.Fatal(err)
 	}

@@ -103,12 +103,18 @@ func (p preparer) measure(b *testing.B, claim *drapb.Claim) time.Duration {
 // allocate creates a claim that has a device, or that much of its memory.
 func (p preparer) allocate(name, device, memory string) *drapb.Claim {
 	claim := &resourceapi.ResourceClaim{ObjectMeta: metav1.ObjectMeta{Name: name}}
-	claim.Spec.Devices.Requests = []resourceapi.DeviceRequest{{Name: "gpu", Exactly: &resourceapi.ExactDeviceRequest{DeviceClassName: schema.ClassGPU}}}
+	claim.Spec.Devices.Requests = []resourceapi.DeviceRequest{
+		{Name: "gpu", Exactly: &resourceapi.ExactDeviceRequest{DeviceClassName: schema.ClassGPU}},
+	}
 	p.Create(claim)
-	result := resourceapi.DeviceRequestAllocationResult{Request: "gpu", Driver: schema.DriverName, Pool: p.DRA[0].Name, Device: device}
+	result := resourceapi.DeviceRequestAllocationResult{
+		Request: "gpu", Driver: schema.DriverName, Pool: p.DRA[0].Name, Device: device,
+	}
 	if memory != "" {
 		result.ShareID = new(uuid.NewUUID())
-		result.ConsumedCapacity = map[resourceapi.QualifiedName]resource.Quantity{schema.CapacityMemory: resource.MustParse(memory)}
+		result.ConsumedCapacity = map[resourceapi.QualifiedName]resource.Quantity{
+			schema.CapacityMemory: resource.MustParse(memory),
+		}
 	}
 	claim.Status.Allocation = &resourceapi.AllocationResult{}
 	claim.Status.Allocation.Devices.Results = []resourceapi.DeviceRequestAllocationResult{result}
@@ -117,7 +123,8 @@ func (p preparer) allocate(name, device, memory string) *drapb.Claim {
 }
 
 func (p preparer) prepare(claim *drapb.Claim) {
-	response, err := p.plugin.NodePrepareResources(p.T.Context(), &drapb.NodePrepareResourcesRequest{Claims: []*drapb.Claim{claim}})
+	response, err := p.plugin.NodePrepareResources(p.T.Context(),
+		&drapb.NodePrepareResourcesRequest{Claims: []*drapb.Claim{claim}})
 	p.Must(err)
 	if result := response.GetClaims()[claim.GetUid()]; len(result.GetDevices()) != 1 {
 		p.T.Fatalf("preparing %s: %v", claim.GetName(), result)
@@ -125,7 +132,8 @@ func (p preparer) prepare(claim *drapb.Claim) {
 }
 
 func (p preparer) unprepare(claims ...*drapb.Claim) {
-	response, err := p.plugin.NodeUnprepareResources(p.T.Context(), &drapb.NodeUnprepareResourcesRequest{Claims: claims})
+	response, err := p.plugin.NodeUnprepareResources(p.T.Context(),
+		&drapb.NodeUnprepareResourcesRequest{Claims: claims})
 	p.Must(err)
 	for _, result := range response.GetClaims() {
 		if result.GetError() != "" {

@@ -73,7 +73,8 @@ func followReplay(b *testing.B, nodes []replay.Node, pods []replay.Pod, policy r
 		if node != "" {
 			allocated += pods[i].GPUs * pods[i].Share
 		}
-		if replayed := want.Placements[i].Node; replayed < 0 && node == "" || replayed >= 0 && nodes[replayed].Name == node {
+		replayed := want.Placements[i].Node
+		if replayed < 0 && node == "" || replayed >= 0 && nodes[replayed].Name == node {
 			same++
 		}
 	}
@@ -85,7 +86,8 @@ func followReplay(b *testing.B, nodes []replay.Node, pods []replay.Pod, policy r
 	b.ReportMetric(usage.CPU.Seconds(), "cpu-s")
 	b.ReportMetric(float64(usage.PeakBytes>>20), "peak-MiB")
 	if math.Abs(got-want.AllocatedPercent) > mostPointsFromReplay {
-		b.Errorf("allocated %.2f%%, more than %.1f points from replay's %.2f%%", got, mostPointsFromReplay, want.AllocatedPercent)
+		b.Errorf("allocated %.2f%%, more than %.1f points from replay's %.2f%%",
+			got, mostPointsFromReplay, want.AllocatedPercent)
 	}
 }
 

@@ -118,7 +118,8 @@ func (c speedCase) objects(b *testing.B) []client.Object {
 	for i := range c.nodes {
 		name := fmt.Sprintf("node-%04d", i)
 		if c.request == nil {
-			list = append(list, objects.Node(name, len(machine.GPUs)), objects.GPUNode(name, machine, v1alpha1.ModeDevicePlugin))
+			list = append(list, objects.Node(name, len(machine.GPUs)),
+				objects.GPUNode(name, machine, v1alpha1.ModeDevicePlugin))
 			continue
 		}
 		list = append(list, objects.Node(name, 0), objects.GPUNode(name, machine, v1alpha1.ModeDRA))
@@ -129,7 +130,8 @@ func (c speedCase) objects(b *testing.B) []client.Object {
 		if c.request == nil {
 			list = append(list, lab.NewPod(name, lab.Packed, twoCPUs, lab.GPUs([]int{1, 2, 1, 4}[i%4])))
 		} else {
-			list = append(list, objects.Claim(name, c.request(i)), lab.NewPod(name, lab.Packed, twoCPUs, lab.Claim(name)))
+			list = append(list, objects.Claim(name, c.request(i)),
+				lab.NewPod(name, lab.Packed, twoCPUs, lab.Claim(name)))
 		}
 	}
 	return list

@@ -15,7 +15,8 @@ func TestDocumentedValuesRender(t *testing.T) {
 	found := 0
 	for _, page := range manual.All(t, "../..") {
 		for _, block := range page.Blocks {
-			if key := firstKey.FindString(block.Text); block.Language == "yaml" && key != "" && strings.Contains(defaults, "\n"+key) {
+			key := firstKey.FindString(block.Text)
+			if block.Language == "yaml" && key != "" && strings.Contains(defaults, "\n"+key) {
 				found++
 				if _, err := template(t, block.Text); err != nil {
 					t.Errorf("%s, under %q: %v", page.Path, block.Heading, err)

@@ -74,13 +74,15 @@ func TestEachComponentInstallsAlone(t *testing.T) {
 			account := m.pod(t, component).Spec.ServiceAccountName
 			bound := false
 			for _, object := range m {
-				if other := object.GetLabels()["app.kubernetes.io/component"]; other != component && slices.Contains([]string{devicePlugin, draDriver, scheduler}, other) {
+				other := object.GetLabels()["app.kubernetes.io/component"]
+				if other != component && slices.Contains([]string{devicePlugin, draDriver, scheduler}, other) {
 					t.Errorf("%s %s belongs to %s", object.GetKind(), object.GetName(), other)
 				}
 				if object.GetKind() == "ClusterRoleBinding" {
 					var binding rbacv1.ClusterRoleBinding
 					convert(t, object, &binding)
-					bound = bound || binding.Subjects[0].Name == account && m.find("ClusterRole", binding.RoleRef.Name) != nil
+					bound = bound || binding.Subjects[0].Name == account &&
+						m.find("ClusterRole", binding.RoleRef.Name) != nil
 				}
 			}
 			if !bound || m.find("ServiceAccount", account) == nil {
@@ -96,17 +98,22 @@ func TestTemplateAloneIsTheWholeRelease(t *testing.T) {
 	t.Parallel()
 	args := []string{"--kube-version=1.37.0"}
 	first := render(t, everything, args...)
-	if diff := cmp.Diff(first, render(t, everything, append(args, "--is-upgrade", "--include-crds", "--no-hooks")...)); diff != "" {
+	diff := cmp.Diff(first, render(t, everything, append(args, "--is-upgrade", "--include-crds", "--no-hooks")...))
+	if diff != "" {
 		t.Errorf("two renderings differ:\n%s", diff)
 	}
-	clusterWide := []string{"Cluster", "CustomResourceDefinition", "DeviceClass", "MutatingAdmissionPolicy", "ValidatingAdmissionPolicy"}
+	clusterWide := []string{
+		"Cluster", "CustomResourceDefinition", "DeviceClass", "MutatingAdmissionPolicy", "ValidatingAdmissionPolicy",
+	}
 	for _, object := range first {
 		want := namespace
-		if slices.ContainsFunc(clusterWide, func(kind string) bool { return strings.HasPrefix(object.GetKind(), kind) }) {
+		hasKind := func(kind string) bool { return strings.HasPrefix(object.GetKind(), kind) }
+		if slices.ContainsFunc(clusterWide, hasKind) {
 			want = ""
 		}
 		if object.GetNamespace() != want || object.GetLabels()["app.kubernetes.io/instance"] != "gpupack" {
-			t.Errorf("%s %s has the namespace %q and the labels %v", object.GetKind(), object.GetName(), object.GetNamespace(), object.GetLabels())
+			t.Errorf("%s %s has the namespace %q and the labels %v",
+				object.GetKind(), object.GetName(), object.GetNamespace(), object.GetLabels())
 		}
 	}
 	templates, _ := filepath.Glob(chartDir + "/templates/*.*")
@@ -166,11 +173,13 @@ func TestAsSubchart(t *testing.T) {
 	if err := os.CopyFS(filepath.Join(parent, "charts", "gpupack"), os.DirFS(chartDir)); err != nil {
 		t.Fatal(err)
 	}
-	chart := "{apiVersion: v2, name: platform, version: 1.0.0, dependencies: [{name: gpupack, version: '*', condition: gpupack.enabled}]}"
+	chart := "{apiVersion: v2, name: platform, version: 1.0.0, " +
+		"dependencies: [{name: gpupack, version: '*', condition: gpupack.enabled}]}"
 	if err := os.WriteFile(filepath.Join(parent, "Chart.yaml"), []byte(chart), 0o644); err != nil {
 		t.Fatal(err)
 	}
-	out, err := helm(t, "{global: {team: ml}, gpupack: {enabled: true, migStrategy: mixed}}", "template", "prod", parent, "--values=-")
+	out, err := helm(t, "{global: {team: ml}, gpupack: {enabled: true, migStrategy: mixed}}",
+		"template", "prod", parent, "--values=-")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -180,7 +189,8 @@ func TestAsSubchart(t *testing.T) {
 func TestMovedRoots(t *testing.T) {
 	t.Parallel()
 	const root = "/var/snap/microk8s/common/var/lib/kubelet"
-	m := render(t, "{kubeletRoot: "+root+"/, nvidiaDriverRoot: /run/nvidia/driver, nvidiaDevRoot: /, cdi: {root: /etc/cdi}}")
+	m := render(t,
+		"{kubeletRoot: "+root+"/, nvidiaDriverRoot: /run/nvidia/driver, nvidiaDevRoot: /, cdi: {root: /etc/cdi}}")
 	for _, agent := range agents {
 		pod := m.pod(t, agent)
 		paths := hostPaths(pod)
@@ -201,7 +211,8 @@ func TestMovedRoots(t *testing.T) {
 				t.Errorf("%s has %q at %s, want %s", agent, paths[inside], inside, want)
 			}
 		}
-		wantArgs(t, pod, "--kubelet-root="+root, "--driver-root=/run/nvidia/driver", "--dev-root=/", "--dev-root-ctr-path=/dev-root", "--proc-root=/host/proc")
+		wantArgs(t, pod, "--kubelet-root="+root, "--driver-root=/run/nvidia/driver",
+			"--dev-root=/", "--dev-root-ctr-path=/dev-root", "--proc-root=/host/proc")
 	}
 }
 
@@ -212,10 +223,12 @@ func TestImage(t *testing.T) {
 		"tag: 20260101":                  "registry.example:5000/gpupack:20260101",
 		`tag: "1.10", digest: ` + digest: "registry.example:5000/gpupack:1.10@" + digest,
 	} {
-		m := render(t, "{imagePullSecrets: [{name: pull}], image: {repository: 'registry.example:5000/gpupack', "+values+"}}")
+		m := render(t,
+			"{imagePullSecrets: [{name: pull}], image: {repository: 'registry.example:5000/gpupack', "+values+"}}")
 		for _, component := range []string{devicePlugin, draDriver, scheduler} {
 			if pod := m.pod(t, component).Spec; pod.Containers[0].Image != want || len(pod.ImagePullSecrets) != 1 {
-				t.Errorf("%s runs %s with %v, want %s with a secret", component, pod.Containers[0].Image, pod.ImagePullSecrets, want)
+				t.Errorf("%s runs %s with %v, want %s with a secret",
+					component, pod.Containers[0].Image, pod.ImagePullSecrets, want)
 			}
 		}
 	}
@@ -223,8 +236,10 @@ func TestImage(t *testing.T) {
 
 func TestNotes(t *testing.T) {
 	t.Parallel()
-	wantAll(t, notes(t, everything), "kubectl get gpunodes", `"schedulerName":"gpupack"`, "gpupack.io/mode=dra", "are routed", "simulated", "no registry")
-	alone := notes(t, "{image: {repository: registry.example/gpupack}, draDriver: {enabled: false}, scheduler: {enabled: false}}")
+	wantAll(t, notes(t, everything), "kubectl get gpunodes", `"schedulerName":"gpupack"`,
+		"gpupack.io/mode=dra", "are routed", "simulated", "no registry")
+	alone := notes(t,
+		"{image: {repository: registry.example/gpupack}, draDriver: {enabled: false}, scheduler: {enabled: false}}")
 	wantAll(t, alone, "kubectl run")
 	for _, unwanted := range []string{"scheduler", "mode=dra", "WARNING", "no effect"} {
 		if strings.Contains(alone, unwanted) {

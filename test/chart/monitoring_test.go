@@ -16,9 +16,13 @@ func TestMonitoringSwitches(t *testing.T) {
 		values string
 		want   []string
 	}{
-		"off by default":                 {"", nil},
-		"as documented":                  {documented, []string{"ClusterRole", "ClusterRoleBinding", "ConfigMap", "PodMonitor", "PrometheusRule", "Secret", "ServiceAccount"}},
-		"no token without the scheduler": {documented + "scheduler: {enabled: false}", []string{"ConfigMap", "PodMonitor", "PrometheusRule"}},
+		"off by default": {"", nil},
+		"as documented": {documented, []string{
+			"ClusterRole", "ClusterRoleBinding", "ConfigMap",
+			"PodMonitor", "PrometheusRule", "Secret", "ServiceAccount",
+		}},
+		"no token without the scheduler": {documented + "scheduler: {enabled: false}",
+			[]string{"ConfigMap", "PodMonitor", "PrometheusRule"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			var kinds []string

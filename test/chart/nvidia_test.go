@@ -16,7 +16,8 @@ import (
 // nvidiaChart returns the chart of the device plugin that hack/nvidia pins.
 func nvidiaChart(t *testing.T) string {
 	t.Helper()
-	out, err := exec.CommandContext(t.Context(), "go", "mod", "download", "-C", "../../hack/nvidia", "-json", "github.com/NVIDIA/k8s-device-plugin").Output()
+	out, err := exec.CommandContext(t.Context(), "go", "mod", "download",
+		"-C", "../../hack/nvidia", "-json", "github.com/NVIDIA/k8s-device-plugin").Output()
 	if err != nil && os.Getenv("CI") != "true" {
 		t.Skipf("NVIDIA's module cannot be downloaded: %v\n%s", err, out)
 	}
@@ -33,7 +34,8 @@ func TestEveryValueThatNVIDIAsChartReadsIsKnown(t *testing.T) {
 	dir := nvidiaChart(t)
 	templates, _ := filepath.Glob(dir + "/templates/*")
 	var root property
-	if err := json.Unmarshal([]byte(readFile(t, chartDir+"/values.schema.json")), &root); err != nil || len(templates) == 0 {
+	err := json.Unmarshal([]byte(readFile(t, chartDir+"/values.schema.json")), &root)
+	if err != nil || len(templates) == 0 {
 		t.Fatalf("%v, and %d templates in %s", err, len(templates), dir)
 	}
 	for _, file := range templates {
@@ -54,39 +56,50 @@ func TestEveryValueThatNVIDIAsChartReadsIsKnown(t *testing.T) {
 func TestFormsThatNVIDIAsChartRenders(t *testing.T) {
 	t.Parallel()
 	theirs := nvidiaChart(t)
-	const none = `{affinity: %[1]s, nodeSelector: %[1]s, tolerations: %[1]s, imagePullSecrets: %[1]s, podSecurityContext: %[1]s,
-  priorityClassName: %[1]s, runtimeClassName: %[1]s, migStrategy: %[1]s, deviceListStrategy: %[1]s, deviceIDStrategy: %[1]s,
+	const none = `{affinity: %[1]s, nodeSelector: %[1]s, tolerations: %[1]s, imagePullSecrets: %[1]s,
+  podSecurityContext: %[1]s, priorityClassName: %[1]s, runtimeClassName: %[1]s, migStrategy: %[1]s,
+  deviceListStrategy: %[1]s, deviceIDStrategy: %[1]s,
   nvidiaDriverRoot: %[1]s, nvidiaDevRoot: %[1]s, fullnameOverride: %[1]s, namespace: %[1]s, image: {tag: %[1]s},
   cdi: {nvidiaHookPath: %[1]s, featureFlags: %[1]s}, config: {default: %[1]s}}`
 	const unset = "{tolerations: null, priorityClassName: null}"
 	for name, tc := range map[string]struct{ written, plain string }{
 		"switches in quotes": {
-			`{failOnInitError: "false", gdsEnabled: "True", mofedEnabled: "no", gdrcopyEnabled: 1, compatWithCPUManager: "0",
-  noTimestamp: "true", gfd: {enabled: "false"}, devicePlugin: {enabled: "true", enableHostNetwork: "false"}}`,
-			`{failOnInitError: false, gdsEnabled: true, mofedEnabled: false, gdrcopyEnabled: true, compatWithCPUManager: false,
-  noTimestamp: true, gfd: {enabled: false}}`,
+			`{failOnInitError: "false", gdsEnabled: "True", mofedEnabled: "no", gdrcopyEnabled: 1,
+  compatWithCPUManager: "0", noTimestamp: "true", gfd: {enabled: "false"},
+  devicePlugin: {enabled: "true", enableHostNetwork: "false"}}`,
+			`{failOnInitError: false, gdsEnabled: true, mofedEnabled: false, gdrcopyEnabled: true,
+  compatWithCPUManager: false, noTimestamp: true, gfd: {enabled: false}}`,
 		},
-		"switches left empty": {`{failOnInitError: "", gdsEnabled: {}, gfd: {enabled: null}, devicePlugin: {enabled: ""}}`, "{gfd: {enabled: false}, devicePlugin: {enabled: false}}"},
-		"empty text":          {fmt.Sprintf(none, `""`), unset},
-		"empty lists":         {fmt.Sprintf(none, "[]"), unset},
-		"false":               {fmt.Sprintf(none, "false"), unset},
-		"no resources":        {`{resources: "", updateStrategy: [], securityContext: ""}`, "{resources: null, updateStrategy: null}"},
+		"switches left empty": {
+			`{failOnInitError: "", gdsEnabled: {}, gfd: {enabled: null}, devicePlugin: {enabled: ""}}`,
+			"{gfd: {enabled: false}, devicePlugin: {enabled: false}}",
+		},
+		"empty text":  {fmt.Sprintf(none, `""`), unset},
+		"empty lists": {fmt.Sprintf(none, "[]"), unset},
+		"false":       {fmt.Sprintf(none, "false"), unset},
+		"no resources": {`{resources: "", updateStrategy: [], securityContext: ""}`,
+			"{resources: null, updateStrategy: null}"},
 		"keywords in capitals": {
 			"{migStrategy: Mixed, deviceIDStrategy: UUID, image: {pullPolicy: always}}",
 			"{migStrategy: mixed, deviceIDStrategy: uuid, image: {pullPolicy: Always}}",
 		},
 		"numbers as names": {
-			`{config: {default: 4090, map: {4090: "version: v1"}}, priorityClassName: 20260101, nodeSelector: {gpu: true, generation: 9}, podAnnotations: {port: 9400}}`,
-			`{config: {default: "4090", map: {"4090": "version: v1"}}, priorityClassName: "20260101", nodeSelector: {gpu: "true", generation: "9"}, podAnnotations: {port: "9400"}}`,
+			`{config: {default: 4090, map: {4090: "version: v1"}}, priorityClassName: 20260101, ` +
+				`nodeSelector: {gpu: true, generation: 9}, podAnnotations: {port: 9400}}`,
+			`{config: {default: "4090", map: {"4090": "version: v1"}}, priorityClassName: "20260101", ` +
+				`nodeSelector: {gpu: "true", generation: "9"}, podAnnotations: {port: "9400"}}`,
 		},
 		"lists and commas": {
-			`{config: {name: mine, fallbackStrategies: "named, empty"}, cdi: {featureFlags: [a, b]}, imagePullSecrets: [pull]}`,
-			`{config: {name: mine, fallbackStrategies: [named, empty]}, cdi: {featureFlags: "a,b"}, imagePullSecrets: [{name: pull}]}`,
+			`{config: {name: mine, fallbackStrategies: "named, empty"}, cdi: {featureFlags: [a, b]}, ` +
+				`imagePullSecrets: [pull]}`,
+			`{config: {name: mine, fallbackStrategies: [named, empty]}, cdi: {featureFlags: "a,b"}, ` +
+				`imagePullSecrets: [{name: pull}]}`,
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			if _, err := helm(t, tc.written, "template", "nvidia", theirs, "--namespace="+namespace, "--values=-"); err != nil {
+			_, err := helm(t, tc.written, "template", "nvidia", theirs, "--namespace="+namespace, "--values=-")
+			if err != nil {
 				t.Errorf("NVIDIA's chart does not render this: %v", err)
 			}
 			if diff := cmp.Diff(render(t, tc.plain), render(t, tc.written)); diff != "" {
@@ -113,12 +126,14 @@ colour: red
 ` + "cdi:\n  nvidiaHookPath: null\n\u00a0\u00a0featureFlags: a\n"
 	theirs := nvidiaChart(t)
 	withStrays, err := helm(t, values, "template", "nvidia", theirs, "--namespace="+namespace, "--values=-")
-	if without, _ := helm(t, "", "template", "nvidia", theirs, "--namespace="+namespace); err != nil || withStrays != without {
+	without, _ := helm(t, "", "template", "nvidia", theirs, "--namespace="+namespace)
+	if err != nil || withStrays != without {
 		t.Errorf("NVIDIA's chart does not ignore these keys: %v", err)
 	}
 	const ignored = ": There is no such value. NVIDIA's chart ignored this key too, so it has had no effect. "
 	wantRefusal(t, values,
-		"- flags"+ignored+"It belongs in a config file under config.map, as flags. At the top level of the values you can set migStrategy.",
+		"- flags"+ignored+"It belongs in a config file under config.map, as flags. "+
+			"At the top level of the values you can set migStrategy.",
 		"- sharing"+ignored+"It belongs in a config file",
 		"- timeSlicing"+ignored+"It belongs in a config file under config.map, as sharing.timeSlicing.",
 		"- MIG_STRATEGY"+ignored+"It belongs at migStrategy, or in a config file under config.map, as flags.migStrategy.",

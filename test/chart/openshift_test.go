@@ -19,7 +19,9 @@ func TestOnlyAgentsOnOpenShiftMayBePrivileged(t *testing.T) {
 		ResourceNames: []string{"privileged"}, Verbs: []string{"use"},
 	}}
 	openShift, elsewhere := render(t, "", onOpenShift), render(t, "")
-	for component, want := range map[string][]rbacv1.PolicyRule{devicePlugin: usePrivileged, draDriver: usePrivileged, scheduler: nil} {
+	for component, want := range map[string][]rbacv1.PolicyRule{
+		devicePlugin: usePrivileged, draDriver: usePrivileged, scheduler: nil,
+	} {
 		if diff := cmp.Diff(want, openShiftRules(t, openShift, component)); diff != "" {
 			t.Errorf("the rights of %s (-want +got):\n%s", component, diff)
 		}
@@ -60,10 +62,12 @@ func TestSchedulerFitsOpenShiftsDefaultConstraint(t *testing.T) {
 		"another cluster":           {nil, true},
 	} {
 		pod := render(t, "", tc.args...).pod(t, scheduler)
-		if got := pod.Spec.SecurityContext; (got.RunAsUser != nil) != tc.namesUser || (got.RunAsGroup != nil) != tc.namesUser {
+		got := pod.Spec.SecurityContext
+		if (got.RunAsUser != nil) != tc.namesUser || (got.RunAsGroup != nil) != tc.namesUser {
 			t.Errorf("%s: the security context is %v", name, got)
 		}
-		if result := policy.AggregateCheckResults(evaluator.EvaluatePod(restricted, &pod.ObjectMeta, &pod.Spec)); !result.Allowed {
+		results := evaluator.EvaluatePod(restricted, &pod.ObjectMeta, &pod.Spec)
+		if result := policy.AggregateCheckResults(results); !result.Allowed {
 			t.Errorf("%s: %s", name, result.ForbiddenDetail())
 		}
 	}

@@ -48,7 +48,8 @@ func helm(t *testing.T, stdin string, args ...string) (string, error) {
 
 func template(t *testing.T, values string, args ...string) (string, error) {
 	t.Helper()
-	return helm(t, values, append([]string{"template", "gpupack", chartDir, "--namespace=" + namespace, "--values=-"}, args...)...)
+	return helm(t, values,
+		append([]string{"template", "gpupack", chartDir, "--namespace=" + namespace, "--values=-"}, args...)...)
 }
 
 // manifest is a rendered release.
@@ -134,7 +135,8 @@ func hostPaths(pod *corev1.PodTemplateSpec) map[string]string {
 
 func notes(t *testing.T, values string, args ...string) string {
 	t.Helper()
-	out, err := helm(t, values, append([]string{"install", "gpupack", chartDir, "--dry-run=client", "--namespace=" + namespace, "--values=-"}, args...)...)
+	install := []string{"install", "gpupack", chartDir, "--dry-run=client", "--namespace=" + namespace, "--values=-"}
+	out, err := helm(t, values, append(install, args...)...)
 	if err != nil {
 		t.Fatal(err)
 	}

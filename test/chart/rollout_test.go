@@ -9,13 +9,14 @@ import (
 
 func TestPluginSurgesByDefault(t *testing.T) {
 	t.Parallel()
-	const surge = `{"type":"RollingUpdate","rollingUpdate":{"maxUnavailable":0,"maxSurge":1}}`
+	rolling := func(fields string) string { return `{"type":"RollingUpdate","rollingUpdate":{` + fields + `}}` }
+	surge := rolling(`"maxUnavailable":0,"maxSurge":1`)
 	for values, want := range map[string]string{
 		"":                     surge,
 		"updateStrategy: null": surge,
-		"updateStrategy: {rollingUpdate: {maxSurge: 10%}}":     `{"type":"RollingUpdate","rollingUpdate":{"maxUnavailable":0,"maxSurge":"10%"}}`,
-		"updateStrategy: {rollingUpdate: {maxSurge: 0}}":       `{"type":"RollingUpdate","rollingUpdate":{"maxSurge":0}}`,
-		"updateStrategy: {rollingUpdate: {maxUnavailable: 2}}": `{"type":"RollingUpdate","rollingUpdate":{"maxUnavailable":2}}`,
+		"updateStrategy: {rollingUpdate: {maxSurge: 10%}}":     rolling(`"maxUnavailable":0,"maxSurge":"10%"`),
+		"updateStrategy: {rollingUpdate: {maxSurge: 0}}":       rolling(`"maxSurge":0`),
+		"updateStrategy: {rollingUpdate: {maxUnavailable: 2}}": rolling(`"maxUnavailable":2`),
 		"updateStrategy: {type: OnDelete}":                     `{"type":"OnDelete"}`,
 		"devicePlugin: {enableHostNetwork: true}":              `{"type":"RollingUpdate"}`,
 	} {
@@ -25,6 +26,8 @@ func TestPluginSurgesByDefault(t *testing.T) {
 			t.Errorf("%q gives %s and %v, want %s", values, got, err, want)
 		}
 	}
-	wantRefusal(t, "updateStrategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: 10%}}", "both maxSurge and maxUnavailable")
-	wantRefusal(t, "{devicePlugin: {enableHostNetwork: true}, updateStrategy: {rollingUpdate: {maxSurge: 1}}}", "maxSurge must be 0")
+	wantRefusal(t, "updateStrategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: 10%}}",
+		"both maxSurge and maxUnavailable")
+	wantRefusal(t, "{devicePlugin: {enableHostNetwork: true}, updateStrategy: {rollingUpdate: {maxSurge: 1}}}",
+		"maxSurge must be 0")
 }

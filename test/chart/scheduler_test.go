@@ -22,17 +22,23 @@ func TestRoutingFollowsTheCluster(t *testing.T) {
 		discovered = " --api-versions=" + v1 + "/ValidatingAdmissionPolicy"
 	)
 	for name, c := range map[string]struct{ args, want string }{
-		"1.36":                     {"--kube-version=v1.36.0-eks-113cf36", v1},
-		"1.35":                     {"--kube-version=1.35.2", ""},
-		"1.34 with the gate":       {"--kube-version=1.34.3 --api-versions=" + beta + "/MutatingAdmissionPolicy" + discovered, beta},
-		"1.37 that serves it":      {"--kube-version=1.37.0 --api-versions=" + v1 + "/MutatingAdmissionPolicy" + discovered, v1},
-		"1.37 that does not":       {"--kube-version=1.37.0" + discovered, ""},
-		"turned off":               {"--set=scheduler.routing.enabled=false", ""},
-		"turned off by a number":   {"--set=scheduler.routing.enabled=0", ""},
-		"turned off by text":       {"--set-string=scheduler.routing.enabled=false", ""},
-		"blank":                    {"--set-string=scheduler.routing.enabled=", v1},
-		"no scheduler":             {"--set=scheduler.enabled=false", ""},
-		"no scheduler, but wanted": {"--kube-version=1.34.3 --set=scheduler.enabled=false,scheduler.routing.enabled=true", ""},
+		"1.36": {"--kube-version=v1.36.0-eks-113cf36", v1},
+		"1.35": {"--kube-version=1.35.2", ""},
+		"1.34 with the gate": {
+			"--kube-version=1.34.3 --api-versions=" + beta + "/MutatingAdmissionPolicy" + discovered, beta,
+		},
+		"1.37 that serves it": {
+			"--kube-version=1.37.0 --api-versions=" + v1 + "/MutatingAdmissionPolicy" + discovered, v1,
+		},
+		"1.37 that does not":     {"--kube-version=1.37.0" + discovered, ""},
+		"turned off":             {"--set=scheduler.routing.enabled=false", ""},
+		"turned off by a number": {"--set=scheduler.routing.enabled=0", ""},
+		"turned off by text":     {"--set-string=scheduler.routing.enabled=false", ""},
+		"blank":                  {"--set-string=scheduler.routing.enabled=", v1},
+		"no scheduler":           {"--set=scheduler.enabled=false", ""},
+		"no scheduler, but wanted": {
+			"--kube-version=1.34.3 --set=scheduler.enabled=false,scheduler.routing.enabled=true", "",
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -65,10 +71,12 @@ func TestGangsAreLeftToTheScheduler(t *testing.T) {
 	}
 	var role rbacv1.ClusterRole
 	convert(t, without.find("ClusterRole", "gpupack-scheduler"), &role)
-	if !slices.ContainsFunc(role.Rules, func(r rbacv1.PolicyRule) bool { return slices.Contains(r.Resources, "podgroups") }) {
+	onPodGroups := func(r rbacv1.PolicyRule) bool { return slices.Contains(r.Resources, "podgroups") }
+	if !slices.ContainsFunc(role.Rules, onPodGroups) {
 		t.Error("the scheduler may not read PodGroups")
 	}
-	wantArgs(t, render(t, "scheduler: {featureGates: {GenericWorkload: false}}").pod(t, scheduler), "--feature-gates=GenericWorkload=false")
+	wantArgs(t, render(t, "scheduler: {featureGates: {GenericWorkload: false}}").pod(t, scheduler),
+		"--feature-gates=GenericWorkload=false")
 }
 
 // recoveryOptions returns what topo-scorer makes of its arguments.
@@ -90,7 +98,8 @@ func TestRecoveryValues(t *testing.T) {
 	if err := os.CopyFS(reused, os.DirFS(chartDir)); err != nil {
 		t.Fatal(err)
 	}
-	if err := os.WriteFile(filepath.Join(reused, "values.yaml"), []byte(readFile(t, "testdata/values-0.1.0.yaml")), 0o644); err != nil {
+	err := os.WriteFile(filepath.Join(reused, "values.yaml"), []byte(readFile(t, "testdata/values-0.1.0.yaml")), 0o644)
+	if err != nil {
 		t.Fatal(err)
 	}
 	for values, change := range map[string]func(*recovery.Options){
@@ -98,9 +107,11 @@ func TestRecoveryValues(t *testing.T) {
 		"null":               func(*recovery.Options) {},
 		"{failedGPUs: null}": func(*recovery.Options) {},
 		"{dryRun: true}":     func(o *recovery.Options) { o.DryRun = true },
-		"{failedGPUs: false, unstartablePods: 'no'}": func(o *recovery.Options) { o.FailedGPUs, o.UnstartablePods = false, false },
-		"{massFailurePercent: 0}":                    func(o *recovery.Options) { o.MassFailurePercent = 0 },
-		"{evictionsPerMinute: 2000000}":              func(o *recovery.Options) { o.EvictionsPerMinute = 2000000 },
+		"{failedGPUs: false, unstartablePods: 'no'}": func(o *recovery.Options) {
+			o.FailedGPUs, o.UnstartablePods = false, false
+		},
+		"{massFailurePercent: 0}":       func(o *recovery.Options) { o.MassFailurePercent = 0 },
+		"{evictionsPerMinute: 2000000}": func(o *recovery.Options) { o.EvictionsPerMinute = 2000000 },
 	} {
 		want := recovery.NewOptions()
 		change(want)

@@ -27,8 +27,9 @@ const ourImage = "--set=image.repository=registry.example/gpupack"
 func TestNVIDIAValuesFiles(t *testing.T) {
 	t.Parallel()
 	for file, wantNotes := range map[string][]string{
-		"nvidia-device-plugin.yaml": {"  mps: ", "  nfd: ", "  gfd.securityContext: ", "placed by labels of Node Feature Discovery"},
-		"nvidia-dra-driver.yaml":    {"  controller: ", "  gpuResourcesEnabledOverride: "},
+		"nvidia-device-plugin.yaml": {"  mps: ", "  nfd: ",
+			"  gfd.securityContext: ", "placed by labels of Node Feature Discovery"},
+		"nvidia-dra-driver.yaml": {"  controller: ", "  gpuResourcesEnabledOverride: "},
 	} {
 		t.Run(file, func(t *testing.T) {
 			t.Parallel()
@@ -69,14 +70,17 @@ config: {name: mine, default: small, fallbackStrategies: [empty]}
 	for _, agent := range agents {
 		wantArgs(t, m.pod(t, agent),
 			"--mig-strategy=mixed", "--fail-on-init-error=true", "--device-list-strategy=envvar,cdi-annotations",
-			"--device-id-strategy=index", "--device-discovery-strategy=nvml", "--shared-devices-allocation-policy=packed",
+			"--device-id-strategy=index", "--device-discovery-strategy=nvml",
+			"--shared-devices-allocation-policy=packed",
 			"--pass-device-specs=true", "--gdrcopy-enabled=true", "--gds-enabled=false", "--mofed-enabled=true",
-			"--dev-root=/", "--v=4", "--profiling", "--http-endpoint=:9500", "--label-node=false", "--no-timestamp=true",
+			"--dev-root=/", "--v=4", "--profiling", "--http-endpoint=:9500",
+			"--label-node=false", "--no-timestamp=true",
 			"--nvidia-cdi-hook-path=/usr/local/nvidia/toolkit/nvidia-cdi-hook", "--cdi-feature-flags=a,b",
 			"--config-dir=/available-configs", "--default-config=small", "--fallback-strategies=empty")
 	}
 	wantFlagsParse(t, m)
-	wantArgs(t, render(t, "{nvidiaCDIHookPath: /hook, noTimestamp: true}").pod(t, draDriver), "--nvidia-cdi-hook-path=/hook", "--no-timestamp=true")
+	wantArgs(t, render(t, "{nvidiaCDIHookPath: /hook, noTimestamp: true}").pod(t, draDriver),
+		"--nvidia-cdi-hook-path=/hook", "--no-timestamp=true")
 }
 
 // A flag would outrank the config files, so an unset value must not become one.
@@ -114,16 +118,21 @@ health: {ignoreXIDs: [48], faultXIDs: [31]}
 		if diff := cmp.Diff(want, got); diff != "" {
 			t.Errorf("%s (-file alone +with the chart's flags):\n%s", agent, diff)
 		}
-		if driver, dev := got.LocalRoots(); driver != "/driver-root/opt/gpu-driver" || dev != "/driver-root/opt/gpu-dev" || hostPaths(pod)["/driver-root"] != "/" {
+		driver, dev := got.LocalRoots()
+		if driver != "/driver-root/opt/gpu-driver" ||
+			dev != "/driver-root/opt/gpu-dev" || hostPaths(pod)["/driver-root"] != "/" {
 			t.Errorf("%s seeks the driver at %s and %s, with the mounts %v", agent, driver, dev, hostPaths(pod))
 		}
-		if bare := configUnder(t, "", pod.Spec.Containers[0].Args).Flags; bare.FailOnInitError || bare.DriverRoot != "/" {
+		bare := configUnder(t, "", pod.Spec.Containers[0].Args).Flags
+		if bare.FailOnInitError || bare.DriverRoot != "/" {
 			t.Errorf("%s with an empty file has %+v", agent, bare)
 		}
 	}
 
-	pod := render(t, "{config: {name: mine}, failOnInitError: false, nvidiaDriverRoot: /run/nvidia/driver}").pod(t, devicePlugin)
-	if set := configUnder(t, file, pod.Spec.Containers[0].Args).Flags; set.FailOnInitError || set.DriverRoot != "/run/nvidia/driver" {
+	const named = "{config: {name: mine}, failOnInitError: false, nvidiaDriverRoot: /run/nvidia/driver}"
+	pod := render(t, named).pod(t, devicePlugin)
+	set := configUnder(t, file, pod.Spec.Containers[0].Args).Flags
+	if set.FailOnInitError || set.DriverRoot != "/run/nvidia/driver" {
 		t.Errorf("values that are set do not outrank the file: %+v", set)
 	}
 }
@@ -134,7 +143,8 @@ func configUnder(t *testing.T, file string, args []string) *config.Config {
 	dir, flags := t.TempDir(), pflag.NewFlagSet("", pflag.ContinueOnError)
 	flags.ParseErrorsAllowlist.UnknownFlags = true
 	source := config.NewSource(flags)
-	err := errors.Join(os.WriteFile(filepath.Join(dir, "default"), []byte(file), 0o600), flags.Parse(append(args, "--config-dir="+dir)))
+	err := errors.Join(os.WriteFile(filepath.Join(dir, "default"), []byte(file), 0o600),
+		flags.Parse(append(args, "--config-dir="+dir)))
 	loaded, loadErr := source.Load("")
 	if err := errors.Join(err, loadErr); err != nil {
 		t.Fatal(err)
@@ -146,8 +156,10 @@ func configUnder(t *testing.T, file string, args []string) *config.Config {
 func TestEveryNumberAndSwitchMayBeText(t *testing.T) {
 	t.Parallel()
 	for _, on := range []bool{true, false} {
-		settings := "metricsPort=9500,scheduler.replicas=1,scheduler.apiQPS=50,scheduler.apiBurst=0,env[0].name=A,env[0].value=109"
-		for name := range strings.FieldsSeq(`priorityClassQuota crds.keep simulate.enabled draDriver.deviceClasses draDriver.extendedResources
+		settings := "metricsPort=9500,scheduler.replicas=1,scheduler.apiQPS=50,scheduler.apiBurst=0," +
+			"env[0].name=A,env[0].value=109"
+		for name := range strings.FieldsSeq(
+			`priorityClassQuota crds.keep simulate.enabled draDriver.deviceClasses draDriver.extendedResources
 			draDriver.dynamicMIG draDriver.memoryShares scheduler.routing.enabled scheduler.featureGates.GenericWorkload
 			monitoring.podMonitor.enabled monitoring.prometheusRule.enabled monitoring.dashboard.enabled`) {
 			settings += fmt.Sprintf(",%s=%t", name, on)
@@ -156,7 +168,9 @@ func TestEveryNumberAndSwitchMayBeText(t *testing.T) {
 			t.Errorf("(-plain +text):\n%s", diff)
 		}
 	}
-	if m := render(t, "", "--set-string=crds.enabled=false,devicePlugin.enabled=false,draDriver.enabled=false,scheduler.enabled=false"); len(m) > 0 {
+	m := render(t, "",
+		"--set-string=crds.enabled=false,devicePlugin.enabled=false,draDriver.enabled=false,scheduler.enabled=false")
+	if len(m) > 0 {
 		t.Errorf("with everything off there is the %s %s", m[0].GetKind(), m[0].GetName())
 	}
 	for _, pattern := range []string{"*.yaml", "*/*.yaml", "*.txt"} {
@@ -197,13 +211,16 @@ kubeletPlugin:
 		HostNetwork                          bool
 	}
 	for agent, want := range map[string]seen{
-		devicePlugin: {map[string]string{"kubernetes.io/os": "linux", "pool": "gpu"}, "system-node-critical", "common", "2Gi", "all", 1, true},
-		draDriver:    {map[string]string{"kubernetes.io/os": "linux", "pool": "gpu", "dra": "yes"}, "high", "own", "1Gi", "109", 2, false},
+		devicePlugin: {map[string]string{"kubernetes.io/os": "linux", "pool": "gpu"},
+			"system-node-critical", "common", "2Gi", "all", 1, true},
+		draDriver: {map[string]string{"kubernetes.io/os": "linux", "pool": "gpu", "dra": "yes"},
+			"high", "own", "1Gi", "109", 2, false},
 	} {
 		pod := m.pod(t, agent)
 		c := pod.Spec.Containers[0]
 		got := seen{
-			pod.Spec.NodeSelector, pod.Spec.PriorityClassName, pod.Annotations["a"], c.Resources.Limits.Memory().String(),
+			pod.Spec.NodeSelector, pod.Spec.PriorityClassName,
+			pod.Annotations["a"], c.Resources.Limits.Memory().String(),
 			c.Env[len(c.Env)-1].Value, len(pod.Spec.Tolerations), pod.Spec.HostNetwork,
 		}
 		if diff := cmp.Diff(want, got); diff != "" {
@@ -213,7 +230,8 @@ kubeletPlugin:
 		if pod.Labels["team"] != "ml" || pod.Labels["app.kubernetes.io/name"] != "gpupack" {
 			t.Errorf("%s has the labels %v, want the new one and its selector's intact", agent, pod.Labels)
 		}
-		if *pod.Spec.RuntimeClassName != "nvidia" || len(pod.Spec.SecurityContext.SupplementalGroups) != 1 || *c.SecurityContext.ReadOnlyRootFilesystem {
+		if *pod.Spec.RuntimeClassName != "nvidia" ||
+			len(pod.Spec.SecurityContext.SupplementalGroups) != 1 || *c.SecurityContext.ReadOnlyRootFilesystem {
 			t.Errorf("%s lacks the runtime class or a security context: %v", agent, pod.Spec)
 		}
 	}
@@ -222,27 +240,30 @@ kubeletPlugin:
 func TestBadValuesAreNamed(t *testing.T) {
 	t.Parallel()
 	for values, wants := range map[string][]string{
-		"migStrategi: mixed":                                                     {"migStrategi"},
-		"scheduler: {routing: {enable: true}}":                                   {"/scheduler/routing", "enable"},
-		"resources: {limit: {memory: 1Gi}}":                                      {"/resources", "limit"},
-		"tolerations: [{keys: a}]":                                               {"/tolerations/0", "keys"},
-		"migStrategy: both":                                                      {"/migStrategy", "'mixed'"},
-		"deviceListStrategy: cdi":                                                {"/deviceListStrategy"},
-		"scheduler: {policy: binpack}":                                           {"/scheduler/policy", "'best-fit'"},
-		"scheduler: {domainLabels: [rack, no key]}":                              {"/scheduler/domainLabels/1"},
-		"scheduler: {domainLabels: [rack, rack]}":                                {"/scheduler/domainLabels", "equal"},
-		"scheduler: {domainLabels: [a, b, c, d, e, f, g, h, i]}":                 {"/scheduler/domainLabels", "maxItems"},
-		"scheduler: {domainLabels: [" + schema.LabelClique + "]}":                {"scheduler.domainLabels: ", "come first"},
-		"kubeletRoot: var/lib/kubelet":                                           {"/kubeletRoot"},
-		`metricsPort: "port"`:                                                    {"/metricsPort"},
-		`crds: {keep: ""}`:                                                       {"/crds/keep"},
-		"kubeletRoot: null":                                                      {"kubeletRoot"},
-		`gfd: {enabled: maybe}`:                                                  {"/gfd/enabled"},
-		"image: {tag: 1.10}":                                                     {"/image/tag"},
-		"nodeSelector: {gpu: 12.10}":                                             {"/nodeSelector/gpu"},
-		"config: {name: a, map: {b: ''}}":                                        {"config.name and config.map"},
-		"config: {default: a, map: {b: ''}}":                                     {`config.default: "a"`},
-		"deviceDiscoveryStrategy: tegra":                                         {"deviceDiscoveryStrategy: ", "Tegra"},
+		"migStrategi: mixed":                        {"migStrategi"},
+		"scheduler: {routing: {enable: true}}":      {"/scheduler/routing", "enable"},
+		"resources: {limit: {memory: 1Gi}}":         {"/resources", "limit"},
+		"tolerations: [{keys: a}]":                  {"/tolerations/0", "keys"},
+		"migStrategy: both":                         {"/migStrategy", "'mixed'"},
+		"deviceListStrategy: cdi":                   {"/deviceListStrategy"},
+		"scheduler: {policy: binpack}":              {"/scheduler/policy", "'best-fit'"},
+		"scheduler: {domainLabels: [rack, no key]}": {"/scheduler/domainLabels/1"},
+		"scheduler: {domainLabels: [rack, rack]}":   {"/scheduler/domainLabels", "equal"},
+
+		"scheduler: {domainLabels: [a, b, c, d, e, f, g, h, i]}":  {"/scheduler/domainLabels", "maxItems"},
+		"scheduler: {domainLabels: [" + schema.LabelClique + "]}": {"scheduler.domainLabels: ", "come first"},
+
+		"kubeletRoot: var/lib/kubelet":       {"/kubeletRoot"},
+		`metricsPort: "port"`:                {"/metricsPort"},
+		`crds: {keep: ""}`:                   {"/crds/keep"},
+		"kubeletRoot: null":                  {"kubeletRoot"},
+		`gfd: {enabled: maybe}`:              {"/gfd/enabled"},
+		"image: {tag: 1.10}":                 {"/image/tag"},
+		"nodeSelector: {gpu: 12.10}":         {"/nodeSelector/gpu"},
+		"config: {name: a, map: {b: ''}}":    {"config.name and config.map"},
+		"config: {default: a, map: {b: ''}}": {`config.default: "a"`},
+		"deviceDiscoveryStrategy: tegra":     {"deviceDiscoveryStrategy: ", "Tegra"},
+
 		"securityContext: {privileged: false}":                                   {"securityContext: ", "privileged"},
 		"podSecurityContext: {runAsUser: 1000}":                                  {"podSecurityContext: ", "root"},
 		"resources: {gpus: {enabled: false}}":                                    {"draDriver.enabled"},
@@ -310,7 +331,9 @@ func (p property) nulls(prefix string) []string {
 
 func wantFlagsParse(t *testing.T, m manifest) {
 	t.Helper()
-	for agent, command := range map[string]*cobra.Command{devicePlugin: deviceplugin.NewCommand(), draDriver: dra.NewCommand()} {
+	for agent, command := range map[string]*cobra.Command{
+		devicePlugin: deviceplugin.NewCommand(), draDriver: dra.NewCommand(),
+	} {
 		if err := command.ParseFlags(m.pod(t, agent).Spec.Containers[0].Args); err != nil {
 			t.Errorf("%s: %v", agent, err)
 		}

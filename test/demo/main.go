@@ -37,7 +37,8 @@ func run(ctx context.Context) error {
 	if err := errors.Join(show(ctx, l), l.Stop(context.WithoutCancel(ctx))); err != nil {
 		return err
 	}
-	log.Printf("\nAll cases passed in %s. For a cluster to try things on: make lab-up", time.Since(began).Round(time.Second))
+	log.Printf("\nAll cases passed in %s. For a cluster to try things on: make lab-up",
+		time.Since(began).Round(time.Second))
 	return nil
 }
 

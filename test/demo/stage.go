@@ -9,7 +9,7 @@ import (
 	"github.com/gpupack/gpupack/test/lab"
 )
 
-// stage is the [lab.T] on which one case plays. It prints as the case goes.
+// stage is the [lab.T] with which one case runs. It prints the log lines as they come.
 type stage struct {
 	ctx      context.Context
 	name     string
@@ -21,7 +21,7 @@ type stage struct {
 func play(ctx context.Context, name string, body func(lab.T)) bool {
 	s := &stage{ctx: ctx, name: name}
 	wait(func() { body(s) })
-	// After an interrupt, stopping the lab is clean-up enough.
+	// After an interrupt the case's clean-up is skipped, since the whole lab is about to stop.
 	if ctx.Err() == nil {
 		for _, cleanup := range slices.Backward(s.cleanups) {
 			wait(cleanup)

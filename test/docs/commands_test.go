@@ -15,9 +15,10 @@ import (
 var (
 	makeCommand  = regexp.MustCompile(`(?m)^(?:\$ )?make((?: [a-z][a-z-]*)+)(?: |$)`)
 	makeTarget   = regexp.MustCompile(`(?m)^([a-z][a-z-]*):`)
-	checkoutPath = regexp.MustCompile(`(?:^|[\s=])(?:\./)?((?:api|cmd|deployments|docs|hack|internal|pkg|test)/[\w./*-]*[\w*])`)
-	testName     = regexp.MustCompile(`\b(?:Test|Fuzz)[A-Z]\w*`)
-	fuzzTarget   = regexp.MustCompile(`(?m)^func (Fuzz\w+)\(`)
+	checkoutPath = regexp.MustCompile(
+		`(?:^|[\s=])(?:\./)?((?:api|cmd|deployments|docs|hack|internal|pkg|test)/[\w./*-]*[\w*])`)
+	testName   = regexp.MustCompile(`\b(?:Test|Fuzz)[A-Z]\w*`)
+	fuzzTarget = regexp.MustCompile(`(?m)^func (Fuzz\w+)\(`)
 )
 
 // code returns a page's commands and its code within text.

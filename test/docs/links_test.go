@@ -30,7 +30,8 @@ func TestLinksResolve(t *testing.T) {
 			}
 			if _, err := os.Stat(file); err != nil {
 				t.Errorf("%s links to %s, which does not exist", page.Path, link)
-			} else if target.Fragment != "" && strings.HasSuffix(file, ".md") && !manual.Read(t, file).Anchors[target.Fragment] {
+			} else if target.Fragment != "" && strings.HasSuffix(file, ".md") &&
+				!manual.Read(t, file).Anchors[target.Fragment] {
 				t.Errorf("%s links to %s, where there is no such heading", page.Path, link)
 			}
 		}

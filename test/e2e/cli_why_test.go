@@ -197,7 +197,8 @@ func TestWhyNamesChartValues(t *testing.T) {
 	e.Create(objects.Claim("slice", objects.MIG("1g.10gb")), objects.Claim("absurd", objects.MIG("1g.11gb")))
 	e.wantRefused(lab.NewPod("slice", lab.Packed, lab.Claim("slice")),
 		why.NoMatchingDevice, "--set draDriver.dynamicMIG=true")
-	e.wantRefused(packedPod("limit", 1, lab.OnNode(e.DRA[0])), why.ResourceNotOffered, "--set draDriver.extendedResources=true")
+	e.wantRefused(packedPod("limit", 1, lab.OnNode(e.DRA[0])),
+		why.ResourceNotOffered, "--set draDriver.extendedResources=true")
 	report := e.wantRefused(lab.NewPod("absurd", lab.Packed, lab.Claim("absurd")), why.NoMatchingDevice)
 	if value := report.Causes[0].ChartValue; value != "" {
 		t.Errorf("%s is named for a profile that no GPU has", value)

@@ -34,7 +34,10 @@ func UID(pod int) types.UID { return types.UID(fmt.Sprintf("aaaaaaaa-0000-4000-8
 
 // Entry gives device IDs to a pod's container.
 func Entry(pod types.UID, container, resource string, ids ...string) checkpoint.PodDevicesEntry {
-	return checkpoint.PodDevicesEntry{PodUID: string(pod), ContainerName: container, ResourceName: resource, DeviceIDs: checkpoint.DevicesPerNUMA{-1: ids}}
+	return checkpoint.PodDevicesEntry{
+		PodUID: string(pod), ContainerName: container, ResourceName: resource,
+		DeviceIDs: checkpoint.DevicesPerNUMA{-1: ids},
+	}
 }
 
 // Checkpoint returns the kubelet's checkpoint, from the kubelet's own code. No
@@ -51,7 +54,8 @@ func Checkpoint(tb testing.TB, entries ...checkpoint.PodDevicesEntry) []byte {
 // Allocate replaces the kubelet's checkpoint.
 func (n *Node) Allocate(entries ...checkpoint.PodDevicesEntry) {
 	n.tb.Helper()
-	n.write(filepath.Join(n.KubeletRoot, "device-plugins", "kubelet_internal_checkpoint"), string(Checkpoint(n.tb, entries...)))
+	n.write(filepath.Join(n.KubeletRoot, "device-plugins", "kubelet_internal_checkpoint"),
+		string(Checkpoint(n.tb, entries...)))
 }
 
 // Run starts a pod's container or, with no name, its sandbox.
@@ -64,7 +68,8 @@ func (n *Node) Run(pod types.UID, container string) (end func()) {
 func Mounts(pod types.UID, container string) string {
 	mounts := "700 600 0:50 / / rw - overlay overlay rw\n"
 	if container != "" {
-		mounts += fmt.Sprintf("701 700 8:1 /var/lib/kubelet/pods/%s/containers/%s/1f2e3d4c /dev/termination-log rw - ext4 /dev/sda1 rw\n", pod, container)
+		mounts += fmt.Sprintf("701 700 8:1 /var/lib/kubelet/pods/%s/containers/%s/1f2e3d4c /dev/termination-log rw - "+
+			"ext4 /dev/sda1 rw\n", pod, container)
 	}
 	return mounts
 }

@@ -17,7 +17,8 @@ import (
 
 func TestGPUsMatchNvidiaSMI(t *testing.T) {
 	client, machine := hardware(t)
-	t.Logf("%d × %s, driver %s, machine %q", len(machine.GPUs), machine.GPUs[0].Product, machine.Driver.Version, client.MachineType())
+	t.Logf("%d × %s, driver %s, machine %q",
+		len(machine.GPUs), machine.GPUs[0].Product, machine.Driver.Version, client.MachineType())
 
 	var got strings.Builder
 	for _, g := range machine.GPUs {
@@ -26,9 +27,11 @@ func TestGPUsMatchNvidiaSMI(t *testing.T) {
 			memory = strconv.FormatInt(g.MemoryBytes>>20, 10)
 		}
 		address := strings.Repeat("0", len("00000000:00:00.0")-len(g.PCI.Address)) + strings.ToUpper(g.PCI.Address)
-		fmt.Fprintf(&got, "%d, %s, %s, %s, %s, %s\n", g.Index, g.UUID, g.Product, address, memory, machine.Driver.Version)
+		fmt.Fprintf(&got, "%d, %s, %s, %s, %s, %s\n",
+			g.Index, g.UUID, g.Product, address, memory, machine.Driver.Version)
 	}
-	want := nvidiaSMI(t, "--query-gpu=index,uuid,name,pci.bus_id,memory.total,driver_version", "--format=csv,noheader,nounits")
+	want := nvidiaSMI(t, "--query-gpu=index,uuid,name,pci.bus_id,memory.total,driver_version",
+		"--format=csv,noheader,nounits")
 	want = strings.NewReplacer("[Insufficient Permissions]", "[N/A]", "[Not Supported]", "[N/A]").Replace(want)
 	if diff := cmp.Diff(want, got.String()); diff != "" {
 		t.Errorf("(-nvidia-smi +gpupack):\n%s", diff)
@@ -38,7 +41,8 @@ func TestGPUsMatchNvidiaSMI(t *testing.T) {
 func TestMIGMatchesNvidiaSMI(t *testing.T) {
 	_, machine := hardware(t)
 	var want, got []string
-	for _, match := range regexp.MustCompile(`MIG (\S+)\s+Device\s+(\d+): \(UUID: (\S+)\)`).FindAllStringSubmatch(nvidiaSMI(t, "-L"), -1) {
+	migLine := regexp.MustCompile(`MIG (\S+)\s+Device\s+(\d+): \(UUID: (\S+)\)`)
+	for _, match := range migLine.FindAllStringSubmatch(nvidiaSMI(t, "-L"), -1) {
 		want = append(want, strings.Join(match[1:], " "))
 	}
 	for _, g := range machine.GPUs {

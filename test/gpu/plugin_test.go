@@ -25,7 +25,8 @@ func startPlugin(ctx context.Context, t *testing.T) *registrar.Plugin {
 	command.SetArgs([]string{
 		"--kubelet-root=" + root, "--kubelet-socket=" + socket, "--cdi-root=" + filepath.Join(root, "cdi"),
 		"--driver-root=" + *driverRoot, "--driver-root-ctr-path=" + *driverRoot, "--node-name=", "--config-file=",
-		"--mig-strategy=none", "--device-list-strategy=envvar", "--device-id-strategy=uuid", "--pass-device-specs=false",
+		"--mig-strategy=none", "--device-list-strategy=envvar",
+		"--device-id-strategy=uuid", "--pass-device-specs=false",
 	})
 	var exit error
 	ended := make(chan struct{})

@@ -36,7 +36,8 @@ func logTimings(t *testing.T, when string, timings []nvmltest.Timing) {
 	milliseconds := func(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
 	fmt.Fprintln(table, "CALL\tCOUNT\tMEDIAN\tLONGEST\tTOTAL")
 	for _, c := range timings {
-		fmt.Fprintf(table, "%s\t%d\t%.3f\t%.3f\t%.3f\n", c.Call, c.Count, milliseconds(c.Median), milliseconds(c.Longest), milliseconds(c.Total))
+		fmt.Fprintf(table, "%s\t%d\t%.3f\t%.3f\t%.3f\n",
+			c.Call, c.Count, milliseconds(c.Median), milliseconds(c.Longest), milliseconds(c.Total))
 	}
 	must(t, table.Flush())
 	t.Logf("NVML calls %s, in milliseconds, with any wait for the driver's locks:\n%s", when, &text)

@@ -16,11 +16,14 @@ func (l *Lab) ReplaceAPIServer(ctx context.Context, flags ...string) error {
 	if err := l.StopAPIServer(ctx); err != nil {
 		return err
 	}
-	usual := slices.DeleteFunc(l.apiServerArgs(), func(arg string) bool { return strings.HasPrefix(arg, "--runtime-config=") })
+	usual := slices.DeleteFunc(l.apiServerArgs(), func(arg string) bool {
+		return strings.HasPrefix(arg, "--runtime-config=")
+	})
 	args := slices.Concat([]string{l.options.kubernetes(name)}, usual, flags)
-	if err := l.control().Start(ctx, machine.Service{Name: name, Args: args, Log: l.path("logs", name+".log")}); err != nil {
+	err := l.control().Start(ctx, machine.Service{Name: name, Args: args, Log: l.path("logs", name+".log")})
+	if err != nil {
 		return err
 	}
-	// It finds the server running, and only waits.
+	// The server is already running, so this only waits until it is ready.
 	return l.StartAPIServer(ctx)
 }

@@ -53,7 +53,7 @@ func (l *Lab) Kubectl(ctx context.Context, args ...string) (string, error) {
 	return output(l.Command(ctx, "kubectl", args...))
 }
 
-// Helm runs helm as Kubectl does kubectl.
+// Helm is like [Lab.Kubectl], but runs helm.
 func (l *Lab) Helm(ctx context.Context, args ...string) (string, error) {
 	return output(l.Command(ctx, "helm", args...))
 }
@@ -89,7 +89,8 @@ func (l *Lab) Upgrade(ctx context.Context, values string) error {
 func (l *Lab) StartUpgrade(ctx context.Context, values string) error {
 	cmd := l.Command(ctx, "helm",
 		"upgrade", Release, l.Chart(), "--install", "--namespace="+SystemNamespace, "--create-namespace",
-		"--force-conflicts", "--values="+l.Repo("test", "lab", "values.yaml"), "--values="+l.path(valuesFile), "--values=-")
+		"--force-conflicts", "--values="+l.Repo("test", "lab", "values.yaml"),
+		"--values="+l.path(valuesFile), "--values=-")
 	cmd.Stdin = strings.NewReader(values)
 	_, err := output(cmd)
 	return err
@@ -105,14 +106,18 @@ func (l *Lab) WaitRollout(ctx context.Context, namespace string) error {
 			pods        corev1.PodList
 		)
 		in := client.InNamespace(namespace)
-		errs := []error{l.Client.List(ctx, &daemonSets, in), l.Client.List(ctx, &deployments, in), l.Client.List(ctx, &pods, in)}
+		errs := []error{
+			l.Client.List(ctx, &daemonSets, in), l.Client.List(ctx, &deployments, in), l.Client.List(ctx, &pods, in),
+		}
 		for _, d := range daemonSets.Items {
-			if d.Status.ObservedGeneration < d.Generation || d.Status.UpdatedNumberScheduled < d.Status.DesiredNumberScheduled {
+			if d.Status.ObservedGeneration < d.Generation ||
+				d.Status.UpdatedNumberScheduled < d.Status.DesiredNumberScheduled {
 				errs = append(errs, fmt.Errorf("the DaemonSet %s is rolling out", d.Name))
 			}
 		}
 		for _, d := range deployments.Items {
-			if d.Status.ObservedGeneration < d.Generation || d.Status.UpdatedReplicas != *d.Spec.Replicas || d.Status.Replicas != *d.Spec.Replicas {
+			if d.Status.ObservedGeneration < d.Generation ||
+				d.Status.UpdatedReplicas != *d.Spec.Replicas || d.Status.Replicas != *d.Spec.Replicas {
 				errs = append(errs, fmt.Errorf("the Deployment %s is rolling out", d.Name))
 			}
 		}
@@ -129,10 +134,11 @@ func ended(pod *corev1.Pod) bool {
 	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
 }
 
-// running says why not all of a pod's containers are running.
+// running returns an error that says why, unless all of a pod's containers are running.
 func running(pod *corev1.Pod) error {
 	stopped := func(s corev1.ContainerStatus) bool { return s.State.Running == nil }
-	if pod.DeletionTimestamp != nil || pod.Status.Phase != corev1.PodRunning || slices.ContainsFunc(pod.Status.ContainerStatuses, stopped) {
+	if pod.DeletionTimestamp != nil || pod.Status.Phase != corev1.PodRunning ||
+		slices.ContainsFunc(pod.Status.ContainerStatuses, stopped) {
 		return fmt.Errorf("pod %s is %s", pod.Name, Describe(pod))
 	}
 	return nil

@@ -125,7 +125,8 @@ func (c *Container) inspect() error {
 		return err
 	}
 	program, _, _ := bytes.Cut(command, []byte{0})
-	if c.Program = filepath.Base(string(program)); c.Program == "runc" {
+	c.Program = filepath.Base(string(program))
+	if c.Program == "runc" {
 		return errors.New("not started")
 	}
 	c.Devices = seen.Devices(os.DirFS(filepath.Join(c.Proc, "root")))
@@ -135,7 +136,7 @@ func (c *Container) inspect() error {
 		}
 	}
 	slices.Sort(c.GPUs)
-	// Read last, this shows that the process lived while its devices were listed.
+	// The environment is read last: success proves that the process was alive while its devices were listed.
 	environment, err := os.ReadFile(filepath.Join(c.Proc, "environ"))
 	if err != nil || len(environment) == 0 {
 		return errors.New("ended")
@@ -169,7 +170,9 @@ func (n *Node) RestartAgent(ctx context.Context, program string) error {
 	if err := n.Signal(ctx, old, "KILL"); err != nil {
 		return err
 	}
-	_, err = n.waitContainer(ctx, "a new "+program, func(c Container) bool { return c.Program == program && c.ID != old.ID })
+	_, err = n.waitContainer(ctx, "a new "+program, func(c Container) bool {
+		return c.Program == program && c.ID != old.ID
+	})
 	return err
 }
 

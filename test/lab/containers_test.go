@@ -17,11 +17,13 @@ func TestContainerIsListedOnceItsStartIsComplete(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			root := t.TempDir()
 			err := os.CopyFS(root, fstest.MapFS{
-				statusDir[1:] + "/id/status":    {Data: []byte(test.status)},
-				taskDir[1:] + "/id/config.json": {Data: []byte(`{"annotations": {"io.kubernetes.cri.container-name": "main"}}`)},
-				taskDir[1:] + "/id/init.pid":    {Data: []byte("7")},
-				"proc/7/cmdline":                {Data: []byte("/workload\x00")},
-				"proc/7/environ":                {Data: []byte("HOME=/\x00")},
+				statusDir[1:] + "/id/status": {Data: []byte(test.status)},
+				taskDir[1:] + "/id/config.json": {
+					Data: []byte(`{"annotations": {"io.kubernetes.cri.container-name": "main"}}`),
+				},
+				taskDir[1:] + "/id/init.pid": {Data: []byte("7")},
+				"proc/7/cmdline":             {Data: []byte("/workload\x00")},
+				"proc/7/environ":             {Data: []byte("HOME=/\x00")},
 			})
 			if err != nil {
 				t.Fatal(err)

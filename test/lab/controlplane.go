@@ -61,7 +61,8 @@ func (l *Lab) startControlPlane(ctx context.Context, ca *authority) error {
 			machine.APIAddress, "127.0.0.1", "kubernetes.default.svc"),
 		ca.writeCredential(l.path("pki", "tokens"), "tokens", nil),
 		// One identity for all controllers starts much faster than one for each.
-		ca.writeKubeconfig(l.path("pki", "controller-manager.conf"), apiEndpoint, "system:kube-controller-manager", "system:masters"),
+		ca.writeKubeconfig(l.path("pki", "controller-manager.conf"),
+			apiEndpoint, "system:kube-controller-manager", "system:masters"),
 		ca.writeKubeconfig(l.path("pki", "scheduler.conf"), apiEndpoint, "system:kube-scheduler"),
 		l.startEtcd(ctx),
 	)
@@ -88,7 +89,8 @@ func (l *Lab) startEtcd(ctx context.Context) error {
 		l.options.tool("etcd"), "--data-dir=" + l.path("etcd"),
 		"--listen-client-urls=" + etcdURL, "--advertise-client-urls=" + etcdURL,
 		"--listen-peer-urls=http://127.0.0.1:2380",
-		// The data lasts no longer than the lab, and a lone member need not wait.
+		// etcd's data is deleted with the lab, so it needs no fsync, and a single member needs no long election
+		// timeout.
 		"--unsafe-no-fsync", "--heartbeat-interval=50", "--election-timeout=250",
 		"--quota-backend-bytes=8589934592", "--log-level=warn",
 	}})

@@ -71,7 +71,8 @@ func (n *Node) writeDisk(ca *authority) error {
 		return err
 	}
 	spareCPUs := max(0, strings.Count(string(stat), "\ncpu")-nodeCPUs)
-	kubelet := strings.NewReplacer("SPARE_CPUS", strconv.Itoa(spareCPUs), "STATUS_FREQUENCY", n.lab.options.NodeStatusUpdateFrequency.String())
+	kubelet := strings.NewReplacer("SPARE_CPUS", strconv.Itoa(spareCPUs),
+		"STATUS_FREQUENCY", n.lab.options.NodeStatusUpdateFrequency.String())
 	for name, text := range map[string]string{
 		"/etc/containerd/config.toml":  containerdConfig,
 		"/etc/cni/net.d/lab.conflist":  strings.Replace(cniConfig, "POD_CIDR", machine.PodCIDR(n.number), 1),
@@ -85,7 +86,8 @@ func (n *Node) writeDisk(ca *authority) error {
 		"/etc/resolv.conf":             "",
 	} {
 		path := n.DiskPath(name)
-		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text), 0o644)); err != nil {
+		err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text), 0o644))
+		if err != nil {
 			return err
 		}
 	}

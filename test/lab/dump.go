@@ -55,7 +55,7 @@ func lastSeen(event *corev1.Event) time.Time {
 // dump describes what a failed test left. The test's own pods come last, where a
 // log that is cut to its end still shows them.
 func (e *Env) dump(ctx context.Context) string {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, pollTimeout)
 	defer cancel()
 	var out strings.Builder
 	for _, n := range e.Leased() {

@@ -69,7 +69,7 @@ type Env struct {
 	undo *undo
 }
 
-// undo is what an Env and its copies have changed outside their namespace.
+// undo records what an Env and its copies have changed outside their namespace, so that it can be restored.
 type undo struct {
 	sync.Mutex
 	objects  []client.Object
@@ -149,12 +149,15 @@ func namespaceFor(test string) string {
 func (e *Env) open(ctx context.Context) error {
 	namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: e.Namespace}}
 	if len(e.Leased()) > 0 && !e.need.Cluster {
-		namespace.Annotations = map[string]string{"scheduler.alpha.kubernetes.io/node-selector": labelLease + "=" + e.Namespace}
+		namespace.Annotations = map[string]string{
+			"scheduler.alpha.kubernetes.io/node-selector": labelLease + "=" + e.Namespace,
+		}
 	}
 	if err := e.Client.Create(ctx, namespace); err != nil {
 		return err
 	}
-	// Pods are refused until it exists, and its controller may be slower.
+	// The API server refuses pods until the default ServiceAccount exists, and its controller may be slow to
+	// create it.
 	account := &corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Namespace: e.Namespace, Name: "default"}}
 	if err := client.IgnoreAlreadyExists(e.Client.Create(ctx, account)); err != nil {
 		return err

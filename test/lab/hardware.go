@@ -29,9 +29,8 @@ const (
 	linkRecord   = "/var/lib/kubelet/gpupack/links.json"
 )
 
-// ReplaceMachine gives an idle node other hardware, as if it had never had any
-// else: the agents restart, and remember no fault and no missing GPU. It waits
-// as [Node.WaitOffered] does.
+// ReplaceMachine gives an idle node new hardware and erases its history: the agents restart, and
+// remember no fault and no missing GPU. It waits as [Node.WaitOffered] does.
 func (n *Node) ReplaceMachine(ctx context.Context, text string) error {
 	if err := n.WaitAgents(ctx); err != nil {
 		return err
@@ -58,7 +57,7 @@ func (n *Node) swapHardware(ctx context.Context, text string) error {
 			}
 		}
 	}
-	// Stopped, they cannot write down again what is removed here.
+	// The agents are frozen first, so that they cannot rewrite the files that are removed here.
 	signalAgents("STOP")
 	defer signalAgents("KILL")
 	defer n.edited.Store(false)
@@ -85,7 +84,9 @@ func (l *Lab) agents(ctx context.Context) ([]string, error) {
 		return nil, err
 	}
 	return slices.DeleteFunc([]string{DevicePlugin, DRADriver}, func(program string) bool {
-		return !slices.ContainsFunc(daemonSets.Items, func(d appsv1.DaemonSet) bool { return strings.HasSuffix(d.Name, program) })
+		return !slices.ContainsFunc(daemonSets.Items, func(d appsv1.DaemonSet) bool {
+			return strings.HasSuffix(d.Name, program)
+		})
 	}), nil
 }
 
@@ -135,7 +136,8 @@ func (n *Node) offered(ctx context.Context, node *corev1.Node, mode v1alpha1.Mod
 	}
 	if agent := status.Agent; agent != nil {
 		var pod corev1.Pod
-		if err := n.lab.Client.Get(ctx, client.ObjectKey{Namespace: agent.Namespace, Name: agent.Pod}, &pod); err != nil {
+		err := n.lab.Client.Get(ctx, client.ObjectKey{Namespace: agent.Namespace, Name: agent.Pod}, &pod)
+		if err != nil {
 			return err
 		}
 		if !schema.AgentRuns(agent, &pod) {
@@ -252,7 +254,8 @@ func (n *Node) restore(ctx context.Context) error {
 				return !strings.HasPrefix(taint.Key, "node.kubernetes.io/")
 			})
 		}),
-		client.IgnoreNotFound(n.lab.Client.Patch(ctx, gpuNode, client.RawPatch(types.MergePatchType, []byte(`{"spec":null}`)))),
+		client.IgnoreNotFound(n.lab.Client.Patch(ctx, gpuNode,
+			client.RawPatch(types.MergePatchType, []byte(`{"spec":null}`)))),
 	)
 }
 
@@ -261,7 +264,8 @@ func (e *Env) WaitGPUNode(n *Node, what string, condition func(*v1alpha1.GPUNode
 	e.T.Helper()
 	var gpuNode *v1alpha1.GPUNode
 	e.Eventually(fmt.Sprintf("GPUNode %s: %s", n.Name, what), func(ctx context.Context) (err error) {
-		if gpuNode, err = n.GPUNode(ctx); err != nil || condition(gpuNode) {
+		gpuNode, err = n.GPUNode(ctx)
+		if err != nil || condition(gpuNode) {
 			return err
 		}
 		return fmt.Errorf("it has %+v and conditions %v", gpuNode.Status.Summary, gpuNode.Status.Conditions)

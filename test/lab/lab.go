@@ -195,11 +195,11 @@ func (l *Lab) attach(ctx context.Context) error {
 	if err := errors.Join(l.reloadImages(ctx), l.writeRecord(), l.install(ctx)); err != nil {
 		return err
 	}
-	// Otherwise a test could begin on the pods that are being replaced.
+	// Without this wait, a test could start while the old pods are still being replaced.
 	return l.WaitRollout(ctx, SystemNamespace)
 }
 
-// writeRecord marks a detached lab as open to other processes.
+// writeRecord writes the record that lets other processes attach to a detached lab.
 func (l *Lab) writeRecord() error {
 	if l.lifeline != nil {
 		return nil

@@ -23,7 +23,11 @@ func TestLeases(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				l := newLeases([]*Node{{Mode: v1alpha1.ModeDevicePlugin}, {Mode: v1alpha1.ModeDevicePlugin, runsScheduler: true}, {Mode: v1alpha1.ModeDRA}})
+				l := newLeases([]*Node{
+					{Mode: v1alpha1.ModeDevicePlugin},
+					{Mode: v1alpha1.ModeDevicePlugin, runsScheduler: true},
+					{Mode: v1alpha1.ModeDRA},
+				})
 				held, err := l.acquire(t.Context(), test.first)
 				if err != nil {
 					t.Fatal(err)

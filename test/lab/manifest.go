@@ -119,9 +119,10 @@ func decode(scheme *runtime.Scheme, manifest string) ([]client.Object, error) {
 		swapImages(raw.Object)
 		typed, _ := scheme.New(raw.GroupVersionKind()) // An unknown kind stays as it is.
 		object, known := typed.(client.Object)
+		converter := runtime.DefaultUnstructuredConverter
 		if !known {
 			object = raw
-		} else if err := runtime.DefaultUnstructuredConverter.FromUnstructuredWithValidation(raw.Object, object, true); err != nil {
+		} else if err := converter.FromUnstructuredWithValidation(raw.Object, object, true); err != nil {
 			return nil, fmt.Errorf("%s %s: %w", raw.GetKind(), raw.GetName(), err)
 		}
 		objects = append(objects, object)

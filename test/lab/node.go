@@ -219,7 +219,9 @@ func (n *Node) startRuntime(ctx context.Context) error {
 			return err
 		}
 	}
-	service := machine.Service{Name: "containerd", Log: "/var/log/containerd.log", Args: []string{nodeTools + "/containerd"}}
+	service := machine.Service{
+		Name: "containerd", Log: "/var/log/containerd.log", Args: []string{nodeTools + "/containerd"},
+	}
 	if err := n.machine().Start(ctx, service); err != nil {
 		return err
 	}

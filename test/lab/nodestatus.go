@@ -30,7 +30,9 @@ func (e *Env) FreezeNodeStatus(n *Node) (thaw func()) {
 				ResourceNames: []string{n.Name},
 				RuleWithOperations: admissionv1.RuleWithOperations{
 					Operations: []admissionv1.OperationType{admissionv1.Update},
-					Rule:       admissionv1.Rule{APIGroups: []string{""}, APIVersions: []string{"v1"}, Resources: []string{"nodes/status"}},
+					Rule: admissionv1.Rule{
+						APIGroups: []string{""}, APIVersions: []string{"v1"}, Resources: []string{"nodes/status"},
+					},
 				},
 			}}},
 			// A dry run is refused too, which tells when the policy is in force.

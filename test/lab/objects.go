@@ -114,8 +114,7 @@ func (e *Env) WaitContainer(podName, name string) Container {
 	return c
 }
 
-// WaitUnschedulable waits until a scheduler has turned a pod down, and returns
-// the reason that it gave.
+// WaitUnschedulable waits until a scheduler has marked a pod unschedulable, and returns the reason that it gave.
 func (e *Env) WaitUnschedulable(name string) string {
 	e.T.Helper()
 	var reason string
@@ -143,7 +142,8 @@ func (e *Env) WaitEvent(name, reason string) corev1.Event {
 	var found corev1.Event
 	e.Eventually(fmt.Sprintf("Event %s about %s", reason, name), func(ctx context.Context) error {
 		var events corev1.EventList
-		if err := e.Client.List(ctx, &events, client.MatchingFields{"involvedObject.name": name, "reason": reason}); err != nil {
+		err := e.Client.List(ctx, &events, client.MatchingFields{"involvedObject.name": name, "reason": reason})
+		if err != nil {
 			return err
 		}
 		for _, event := range slices.Backward(events.Items) {
@@ -158,7 +158,7 @@ func (e *Env) WaitEvent(name, reason string) corev1.Event {
 	return found
 }
 
-// DeletePods deletes pods and waits until their kubelets have let them go.
+// DeletePods deletes pods and waits until they are gone from the API.
 func (e *Env) DeletePods(names ...string) {
 	e.T.Helper()
 	pods := e.Kube.CoreV1().Pods(e.Namespace)
@@ -192,11 +192,13 @@ func (e *Env) emptyNamespace(ctx context.Context) error {
 		}
 		switch {
 		case slices.ContainsFunc(pods.Items, func(p corev1.Pod) bool { return p.DeletionTimestamp == nil }):
-			return errors.Join(errors.New("deleting pods"), e.Client.DeleteAllOf(ctx, &corev1.Pod{}, in, client.GracePeriodSeconds(1)))
+			return errors.Join(errors.New("deleting pods"),
+				e.Client.DeleteAllOf(ctx, &corev1.Pod{}, in, client.GracePeriodSeconds(1)))
 		case len(pods.Items) > 0:
 			return fmt.Errorf("pod %s is %s", pods.Items[0].Name, Describe(&pods.Items[0]))
 		case len(claims.Items) > 0:
-			return errors.Join(errors.New("deleting claims"), e.Client.DeleteAllOf(ctx, &resourcev1.ResourceClaim{}, in))
+			return errors.Join(errors.New("deleting claims"),
+				e.Client.DeleteAllOf(ctx, &resourcev1.ResourceClaim{}, in))
 		default:
 			return nil
 		}

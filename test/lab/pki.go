@@ -86,8 +86,12 @@ func (a *authority) writeKubeconfig(path, address, user string, groups ...string
 	}
 	const name = "gpupack-lab"
 	return clientcmd.WriteToFile(clientcmdapi.Config{
-		Clusters:       map[string]*clientcmdapi.Cluster{name: {Server: "https://" + address, CertificateAuthorityData: a.pem()}},
-		AuthInfos:      map[string]*clientcmdapi.AuthInfo{name: {ClientCertificateData: c.certificate, ClientKeyData: c.key}},
+		Clusters: map[string]*clientcmdapi.Cluster{
+			name: {Server: "https://" + address, CertificateAuthorityData: a.pem()},
+		},
+		AuthInfos: map[string]*clientcmdapi.AuthInfo{
+			name: {ClientCertificateData: c.certificate, ClientKeyData: c.key},
+		},
 		Contexts:       map[string]*clientcmdapi.Context{name: {Cluster: name, AuthInfo: name}},
 		CurrentContext: name,
 	}, path)

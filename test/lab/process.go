@@ -17,7 +17,7 @@ import (
 
 const recordFile = "run/lab.json"
 
-// What a lab keeps in its folder. The second kind is still there afterwards.
+// The files in a lab's folder. runningFiles are removed when the lab ends, and lastingFiles stay.
 var (
 	runningFiles = []string{"run", "pki", "etcd", "disks", "nodes", "bin", "helm", "kubeconfig"}
 	lastingFiles = []string{"logs"}
@@ -54,8 +54,10 @@ func (l *Lab) launch(ctx context.Context, lock *os.File) (*authority, error) {
 	if err := errors.Join(l.clearUp(), l.remove(lastingFiles)); err != nil {
 		return nil, err
 	}
-	// Nobody but root has any business with the sockets, keys and disks.
-	for name, mode := range map[string]fs.FileMode{"run": 0o700, "pki": 0o700, "disks": 0o700, "bin": 0o755, "logs": 0o755} {
+	// Only root may read the sockets, keys and disks.
+	for name, mode := range map[string]fs.FileMode{
+		"run": 0o700, "pki": 0o700, "disks": 0o700, "bin": 0o755, "logs": 0o755,
+	} {
 		if err := os.Mkdir(l.path(name), mode); err != nil {
 			return nil, err
 		}
@@ -110,8 +112,8 @@ func (l *Lab) startControlMachine(lock *os.File, listener *net.TCPListener) erro
 	return launch.Start()
 }
 
-// waitMachine waits until a machine answers. Until then, all that it can have
-// logged is why it gave up.
+// waitMachine waits until a machine answers. Anything that it logs before then is the reason why it
+// failed to start.
 func waitMachine(ctx context.Context, m machine.Client, log string) error {
 	return Poll(ctx, "machine "+m.Name, func(ctx context.Context) error {
 		text, _ := os.ReadFile(log) // No log is no complaint.

@@ -33,7 +33,8 @@ func (n *Node) SetRuntime(ctx context.Context, runtime Runtime) error {
 	err := errors.Join(
 		os.WriteFile(n.DiskPath("/etc/containerd/config.toml"), []byte(runtime.config()), 0o644),
 		n.machine().Terminate(ctx, "containerd"),
-		n.machine().Start(ctx, machine.Service{Name: "containerd", Log: "/var/log/containerd.log", Args: []string{ToolPath(program)}}),
+		n.machine().Start(ctx,
+			machine.Service{Name: "containerd", Log: "/var/log/containerd.log", Args: []string{ToolPath(program)}}),
 	)
 	if err != nil {
 		return err
@@ -54,7 +55,8 @@ func (r Runtime) config() string {
 		config += fmt.Sprintf("\n[%s.containerd]\ndefault_runtime_name = %q\n", table, r.Handler)
 	}
 	if r.Handler != "" {
-		config += fmt.Sprintf("\n[%s.containerd.runtimes.%s]\nruntime_type = \"io.containerd.runc.v2\"\noptions.BinaryName = %q\n",
+		config += fmt.Sprintf(
+			"\n[%s.containerd.runtimes.%s]\nruntime_type = \"io.containerd.runc.v2\"\noptions.BinaryName = %q\n",
 			table, r.Handler, r.Program)
 	}
 	return config

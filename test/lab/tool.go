@@ -9,7 +9,9 @@ import (
 // StartTool runs one of the lab's tools on the node, outside any pod, until
 // StopTool or a reboot. Its log is NAME.log in [Node.LogDir].
 func (n *Node) StartTool(ctx context.Context, name string, args ...string) error {
-	return n.machine().Start(ctx, machine.Service{Name: name, Log: "/var/log/" + name + ".log", Args: append([]string{nodeTools + "/" + name}, args...)})
+	return n.machine().Start(ctx, machine.Service{
+		Name: name, Log: "/var/log/" + name + ".log", Args: append([]string{nodeTools + "/" + name}, args...),
+	})
 }
 
 // StopTool kills what StartTool started, if that still runs.

@@ -13,12 +13,18 @@ import (
 // and reserves the claim for the pod.
 func Allocate(claim *resourceapi.ResourceClaim, pod *corev1.Pod, device, memory string) {
 	result := resourceapi.DeviceRequestAllocationResult{
-		Request: claim.Spec.Devices.Requests[0].Name, Driver: schema.DriverName, Pool: pod.Spec.NodeName, Device: device,
+		Request: claim.Spec.Devices.Requests[0].Name,
+		Driver:  schema.DriverName, Pool: pod.Spec.NodeName, Device: device,
 	}
 	if memory != "" {
 		result.ShareID = new(uuid.NewUUID())
-		result.ConsumedCapacity = map[resourceapi.QualifiedName]resource.Quantity{schema.CapacityMemory: resource.MustParse(memory)}
+		result.ConsumedCapacity = map[resourceapi.QualifiedName]resource.Quantity{
+			schema.CapacityMemory: resource.MustParse(memory),
+		}
 	}
-	claim.Status.Allocation = &resourceapi.AllocationResult{Devices: resourceapi.DeviceAllocationResult{Results: []resourceapi.DeviceRequestAllocationResult{result}}}
-	claim.Status.ReservedFor = append(claim.Status.ReservedFor, resourceapi.ResourceClaimConsumerReference{Resource: "pods", Name: pod.Name, UID: pod.UID})
+	claim.Status.Allocation = &resourceapi.AllocationResult{
+		Devices: resourceapi.DeviceAllocationResult{Results: []resourceapi.DeviceRequestAllocationResult{result}},
+	}
+	claim.Status.ReservedFor = append(claim.Status.ReservedFor,
+		resourceapi.ResourceClaimConsumerReference{Resource: "pods", Name: pod.Name, UID: pod.UID})
 }

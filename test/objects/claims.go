@@ -18,7 +18,8 @@ type Request = resourceapi.ExactDeviceRequest
 func Claim(name string, requests ...Request) *resourceapi.ResourceClaim {
 	claim := &resourceapi.ResourceClaim{ObjectMeta: metav1.ObjectMeta{Name: name}}
 	for i := range requests {
-		claim.Spec.Devices.Requests = append(claim.Spec.Devices.Requests, resourceapi.DeviceRequest{Name: fmt.Sprint("r", i), Exactly: &requests[i]})
+		claim.Spec.Devices.Requests = append(claim.Spec.Devices.Requests,
+			resourceapi.DeviceRequest{Name: fmt.Sprint("r", i), Exactly: &requests[i]})
 	}
 	return claim
 }

@@ -112,7 +112,9 @@ func GPUNode(name string, machine *gpu.Machine, mode v1alpha1.Mode) *v1alpha1.GP
 			device.Resource = string(schema.MIGResource(device.Profile))
 		}
 	}
-	return &v1alpha1.GPUNode{ObjectMeta: metav1.ObjectMeta{Name: name}, Status: v1alpha1.GPUNodeStatus{Mode: mode, GPUs: gpus}}
+	return &v1alpha1.GPUNode{
+		ObjectMeta: metav1.ObjectMeta{Name: name}, Status: v1alpha1.GPUNodeStatus{Mode: mode, GPUs: gpus},
+	}
 }
 
 // Slices returns what the DRA driver publishes of a machine, with or without
@@ -131,9 +133,11 @@ func SlicesWithFaults(
 		result = append(result, &resourceapi.ResourceSlice{
 			ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprintf("%s-%d", node, i)},
 			Spec: resourceapi.ResourceSliceSpec{
-				Driver:         schema.DriverName,
-				NodeName:       &node,
-				Pool:           resourceapi.ResourcePool{Name: node, Generation: 1, ResourceSliceCount: int64(len(published))},
+				Driver:   schema.DriverName,
+				NodeName: &node,
+				Pool: resourceapi.ResourcePool{
+					Name: node, Generation: 1, ResourceSliceCount: int64(len(published)),
+				},
 				Devices:        slice.Devices,
 				SharedCounters: slice.SharedCounters,
 			},

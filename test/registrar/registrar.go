@@ -55,7 +55,10 @@ func Root(tb testing.TB) string {
 // Start listens under a kubelet root until Stop or the end of the test.
 func Start(tb testing.TB, kubeletRoot string) *Registrar {
 	tb.Helper()
-	r := &Registrar{tb: tb, dir: filepath.Join(kubeletRoot, "device-plugins"), server: grpc.NewServer(), plugins: map[string]*Plugin{}}
+	r := &Registrar{
+		tb: tb, dir: filepath.Join(kubeletRoot, "device-plugins"),
+		server: grpc.NewServer(), plugins: map[string]*Plugin{},
+	}
 	if err := os.MkdirAll(r.dir, 0o750); err != nil {
 		tb.Fatal(err)
 	}

@@ -95,7 +95,8 @@ func (o *operator) wantUndisturbed(before []lab.Container) {
 	o.t.Helper()
 	now := o.containers(o.Namespace)
 	for _, was := range before {
-		if !slices.ContainsFunc(now, func(c lab.Container) bool { return c.ID == was.ID && slices.Equal(c.GPUs, was.GPUs) }) {
+		unchanged := func(c lab.Container) bool { return c.ID == was.ID && slices.Equal(c.GPUs, was.GPUs) }
+		if !slices.ContainsFunc(now, unchanged) {
 			o.t.Fatalf("the container of %s, which had GPUs %v, is gone", was.Pod, was.GPUs)
 		}
 	}
@@ -110,8 +111,10 @@ func (o *operator) kill(c lab.Container) {
 func (o *operator) waitRestartHeldUp(c lab.Container) {
 	o.t.Helper()
 	o.Eventually(c.Pod+" to wait for a device plugin", func(ctx context.Context) error {
-		status, err := o.Kubectl(ctx, "get", "pod", c.Pod, "--namespace="+c.Namespace, "--output=jsonpath={.status.containerStatuses[0].state}")
-		if err == nil && !strings.Contains(status, "PreStartContainer") && !strings.Contains(status, "endpoint not found") {
+		status, err := o.Kubectl(ctx, "get", "pod", c.Pod, "--namespace="+c.Namespace,
+			"--output=jsonpath={.status.containerStatuses[0].state}")
+		if err == nil && !strings.Contains(status, "PreStartContainer") &&
+			!strings.Contains(status, "endpoint not found") {
 			return fmt.Errorf("its state is %s", status)
 		}
 		return err

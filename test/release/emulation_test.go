@@ -30,7 +30,8 @@ func foreignArchitecture() baseimage.Architecture {
 type emulator struct{ qemu, root string }
 
 func (e emulator) command(ctx context.Context, program string, args ...string) *exec.Cmd {
-	command := exec.CommandContext(ctx, e.qemu, append([]string{"-L", e.root, e.root + "/usr/bin/" + program}, args...)...)
+	command := exec.CommandContext(ctx, e.qemu,
+		append([]string{"-L", e.root, e.root + "/usr/bin/" + program}, args...)...)
 	// The agents read flags from the environment, and would find a cluster there.
 	command.Env = []string{}
 	return command
@@ -64,7 +65,8 @@ func TestUnderEmulation(t *testing.T) {
 	t.Run("the agent serves simulated GPUs", e.serveSimulated)
 	t.Run("the agent loads the stand-in library", func(t *testing.T) {
 		driver := crossCompileDriver(t, arch)
-		out := e.output(t, "device-plugin", "inspect", "--nvml-library", driver.Path(standin.LibraryDir, "libnvidia-ml.so.1"))
+		out := e.output(t, "device-plugin", "inspect",
+			"--nvml-library", driver.Path(standin.LibraryDir, "libnvidia-ml.so.1"))
 		for _, want := range []string{standin.GPU0, standin.GPU1, standin.Version, "NV12"} {
 			wantIn(t, out, want)
 		}
@@ -89,7 +91,8 @@ func (e emulator) serveSimulated(t *testing.T) {
 
 	var plugin *registrar.Plugin
 	must(t, lab.Poll(t.Context(), "four healthy GPUs", func(context.Context) error {
-		if plugin = kubelet.Plugin("nvidia.com/gpu"); len(plugin.IDs(pluginapi.Healthy)) != 4 {
+		plugin = kubelet.Plugin("nvidia.com/gpu")
+		if len(plugin.IDs(pluginapi.Healthy)) != 4 {
 			return fmt.Errorf("the plugin lists %v", plugin.Devices())
 		}
 		return nil

@@ -77,10 +77,13 @@ func TestGoInstall(t *testing.T) {
 		"GOBIN=" + dir, "GONOPROXY=" + module, "GONOSUMDB=" + module,
 		"GIT_ALLOW_PROTOCOL=file", "GIT_CONFIG_GLOBAL=" + dir + "/gitconfig",
 	}
-	write(t, dir+"/gitconfig", fmt.Sprintf("[user]\nname = test\nemail = test@example.com\n[url \"file://%s/repository\"]\ninsteadOf = https://%s\n", dir, module))
+	write(t, dir+"/gitconfig",
+		fmt.Sprintf("[user]\nname = test\nemail = test@example.com\n[url \"file://%s/repository\"]\n"+
+			"insteadOf = https://%s\n", dir, module))
 	must(t, os.Mkdir(dir+"/repository", 0o755))
 	shell(t, checkout, "cp -R api cmd internal pkg go.mod go.sum LICENSE "+dir+"/repository")
-	shell(t, dir+"/repository", "git init --quiet && git add . && git commit --quiet --message=Copy && git tag "+tag, env...)
+	shell(t, dir+"/repository",
+		"git init --quiet && git add . && git commit --quiet --message=Copy && git tag "+tag, env...)
 
 	// The usual module cache keeps the dependencies from being compiled again.
 	forgetModule(t, strings.TrimSpace(shell(t, dir, "go env GOMODCACHE")), tag)
@@ -100,7 +103,8 @@ func forgetModule(t *testing.T, cache, tag string) {
 		// Go makes the source read-only. It is missing if the test failed early.
 		_ = filepath.WalkDir(source, func(path string, _ os.DirEntry, _ error) error { return os.Chmod(path, 0o755) })
 		downloads, _ := filepath.Glob(cache + "/cache/download/" + module + "/@v/" + tag + ".*")
-		for _, path := range append(downloads, cache+"/cache/download/"+module+"/@v/list", source, clone, clone+".info", clone+".lock") {
+		for _, path := range append(downloads, cache+"/cache/download/"+module+"/@v/list",
+			source, clone, clone+".info", clone+".lock") {
 			must(t, os.RemoveAll(path))
 		}
 	})

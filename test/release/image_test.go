@@ -79,7 +79,8 @@ func TestImageAddsOnlyProgramsToItsBase(t *testing.T) {
 		must(t, err)
 		got, want := configOf(t, image), configOf(t, base)
 		inherited := len(want.RootFS.DiffIDs)
-		if !slices.Equal(got.RootFS.DiffIDs[:inherited], want.RootFS.DiffIDs) || got.Architecture != arch.Name || !cmp.Equal(got.Config, want.Config) {
+		if !slices.Equal(got.RootFS.DiffIDs[:inherited], want.RootFS.DiffIDs) ||
+			got.Architecture != arch.Name || !cmp.Equal(got.Config, want.Config) {
 			t.Fatalf("the image for %s is %+v, which is not built on %+v", arch.Name, got, want)
 		}
 		layers, err := image.Layers()
@@ -88,7 +89,9 @@ func TestImageAddsOnlyProgramsToItsBase(t *testing.T) {
 		for _, layer := range layers[inherited:] {
 			added = append(added, filesOf(t, layer)...)
 		}
-		programs := []string{"usr/bin/device-plugin", "usr/bin/dra-driver", "usr/bin/topo-scorer", "usr/bin/nvidia-cdi-hook"}
+		programs := []string{
+			"usr/bin/device-plugin", "usr/bin/dra-driver", "usr/bin/topo-scorer", "usr/bin/nvidia-cdi-hook",
+		}
 		if diff := cmp.Diff(programs, added); diff != "" {
 			t.Errorf("files added for %s (-want +got):\n%s", arch.Name, diff)
 		}
@@ -97,7 +100,8 @@ func TestImageAddsOnlyProgramsToItsBase(t *testing.T) {
 
 // The hook runs on the node, where the base's glibc does not help.
 func TestHookRunsOnDocumentedGlibc(t *testing.T) {
-	promise := regexp.MustCompile(`glibc (\d+\.\d+) or later on GPU nodes`).FindStringSubmatch(read(t, checkout+"/docs/install.md"))
+	promise := regexp.MustCompile(`glibc (\d+\.\d+) or later on GPU nodes`).
+		FindStringSubmatch(read(t, checkout+"/docs/install.md"))
 	if promise == nil {
 		t.Fatal("docs/install.md does not say which glibc the nodes need")
 	}
@@ -109,7 +113,8 @@ func TestHookRunsOnDocumentedGlibc(t *testing.T) {
 		for _, symbol := range symbols {
 			needed, ok := strings.CutPrefix(symbol.Version, "GLIBC_")
 			if ok && utilversion.MustParseGeneric(promise[1]).LessThan(utilversion.MustParseGeneric(needed)) {
-				t.Errorf("on %s the hook needs glibc %s for %s, but the page says %s", arch.Name, needed, symbol.Name, promise[1])
+				t.Errorf("on %s the hook needs glibc %s for %s, but the page says %s",
+					arch.Name, needed, symbol.Name, promise[1])
 			}
 		}
 	}
@@ -132,7 +137,8 @@ func TestPush(t *testing.T) {
 	must(t, err)
 
 	// The release is built already.
-	script := replace(t, documented(t, "Build and push the image")[0], "make dist ", "make DIST="+dist+" VERSION="+version+" ")
+	script := replace(t, documented(t, "Build and push the image")[0],
+		"make dist ", "make DIST="+dist+" VERSION="+version+" ")
 	out := shell(t, checkout, replace(t, script, "registry.example.com/gpupack", repository), noLogin(t))
 
 	tag, err := name.NewTag(repository + ":" + version)
@@ -144,7 +150,8 @@ func TestPush(t *testing.T) {
 	must(t, err)
 	wantIn(t, out, digest.String())
 	for _, arch := range baseimage.Architectures {
-		pushed, err := remote.Image(tag, remote.WithContext(t.Context()), remote.WithPlatform(v1.Platform{OS: "linux", Architecture: arch.Name}))
+		pushed, err := remote.Image(tag, remote.WithContext(t.Context()),
+			remote.WithPlatform(v1.Platform{OS: "linux", Architecture: arch.Name}))
 		must(t, err)
 		if diff := cmp.Diff(configOf(t, releasedImage(t, arch.Name)), configOf(t, pushed)); diff != "" {
 			t.Errorf("the image for %s (-archive +registry):\n%s", arch.Name, diff)
@@ -176,7 +183,8 @@ func TestMirrorIsAskedForTheDockerfilesBase(t *testing.T) {
 	if pinned == nil {
 		t.Fatal("the Dockerfile pins no digest")
 	}
-	script := replace(t, documented(t, "The base image")[0], "mirror.example.com/distroless/base-nossl-debian13", repository)
+	script := replace(t, documented(t, "The base image")[0],
+		"mirror.example.com/distroless/base-nossl-debian13", repository)
 	wantIn(t, failingMake(t, script), "pull the base "+repository+"@"+pinned[1])
 }
 

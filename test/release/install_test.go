@@ -62,11 +62,15 @@ func TestReadmeAndNotesOnLab(t *testing.T) {
 	if gpus := regexp.MustCompile(`/dev/nvidia\d`).FindAllString(out, -1); len(gpus) != 1 {
 		t.Errorf("want a pod that shows one GPU:\n%s", out)
 	}
-	o.WaitGPUNode(o.Plugin[0], "the DRA driver", func(n *v1alpha1.GPUNode) bool { return n.Status.Mode == v1alpha1.ModeDRA })
+	o.WaitGPUNode(o.Plugin[0], "the DRA driver", func(n *v1alpha1.GPUNode) bool {
+		return n.Status.Mode == v1alpha1.ModeDRA
+	})
 
 	// Once the DRA driver has gone, the next test's plugin would wait minutes for the node.
 	o.Must(o.Plugin[0].SetLabel(t.Context(), schema.LabelMode, ""))
-	o.WaitGPUNode(o.Plugin[0], "the device plugin", func(n *v1alpha1.GPUNode) bool { return n.Status.Mode == v1alpha1.ModeDevicePlugin })
+	o.WaitGPUNode(o.Plugin[0], "the device plugin", func(n *v1alpha1.GPUNode) bool {
+		return n.Status.Mode == v1alpha1.ModeDevicePlugin
+	})
 }
 
 // TestWithoutReleaseOnLab runs the production pod spec from the plain manifest,
@@ -96,7 +100,8 @@ func TestWithoutReleaseOnLab(t *testing.T) {
 		return err
 	})
 
-	o.setValues("{nvidiaDriverRoot: " + scenario.DriverRoot + ", nodeSelector: {kubernetes.io/hostname: " + node.Name + "}}")
+	o.setValues("{nvidiaDriverRoot: " + scenario.DriverRoot +
+		", nodeSelector: {kubernetes.io/hostname: " + node.Name + "}}")
 	o.run(blocks[0] + "kubectl rollout status daemonset --namespace gpupack-system --timeout 2m")
 	o.wantUndisturbed([]lab.Container{first})
 }

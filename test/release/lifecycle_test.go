@@ -63,12 +63,14 @@ func TestLifecycleOnLab(t *testing.T) {
 	canary := o.Plugin[0]
 	o.follow("Start with one node", "NODE="+canary.Name)
 	first := o.Run("first", lab.GPUs(4))
-	if running := o.containers(lab.SystemNamespace); first.Node != canary.Name || len(first.GPUs) != 4 || len(running) != 1 {
+	running := o.containers(lab.SystemNamespace)
+	if first.Node != canary.Name || len(first.GPUs) != 4 || len(running) != 1 {
 		t.Fatalf("the canary's pod has GPUs %v on %s, and gpupack runs %v", first.GPUs, first.Node, running)
 	}
 	o.WaitGPUNode(canary, "its GPUs", func(n *v1alpha1.GPUNode) bool { return len(n.Status.GPUs) > 0 })
 	var served v1alpha1.GPUNodeList
-	if o.Must(o.Client.List(t.Context(), &served)); len(served.Items) != 1 {
+	o.Must(o.Client.List(t.Context(), &served))
+	if len(served.Items) != 1 {
 		t.Fatalf("the canary has touched %d nodes", len(served.Items))
 	}
 
@@ -95,7 +97,9 @@ func TestLifecycleOnLab(t *testing.T) {
 	o.run("kubectl scale deployment/limits --replicas 5 --namespace " + o.Namespace)
 	o.waitLoad(5, schema.SchedulerName)
 
-	staying := slices.DeleteFunc(o.containers(o.Namespace), func(c lab.Container) bool { return !strings.HasPrefix(c.Pod, "limits") })
+	staying := slices.DeleteFunc(o.containers(o.Namespace), func(c lab.Container) bool {
+		return !strings.HasPrefix(c.Pod, "limits")
+	})
 	o.follow("The way back")
 	o.waitLoad(4, corev1.DefaultSchedulerName)
 	o.waitAgentsGone()
@@ -164,7 +168,8 @@ func (o *operator) waitLoad(running int, scheduler string) {
 
 func (o *operator) wantNothingLeft() {
 	o.t.Helper()
-	left := o.run(`kinds=$(kubectl api-resources --namespaced=false --verbs=list --output=name | grep -v componentstatuses | paste -sd,)
+	left := o.run(`kinds=$(kubectl api-resources --namespaced=false --verbs=list --output=name |
+			grep -v componentstatuses | paste -sd,)
 		kubectl get "$kinds" --output=name`)
 	for object := range strings.Lines(left) {
 		if strings.Contains(object, "gpupack") || strings.Contains(object, "nvidia") {

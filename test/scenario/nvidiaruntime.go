@@ -43,12 +43,13 @@ func InstallNVIDIARuntime(e *lab.Env, node *lab.Node) NVIDIARuntime {
 	e.T.Helper()
 	r := NVIDIARuntime{e, node}
 	e.T.Cleanup(func() {
-		// Its pods cannot be stopped without it.
+		// The pods are deleted before the runtime is removed, because they cannot be stopped without it.
 		ctx := context.WithoutCancel(e.T.Context())
 		_, err := e.Kubectl(ctx, "delete", "pods", "--namespace="+e.Namespace, "--selector=!app.kubernetes.io/instance")
 		e.Must(errors.Join(err, node.SetRuntime(ctx, lab.Runtime{}), os.RemoveAll(r.path(toolkitDir))))
 	})
-	wrapper := fmt.Sprintf("#!/bin/sh\nNVIDIA_CTK_CONFIG_FILE_PATH=%s exec %s \"$@\"\n", NVIDIARuntimeConfig, lab.ToolPath("nvidia-container-runtime"))
+	wrapper := fmt.Sprintf("#!/bin/sh\nNVIDIA_CTK_CONFIG_FILE_PATH=%s exec %s \"$@\"\n",
+		NVIDIARuntimeConfig, lab.ToolPath("nvidia-container-runtime"))
 	e.Must(os.MkdirAll(filepath.Dir(r.path(NVIDIARuntimeConfig)), 0o755))
 	e.Must(os.WriteFile(r.path(toolkitDir+"/nvidia-container-runtime"), []byte(wrapper), 0o755))
 	r.Configure("")
@@ -65,7 +66,8 @@ func (r NVIDIARuntime) path(name string) string {
 // Configure replaces the top-level settings of the runtime's config.
 func (r NVIDIARuntime) Configure(settings string) {
 	r.e.T.Helper()
-	config := fmt.Sprintf("%s\n[nvidia-container-cli]\nroot = %q\n[nvidia-ctk]\npath = %q\n", settings, DriverRoot, lab.ToolPath("nvidia-cdi-hook"))
+	config := fmt.Sprintf("%s\n[nvidia-container-cli]\nroot = %q\n[nvidia-ctk]\npath = %q\n",
+		settings, DriverRoot, lab.ToolPath("nvidia-cdi-hook"))
 	pending := r.path(NVIDIARuntimeConfig + ".new")
 	r.e.Must(errors.Join(os.WriteFile(pending, []byte(config), 0o644), os.Rename(pending, r.path(NVIDIARuntimeConfig))))
 }
@@ -104,7 +106,7 @@ func importCUDAImage(e *lab.Env, node *lab.Node) error {
 }
 
 // WantExactGPUUnderBothRuntimes runs two pods of a CUDA image on a node that serves
-// the stand-in driver, one under runc and one under NVIDIA's runtime, and objects
+// the stand-in driver, one under runc and one under NVIDIA's runtime, and fails the test
 // unless each has exactly the GPU that it was given. ask makes a pod ask for one
 // GPU. The pods are deleted again.
 func WantExactGPUUnderBothRuntimes(e *lab.Env, node *lab.Node, ask lab.PodOption) {
@@ -114,14 +116,16 @@ func WantExactGPUUnderBothRuntimes(e *lab.Env, node *lab.Node, ask lab.PodOption
 	pods := []string{"runc-" + node.Name, "nvidia-" + node.Name}
 	e.Create(class,
 		lab.NewPod(pods[0], ask, CUDAImage, lab.OnNode(node)),
-		lab.NewPod(pods[1], ask, CUDAImage, lab.OnNode(node), func(pod *corev1.Pod) { pod.Spec.RuntimeClassName = &class.Name }))
+		lab.NewPod(pods[1], ask, CUDAImage, lab.OnNode(node), func(pod *corev1.Pod) {
+			pod.Spec.RuntimeClassName = &class.Name
+		}))
 	for _, pod := range pods {
 		WantExactGPU(e, e.WaitRunning(pod))
 	}
 	e.DeletePods(pods...)
 }
 
-// WantExactGPU objects unless a container has the stand-in driver, and the device
+// WantExactGPU fails the test unless a container has the stand-in driver, and the device
 // node of the one GPU that the GPUNode says its pod holds.
 func WantExactGPU(e *lab.Env, c lab.Container) {
 	e.T.Helper()
@@ -129,7 +133,8 @@ func WantExactGPU(e *lab.Env, c lab.Container) {
 	e.WaitGPUNode(e.Node(c.Node), "the GPU of "+c.Pod, func(n *v1alpha1.GPUNode) bool {
 		held = nil
 		for _, g := range n.Status.GPUs {
-			if slices.ContainsFunc(g.Holders, func(h v1alpha1.Holder) bool { return h.Namespace == c.Namespace && h.Name == c.Pod }) {
+			isItsPod := func(h v1alpha1.Holder) bool { return h.Namespace == c.Namespace && h.Name == c.Pod }
+			if slices.ContainsFunc(g.Holders, isItsPod) {
 				held = append(held, standin.Minor(g.UUID))
 			}
 		}

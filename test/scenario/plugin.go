@@ -52,7 +52,7 @@ func migSlice() Case {
 			if !slices.Equal(c.GPUs, []int{1}) {
 				e.T.Errorf("%s has GPUs %v, want only the slice's parent, 1", c.Pod, c.GPUs)
 			}
-			// One opens the GPU instance and one its compute instance.
+			// A MIG device needs two capability nodes: one for its GPU instance and one for its compute instance.
 			capabilities := slices.DeleteFunc(slices.Clone(c.Devices), func(device string) bool {
 				return !strings.HasPrefix(device, "/dev/nvidia-caps/")
 			})

@@ -60,14 +60,14 @@ func InstallOnStandIn(e *lab.Env, node *lab.Node, helmArgs ...string) standin.Ro
 		e.Must(err)
 		waitNoAgents(ctx, e, node)
 	})
-	// As an edit, this has the lab clear what the agents remember before the next test.
+	// Rewriting the machine file makes the lab erase the agents' state before the next test.
 	e.Must(node.SetMachine(lab.DefaultMachine))
 	e.Must(node.SetLabel(ctx, lab.LabelSimulated, ""))
 	waitNoAgents(ctx, e, node)
 	_, err := e.Helm(ctx, append([]string{
 		"install", release, e.Chart(), "--namespace=" + e.Namespace,
 		"--set=image.repository=localhost/gpupack,image.tag=lab,nvidiaDriverRoot=" + DriverRoot,
-		// The lab's own release has these, and a cluster has room for only one of each.
+		// The lab's own release already has these objects, and a cluster can have only one of each.
 		"--set=crds.enabled=false,scheduler.enabled=false,draDriver.deviceClasses=false",
 	}, helmArgs...)...)
 	e.Must(err)
@@ -90,11 +90,14 @@ func waitNoAgents(ctx context.Context, e *lab.Env, node *lab.Node) {
 	}))
 }
 
-// WantDriver objects unless a container has the stand-in driver's files, and the
+// WantDriver fails the test unless a container has the stand-in driver's files, and the
 // hooks have made them loadable.
 func WantDriver(e *lab.Env, c lab.Container) {
 	e.T.Helper()
-	for _, file := range []string{"/usr/bin/nvidia-smi", standin.LibraryDir + "/libcuda.so." + standin.Version, standin.LibraryDir + "/libcuda.so.1", "/etc/ld.so.cache"} {
+	for _, file := range []string{
+		"/usr/bin/nvidia-smi", standin.LibraryDir + "/libcuda.so." + standin.Version,
+		standin.LibraryDir + "/libcuda.so.1", "/etc/ld.so.cache",
+	} {
 		if _, err := os.Stat(filepath.Join(c.Proc, "root", file)); err != nil {
 			e.T.Errorf("%s lacks %s: %v", c.Pod, file, err)
 		}

@@ -17,13 +17,15 @@ type Case struct {
 	// Name is the subtest's, and Title the demo's heading.
 	Name, Title string
 	Need        lab.Need
-	// Run reports through the Env's T: Logf to tell, Errorf to object.
+	// Run reports through the Env's T: Logf narrates, and Errorf fails the case.
 	Run func(*lab.Env)
 }
 
 // All returns the cases in the order in which the demo shows them.
 func All() []Case {
-	return []Case{linkedPair(), migSlice(), memoryShares(), packing(), stockSpreads(), waitsForRoom(), tour(), production()}
+	return []Case{
+		linkedPair(), migSlice(), memoryShares(), packing(), stockSpreads(), waitsForRoom(), tour(), production(),
+	}
 }
 
 // start creates objects one by one, and lets each pod run before the next is
@@ -62,11 +64,10 @@ func commonDevice(path string) bool {
 	return path == "/dev/nvidiactl" || path == "/dev/nvidia-modeset" || strings.HasPrefix(path, "/dev/nvidia-uvm")
 }
 
-// showPending waits until a scheduler has turned a pod down for want of GPUs, and
-// tells its reason.
+// showPending waits until a pod is unschedulable for lack of GPUs, and logs the reason.
 func showPending(e *lab.Env, pod string) {
 	e.T.Helper()
-	// No case has priorities, so what preemption thinks is beside the point.
+	// No case uses priorities, so the part of the message about preemption is dropped.
 	reason, _, _ := strings.Cut(e.WaitUnschedulable(pod), " preemption:")
 	e.T.Logf("%-11s %-9s %s", pod, "Pending", reason)
 	if !strings.Contains(reason, "2 Insufficient nvidia.com/gpu") {
@@ -74,7 +75,7 @@ func showPending(e *lab.Env, pod string) {
 	}
 }
 
-// wantGPUs objects unless a container has that many GPUs.
+// wantGPUs fails the test unless a container has that many GPUs.
 func wantGPUs(e *lab.Env, c lab.Container, count int) {
 	e.T.Helper()
 	if len(c.GPUs) != count {

@@ -18,7 +18,8 @@ func memoryShares() Case {
 			}
 			first, second, third := got[0], got[1], got[2]
 			if !slices.Equal(first.GPUs, second.GPUs) || slices.Equal(first.GPUs, third.GPUs) {
-				e.T.Errorf("GPUs are %v, %v and %v, want only the first two the same", first.GPUs, second.GPUs, third.GPUs)
+				e.T.Errorf("GPUs are %v, %v and %v, want only the first two the same",
+					first.GPUs, second.GPUs, third.GPUs)
 			}
 
 			e.DeletePods(first.Pod)

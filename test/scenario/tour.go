@@ -42,21 +42,23 @@ func tour() Case {
 // fillForTour puts a GPU in each state, and leaves no node with three free.
 func fillForTour(e *lab.Env) {
 	e.T.Helper()
-	sick := e.DRA[1]
-	e.Must(sick.SetMachine(tourMachine + "gpus: [{index: 3, xids: [79]}]\n"))
+	faulty := e.DRA[1]
+	e.Must(faulty.SetMachine(tourMachine + "gpus: [{index: 3, xids: [79]}]\n"))
 	e.Create(
-		objects.Claim("chat", objects.Share("30Gi", objects.Index(0))), objects.Claim("embed", objects.Share("20Gi", objects.Index(0))),
-		objects.Claim("notebook", objects.Devices("mig.nvidia.com", 1, "device.attributes['gpu.nvidia.com'].profile == '3g.40gb'", objects.Index(1))),
+		objects.Claim("chat", objects.Share("30Gi", objects.Index(0))),
+		objects.Claim("embed", objects.Share("20Gi", objects.Index(0))),
+		objects.Claim("notebook", objects.Devices("mig.nvidia.com", 1,
+			"device.attributes['gpu.nvidia.com'].profile == '3g.40gb'", objects.Index(1))),
 		objects.Claim("eval", objects.GPUs(2, "device.attributes['gpupack.io'].index < 2")),
 	)
 	pods := []*corev1.Pod{
 		tourPod("train-a", e.Plugin[0], "400m", lab.GPUs(2)),
-		// It leaves too little for the last GPU, with or without the scheduler beside it.
+		// This pod leaves too little CPU for a pod on the node's last GPU, whether or not the scheduler runs there.
 		tourPod("train-b", e.Plugin[1], "1800m", lab.GPUs(3)),
 		tourPod("chat", e.DRA[0], "200m", lab.Claim("chat")),
 		tourPod("embed", e.DRA[0], "200m", lab.Claim("embed")),
 		tourPod("notebook", e.DRA[0], "200m", lab.Claim("notebook")),
-		tourPod("eval", sick, "400m", lab.Claim("eval")),
+		tourPod("eval", faulty, "400m", lab.Claim("eval")),
 	}
 	for _, pod := range pods {
 		e.Create(pod)
@@ -64,7 +66,7 @@ func fillForTour(e *lab.Env) {
 	for _, pod := range pods {
 		e.WaitRunning(pod.Name)
 	}
-	e.WaitGPUNode(sick, "the fault", func(n *v1alpha1.GPUNode) bool { return n.Status.Summary.Healthy == 3 })
+	e.WaitGPUNode(faulty, "the fault", func(n *v1alpha1.GPUNode) bool { return n.Status.Summary.Healthy == 3 })
 	for _, node := range e.Plugin {
 		e.WaitGPUNode(node, "its holders", func(n *v1alpha1.GPUNode) bool { return n.Status.Summary.Free < 4 })
 	}

@@ -38,11 +38,15 @@ var mild = []fault{
 }
 
 var harsh = []fault{
-	{"kill a device plugin", func(s *soak, random *rand.Rand) { s.killAgent(pick(random, s.Plugin), lab.DevicePlugin) }},
+	{"kill a device plugin", func(s *soak, random *rand.Rand) {
+		s.killAgent(pick(random, s.Plugin), lab.DevicePlugin)
+	}},
 	{"kill a DRA driver", func(s *soak, random *rand.Rand) { s.killAgent(pick(random, s.DRA), lab.DRADriver) }},
 	{"kill the scheduler's leader", (*soak).killLeader},
 	{"kill the API server", (*soak).killAPIServer},
-	{"reboot a node", func(s *soak, random *rand.Rand) { s.reboot(pick(random, s.nodes), upTo(random, longestOutage)) }},
+	{"reboot a node", func(s *soak, random *rand.Rand) {
+		s.reboot(pick(random, s.nodes), upTo(random, longestOutage))
+	}},
 	{"damage state files", (*soak).damageState},
 	{"change a node's mode", (*soak).changeMode},
 	{"upgrade the chart", (*soak).upgrade},
@@ -56,7 +60,7 @@ type dealtFault struct {
 	seed uint64
 }
 
-// deal goes through shuffled decks, so that every kind comes before any comes again.
+// deal returns n faults in random order. Every kind occurs once before any kind repeats.
 func deal(random *rand.Rand, deck []fault, n int) []dealtFault {
 	var dealt []dealtFault
 	for len(dealt) < n {
@@ -97,9 +101,10 @@ func (s *soak) killAPIServer(random *rand.Rand) {
 }
 
 func (s *soak) killLeader(*rand.Rand) {
-	s.await("a leader to kill", func(ctx context.Context) error {
+	s.waitFor("a leader to kill", func(ctx context.Context) error {
 		var lease coordinationv1.Lease
-		if err := s.Client.Get(ctx, client.ObjectKey{Namespace: lab.SystemNamespace, Name: lab.Release + "-scheduler"}, &lease); err != nil {
+		err := s.Client.Get(ctx, client.ObjectKey{Namespace: lab.SystemNamespace, Name: lab.Release + "-scheduler"}, &lease)
+		if err != nil {
 			return err
 		}
 		holder := ptr.Deref(lease.Spec.HolderIdentity, "")
@@ -119,8 +124,8 @@ func (s *soak) reboot(n *node, outage time.Duration) {
 	s.logf("  %s", n.Name)
 	defer s.checker.Injecting(check.Reboot, n.Name)()
 	s.Must(n.powerOff(s.T.Context()))
-	for _, g := range slices.Clone(s.sick) {
-		if g.node == n && g.ailment == xid {
+	for _, g := range slices.Clone(s.unhealthy) {
+		if g.node == n && g.defect == xid {
 			s.repair(g)
 		}
 	}
@@ -128,10 +133,10 @@ func (s *soak) reboot(n *node, outage time.Duration) {
 	s.Must(n.PowerOn(s.T.Context()))
 }
 
-// forceDelete takes the running jobs that are slow to stop, so that their GPUs
-// are offered again while they still have them.
+// forceDelete force-deletes the running jobs that are slow to stop, so that their GPUs are offered again
+// while their processes still have them.
 func (s *soak) forceDelete(*rand.Rand) {
-	s.await("a job to force-delete", func(context.Context) error {
+	s.waitFor("a job to force-delete", func(context.Context) error {
 		n := s.load.forceDelete()
 		if n == 0 {
 			return errors.New("none that is slow to stop is running")
@@ -141,7 +146,8 @@ func (s *soak) forceDelete(*rand.Rand) {
 	})
 }
 
-// changeMode keeps three nodes as they were, so that every job still has one.
+// changeMode switches a node to its other mode, or back. Only one node is switched at a time, so that
+// every job still has a node that can run it.
 func (s *soak) changeMode(random *rand.Rand) {
 	if s.switched != nil {
 		s.switchBack()
@@ -170,7 +176,8 @@ func (s *soak) upgrade(random *rand.Rand) {
 	annotations := fmt.Sprintf("{revision: r%d}", random.Uint32())
 	policy := pick(random, []string{"best-fit", "lookahead", "spread"})
 	s.logf("  to policy %s", policy)
-	s.Must(s.StartUpgrade(s.T.Context(), fmt.Sprintf("{podAnnotations: %s, scheduler: {podAnnotations: %[1]s, policy: %s}}", annotations, policy)))
+	s.Must(s.StartUpgrade(s.T.Context(),
+		fmt.Sprintf("{podAnnotations: %s, scheduler: {podAnnotations: %[1]s, policy: %s}}", annotations, policy)))
 }
 
 // damageState harms about half of a node's state files. Its agents then die
@@ -191,7 +198,7 @@ func (s *soak) damageState(random *rand.Rand) {
 			continue
 		}
 		harm := pick(random, harms)
-		// A MIG instance without its marker is somebody else's, by design.
+		// Markers are not deleted: by design, the driver treats a MIG instance without one as somebody else's.
 		if harm.name == "deleted" && filepath.Ext(file) != ".json" {
 			continue
 		}

@@ -17,29 +17,29 @@ import (
 	"github.com/gpupack/gpupack/test/soak/check"
 )
 
-// mostSick leaves every job a node on which it fits.
-const mostSick = 2
+// maxUnhealthy limits how many GPUs are broken at once, so that every job still fits on some node.
+const maxUnhealthy = 2
 
-// xid is the ailment that only a reset or a reboot mends.
+// xid is the defect that only a reset or a reboot repairs.
 const xid = "xids: [79]"
 
-// wornOut is the ailment that running pods survive.
+// wornOut is the defect that running pods survive.
 const wornOut = "sramThresholdExceeded: true"
 
-// ailments are entries of the machine file.
-var ailments = []string{xid, xid, "lost: true", "uncorrectableECC: 1, xids: [95]", wornOut, "recovery: reset"}
+// defects are entries of the machine file.
+var defects = []string{xid, xid, "lost: true", "uncorrectableECC: 1, xids: [95]", wornOut, "recovery: reset"}
 
-type sickGPU struct {
-	node    *node
-	index   int
-	ailment string
+type unhealthyGPU struct {
+	node   *node
+	index  int
+	defect string
 }
 
-func (g sickGPU) String() string {
-	return fmt.Sprintf("GPU %d of %s (%s)", g.index, g.node.Name, g.ailment)
+func (g unhealthyGPU) String() string {
+	return fmt.Sprintf("GPU %d of %s (%s)", g.index, g.node.Name, g.defect)
 }
 
-func (g sickGPU) status(ctx context.Context) (*v1alpha1.GPUStatus, error) {
+func (g unhealthyGPU) status(ctx context.Context) (*v1alpha1.GPUStatus, error) {
 	gpuNode, err := g.node.GPUNode(ctx)
 	if err != nil {
 		return nil, err
@@ -50,48 +50,51 @@ func (g sickGPU) status(ctx context.Context) (*v1alpha1.GPUStatus, error) {
 	return &gpuNode.Status.GPUs[g.index], nil
 }
 
-// breakGPU leaves a GPU sick through the faults that follow, until its turn to
-// be mended.
+// breakGPU makes a GPU unhealthy. It stays so through the faults that follow, until its turn to be repaired.
 func (s *soak) breakGPU(random *rand.Rand) {
-	if len(s.sick) == mostSick {
-		s.mend(s.sick[0])
+	if len(s.unhealthy) == maxUnhealthy {
+		s.repairAndWait(s.unhealthy[0])
 	}
-	g := sickGPU{pick(random, s.nodes), random.IntN(wholeGPUs + 1), pick(random, ailments)}
-	if i := slices.IndexFunc(s.sick, func(other sickGPU) bool { return other.node == g.node && other.index == g.index }); i >= 0 {
-		s.mend(s.sick[i])
+	g := unhealthyGPU{pick(random, s.nodes), random.IntN(wholeGPUs + 1), pick(random, defects)}
+	i := slices.IndexFunc(s.unhealthy, func(other unhealthyGPU) bool {
+		return other.node == g.node && other.index == g.index
+	})
+	if i >= 0 {
+		s.repairAndWait(s.unhealthy[i])
 	}
-	s.sicken(g)
+	s.setDefect(g)
 }
 
-func (s *soak) sicken(g sickGPU) {
+func (s *soak) setDefect(g unhealthyGPU) {
 	s.logf("  breaking %s", g)
-	// What an earlier fault left in the GPUNode must not pass for knowledge of this one.
-	s.awaitHealthy(g)
-	s.sick = append(s.sick, g)
+	// Wait first for an earlier fault to leave the GPUNode, so that it is not mistaken for this one.
+	s.waitHealthy(g)
+	s.unhealthy = append(s.unhealthy, g)
 	resource := string(schema.ResourceGPU)
 	if g.index == wholeGPUs {
 		resource = schema.ResourceMIGPrefix
 	}
 	defer s.checker.BreakingGPU(g.node.Name, resource)()
-	if g.ailment != wornOut {
+	if g.defect != wornOut {
 		s.checker.Dying(g.node.Name, g.index)
 	}
 	s.writeMachine(g.node)
-	s.await(g.String()+" to be known as sick", func(ctx context.Context) error {
+	s.waitFor(g.String()+" to be known as unhealthy", func(ctx context.Context) error {
 		status, err := g.status(ctx)
 		if err == nil && status.Fault == nil {
 			return check.NotSick.Violated("the GPUNode shows no fault")
 		}
 		return err
 	})
-	s.checker.KnownSick(g.node.Name, g.index)
+	s.checker.KnownUnhealthy(g.node.Name, g.index)
 }
 
-// mend waits until gpupack has evicted the pods of a dead GPU.
-func (s *soak) mend(g sickGPU) {
-	s.logf("  mending %s", g)
-	if g.ailment != wornOut {
-		s.await(g.String()+" to be drained", func(ctx context.Context) error {
+// repairAndWait repairs a GPU and waits until it is healthy. If the GPU is dead, it first waits
+// until gpupack has evicted its pods.
+func (s *soak) repairAndWait(g unhealthyGPU) {
+	s.logf("  repairing %s", g)
+	if g.defect != wornOut {
+		s.waitFor(g.String()+" to be drained", func(ctx context.Context) error {
 			holders, err := g.holders(ctx)
 			if len(holders) > 0 {
 				return fmt.Errorf("%v have it", holders)
@@ -100,13 +103,13 @@ func (s *soak) mend(g sickGPU) {
 		})
 	}
 	s.repair(g)
-	s.awaitHealthy(g)
+	s.waitHealthy(g)
 }
 
 // holders names the pods that have the GPU, or are about to start with it.
-func (g sickGPU) holders(ctx context.Context) ([]string, error) {
+func (g unhealthyGPU) holders(ctx context.Context) ([]string, error) {
 	status, statusErr := g.status(ctx)
-	look, err := g.node.look(ctx)
+	snapshot, err := g.node.snapshot(ctx)
 	if err := errors.Join(statusErr, err); err != nil {
 		return nil, err
 	}
@@ -116,7 +119,7 @@ func (g sickGPU) holders(ctx context.Context) ([]string, error) {
 			pods = append(pods, holder.Name)
 		}
 	}
-	for _, c := range look.Containers {
+	for _, c := range snapshot.Containers {
 		if slices.Contains(c.GPUs, g.index) {
 			pods = append(pods, c.Pod)
 		}
@@ -124,17 +127,17 @@ func (g sickGPU) holders(ctx context.Context) ([]string, error) {
 	return pods, nil
 }
 
-func (s *soak) repair(g sickGPU) {
-	s.checker.Mending(g.node.Name, g.index)
-	s.sick = slices.DeleteFunc(s.sick, func(other sickGPU) bool { return other == g })
+func (s *soak) repair(g unhealthyGPU) {
+	s.checker.Repairing(g.node.Name, g.index)
+	s.unhealthy = slices.DeleteFunc(s.unhealthy, func(other unhealthyGPU) bool { return other == g })
 	s.writeMachine(g.node)
 }
 
-// awaitHealthy clears only a GPU that has been sick too often. Any other must
-// come back by itself.
-func (s *soak) awaitHealthy(g sickGPU) {
+// waitHealthy waits until a GPU has no fault. It clears the fault only if that is Recurring; any other
+// must go away by itself.
+func (s *soak) waitHealthy(g unhealthyGPU) {
 	patch := fmt.Appendf(nil, `{"spec": {"gpus": [{"uuid": %q, "clear": %q}]}}`, g.node.gpus[g.index].UUID, now())
-	s.await(g.String()+" to be healthy", func(ctx context.Context) error {
+	s.waitFor(g.String()+" to be healthy", func(ctx context.Context) error {
 		status, err := g.status(ctx)
 		if err != nil || status.Fault == nil {
 			return err
@@ -150,13 +153,13 @@ func (s *soak) awaitHealthy(g sickGPU) {
 func (s *soak) writeMachine(n *node) {
 	// The machine file ends with the entry of its last GPU.
 	var last, others string
-	for _, g := range s.sick {
+	for _, g := range s.unhealthy {
 		switch {
 		case g.node != n:
 		case g.index == wholeGPUs:
-			last = "  " + strings.ReplaceAll(g.ailment, ", ", "\n  ") + "\n"
+			last = "  " + strings.ReplaceAll(g.defect, ", ", "\n  ") + "\n"
 		default:
-			others += fmt.Sprintf("- {index: %d, %s}\n", g.index, g.ailment)
+			others += fmt.Sprintf("- {index: %d, %s}\n", g.index, g.defect)
 		}
 	}
 	s.Must(n.SetMachine(machine + last + others))

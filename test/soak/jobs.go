@@ -92,7 +92,7 @@ type job struct {
 	// objects lists all that it consists of, in the order of creation, and created counts those that exist.
 	objects []client.Object
 	created int
-	// life is how long it runs once all of its pods do.
+	// life is how long the job runs once all of its pods do.
 	life time.Duration
 	// mustRun is set if it is known to fit.
 	mustRun bool
@@ -124,7 +124,9 @@ func newJob(name string, s shape, options ...lab.PodOption) *job {
 		group := &schedulingapi.PodGroup{ObjectMeta: metav1.ObjectMeta{Name: name}}
 		group.Spec.SchedulingPolicy.Gang = &schedulingapi.GangSchedulingPolicy{MinCount: int32(s.gang)}
 		j.objects = append(j.objects, group)
-		options = append(options, func(pod *corev1.Pod) { pod.Spec.SchedulingGroup = &corev1.PodSchedulingGroup{PodGroupName: &name} })
+		options = append(options, func(pod *corev1.Pod) {
+			pod.Spec.SchedulingGroup = &corev1.PodSchedulingGroup{PodGroupName: &name}
+		})
 	}
 	j.options = options
 	for range max(1, s.gang, s.sharers) {

@@ -25,18 +25,18 @@ const (
 	nudgeInterval = 3 * time.Second
 )
 
-// load is the cluster's users, and their jobs' controller. It replaces a pod that has
-// failed or been evicted. It deletes a job only when that has had its life, so one
-// that is stuck is still there when the round ends.
+// load plays the cluster's users and their jobs' controller. It replaces a pod that has failed or been
+// evicted. It deletes a job only once that has run for its lifetime, so a stuck job is still there when
+// the round ends.
 type load struct {
 	env     *lab.Env
 	checker *check.Checker
 
 	mu   sync.Mutex
 	jobs []*job
-	// source replaces the jobs that have had their life. While it is nil, jobs stay.
+	// source supplies replacements for the jobs that have finished. While it is nil, no job finishes.
 	source *mix
-	// pods is the last list, and err what went wrong in the last pass.
+	// pods is the result of the last list call, and err is the error of the last reconcile.
 	pods map[string]*corev1.Pod
 	err  error
 }
@@ -99,13 +99,14 @@ func (l *load) lastError() error {
 	return l.err
 }
 
-// reconcile takes each job a step further. What fails, as all does while the API
-// server is away, is tried again by the next call.
+// reconcile takes each job a step further. A step that fails, as all do while the API server is down, is
+// retried by the next call.
 func (l *load) reconcile(ctx context.Context) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	var list corev1.PodList
-	if l.err = l.env.Client.List(ctx, &list, client.InNamespace(l.env.Namespace)); l.err != nil {
+	l.err = l.env.Client.List(ctx, &list, client.InNamespace(l.env.Namespace))
+	if l.err != nil {
 		return
 	}
 	l.pods = map[string]*corev1.Pod{}
@@ -113,7 +114,9 @@ func (l *load) reconcile(ctx context.Context) {
 		l.pods[list.Items[i].Name] = &list.Items[i]
 	}
 	l.jobs = slices.DeleteFunc(l.jobs, func(j *job) bool {
-		return j.deleted && !slices.ContainsFunc(slices.Concat(j.pods, j.replaced), func(name string) bool { return l.pods[name] != nil })
+		return j.deleted && !slices.ContainsFunc(slices.Concat(j.pods, j.replaced), func(name string) bool {
+			return l.pods[name] != nil
+		})
 	})
 	for l.source != nil && len(l.jobs) < jobsAtOnce {
 		l.add(l.source.next())
@@ -129,7 +132,7 @@ func (l *load) reconcile(ctx context.Context) {
 func (l *load) step(ctx context.Context, j *job) (err error) {
 	if j.created == len(j.objects) && !j.ending {
 		l.replaceLostPods(ctx, j)
-		if l.hasHadItsLife(j) {
+		if l.isFinished(j) {
 			l.end(j, false)
 		}
 	}
@@ -168,7 +171,8 @@ func (l *load) noteLoss(ctx context.Context, name string) (lost bool) {
 	case pod.Status.Phase == corev1.PodFailed && pod.Status.Message != "":
 		refusal = pod.Status.Message
 	case l.checker.Unexplained(name):
-		if refusal = l.eventMessage(ctx, name, "UnexpectedAdmissionError"); refusal == "" {
+		refusal = l.eventMessage(ctx, name, "UnexpectedAdmissionError")
+		if refusal == "" {
 			return false
 		}
 	case pod.Status.Phase != corev1.PodFailed:
@@ -180,7 +184,8 @@ func (l *load) noteLoss(ctx context.Context, name string) (lost bool) {
 	return true
 }
 
-// boundAt is in whole seconds. Without the condition, it is the earliest that it could be.
+// boundAt returns when a pod was bound, in whole seconds. Without a PodScheduled condition, it returns
+// the earliest possible time.
 func boundAt(pod *corev1.Pod) time.Time {
 	for _, condition := range pod.Status.Conditions {
 		if condition.Type == corev1.PodScheduled {
@@ -190,19 +195,20 @@ func boundAt(pod *corev1.Pod) time.Time {
 	return pod.CreationTimestamp.Time
 }
 
-// eventMessage is empty while a pod has no such Event, or the API server is away.
+// eventMessage returns the message of a pod's Event, or "" if there is none or the API server is down.
 func (l *load) eventMessage(ctx context.Context, pod, reason string) string {
 	var events corev1.EventList
-	err := l.env.Client.List(ctx, &events, client.InNamespace(l.env.Namespace), client.MatchingFields{"involvedObject.name": pod, "reason": reason})
+	err := l.env.Client.List(ctx, &events, client.InNamespace(l.env.Namespace),
+		client.MatchingFields{"involvedObject.name": pod, "reason": reason})
 	if err != nil || len(events.Items) == 0 {
 		return ""
 	}
 	return events.Items[0].Message
 }
 
-// hasHadItsLife is false while a pod is not running, so a job also has to come
-// back from a reboot. On a dead GPU it hangs, until gpupack evicts the pod.
-func (l *load) hasHadItsLife(j *job) bool {
+// isFinished reports whether a job has run for its lifetime. It is false while a pod is not running,
+// so a job has to survive a reboot, and while a pod is on a dead GPU, so gpupack has to evict it.
+func (l *load) isFinished(j *job) bool {
 	if slices.ContainsFunc(j.pods, func(name string) bool { return !l.checker.Running(name) || l.checker.Hangs(name) }) {
 		return false
 	}
@@ -216,7 +222,9 @@ func (l *load) create(ctx context.Context, j *job) error {
 	for _, object := range j.objects[j.created:] {
 		object.SetNamespace(l.env.Namespace)
 		if pod, ok := object.(*corev1.Pod); ok {
-			pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "ConfigMap", Name: j.owner.Name, UID: j.owner.UID, Controller: new(true)}}
+			pod.OwnerReferences = []metav1.OwnerReference{
+				{APIVersion: "v1", Kind: "ConfigMap", Name: j.owner.Name, UID: j.owner.UID, Controller: new(true)},
+			}
 		}
 		err := l.env.Client.Create(ctx, object)
 		if apierrors.IsAlreadyExists(err) {
@@ -244,11 +252,12 @@ func (l *load) delete(ctx context.Context, j *job) error {
 	return nil
 }
 
-// nudge has the kubelet try a bound pod again, which after a failed Prepare or
-// Unprepare it would do only a minute later. The scheduler gets no such help.
+// nudge makes the kubelet retry a bound pod now. After a failed Prepare or Unprepare it would otherwise
+// wait a minute. Pods that wait for the scheduler are never nudged.
 func (l *load) nudge(ctx context.Context, j *job) error {
 	j.nudged = time.Now()
-	patch := client.RawPatch(types.MergePatchType, fmt.Appendf(nil, `{"metadata": {"annotations": {"nudged": "%d"}}}`, j.nudged.Unix()))
+	patch := client.RawPatch(types.MergePatchType,
+		fmt.Appendf(nil, `{"metadata": {"annotations": {"nudged": "%d"}}}`, j.nudged.Unix()))
 	var errs []error
 	for _, name := range j.pods {
 		if pod := l.pods[name]; pod != nil && pod.Spec.NodeName != "" && !l.checker.Running(name) {

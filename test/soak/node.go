@@ -35,7 +35,7 @@ const stateDir = "/var/lib/kubelet/gpupack"
 // profiles names the H100's GPU instance profiles by ID.
 var profiles = map[int]string{19: "1g.10gb", 14: "2g.20gb", 9: "3g.40gb"}
 
-// node is a lab node under watch.
+// node is a lab node that the soak observes.
 type node struct {
 	*lab.Node
 
@@ -43,7 +43,7 @@ type node struct {
 	checker   *check.Checker
 	// gpus has the identity and size of each GPU.
 	gpus []v1alpha1.GPUStatus
-	// watching is held from taking a look until it has been judged.
+	// watching is held from taking a snapshot until it has been checked, so that snapshots stay in order.
 	watching sync.Mutex
 	// lists counts the calls of PodResources List that were answered.
 	lists atomic.Int64
@@ -55,27 +55,29 @@ func newNode(ctx context.Context, n *lab.Node, namespace string, checker *check.
 	return watched, errors.Join(err, os.MkdirAll(watched.keptLogs(), 0o755))
 }
 
-// watch passes over a node that is off. If it could never look, no pod would
-// count as having run.
+// watch gives the checker a snapshot of the node, unless the node is off. Errors can be ignored: if no
+// snapshot ever succeeded, no pod would count as having run, and the soak would fail.
 func (n *node) watch(ctx context.Context) {
 	n.watching.Lock()
 	defer n.watching.Unlock()
-	if look, err := n.look(ctx); err == nil {
-		n.checker.Observe(look)
+	if snapshot, err := n.snapshot(ctx); err == nil {
+		n.checker.Observe(snapshot)
 	}
 	n.keepLogs()
 }
 
-func (n *node) look(ctx context.Context) (*check.Look, error) {
+func (n *node) snapshot(ctx context.Context) (*check.Snapshot, error) {
 	containers, err := n.Containers(ctx)
 	if err != nil {
 		return nil, err
 	}
 	gpus, err := n.hardware()
-	// A list is not taken at one instant, but what still runs now all ran
-	// together while the hardware was read.
-	containers = slices.DeleteFunc(containers, func(c lab.Container) bool { return c.Namespace != n.namespace || !c.Running() })
-	return &check.Look{Node: n.Name, Containers: containers, GPUs: gpus}, err
+	// Listing is not atomic. The containers that still run now were all running while the hardware was read,
+	// so only they are kept.
+	containers = slices.DeleteFunc(containers, func(c lab.Container) bool {
+		return c.Namespace != n.namespace || !c.Running()
+	})
+	return &check.Snapshot{Node: n.Name, Containers: containers, GPUs: gpus}, err
 }
 
 // hardware reads the simulator's state from its file. Going through NVML would
@@ -100,7 +102,9 @@ func (n *node) hardware() ([]check.GPU, error) {
 	var gpus []check.GPU
 	for _, known := range n.gpus {
 		stored := state.GPUs[known.UUID]
-		gpu := check.GPU{MemoryBytes: known.Memory.Value(), MIGEnabled: stored.Enabled, Instances: map[int]check.Instance{}}
+		gpu := check.GPU{
+			MemoryBytes: known.Memory.Value(), MIGEnabled: stored.Enabled, Instances: map[int]check.Instance{},
+		}
 		for _, instance := range stored.Instances {
 			for _, compute := range instance.Compute {
 				gpu.Instances[instance.ID] = check.Instance{Profile: profiles[instance.Profile], UUID: compute.UUID}

@@ -79,7 +79,9 @@ func (b *bed) wantFound(invariant check.Invariant, detail string) {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		err := hasViolation(errors.Join(b.found...), invariant, detail)
-		b.found = slices.DeleteFunc(b.found, func(found error) bool { return hasViolation(found, invariant, detail) == nil })
+		b.found = slices.DeleteFunc(b.found, func(found error) bool {
+			return hasViolation(found, invariant, detail) == nil
+		})
 		return err
 	})
 }
@@ -109,8 +111,8 @@ func hasViolation(got error, invariant check.Invariant, detail string) error {
 func TestPlantedInContainers(t *testing.T) {
 	t.Parallel()
 	b := newBed(t, lab.Need{Plugin: 1})
-	broken := sickGPU{b.node, 0, "lost: true"}
-	b.sicken(broken)
+	broken := unhealthyGPU{b.node, 0, "lost: true"}
+	b.setDefect(broken)
 	greedy := jobOf("greedy", "limit-2")
 	greedy.ask.GPUs = 1
 	b.load.submit(greedy)
@@ -166,7 +168,8 @@ func TestPlantedStuckPods(t *testing.T) {
 	b.load.submit(
 		jobOf("unseen", "limit-1", func(pod *corev1.Pod) { pod.Spec.SchedulerName = "nobody" }),
 		jobOf("unstarted", "limit-1g", func(pod *corev1.Pod) {
-			pod.Spec.Containers[0].Image, pod.Spec.Containers[0].ImagePullPolicy = "localhost/absent:lab", corev1.PullNever
+			pod.Spec.Containers[0].Image = "localhost/absent:lab"
+			pod.Spec.Containers[0].ImagePullPolicy = corev1.PullNever
 		}))
 	b.wantFailure(b.stuckJobs, check.FitsRuns, "room for [unseen-a]", "unstarted-a is Pending on "+b.node.Name)
 }

@@ -29,21 +29,21 @@ const (
 // settle stops the faults and the turnover of jobs, and checks what must hold
 // afterwards. It leaves the cluster idle.
 func (s *soak) settle() {
-	s.logf("Mending everything")
+	s.logf("Repairing everything")
 	if s.switched != nil {
 		s.switchBack()
 	}
-	for len(s.sick) > 0 {
-		s.mend(s.sick[0])
+	for len(s.unhealthy) > 0 {
+		s.repairAndWait(s.unhealthy[0])
 	}
-	// The jobs go on ending, as a handover waits for that.
-	s.await("every node to be back in its mode", s.handovers)
+	// Jobs keep finishing during this wait, because a change of mode waits for the node's pods to end.
+	s.waitFor("every node to be back in its mode", s.handovers)
 	s.load.feed(nil)
 	s.Must(s.WaitReady(s.T.Context()))
 	s.logf("Waiting for every pod that fits")
-	s.await("every pod that fits to run", s.stuckJobs)
+	s.waitFor("every pod that fits to run", s.stuckJobs)
 
-	// A GPU that has been lost to scheduling shows only when all are asked for.
+	// A GPU that can no longer be scheduled is noticed only when every GPU is requested.
 	s.logf("Asking for every GPU")
 	s.load.clear()
 	for _, n := range s.nodes {
@@ -52,11 +52,11 @@ func (s *soak) settle() {
 		all.mustRun = true
 		s.load.submit(all)
 	}
-	s.await("every GPU to be handed out", s.stuckJobs)
+	s.waitFor("every GPU to be handed out", s.stuckJobs)
 
 	s.logf("Deleting everything")
 	s.load.clear()
-	s.await("nothing to be left", s.leftovers)
+	s.waitFor("nothing to be left", s.leftovers)
 	s.logf("Nothing is left")
 }
 
@@ -69,7 +69,8 @@ func (s *soak) handovers(ctx context.Context) error {
 			return err
 		}
 		if gpuNode.Status.Mode != n.Mode {
-			errs = append(errs, check.FitsRuns.Violated("%s is in mode %s: %v", n.Name, gpuNode.Status.Mode, gpuNode.Status.Conditions))
+			errs = append(errs, check.FitsRuns.Violated("%s is in mode %s: %v",
+				n.Name, gpuNode.Status.Mode, gpuNode.Status.Conditions))
 		}
 	}
 	return errors.Join(errs...)
@@ -77,18 +78,18 @@ func (s *soak) handovers(ctx context.Context) error {
 
 // stuckJobs finds the pods that should be running, or gone, and are not.
 func (s *soak) stuckJobs(ctx context.Context) error {
-	looks := map[*node]*check.Look{}
+	snapshots := map[*node]*check.Snapshot{}
 	for _, n := range s.nodes {
-		look, err := n.look(ctx)
+		snapshot, err := n.snapshot(ctx)
 		if err != nil {
 			return err
 		}
-		looks[n] = look
+		snapshots[n] = snapshot
 	}
 	return s.load.stuck(func(ask check.Ask, needsDRA bool) (room int) {
-		for n, look := range looks {
+		for n, snapshot := range snapshots {
 			if isDRA := n.Mode == v1alpha1.ModeDRA; isDRA || !needsDRA {
-				room += s.checker.Room(look, ask, isDRA)
+				room += s.checker.Room(snapshot, ask, isDRA)
 			}
 		}
 		return room
@@ -116,10 +117,13 @@ func (l *load) stuck(room func(ask check.Ask, needsDRA bool) int) error {
 				unbound = append(unbound, name)
 			}
 		}
-		// A failed binding to a DRA node ties a limit to such nodes.
-		needsDRA := slices.ContainsFunc(unbound, func(name string) bool { return l.pods[name].Status.ExtendedResourceClaimStatus != nil })
+		// After a failed binding to a DRA node, a pod with a limit can only go to DRA nodes.
+		needsDRA := slices.ContainsFunc(unbound, func(name string) bool {
+			return l.pods[name].Status.ExtendedResourceClaimStatus != nil
+		})
 		if len(unbound) > 0 && room(j.ask, needsDRA) >= len(unbound) {
-			errs = append(errs, check.FitsRuns.Violated("there is room for %v, but the first is %s", unbound, lab.Describe(l.pods[unbound[0]])))
+			errs = append(errs, check.FitsRuns.Violated("there is room for %v, but the first is %s",
+				unbound, lab.Describe(l.pods[unbound[0]])))
 		}
 	}
 	return errors.Join(errs...)
@@ -143,10 +147,10 @@ func (s *soak) leftovers(ctx context.Context) error {
 }
 
 func (n *node) leftovers(ctx context.Context) ([]string, error) {
-	look, lookErr := n.look(ctx)
+	snapshot, snapshotErr := n.snapshot(ctx)
 	gpuNode, gpuNodeErr := n.GPUNode(ctx)
 	files, err := n.files(ctx, checkpoints, stateDir+"/dra/claims/.*", markers, claimSpecs)
-	if err := errors.Join(lookErr, gpuNodeErr, err); err != nil {
+	if err := errors.Join(snapshotErr, gpuNodeErr, err); err != nil {
 		return nil, err
 	}
 	var left []string
@@ -157,16 +161,17 @@ func (n *node) leftovers(ctx context.Context) ([]string, error) {
 	if entries, _ := os.ReadFile(n.DiskPath(kubeletCheckpoint)); strings.Contains(string(entries), n.namespace) {
 		left = append(left, "a claim in "+kubeletCheckpoint)
 	}
-	for _, c := range look.Containers {
+	for _, c := range snapshot.Containers {
 		left = append(left, "a container of "+c.Pod)
 	}
-	for index, gpu := range look.GPUs {
+	for index, gpu := range snapshot.GPUs {
 		if index < wholeGPUs && gpu.MIGEnabled || index == wholeGPUs && len(gpu.Instances) != fixedInstances {
 			left = append(left, fmt.Sprintf("GPU %d in MIG mode with %d instances", index, len(gpu.Instances)))
 		}
 	}
 	for i := range gpuNode.Status.GPUs {
-		if slices.ContainsFunc(schema.Devices(&gpuNode.Status.GPUs[i]), func(d *v1alpha1.DeviceStatus) bool { return len(d.Holders) > 0 }) {
+		isHeld := func(d *v1alpha1.DeviceStatus) bool { return len(d.Holders) > 0 }
+		if slices.ContainsFunc(schema.Devices(&gpuNode.Status.GPUs[i]), isHeld) {
 			left = append(left, fmt.Sprintf("holders of GPU %d in its GPUNode", i))
 		}
 	}

@@ -22,11 +22,12 @@ import (
 const (
 	lookInterval = 200 * time.Millisecond
 	loadInterval = 400 * time.Millisecond
-	// statusPeriod is a production kubelet's. For so long a Node may offer what its plugin has withdrawn.
+	// statusPeriod is how often a production kubelet updates its Node. For that long, a Node may still offer
+	// devices that its plugin has withdrawn.
 	statusPeriod = 10 * time.Second
-	// patience allows for two of the one-minute timers with which the kubelet and
+	// waitTimeout allows for two of the one-minute timers with which the kubelet and
 	// the DRA driver find what a fault has left.
-	patience = 150 * time.Second
+	waitTimeout = 150 * time.Second
 )
 
 // values makes upgrades and the change of leader quick, spreads the scheduler as
@@ -53,16 +54,15 @@ type plan struct {
 	pods, faults int
 }
 
-// soak is a load, and the watch on it. Its methods are for one goroutine, and
-// end the test if the lab does not do as told.
+// soak runs a load and observes it. Its methods are for one goroutine, and end the test if a lab operation fails.
 type soak struct {
 	*lab.Env
 
 	checker *check.Checker
 	load    *load
 	nodes   []*node
-	// sick lists the broken GPUs, the oldest first.
-	sick []sickGPU
+	// unhealthy lists the broken GPUs, the oldest first.
+	unhealthy []unhealthyGPU
 	// switched is the node that is labelled with its other mode, if one is.
 	switched *node
 	injected map[string]int
@@ -91,9 +91,9 @@ func start(e *lab.Env, violated func(error)) *soak {
 	return s
 }
 
-// run plays two rounds. Only processes that live long can show a leak, so the
-// second has just the faults that leave gpupack's running. A run with one fault
-// of each kind is too short for that, and has only the first.
+// run runs two rounds. Only long-lived processes can show a leak, so the second round has only the
+// faults that restart none of gpupack's. A run with one fault of each kind is too short for that, and
+// skips the second round.
 func run(e *lab.Env, p plan) {
 	s := start(e, func(err error) { e.T.Errorf("%s %v", now(), err) })
 	random := rand.New(rand.NewPCG(p.seed, 0))
@@ -118,12 +118,12 @@ func run(e *lab.Env, p plan) {
 	}
 	mildPods, mildFaults := p.pods/3, p.faults/4
 	s.round(jobs, p.pods-mildPods, deal(random, all, p.faults-mildFaults))
-	s.await("the processes' usage", func(ctx context.Context) (err error) {
+	s.waitFor("the processes' usage", func(ctx context.Context) (err error) {
 		result.before, err = s.usage(ctx)
 		return err
 	})
 	s.round(jobs, mildPods, deal(random, mild, mildFaults))
-	s.await("the processes to be as they were", func(ctx context.Context) (err error) {
+	s.waitFor("the processes to be as they were", func(ctx context.Context) (err error) {
 		if result.after, err = s.usage(ctx); err != nil {
 			return err
 		}
@@ -137,17 +137,17 @@ func (s *soak) round(jobs *mix, pods int, faults []dealtFault) {
 	s.load.feed(jobs)
 	first := s.checker.Counts().Ran
 	for i, f := range faults {
-		s.awaitPods(first + pods*(i+1)/(len(faults)+1))
+		s.waitPods(first + pods*(i+1)/(len(faults)+1))
 		s.logf("Fault: %s", f.name)
 		f.inject(s, rand.New(rand.NewPCG(f.seed, 0)))
 		s.injected[f.name]++
 	}
-	s.awaitPods(first + pods)
+	s.waitPods(first + pods)
 	s.settle()
 }
 
-func (s *soak) awaitPods(n int) {
-	s.await(fmt.Sprint(n, " pods to have run"), func(ctx context.Context) error {
+func (s *soak) waitPods(n int) {
+	s.waitFor(fmt.Sprint(n, " pods to have run"), func(ctx context.Context) error {
 		if ran := s.checker.Counts().Ran; ran < n {
 			return errors.Join(fmt.Errorf("%d have", ran), s.load.lastError(), ctx.Err())
 		}
@@ -155,9 +155,9 @@ func (s *soak) awaitPods(n int) {
 	})
 }
 
-func (s *soak) await(what string, condition func(context.Context) error) {
+func (s *soak) waitFor(what string, condition func(context.Context) error) {
 	s.T.Helper()
-	s.Must(lab.PollFor(s.T.Context(), patience, what, condition))
+	s.Must(lab.PollFor(s.T.Context(), waitTimeout, what, condition))
 }
 
 func (s *soak) logf(format string, args ...any) {

@@ -18,7 +18,9 @@ var (
 )
 
 // The soak has a lab of its own, so that it need not put the release back.
-var shared = lab.Shared{Options: lab.Options{Dir: "../../.lab/soak", Values: values, NodeStatusUpdateFrequency: statusPeriod}}
+var shared = lab.Shared{
+	Options: lab.Options{Dir: "../../.lab/soak", Values: values, NodeStatusUpdateFrequency: statusPeriod},
+}
 
 func TestMain(m *testing.M) { os.Exit(shared.Run(m)) }
 
@@ -39,8 +41,8 @@ func TestSoak(t *testing.T) {
 func TestXIDOutlivesTheHealthRecord(t *testing.T) {
 	t.Parallel()
 	b := newBed(t, lab.Need{Plugin: 1})
-	broken := sickGPU{b.node, 0, xid}
-	b.sicken(broken)
+	broken := unhealthyGPU{b.node, 0, xid}
+	b.setDefect(broken)
 	b.Must(b.node.signal(t.Context(), lab.DevicePlugin, "STOP"))
 	record := b.node.DiskPath(stateDir + "/health.json")
 	b.Must(os.Remove(record))
@@ -53,5 +55,5 @@ func TestXIDOutlivesTheHealthRecord(t *testing.T) {
 	if !bytes.Contains(stored, []byte("XID 79")) {
 		t.Errorf("the new record has no XID:\n%s", stored)
 	}
-	b.mend(broken)
+	b.repairAndWait(broken)
 }

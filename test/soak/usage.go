@@ -31,7 +31,8 @@ func (s *soak) usage(ctx context.Context) (map[string]check.Usage, error) {
 			if !ours {
 				continue
 			}
-			text, err := s.Kube.CoreV1().Pods(c.Namespace).ProxyGet(endpoint.scheme, c.Pod, endpoint.port, "metrics", nil).DoRaw(ctx)
+			text, err := s.Kube.CoreV1().Pods(c.Namespace).
+				ProxyGet(endpoint.scheme, c.Pod, endpoint.port, "metrics", nil).DoRaw(ctx)
 			if err == nil {
 				all[n.Name+"/"+c.Pod], err = parseUsage(c.ID, string(text))
 			}

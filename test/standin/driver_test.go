@@ -35,14 +35,17 @@ func TestEditsFollowTheFilesWhileNVMLIsOpen(t *testing.T) {
 	for path, add := range map[string]func() error{
 		standin.PersistencedSocket: root.StartPersistenced,
 		"/dev/nvidia-modeset":      func() error { return root.MakeNodes("nvidia-modeset") },
-		standin.LibraryDir + "/libnvidia-sandboxutils.so." + standin.Version: func() error { return root.InstallSandboxUtils(t.Context()) },
+		standin.LibraryDir + "/libnvidia-sandboxutils.so." + standin.Version: func() error {
+			return root.InstallSandboxUtils(t.Context())
+		},
 	} {
 		before := names(t, client, path)
 		must(t, add())
 		added := names(t, client, path)
 		must(t, os.Remove(root.Path(path)))
 		if removed := names(t, client, path); before || !added || removed {
-			t.Errorf("%s is named before it exists: %t, while it does: %t, and afterwards: %t", path, before, added, removed)
+			t.Errorf("%s is named before it exists: %t, while it does: %t, and afterwards: %t",
+				path, before, added, removed)
 		}
 	}
 
@@ -104,10 +107,14 @@ func TestGPUNodeIsCreated(t *testing.T) {
 		group           uint32
 	}{
 		{params: "", mode: 0o666},
-		{params: "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 44\nDeviceFileMode: 432\n", mode: 0o660, group: 44},
+		{
+			params: "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 44\nDeviceFileMode: 432\n",
+			mode:   0o660, group: 44,
+		},
 		{params: "ModifyDeviceFiles: 0\n", refusal: "NVreg_ModifyDeviceFiles=0"},
 	} {
-		must(t, os.Remove(root.Path("dev/nvidia1")), os.WriteFile(root.Path("driver/nvidia/params"), []byte(test.params), 0o644))
+		must(t, os.Remove(root.Path("dev/nvidia1")),
+			os.WriteFile(root.Path("driver/nvidia/params"), []byte(test.params), 0o644))
 		edits, err := client.DeviceEdits(t.Context(), first)
 		if test.refusal != "" {
 			if err == nil || !strings.Contains(err.Error(), test.refusal) {
@@ -118,8 +125,10 @@ func TestGPUNodeIsCreated(t *testing.T) {
 		info, statErr := os.Stat(root.Path("dev/nvidia1"))
 		must(t, err, statErr)
 		checkPaths(t, edits, "/dev/nvidia1")
-		if stat := info.Sys().(*syscall.Stat_t); stat.Rdev != unix.Mkdev(195, 1) || stat.Gid != test.group || info.Mode().Perm() != test.mode {
-			t.Errorf("with %q: the node is %d:%d with mode %v and group %d", test.params, unix.Major(stat.Rdev), unix.Minor(stat.Rdev), info.Mode(), stat.Gid)
+		stat := info.Sys().(*syscall.Stat_t)
+		if stat.Rdev != unix.Mkdev(195, 1) || stat.Gid != test.group || info.Mode().Perm() != test.mode {
+			t.Errorf("with %q: the node is %d:%d with mode %v and group %d",
+				test.params, unix.Major(stat.Rdev), unix.Minor(stat.Rdev), info.Mode(), stat.Gid)
 		}
 	}
 }
@@ -182,7 +191,8 @@ func TestWSLIsRefusedByName(t *testing.T) {
 	}
 	must(t, root.Install(t.Context(), standin.Options{}), root.LoadModule(standin.Version))
 	moveLibraries(t, root, "/usr/lib/wsl/lib")
-	if _, err := client.Discover(t.Context()); !errors.Is(err, nvml.ErrUnsupported) || !strings.Contains(err.Error(), "WSL") || !client.HasGPUs() {
+	_, err := client.Discover(t.Context())
+	if !errors.Is(err, nvml.ErrUnsupported) || !strings.Contains(err.Error(), "WSL") || !client.HasGPUs() {
 		t.Errorf("got %v, want a refusal that names WSL", err)
 	}
 }

@@ -82,7 +82,8 @@ func (r Root) Install(ctx context.Context, options Options) error {
 			return err
 		}
 	}
-	headers, err := exec.CommandContext(ctx, "go", "list", "-f", "{{.Dir}}", "github.com/NVIDIA/go-nvml/pkg/nvml").Output()
+	headers, err := exec.CommandContext(ctx, "go", "list",
+		"-f", "{{.Dir}}", "github.com/NVIDIA/go-nvml/pkg/nvml").Output()
 	if err != nil {
 		return fmt.Errorf("find go-nvml's header: %w", err)
 	}
@@ -126,13 +127,15 @@ func (r Root) Upgrade(ctx context.Context, version string) error {
 // InstallSandboxUtils adds the library that newer drivers have. Starting
 // it makes the file SandboxUtilsMark, and fails.
 func (r Root) InstallSandboxUtils(ctx context.Context) error {
-	source := fmt.Sprintf("#include <stdio.h>\nint nvSandboxUtilsInit(void *input) { fclose(fopen(%q, \"w\")); return 2; }\n", r.Path(SandboxUtilsMark))
+	source := fmt.Sprintf("#include <stdio.h>\n"+
+		"int nvSandboxUtilsInit(void *input) { fclose(fopen(%q, \"w\")); return 2; }\n", r.Path(SandboxUtilsMark))
 	return r.compile(ctx, "libnvidia-sandboxutils", Version, source)
 }
 
 // StartPersistenced leaves the socket that nvidia-persistenced has while it runs.
 func (r Root) StartPersistenced() error {
-	return errors.Join(os.MkdirAll(filepath.Dir(r.Path(PersistencedSocket)), 0o755), unix.Mknod(r.Path(PersistencedSocket), unix.S_IFSOCK|0o666, 0))
+	return errors.Join(os.MkdirAll(filepath.Dir(r.Path(PersistencedSocket)), 0o755),
+		unix.Mknod(r.Path(PersistencedSocket), unix.S_IFSOCK|0o666, 0))
 }
 
 // StopPersistenced removes the socket, as the daemon does.

@@ -105,7 +105,8 @@ func TestOldDriver(t *testing.T) {
 	a100 := func(index, minor int, uuid, address string) gpu.GPU {
 		pci, numaNode := nvml.NewHost(nvml.HostOptions{}).Locate(address)
 		return gpu.GPU{
-			Index: index, UUID: uuid, Minor: minor, Product: "NVIDIA A100-PCIE-40GB", Brand: "Nvidia", Architecture: "Ampere",
+			Index: index, UUID: uuid, Minor: minor, Product: "NVIDIA A100-PCIE-40GB",
+			Brand: "Nvidia", Architecture: "Ampere",
 			ComputeCapability: gpu.Version{Major: 8}, MemoryBytes: 40 << 30, PCI: pci, NUMANode: numaNode,
 		}
 	}
@@ -122,7 +123,8 @@ func TestOldDriver(t *testing.T) {
 		must(t, root.RaiseXID(79))
 		select {
 		case event := <-client.Events():
-			if want := (gpu.Event{Kind: gpu.EventXID, UUID: standin.GPU1, XID: 79, GPUInstanceID: gpu.WholeGPU}); event != want {
+			want := gpu.Event{Kind: gpu.EventXID, UUID: standin.GPU1, XID: 79, GPUInstanceID: gpu.WholeGPU}
+			if event != want {
 				t.Errorf("%s: event %+v, want %+v", when, event, want)
 			}
 		case <-time.After(time.Minute):
@@ -130,7 +132,8 @@ func TestOldDriver(t *testing.T) {
 		}
 		must(t, client.Close())
 	}
-	if err := client.SetMIGMode(t.Context(), standin.GPU0, true); err == nil || !strings.Contains(err.Error(), "does not support MIG") {
+	err := client.SetMIGMode(t.Context(), standin.GPU0, true)
+	if err == nil || !strings.Contains(err.Error(), "does not support MIG") {
 		t.Errorf("SetMIGMode without the MIG calls: %v", err)
 	}
 }
@@ -151,12 +154,14 @@ func TestDriverComesAndIsUpgraded(t *testing.T) {
 		{"no module", func() error { return root.Install(t.Context(), standin.Options{}) }, nvml.ErrNoDriver},
 		{"another module", func() error { return root.LoadModule("460.1") }, nvml.ErrDriverMismatch},
 		{"loaded", func() error { return root.LoadModule(standin.Version) }, nil},
-		{"new files, old module", func() error { return root.Install(t.Context(), standin.Options{Version: newer}) }, nil},
+		{"new files, old module",
+			func() error { return root.Install(t.Context(), standin.Options{Version: newer}) }, nil},
 		{"new module", func() error { return root.LoadModule(newer) }, nvml.ErrRestartRequired},
 	} {
 		must(t, client.Close(), step.do())
 		_, err := client.Discover(t.Context())
-		if !errors.Is(err, step.want) || errors.Is(err, nvml.ErrRestartRequired) && !errors.Is(step.want, nvml.ErrRestartRequired) {
+		if !errors.Is(err, step.want) ||
+			errors.Is(err, nvml.ErrRestartRequired) && !errors.Is(step.want, nvml.ErrRestartRequired) {
 			t.Fatalf("%s: %v, want %v", step.name, err, step.want)
 		}
 	}
@@ -169,7 +174,8 @@ func fakeKernel(t *testing.T, dir standin.Root, devices string) {
 	must(t, os.MkdirAll(dir.Path("driver/nvidia-caps"), 0o755),
 		os.WriteFile(dir.Path("devices"), []byte("Character devices:\n  1 mem\n"+devices), 0o644),
 		os.WriteFile(dir.Path("driver/nvidia-caps/mig-minors"),
-			[]byte("config 1\ngpu0/gi2/access 21\ngpu0/gi2/ci0/access 22\ngpu1/gi2/access 156\ngpu1/gi2/ci0/access 157\n"), 0o644))
+			[]byte("config 1\ngpu0/gi2/access 21\ngpu0/gi2/ci0/access 22\ngpu1/gi2/access 156\n"+
+				"gpu1/gi2/ci0/access 157\n"), 0o644))
 	for _, name := range []string{"devices", "driver"} {
 		must(t, unix.Mount(dir.Path(name), "/proc/"+name, "", unix.MS_BIND, ""))
 	}
@@ -224,10 +230,12 @@ func TestMissingNodesAreErrors(t *testing.T) {
 	client := newClient(t, root)
 	gpus := discover(t, client).GPUs
 
-	if _, err := client.CommonEdits(t.Context()); err == nil || !strings.Contains(err.Error(), "/dev/nvidia-uvm is missing") {
+	_, err := client.CommonEdits(t.Context())
+	if err == nil || !strings.Contains(err.Error(), "/dev/nvidia-uvm is missing") {
 		t.Errorf("CommonEdits: %v", err)
 	}
-	if _, err := client.DeviceEdits(t.Context(), nvml.Device{GPU: gpus[0]}); err == nil || !strings.Contains(err.Error(), "/dev/nvidia1 is missing") {
+	_, err = client.DeviceEdits(t.Context(), nvml.Device{GPU: gpus[0]})
+	if err == nil || !strings.Contains(err.Error(), "/dev/nvidia1 is missing") {
 		t.Errorf("DeviceEdits: %v", err)
 	}
 	must(t, root.MakeNodes("nvidia-uvm"))
@@ -244,8 +252,10 @@ func TestHardwareTests(t *testing.T) {
 	t.Parallel()
 	root := standin.Root(t.TempDir())
 	must(t, root.Build(t.Context()), root.InstallCUDA(t.Context()))
-	output, err := exec.CommandContext(t.Context(), "go", "test", "-v", "-count=1", "-vet=off", "-ldflags=-s -w", "../gpu", "-driver-root="+string(root)).CombinedOutput()
-	if err != nil || strings.Contains(string(output), "SKIP") || !strings.Contains(string(output), "--- PASS: TestPluginServesKubelet") {
+	output, err := exec.CommandContext(t.Context(), "go", "test", "-v", "-count=1",
+		"-vet=off", "-ldflags=-s -w", "../gpu", "-driver-root="+string(root)).CombinedOutput()
+	if err != nil || strings.Contains(string(output), "SKIP") ||
+		!strings.Contains(string(output), "--- PASS: TestPluginServesKubelet") {
 		t.Errorf("%v\n%s", err, output)
 	}
 }
@@ -269,7 +279,8 @@ func TestUVMAndMIGNodesAreCreated(t *testing.T) {
 	root := standin.Root(t.TempDir())
 	fakeKernel(t, root, "195 nvidia-frontend\n511 nvidia-caps\n")
 	installModprobe(t, root)
-	must(t, root.Install(t.Context(), standin.Options{MIG: true}), root.LoadModule(standin.Version), root.MakeNodes("nvidia0", "nvidiactl"))
+	must(t, root.Install(t.Context(), standin.Options{MIG: true}),
+		root.LoadModule(standin.Version), root.MakeNodes("nvidia0", "nvidiactl"))
 	client := newClient(t, root)
 	parent := discover(t, client).GPUs[1]
 	if diff := cmp.Diff([]gpu.MIGInstance{{
@@ -286,7 +297,8 @@ func TestUVMAndMIGNodesAreCreated(t *testing.T) {
 	must(t, err)
 	checkPaths(t, edits, "/dev/nvidia-caps/nvidia-cap21", "/dev/nvidia-caps/nvidia-cap22", "/dev/nvidia0")
 	for name, want := range map[string]uint64{
-		"nvidia-uvm": unix.Mkdev(508, 0), "nvidia-uvm-tools": unix.Mkdev(508, 1), "nvidia-caps/nvidia-cap22": unix.Mkdev(511, 22),
+		"nvidia-uvm": unix.Mkdev(508, 0), "nvidia-uvm-tools": unix.Mkdev(508, 1),
+		"nvidia-caps/nvidia-cap22": unix.Mkdev(511, 22),
 	} {
 		var stat unix.Stat_t
 		if err := unix.Stat(root.Path("dev", name), &stat); err != nil || stat.Rdev != want {
@@ -301,10 +313,14 @@ func TestEditsBesideALostGPU(t *testing.T) {
 	}
 	root, dev := standin.Root(t.TempDir()), standin.Root(t.TempDir())
 	must(t, root.Install(t.Context(), standin.Options{MIG: true}), root.LoadModule(standin.Version),
-		os.WriteFile(root.Path("lost"), []byte("2"), 0o644), os.Mkdir(dev.Path("dev"), 0o755), dev.MakeNodes("nvidia0", "nvidia1"))
+		os.WriteFile(root.Path("lost"), []byte("2"), 0o644),
+		os.Mkdir(dev.Path("dev"), 0o755), dev.MakeNodes("nvidia0", "nvidia1"))
 	fakeKernel(t, standin.Root(t.TempDir()), "  1 nvidia-caps\n")
 	// The device nodes are apart from the driver's files, as on GKE.
-	client := nvml.New(nvml.NewHost(nvml.HostOptions{DriverRoot: string(root), HostDriverRoot: "/opt/nvidia", DevRoot: string(dev), HostDevRoot: "/run/nvidia/driver"}))
+	client := nvml.New(nvml.NewHost(nvml.HostOptions{
+		DriverRoot: string(root), HostDriverRoot: "/opt/nvidia",
+		DevRoot: string(dev), HostDevRoot: "/run/nvidia/driver",
+	}))
 	defer func() { must(t, client.Close()) }()
 	gpus := discover(t, client).GPUs
 

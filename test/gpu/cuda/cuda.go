@@ -21,7 +21,7 @@ import (
 	"tags.cncf.io/container-device-interface/specs-go"
 )
 
-// ErrReserved means that nothing was run, because a context could keep a job out.
+// ErrReserved means that no kernel was run, because a CUDA context of ours could lock another job out of the GPU.
 var ErrReserved = errors.New("the GPU's compute mode is exclusive or prohibited")
 
 const (
@@ -82,7 +82,8 @@ func linkLibraries(dir string, mounts []*specs.Mount) error {
 	for _, mount := range mounts {
 		for _, soname := range sonames(mount.HostPath) {
 			for _, name := range []string{filepath.Base(mount.ContainerPath), soname} {
-				if err := os.Symlink(mount.HostPath, filepath.Join(dir, name)); err != nil && !errors.Is(err, fs.ErrExist) {
+				err := os.Symlink(mount.HostPath, filepath.Join(dir, name))
+				if err != nil && !errors.Is(err, fs.ErrExist) {
 					return err
 				}
 			}
@@ -91,7 +92,8 @@ func linkLibraries(dir string, mounts []*specs.Mount) error {
 	return nil
 }
 
-// sonames is empty for all but 64-bit libraries. A spec also mounts programs, sockets and firmware.
+// sonames returns the soname of a 64-bit library. It returns none for the programs, sockets and firmware
+// that a spec also mounts.
 func sonames(path string) []string {
 	file, err := elf.Open(path)
 	if err != nil {

@@ -34,21 +34,30 @@ func TestLaunchOnStandIn(t *testing.T) {
 		"a GPU":             {device: standin.GPU1, mounted: both},
 		"a MIG instance":    {device: standin.MIG, mounted: both},
 		"an unknown device": {device: "GPU-1", mounted: both, want: "cuInit: CUDA_ERROR_NO_DEVICE"},
-		"too many devices":  {device: standin.GPU0, fault: "ignore-visible", mounted: both, want: "CUDA shows 2 devices"},
-		"no memory":         {device: standin.GPU0, fault: "full", mounted: both, want: "CUDA_ERROR_OUT_OF_MEMORY"},
-		"a wrong result":    {device: standin.GPU0, fault: "miscompute", mounted: both, want: "thread 1023 of the kernel computed"},
-		"exclusive mode":    {device: standin.GPU0, fault: "exclusive", mounted: both, want: cuda.ErrReserved.Error()},
+		"too many devices": {
+			device: standin.GPU0, fault: "ignore-visible", mounted: both, want: "CUDA shows 2 devices",
+		},
+		"no memory": {device: standin.GPU0, fault: "full", mounted: both, want: "CUDA_ERROR_OUT_OF_MEMORY"},
+		"a wrong result": {
+			device: standin.GPU0, fault: "miscompute", mounted: both, want: "thread 1023 of the kernel computed",
+		},
+		"exclusive mode": {device: standin.GPU0, fault: "exclusive", mounted: both, want: cuda.ErrReserved.Error()},
 		"a library that only the host has": {
-			device: standin.GPU0, mounted: []string{libcuda}, want: "libnvidia-ptxjitcompiler.so.1, which the CDI spec does not mount",
+			device: standin.GPU0, mounted: []string{libcuda},
+			want: "libnvidia-ptxjitcompiler.so.1, which the CDI spec does not mount",
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			edits := specs.ContainerEdits{
-				Env:    []string{"STANDIN_CUDA_FAULT=" + test.fault},
-				Mounts: []*specs.Mount{{HostPath: root.Path("usr/bin/nvidia-smi"), ContainerPath: "/usr/bin/nvidia-smi"}},
+				Env: []string{"STANDIN_CUDA_FAULT=" + test.fault},
+				Mounts: []*specs.Mount{
+					{HostPath: root.Path("usr/bin/nvidia-smi"), ContainerPath: "/usr/bin/nvidia-smi"},
+				},
 			}
 			for _, library := range test.mounted {
-				edits.Mounts = append(edits.Mounts, &specs.Mount{HostPath: root.Path(standin.LibraryDir, library), ContainerPath: "/usr/lib/" + library})
+				edits.Mounts = append(edits.Mounts, &specs.Mount{
+					HostPath: root.Path(standin.LibraryDir, library), ContainerPath: "/usr/lib/" + library,
+				})
 			}
 			used, err := cuda.Launch(t.Context(), t.TempDir(), test.device, edits)
 			switch {

@@ -51,7 +51,7 @@ var kernelPTX string
 
 // runKernel runs the kernel on the one device that CUDA shows this process.
 func runKernel(deviceUUID string) (err error) {
-	// A context is current for one thread.
+	// A CUDA context is current only for the OS thread that created it.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	if message := C.load(); message != nil {
@@ -62,7 +62,8 @@ func runKernel(deviceUUID string) (err error) {
 		return err
 	}
 	var mode C.int
-	if err := check("cuDeviceGetAttribute", C.cuDeviceGetAttribute(&mode, C.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, device)); err != nil {
+	result := C.cuDeviceGetAttribute(&mode, C.CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, device)
+	if err := check("cuDeviceGetAttribute", result); err != nil {
 		return err
 	}
 	if mode != C.CU_COMPUTEMODE_DEFAULT {
@@ -104,7 +105,7 @@ func findDevice(want string) (device C.CUdevice, err error) {
 	if err := check("cuDeviceGetUuid", C.cuDeviceGetUuid_v2((*C.CUuuid)(unsafe.Pointer(&got)), device)); err != nil {
 		return 0, err
 	}
-	// NVML puts GPU- or MIG- in front.
+	// NVML's UUIDs start with GPU- or MIG-, and CUDA's do not.
 	if !strings.HasSuffix(want, got.String()) {
 		return 0, fmt.Errorf("CUDA shows the device %s, not %s", got, want)
 	}
@@ -151,7 +152,8 @@ func scale(kernel C.CUfunction, numbers []uint32, factor uint32) error {
 	if err := check("cuMemcpyHtoD", C.cuMemcpyHtoD_v2(memory, host, size)); err != nil {
 		return err
 	}
-	if err := check("cuLaunchKernel", C.launch(kernel, blocks, threadsPerBlock, memory, C.uint32_t(factor))); err != nil {
+	err := check("cuLaunchKernel", C.launch(kernel, blocks, threadsPerBlock, memory, C.uint32_t(factor)))
+	if err != nil {
 		return err
 	}
 	// A launch returns at once, and a fault of the kernel shows here.

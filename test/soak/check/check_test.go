@@ -46,9 +46,9 @@ func deleted(g *given) { g.deleted = true }
 func common(g *given)  { g.SharedClaim = "common" }
 func byLimit(g *given) { g.Limit = true }
 
-// lookAt returns a node with two whole GPUs and one with two MIG instances.
-func lookAt(pods ...given) *Look {
-	look := &Look{Node: "n", GPUs: []GPU{{MemoryBytes: 80 * gi}, {MemoryBytes: 80 * gi}, {
+// snapshotOf returns a node with two whole GPUs and one with two MIG instances.
+func snapshotOf(pods ...given) *Snapshot {
+	snapshot := &Snapshot{Node: "n", GPUs: []GPU{{MemoryBytes: 80 * gi}, {MemoryBytes: 80 * gi}, {
 		MemoryBytes: 80 * gi, MIGEnabled: true,
 		Instances: map[int]Instance{7: {"1g.10gb", "MIG-a"}, 8: {"1g.10gb", "MIG-b"}},
 	}}}
@@ -58,11 +58,13 @@ func lookAt(pods ...given) *Look {
 			c.Env = map[string]string{"GPUPACK_MEMORY_BYTES": fmt.Sprint(g.told)}
 		}
 		if first := 3 + 2*135 + 9*g.instance; g.instance > 0 {
-			c.Devices = []string{fmt.Sprint("/dev/nvidia-caps/nvidia-cap", first), fmt.Sprint("/dev/nvidia-caps/nvidia-cap", first+1)}
+			c.Devices = []string{
+				fmt.Sprint("/dev/nvidia-caps/nvidia-cap", first), fmt.Sprint("/dev/nvidia-caps/nvidia-cap", first+1),
+			}
 		}
-		look.Containers = append(look.Containers, c)
+		snapshot.Containers = append(snapshot.Containers, c)
 	}
-	return look
+	return snapshot
 }
 
 func newChecker(pods ...given) (*Checker, *[]Invariant) {
@@ -98,28 +100,38 @@ func TestOneLook(t *testing.T) {
 		pods []given
 		want []Invariant
 	}{
-		"all apart":                {pods: []given{limit(0), claim(1), slice(7), slice(8)}},
-		"shares that fill a GPU":   {pods: []given{share(0, 50), share(0, 30)}},
-		"one claim in two pods":    {pods: []given{claim(0).with(common), claim(0).with(common)}},
-		"one share in two pods":    {pods: []given{share(0, 50).with(common), share(0, 50).with(common)}},
-		"two limits":               {pods: []given{limit(0, 1), limit(1)}, want: []Invariant{Exclusive}},
-		"a limit and a claim":      {pods: []given{limit(0), claim(0)}, want: []Invariant{Exclusive}},
-		"a claim and a share":      {pods: []given{claim(0), share(0, 1)}, want: []Invariant{Exclusive}},
-		"one slice twice":          {pods: []given{slice(7), slice(7)}, want: []Invariant{Exclusive}},
-		"a slice and a share":      {pods: []given{slice(7), share(2, 1)}, want: []Invariant{AsAsked, Exclusive}},
-		"shares past capacity":     {pods: []given{share(0, 30), share(0, 30), share(0, 30)}, want: []Invariant{WithinCapacity}},
-		"no GPU":                   {pods: []given{limit(0).with(func(g *given) { g.gpus = nil })}, want: []Invariant{AsAsked}},
-		"another amount":           {pods: []given{share(0, 30).with(func(g *given) { g.told = gi })}, want: []Invariant{AsAsked}},
-		"another profile":          {pods: []given{slice(7).with(func(g *given) { g.Profile = "3g.40gb" })}, want: []Invariant{AsAsked}},
+		"all apart":              {pods: []given{limit(0), claim(1), slice(7), slice(8)}},
+		"shares that fill a GPU": {pods: []given{share(0, 50), share(0, 30)}},
+		"one claim in two pods":  {pods: []given{claim(0).with(common), claim(0).with(common)}},
+		"one share in two pods":  {pods: []given{share(0, 50).with(common), share(0, 50).with(common)}},
+		"two limits":             {pods: []given{limit(0, 1), limit(1)}, want: []Invariant{Exclusive}},
+		"a limit and a claim":    {pods: []given{limit(0), claim(0)}, want: []Invariant{Exclusive}},
+		"a claim and a share":    {pods: []given{claim(0), share(0, 1)}, want: []Invariant{Exclusive}},
+		"one slice twice":        {pods: []given{slice(7), slice(7)}, want: []Invariant{Exclusive}},
+		"a slice and a share":    {pods: []given{slice(7), share(2, 1)}, want: []Invariant{AsAsked, Exclusive}},
+		"shares past capacity": {
+			pods: []given{share(0, 30), share(0, 30), share(0, 30)}, want: []Invariant{WithinCapacity},
+		},
+		"no GPU": {
+			pods: []given{limit(0).with(func(g *given) { g.gpus = nil })}, want: []Invariant{AsAsked},
+		},
+		"another amount": {
+			pods: []given{share(0, 30).with(func(g *given) { g.told = gi })}, want: []Invariant{AsAsked},
+		},
+		"another profile": {
+			pods: []given{slice(7).with(func(g *given) { g.Profile = "3g.40gb" })}, want: []Invariant{AsAsked},
+		},
 		"an instance that is gone": {pods: []given{slice(9)}, want: []Invariant{AsAsked}},
 		"a deleted limit":          {pods: []given{limit(0, 1).with(deleted), limit(0)}, want: []Invariant{Exclusive}},
-		"a deleted slice":          {pods: []given{slice(7).with(byLimit), slice(7).with(byLimit).with(deleted)}, want: []Invariant{Exclusive}},
-		"a deleted claim":          {pods: []given{claim(0).with(deleted), claim(0)}, want: []Invariant{Exclusive}},
+		"a deleted slice": {
+			pods: []given{slice(7).with(byLimit), slice(7).with(byLimit).with(deleted)}, want: []Invariant{Exclusive},
+		},
+		"a deleted claim": {pods: []given{claim(0).with(deleted), claim(0)}, want: []Invariant{Exclusive}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c, found := newChecker(test.pods...)
-			c.Observe(lookAt(test.pods...))
-			c.Observe(lookAt(test.pods...))
+			c.Observe(snapshotOf(test.pods...))
+			c.Observe(snapshotOf(test.pods...))
 			if diff := cmp.Diff(test.want, *found); diff != "" {
 				t.Errorf("violations (-want +got):\n%s", diff)
 			}
@@ -130,57 +142,76 @@ func TestOneLook(t *testing.T) {
 
 func TestWhatFollowsALook(t *testing.T) {
 	pods := []given{limit(0), slice(7)}
-	changed := func(change func(*Look)) func(*Checker) {
+	changed := func(change func(*Snapshot)) func(*Checker) {
 		return func(c *Checker) {
-			look := lookAt(pods...)
-			change(look)
-			c.Observe(look)
+			snapshot := snapshotOf(pods...)
+			change(snapshot)
+			c.Observe(snapshot)
 		}
 	}
 	newPodOnGPU1 := func(c *Checker) {
 		c.Creating("2", limit(1).Ask)
-		c.Observe(lookAt(append(pods, limit(1))...))
+		c.Observe(snapshotOf(append(pods, limit(1))...))
 	}
 	for name, test := range map[string]struct {
 		then   func(*Checker)
 		want   []Invariant
 		counts Counts
 	}{
-		"a container ends":         {then: func(c *Checker) { c.Observe(lookAt(pods[0])) }, want: []Invariant{Undisturbed}},
-		"a container restarts":     {then: changed(func(l *Look) { l.Containers[0].ID = "new" }), want: []Invariant{Undisturbed}},
-		"an instance is remade":    {then: changed(func(l *Look) { l.GPUs[2].Instances[7] = Instance{"1g.10gb", "MIG-c"} }), want: []Invariant{Undisturbed}},
-		"a held GPU is sliced":     {then: changed(func(l *Look) { l.GPUs[0].MIGEnabled = true }), want: []Invariant{Undisturbed}},
-		"a pod is deleted":         {then: func(c *Checker) { c.Deleting("1"); c.Observe(lookAt(pods[0])) }},
-		"a node reboots":           {then: func(c *Checker) { c.PoweredOff("n"); c.Observe(lookAt()) }},
+		"a container ends": {
+			then: func(c *Checker) { c.Observe(snapshotOf(pods[0])) }, want: []Invariant{Undisturbed},
+		},
+		"a container restarts": {
+			then: changed(func(l *Snapshot) { l.Containers[0].ID = "new" }), want: []Invariant{Undisturbed},
+		},
+		"an instance is remade": {
+			then: changed(func(l *Snapshot) { l.GPUs[2].Instances[7] = Instance{"1g.10gb", "MIG-c"} }),
+			want: []Invariant{Undisturbed},
+		},
+		"a held GPU is sliced": {
+			then: changed(func(l *Snapshot) { l.GPUs[0].MIGEnabled = true }), want: []Invariant{Undisturbed},
+		},
+		"a pod is deleted":         {then: func(c *Checker) { c.Deleting("1"); c.Observe(snapshotOf(pods[0])) }},
+		"a node reboots":           {then: func(c *Checker) { c.PoweredOff("n"); c.Observe(snapshotOf()) }},
 		"a working pod is evicted": {then: func(c *Checker) { c.Evicted("0") }, want: []Invariant{Undisturbed}},
-		"a waiting pod is evicted": {then: func(c *Checker) { c.Creating("2", Ask{}); c.Evicted("2") }, counts: Counts{EvictedUnstarted: 1}},
+		"a waiting pod is evicted": {
+			then: func(c *Checker) { c.Creating("2", Ask{}); c.Evicted("2") }, counts: Counts{EvictedUnstarted: 1},
+		},
 		"a dead GPU's pod is evicted": {
 			then: func(c *Checker) {
 				c.Dying("n", 2)
-				c.Observe(lookAt(pods...))
-				c.Observe(lookAt(pods[0]))
+				c.Observe(snapshotOf(pods...))
+				c.Observe(snapshotOf(pods[0]))
 				c.Evicted("1")
 			},
 			counts: Counts{EvictedForDeadGPU: 1},
 		},
-		"long after it was mended": {
+		"long after it was repaired": {
 			then: func(c *Checker) {
 				c.Dying("n", 2)
-				c.Observe(lookAt(pods...))
-				c.Mending("n", 2)
-				wait(c, aftermath)
-				c.Observe(lookAt(pods[0]))
+				c.Observe(snapshotOf(pods...))
+				c.Repairing("n", 2)
+				wait(c, reportDelay)
+				c.Observe(snapshotOf(pods[0]))
 			},
 			want: []Invariant{Undisturbed},
 		},
-		"a held GPU falls sick":  {then: func(c *Checker) { c.KnownSick("n", 0); c.Observe(lookAt(pods...)) }},
-		"a sick GPU goes out":    {then: func(c *Checker) { c.KnownSick("n", 1); newPodOnGPU1(c) }, want: []Invariant{NotSick}, counts: Counts{Ran: 1}},
-		"a mended GPU goes out":  {then: func(c *Checker) { c.KnownSick("n", 1); c.Mending("n", 1); newPodOnGPU1(c) }, counts: Counts{Ran: 1}},
-		"another node's is sick": {then: func(c *Checker) { c.KnownSick("m", 1); newPodOnGPU1(c) }, counts: Counts{Ran: 1}},
+		"a held GPU fails": {then: func(c *Checker) { c.KnownUnhealthy("n", 0); c.Observe(snapshotOf(pods...)) }},
+		"an unhealthy GPU goes out": {
+			then: func(c *Checker) { c.KnownUnhealthy("n", 1); newPodOnGPU1(c) },
+			want: []Invariant{NotSick}, counts: Counts{Ran: 1},
+		},
+		"a repaired GPU goes out": {
+			then:   func(c *Checker) { c.KnownUnhealthy("n", 1); c.Repairing("n", 1); newPodOnGPU1(c) },
+			counts: Counts{Ran: 1},
+		},
+		"another node's is unhealthy": {
+			then: func(c *Checker) { c.KnownUnhealthy("m", 1); newPodOnGPU1(c) }, counts: Counts{Ran: 1},
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c, found := newChecker(pods...)
-			c.Observe(lookAt(pods...))
+			c.Observe(snapshotOf(pods...))
 			test.then(c)
 			if diff := cmp.Diff(test.want, *found); diff != "" {
 				t.Errorf("violations (-want +got):\n%s", diff)
@@ -203,31 +234,55 @@ func TestWhatExcusesAFailedPod(t *testing.T) {
 		message string
 		excused bool
 	}{
-		"a reboot":                     {pod: limit(0), ran: true, fault: Reboot, node: "n", message: noHealthyDevices, excused: true},
-		"no fault":                     {pod: limit(0), message: noHealthyDevices},
-		"another node's":               {pod: limit(0), fault: Reboot, node: "m", message: noHealthyDevices},
-		"an old one":                   {pod: limit(0), fault: Reboot, node: "n", later: aftermath, message: noHealthyDevices},
-		"another message":              {pod: limit(0), fault: Reboot, node: "n", message: "allocate nvidia.com/gpu: unknown device"},
-		"another fault's message":      {pod: limit(0), fault: PluginKill, node: "n", message: tooFewDevices},
-		"a claim":                      {pod: claim(0), fault: Reboot, node: "n", message: noHealthyDevices},
-		"a limit that DRA served":      {pod: claim(0).with(byLimit), ran: true, fault: Reboot, node: "n", message: notAllocatable},
-		"a new pod, and no plugin":     {pod: limit(0), fault: PluginKill, node: "n", message: noHealthyDevices, excused: true},
-		"a running pod, and no plugin": {pod: limit(0), ran: true, fault: PluginKill, node: "n", message: noHealthyDevices},
-		"a new pod, and a broken GPU":  {pod: limit(0), fault: BrokenGPU, node: "n", message: tooFewDevices, excused: true},
-		"an init container":            {pod: limit(0).with(withInit), ran: true, fault: KubeletKill, node: "n", message: noHealthyDevices, excused: true},
-		"bound as the kubelet exits":   {pod: limit(0), fault: KubeletKill, node: "n", message: tooFewDevices, excused: true},
-		"bound while it is away":       {pod: limit(0), fault: KubeletKill, node: "n", later: time.Second, message: tooFewDevices},
-		"no init container":            {pod: limit(0), ran: true, fault: KubeletKill, node: "n", message: noHealthyDevices},
+		"a reboot": {
+			pod: limit(0), ran: true, fault: Reboot, node: "n", message: noHealthyDevices, excused: true,
+		},
+		"no fault":       {pod: limit(0), message: noHealthyDevices},
+		"another node's": {pod: limit(0), fault: Reboot, node: "m", message: noHealthyDevices},
+		"an old one": {
+			pod: limit(0), fault: Reboot, node: "n", later: reportDelay, message: noHealthyDevices,
+		},
+		"another message": {
+			pod: limit(0), fault: Reboot, node: "n", message: "allocate nvidia.com/gpu: unknown device",
+		},
+		"another fault's message": {pod: limit(0), fault: PluginKill, node: "n", message: tooFewDevices},
+		"a claim":                 {pod: claim(0), fault: Reboot, node: "n", message: noHealthyDevices},
+		"a limit that DRA served": {
+			pod: claim(0).with(byLimit), ran: true, fault: Reboot, node: "n", message: notAllocatable,
+		},
+		"a new pod, and no plugin": {
+			pod: limit(0), fault: PluginKill, node: "n", message: noHealthyDevices, excused: true,
+		},
+		"a running pod, and no plugin": {
+			pod: limit(0), ran: true, fault: PluginKill, node: "n", message: noHealthyDevices,
+		},
+		"a new pod, and a broken GPU": {
+			pod: limit(0), fault: BrokenGPU, node: "n", message: tooFewDevices, excused: true,
+		},
+		"an init container": {
+			pod: limit(0).with(withInit), ran: true, fault: KubeletKill,
+			node: "n", message: noHealthyDevices, excused: true,
+		},
+		"bound as the kubelet exits": {
+			pod: limit(0), fault: KubeletKill, node: "n", message: tooFewDevices, excused: true,
+		},
+		"bound while it is away": {
+			pod: limit(0), fault: KubeletKill, node: "n", later: time.Second, message: tooFewDevices,
+		},
+		"no init container": {
+			pod: limit(0), ran: true, fault: KubeletKill, node: "n", message: noHealthyDevices,
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c, found := newChecker(test.pod)
 			if test.ran {
-				c.Observe(lookAt(test.pod))
+				c.Observe(snapshotOf(test.pod))
 			}
 			c.Injecting(test.fault, test.node)()
 			wait(c, test.later)
 			c.Failed("0", "n", "Pod was rejected: "+test.message, c.clock.Now())
-			if counted := c.Counts().Failed[test.fault] == 1; counted != test.excused || (len(*found) == 0) != test.excused {
+			counted := c.Counts().Failed[test.fault] == 1
+			if counted != test.excused || (len(*found) == 0) != test.excused {
 				t.Errorf("counted is %t with violations %v, but excused should be %t", counted, *found, test.excused)
 			}
 		})
@@ -249,9 +304,9 @@ func TestAnEndAfterAKubeletRestartNeedsItsMessage(t *testing.T) {
 	for _, explained := range []bool{true, false} {
 		pod := limit(0).with(withInit)
 		c, found := newChecker(pod)
-		c.Observe(lookAt(pod))
+		c.Observe(snapshotOf(pod))
 		c.Injecting(KubeletKill, "n")()
-		c.Observe(lookAt())
+		c.Observe(snapshotOf())
 		if !c.Unexplained("0") {
 			t.Fatal("the end needs no explanation")
 		}
@@ -268,7 +323,7 @@ func TestAnEndAfterAKubeletRestartNeedsItsMessage(t *testing.T) {
 func TestRoom(t *testing.T) {
 	pods := []given{share(0, 30), slice(7)}
 	c, _ := newChecker(pods...)
-	look := lookAt(pods...)
+	snapshot := snapshotOf(pods...)
 	for name, test := range map[string]struct {
 		ask         Ask
 		plugin, dra int
@@ -281,8 +336,10 @@ func TestRoom(t *testing.T) {
 		"a MIG claim":    {slice(0).Ask, 0, 1 + 1},
 		"a MIG limit":    {slice(0).with(byLimit).Ask, 1, 0},
 	} {
-		if plugin, dra := c.Room(look, test.ask, false), c.Room(look, test.ask, true); plugin != test.plugin || dra != test.dra {
-			t.Errorf("%s: room for %d by the plugin and %d by DRA, want %d and %d", name, plugin, dra, test.plugin, test.dra)
+		plugin, dra := c.Room(snapshot, test.ask, false), c.Room(snapshot, test.ask, true)
+		if plugin != test.plugin || dra != test.dra {
+			t.Errorf("%s: room for %d by the plugin and %d by DRA, want %d and %d",
+				name, plugin, dra, test.plugin, test.dra)
 		}
 	}
 }
@@ -291,7 +348,7 @@ func TestGPUOfAnEndedInitContainerIsNoRoom(t *testing.T) {
 	pod := limit(0).with(func(g *given) { g.InitGPUs = 2 })
 	c, _ := newChecker(pod)
 	for _, ask := range []given{limit(0), share(0, 10), slice(0).with(func(g *given) { g.Profile = "2g.20gb" })} {
-		if room := c.Room(lookAt(pod), ask.Ask, true); room != 0 {
+		if room := c.Room(snapshotOf(pod), ask.Ask, true); room != 0 {
 			t.Errorf("room for %d of %+v, want none", room, ask.Ask)
 		}
 	}

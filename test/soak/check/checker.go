@@ -54,8 +54,8 @@ type Counts struct {
 	EvictedForDeadGPU, EvictedUnstarted int
 }
 
-// Checker is told what the soak does, and shown what the nodes have. It is safe
-// for concurrent use.
+// Checker is told what the soak does, and checks the invariants against snapshots of the nodes. It is
+// safe for concurrent use.
 type Checker struct {
 	report func(error)
 	clock  clock.PassiveClock
@@ -64,8 +64,8 @@ type Checker struct {
 	pods map[string]*pod
 	// running holds each node's containers by ID, as they were first seen.
 	running map[string]map[string]holder
-	// sick holds how many pods there were when each GPU became known to be sick.
-	sick map[nodeGPU]int
+	// unhealthy records, for each unhealthy GPU, how many pods had been created when its fault was published.
+	unhealthy map[nodeGPU]int
 	// dead has the GPUs that are broken so that their pods should be evicted.
 	dead       map[nodeGPU]bool
 	injections []*injection
@@ -95,7 +95,7 @@ func New(report func(error), clock clock.PassiveClock) *Checker {
 	return &Checker{
 		report: report, clock: clock, counts: Counts{Failed: map[Fault]int{}},
 		pods: map[string]*pod{}, running: map[string]map[string]holder{},
-		sick: map[nodeGPU]int{}, dead: map[nodeGPU]bool{}, reported: map[error]bool{},
+		unhealthy: map[nodeGPU]int{}, dead: map[nodeGPU]bool{}, reported: map[error]bool{},
 	}
 }
 
@@ -131,22 +131,22 @@ func (c *Checker) Dying(node string, gpu int) {
 	c.dead[nodeGPU{node, gpu}] = true
 }
 
-// KnownSick forbids a GPU to the pods that are created from now on.
-func (c *Checker) KnownSick(node string, gpu int) {
+// KnownUnhealthy is called once a GPU's fault is published. No pod created from now on may get that GPU.
+func (c *Checker) KnownUnhealthy(node string, gpu int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.sick[nodeGPU{node, gpu}] = len(c.pods)
+	c.unhealthy[nodeGPU{node, gpu}] = len(c.pods)
 }
 
-// Mending is called before a GPU is mended.
-func (c *Checker) Mending(node string, gpu int) {
+// Repairing is called before a GPU is repaired.
+func (c *Checker) Repairing(node string, gpu int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	delete(c.sick, nodeGPU{node, gpu})
+	delete(c.unhealthy, nodeGPU{node, gpu})
 	delete(c.dead, nodeGPU{node, gpu})
 }
 
-// Running reports whether a pod's main container ran at the last look.
+// Running reports whether a pod's main container was running in the last snapshot.
 func (c *Checker) Running(name string) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -173,14 +173,15 @@ func (c *Checker) Counts() Counts {
 	return counts
 }
 
-// Observe judges one look at a node. A node's looks must come in order.
-func (c *Checker) Observe(look *Look) {
+// Observe checks one snapshot of a node. A node's snapshots must come in order.
+func (c *Checker) Observe(snapshot *Snapshot) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var holders []holder
-	before, now := c.running[look.Node], map[string]holder{}
-	for _, h := range look.holders() {
-		if h.pod = c.pods[h.Pod]; h.pod == nil {
+	before, now := c.running[snapshot.Node], map[string]holder{}
+	for _, h := range snapshot.holders() {
+		h.pod = c.pods[h.Pod]
+		if h.pod == nil {
 			continue
 		}
 		holders = append(holders, h)
@@ -200,7 +201,8 @@ func (c *Checker) Observe(look *Look) {
 		}
 		now[h.ID] = first
 		if h.instance != first.instance || h.inMIGMode != first.inMIGMode {
-			c.violated(Undisturbed, "the MIG state changed under %s: it had %+v and has %+v", h, first.instance, h.instance)
+			c.violated(Undisturbed, "the MIG state changed under %s: it had %+v and has %+v",
+				h, first.instance, h.instance)
 		}
 	}
 	for id, h := range before {
@@ -208,8 +210,8 @@ func (c *Checker) Observe(look *Look) {
 			c.judgeEnd(h)
 		}
 	}
-	c.running[look.Node] = now
-	c.checkSharing(look, holders)
+	c.running[snapshot.Node] = now
+	c.checkSharing(snapshot, holders)
 }
 
 func (c *Checker) checkHealth(h holder) {
@@ -217,8 +219,8 @@ func (c *Checker) checkHealth(h holder) {
 		if c.dead[nodeGPU{h.Node, gpu}] {
 			h.pod.lastOnDeadGPU = c.clock.Now()
 		}
-		if since, sick := c.sick[nodeGPU{h.Node, gpu}]; sick && h.pod.number >= since {
-			c.violated(NotSick, "%s was created after GPU %d was known to be sick", h, gpu)
+		if since, unhealthy := c.unhealthy[nodeGPU{h.Node, gpu}]; unhealthy && h.pod.number >= since {
+			c.violated(NotSick, "%s was created after GPU %d was known to be unhealthy", h, gpu)
 		}
 	}
 }
@@ -227,13 +229,16 @@ func (c *Checker) checkDelivery(h holder) {
 	ask := h.pod.Ask
 	asked := len(h.GPUs) == max(ask.GPUs, 1) && h.instance.Profile == ask.Profile && h.inMIGMode == (ask.Profile != "")
 	if !asked || ask.ShareBytes != 0 && h.shareBytes != ask.ShareBytes {
-		c.violated(AsAsked, "%s asked for %+v, and has %v with %v and MIG instance %+v", h, ask, h.Devices, h.Env, h.instance)
+		c.violated(AsAsked, "%s asked for %+v, and has %v with %v and MIG instance %+v",
+			h, ask, h.Devices, h.Env, h.instance)
 	}
 }
 
-func (c *Checker) checkSharing(look *Look, holders []holder) {
-	for index, gpu := range look.GPUs {
-		users := slices.DeleteFunc(slices.Clone(holders), func(h holder) bool { return !slices.Contains(h.GPUs, index) })
+func (c *Checker) checkSharing(snapshot *Snapshot, holders []holder) {
+	for index, gpu := range snapshot.GPUs {
+		users := slices.DeleteFunc(slices.Clone(holders), func(h holder) bool {
+			return !slices.Contains(h.GPUs, index)
+		})
 		shares, total := map[string]bool{}, int64(0)
 		for i, h := range users {
 			if h.pod.ShareBytes != 0 && !shares[h.tenant()] {
@@ -245,7 +250,8 @@ func (c *Checker) checkSharing(look *Look, holders []holder) {
 			}
 		}
 		if total > gpu.MemoryBytes {
-			c.violated(WithinCapacity, "the shares of %v come to %d MiB on GPU %d of %s", slices.Sorted(maps.Keys(shares)), total>>20, index, look.Node)
+			c.violated(WithinCapacity, "the shares of %v come to %d MiB on GPU %d of %s",
+				slices.Sorted(maps.Keys(shares)), total>>20, index, snapshot.Node)
 		}
 	}
 }

@@ -6,18 +6,17 @@ import (
 	"time"
 )
 
-// aftermath is how long after a fault's end the soak may still learn of a pod that
-// it cost: the API server may be away meanwhile, and a kubelet tries to report only
-// every ten seconds.
-const aftermath = 30 * time.Second
+// reportDelay is how long after a fault's end the soak may still learn of a pod that the fault made
+// fail. The API server may be down meanwhile, and a kubelet retries its report only every ten seconds.
+const reportDelay = 30 * time.Second
 
-// newsDelay is how long after a fault the scheduler may not have heard of it.
-const newsDelay = 500 * time.Millisecond
+// watchDelay is how long the scheduler may take to learn of a fault.
+const watchDelay = 500 * time.Millisecond
 
 // Fault is a kind of injected fault for which a kubelet may fail a device plugin's pod.
 type Fault string
 
-// The faults. No other excuses a failed pod, and none excuses one with a claim.
+// The faults that excuse a failed pod. None of them excuses a pod with a claim.
 const (
 	Reboot      Fault = "a reboot"
 	KubeletKill Fault = "a kubelet's kill"
@@ -35,7 +34,7 @@ const (
 	pluginDisconnected = "rpc error: code = Unavailable"
 )
 
-// excuse says which pods a fault may cost, and with which messages.
+// excuse says which pods may fail after a fault, and with which messages.
 type excuse struct {
 	messages []string
 	// evenIfStarted, if set, covers some pods that have run.
@@ -46,14 +45,19 @@ type excuse struct {
 
 var excuses = map[Fault]excuse{
 	// The kubelet admits its pods again before the plugin, itself a pod, has registered.
-	Reboot: {messages: []string{noHealthyDevices, unregistered, notAllocatable}, evenIfStarted: func(*pod) bool { return true }},
-	// It then spares only running containers the check for healthy devices.
+	Reboot: {
+		messages:      []string{noHealthyDevices, unregistered, notAllocatable},
+		evenIfStarted: func(*pod) bool { return true },
+	},
+	// A restarted kubelet admits its pods again, and skips the check for healthy devices only for running
+	// containers.
 	KubeletKill: {
-		messages: []string{noHealthyDevices, notAllocatable}, evenIfStarted: func(p *pod) bool { return p.InitGPUs > 0 },
-		// It also takes the devices of ended pods to be in use, until it has admitted the rest.
+		messages:      []string{noHealthyDevices, notAllocatable},
+		evenIfStarted: func(p *pod) bool { return p.InitGPUs > 0 },
+		// It also counts the devices of ended pods as in use, until it has admitted the other pods.
 		ifBoundBefore: []string{tooFewDevices},
 	},
-	// These two take pods that were bound before the scheduler could know.
+	// These two faults fail pods that were bound before the scheduler could know of them.
 	PluginKill: {messages: []string{noHealthyDevices, pluginDisconnected}},
 	BrokenGPU:  {messages: []string{tooFewDevices, noHealthyDevices, noLongerHealthy}},
 }
@@ -89,11 +93,11 @@ func (c *Checker) inject(i *injection) (done func()) {
 	}
 }
 
-// suspects lists the faults of the last moments that could have cost a pod, the latest first.
+// suspects lists the recent faults that could have made a pod fail, the latest first.
 func (c *Checker) suspects(p *pod, node string) []*injection {
 	var faults []*injection
 	for _, i := range slices.Backward(c.injections) {
-		recent := i.node == node && (i.ended.IsZero() || c.clock.Since(i.ended) < aftermath)
+		recent := i.node == node && (i.ended.IsZero() || c.clock.Since(i.ended) < reportDelay)
 		covers := excuses[i.fault].evenIfStarted
 		if recent && p.Limit && !p.byDRA && (!p.ran || covers != nil && covers(p)) {
 			faults = append(faults, i)
@@ -105,7 +109,7 @@ func (c *Checker) suspects(p *pod, node string) []*injection {
 func (i *injection) explains(message string, bound time.Time) bool {
 	says := func(text string) bool { return strings.Contains(message, text) }
 	known := excuses[i.fault].messages
-	if bound.Before(i.began.Add(newsDelay)) {
+	if bound.Before(i.began.Add(watchDelay)) {
 		known = slices.Concat(known, excuses[i.fault].ifBoundBefore)
 	}
 	return says(i.resource) && slices.ContainsFunc(known, says)
@@ -135,7 +139,7 @@ func (c *Checker) Unexplained(name string) bool {
 	return c.pods[name].unexplained != ""
 }
 
-// Evicted is called for a pod that is going, though the soak has not deleted it.
+// Evicted is called for a pod that is terminating, though the soak has not deleted it.
 func (c *Checker) Evicted(name string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -150,7 +154,7 @@ func (c *Checker) Evicted(name string) {
 	c.pods[name].ending = true
 }
 
-// Hangs reports whether a pod ran on a dead GPU at the last look.
+// Hangs reports whether a pod was running on a dead GPU in the last snapshot.
 func (c *Checker) Hangs(name string) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -164,9 +168,9 @@ func (c *Checker) Hangs(name string) bool {
 	return false
 }
 
-func (c *Checker) hadDeadGPU(p *pod) bool { return c.clock.Since(p.lastOnDeadGPU) < aftermath }
+func (c *Checker) hadDeadGPU(p *pod) bool { return c.clock.Since(p.lastOnDeadGPU) < reportDelay }
 
-// judgeEnd is for a container that ran at the last look, and no longer does.
+// judgeEnd checks a container that was running in the last snapshot, and has since ended.
 func (c *Checker) judgeEnd(h holder) {
 	switch {
 	case h.pod.ending, c.hadDeadGPU(h.pod):

@@ -8,7 +8,7 @@ import (
 // Room returns how many more pods with the given ask surely fit on a healthy
 // node. It counts an idle GPU as one MIG device and a partly sliced GPU as none,
 // so that it needs nothing of the allocator that it checks.
-func (c *Checker) Room(l *Look, ask Ask, dra bool) int {
+func (c *Checker) Room(l *Snapshot, ask Ask, dra bool) int {
 	if dra && ask.Limit && ask.Profile != "" || !dra && !ask.Limit {
 		return 0
 	}
@@ -16,9 +16,12 @@ func (c *Checker) Room(l *Look, ask Ask, dra bool) int {
 	kept := c.keptForInit(holders)
 	var idleGPUs, idleInstances, shares int
 	for index, gpu := range l.GPUs {
-		users := slices.DeleteFunc(slices.Clone(holders), func(h holder) bool { return !slices.Contains(h.GPUs, index) })
+		users := slices.DeleteFunc(slices.Clone(holders), func(h holder) bool {
+			return !slices.Contains(h.GPUs, index)
+		})
 		for id, instance := range gpu.Instances {
-			if instance.Profile == ask.Profile && !slices.ContainsFunc(users, func(h holder) bool { return h.instanceID == id }) {
+			if instance.Profile == ask.Profile &&
+				!slices.ContainsFunc(users, func(h holder) bool { return h.instanceID == id }) {
 				idleInstances++
 			}
 		}

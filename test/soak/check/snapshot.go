@@ -32,8 +32,8 @@ type Ask struct {
 	SharedClaim string
 }
 
-// Look is a node at one instant.
-type Look struct {
+// Snapshot is a node at one instant.
+type Snapshot struct {
 	Node       string
 	Containers []lab.Container
 	// GPUs is the hardware's own state, by minor number.
@@ -68,14 +68,14 @@ type holder struct {
 
 func (h holder) String() string { return fmt.Sprintf("pod %s on %s", h.Pod, h.Node) }
 
-// tenant is equal for containers that may have the same device.
+// tenant returns a key that is equal for containers that are allowed to share a device.
 func (h holder) tenant() string { return cmp.Or(h.pod.SharedClaim, h.Pod) }
 
 func (h holder) isSlice() bool { return h.instanceID != noInstance }
 
 func (h holder) fromPlugin() bool { return h.pod.Limit && h.shareBytes == 0 }
 
-func (l *Look) holders() []holder {
+func (l *Snapshot) holders() []holder {
 	var holders []holder
 	for _, c := range l.Containers {
 		h := holder{Container: c, instanceID: noInstance}
@@ -94,7 +94,7 @@ func (l *Look) holders() []holder {
 	return holders
 }
 
-func (l *Look) gpu(minor int) GPU {
+func (l *Snapshot) gpu(minor int) GPU {
 	if minor >= len(l.GPUs) {
 		return GPU{}
 	}

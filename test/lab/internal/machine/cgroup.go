@@ -42,12 +42,13 @@ type hierarchy struct {
 
 func (h hierarchy) unified() bool { return h.controllers == "" }
 
-// has is true of version 2, which has all controllers in its one tree.
+// has reports whether the hierarchy has a controller. A version 2 hierarchy has all of them.
 func (h hierarchy) has(controller string) bool {
 	return h.unified() || slices.Contains(strings.Split(h.controllers, ","), controller)
 }
 
-// hierarchies leaves out the version 2 tree of a host that also has version 1.
+// hierarchies lists the mounted cgroup hierarchies. On a host with both versions, it returns only those
+// of version 1.
 func hierarchies() ([]hierarchy, error) {
 	membership, err := os.ReadFile("/proc/self/cgroup")
 	if err != nil {
@@ -150,15 +151,15 @@ func newCgroups(dir string) (cgroups, error) {
 
 // release undoes newCgroups, once this process is the last in the lab.
 func (c cgroups) release(dir string) error {
-	// Stopping the scope would signal this process, whose end empties it anyway.
+	// A systemd scope is not stopped, as that would signal this process. systemd removes it when the process exits.
 	if isScope(c.name) {
 		return nil
 	}
 	return errors.Join(c.leave(), RemoveCgroups(dir))
 }
 
-// path keeps the lab under the caller's limits where it can. In version 2 the
-// caller's cgroup, having processes, cannot pass controllers on.
+// path returns the lab's cgroup in a hierarchy. In version 1 it is below the caller's, whose limits then
+// apply. In version 2 it is below the root, because a cgroup with processes cannot delegate controllers.
 func (c cgroups) path(h hierarchy) string {
 	if h.unified() {
 		return filepath.Join(h.mountPoint, c.name)

@@ -18,18 +18,26 @@ func TestMatchHierarchies(t *testing.T) {
 		"version 2": {
 			membership: "0::/user.slice/session-1.scope\n",
 			mounts:     []*mountinfo.Info{{Root: "/", Mountpoint: "/sys/fs/cgroup", FSType: "cgroup2"}},
-			want:       []hierarchy{{mountPoint: "/sys/fs/cgroup", origin: "/sys/fs/cgroup/user.slice/session-1.scope"}},
+			want: []hierarchy{
+				{mountPoint: "/sys/fs/cgroup", origin: "/sys/fs/cgroup/user.slice/session-1.scope"},
+			},
 		},
 		"hybrid, in a container": {
 			membership: "3:cpuset:/\n2:cpu,cpuacct:/docker/1/job\n0::/\n",
 			mounts: []*mountinfo.Info{
 				{Root: "/", Mountpoint: "/sys/fs/cgroup/unified", FSType: "cgroup2"},
 				{Root: "/", Mountpoint: "/sys/fs/cgroup/cpuset", FSType: "cgroup", VFSOptions: "rw,cpuset"},
-				{Root: "/docker/1", Mountpoint: "/sys/fs/cgroup/cpu,cpuacct", FSType: "cgroup", VFSOptions: "rw,cpu,cpuacct"},
+				{
+					Root: "/docker/1", Mountpoint: "/sys/fs/cgroup/cpu,cpuacct",
+					FSType: "cgroup", VFSOptions: "rw,cpu,cpuacct",
+				},
 			},
 			want: []hierarchy{
 				{mountPoint: "/sys/fs/cgroup/cpuset", controllers: "cpuset", origin: "/sys/fs/cgroup/cpuset"},
-				{mountPoint: "/sys/fs/cgroup/cpu,cpuacct", controllers: "cpu,cpuacct", origin: "/sys/fs/cgroup/cpu,cpuacct/job"},
+				{
+					mountPoint: "/sys/fs/cgroup/cpu,cpuacct", controllers: "cpu,cpuacct",
+					origin: "/sys/fs/cgroup/cpu,cpuacct/job",
+				},
 			},
 		},
 	} {

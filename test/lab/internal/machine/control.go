@@ -70,7 +70,7 @@ func (l Launch) Start() error {
 
 // Main is the whole of labd.
 func Main(args []string) error {
-	// Anywhere else, its mounts and addresses would be the host's.
+	// Unless labd is PID 1 of its own namespaces, it would change the host's mounts and addresses.
 	if os.Getpid() != 1 || len(args) < 2 {
 		return errors.New("labd is started by the lab: see `make lab-up`")
 	}

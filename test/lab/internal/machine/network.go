@@ -39,7 +39,7 @@ func setUpControlNetwork() error {
 // machine, which routes between nodes.
 func connectNode(number, pid int) error {
 	name := fmt.Sprintf("node%d", number)
-	// The link of an earlier boot goes some time after its namespace.
+	// The kernel removes an earlier boot's link only some time after its namespace, so it may still exist.
 	if old, err := netlink.LinkByName(name); err == nil {
 		_ = netlink.LinkDel(old) // LinkAdd fails if it is still there.
 	}
@@ -103,11 +103,12 @@ func forward(host net.Listener) {
 		}
 		go func() {
 			defer outer.Close()
-			inner, err := new(net.Dialer).DialContext(context.Background(), "tcp", net.JoinHostPort(APIAddress, APIPort))
+			inner, err := new(net.Dialer).DialContext(context.Background(),
+				"tcp", net.JoinHostPort(APIAddress, APIPort))
 			if err != nil {
 				return
 			}
-			// Either side learns of an error by being closed.
+			// Errors are not reported: each side sees its connection close.
 			go func() {
 				defer inner.Close()
 				_, _ = io.Copy(inner, outer)

@@ -107,7 +107,8 @@ func (r rootFS) borrowPrograms() error {
 			return err
 		case info.Mode()&fs.ModeSymlink != 0:
 			var target string
-			if target, err = os.Readlink(name); err == nil {
+			target, err = os.Readlink(name)
+			if err == nil {
 				err = r.symlink(target, name)
 			}
 		default:
@@ -133,7 +134,7 @@ func (r rootFS) mountKernel() error {
 		r.mount("tmpfs", "/dev", 0, "mode=755"),
 		r.mount("tmpfs", "/dev/shm", 0, ""),
 		r.mount("devpts", "/dev/pts", 0, "newinstance,ptmxmode=0666"),
-		// Relative, so that it also leads to the right place from outside.
+		// The link is relative, so that it also resolves correctly when followed from the host.
 		r.symlink("../run", "/var/run"),
 	)
 }

@@ -35,7 +35,7 @@ func startScope(name string) error {
 		return conn.StartTransientUnitContext(ctx, name, "fail", []systemd.Property{
 			systemd.PropDescription("gpupack lab"),
 			systemd.PropSlice("-.slice"),
-			// Zero is the caller, whose own number holds only in its PID namespace.
+			// PID 0 means the caller. Its real PID is valid only in its own PID namespace.
 			systemd.PropPids(0),
 			{Name: "Delegate", Value: dbus.MakeVariant(true)},
 			{Name: "CPUWeight", Value: dbus.MakeVariant(uint64(cpuWeight))},
