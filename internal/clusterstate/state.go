@@ -146,14 +146,18 @@ func (n *Node) NextWholeGPUs(count int) allocator.Set {
 	return first
 }
 
+// IsNodeNotReady reports whether a node has a Ready condition that is false or unknown.
+func IsNodeNotReady(node *corev1.Node) bool {
+	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+		return c.Type == corev1.NodeReady && c.Status != corev1.ConditionTrue
+	})
+}
+
 // Problem says why the node takes no new GPU pods at all, or is empty.
 func (l *layout) Problem() string {
-	notReady := func(c corev1.NodeCondition) bool {
-		return c.Type == corev1.NodeReady && c.Status != corev1.ConditionTrue
-	}
 	inService := func(g GPU) bool { return g.FirstFault() == nil && !g.Hidden }
 	switch {
-	case slices.ContainsFunc(l.Object.Status.Conditions, notReady):
+	case IsNodeNotReady(l.Object):
 		return "the node is not Ready"
 	case l.Object.Spec.Unschedulable:
 		return "the node is cordoned"

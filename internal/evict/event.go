@@ -17,24 +17,32 @@ const (
 	EventNotEvicted = "GPUPodNotEvicted"
 )
 
-// report writes the Event at once and not through a broadcaster, since a command
-// exits as soon as it has evicted. An Event that cannot be written undoes nothing.
-func (e *Evictor) report(ctx context.Context, r Request, outcome Outcome) {
-	reason, message := EventNotEvicted, fmt.Sprintf("This pod should be replaced, as %s. It was not evicted: %s", r.Message, outcome.Detail)
+// recordEvent logs an outcome and creates its Event. It calls the API directly because a broadcaster is
+// asynchronous, and kubectl gpu exits right after it has evicted. A failure is only logged.
+func (e *Evictor) recordEvent(ctx context.Context, r Request, outcome Outcome) {
+	var reason, message string
 	switch outcome.Result {
 	case Evicted:
-		reason, message = EventEvicted, "Evicted, as "+r.Message
+		reason, message = EventEvicted, "Evicted because "+r.Message
 	case DryRun:
-		reason, message = EventDryRun, "But for the dry run this pod would be evicted, as "+r.Message
+		reason, message = EventDryRun, "Dry run: this pod would be evicted because "+r.Message
 	default:
+		reason = EventNotEvicted
+		message = fmt.Sprintf("This pod should be replaced because %s. It was not evicted: %s",
+			r.Message, outcome.Detail)
 	}
 	logger, pod, now := klog.FromContext(ctx), r.Pod, metav1.NewTime(e.opts.Clock.Now())
-	logger.Info("Eviction", "pod", klog.KObj(pod), "node", pod.Spec.NodeName, "reason", r.Reason, "result", outcome.Result, "message", message)
+	logger.Info("Eviction", "pod", klog.KObj(pod), "node", pod.Spec.NodeName,
+		"reason", r.Reason, "result", outcome.Result, "message", message)
 
 	event := &corev1.Event{
-		ObjectMeta:     metav1.ObjectMeta{Namespace: pod.Namespace, Name: util.GenerateEventName(pod.Name, now.UnixNano())},
-		InvolvedObject: corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID},
-		Type:           corev1.EventTypeWarning, Reason: reason, Message: message,
+		ObjectMeta: metav1.ObjectMeta{
+			Namespace: pod.Namespace, Name: util.GenerateEventName(pod.Name, now.UnixNano()),
+		},
+		InvolvedObject: corev1.ObjectReference{
+			APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID,
+		},
+		Type: corev1.EventTypeWarning, Reason: reason, Message: message,
 		Source:         corev1.EventSource{Component: e.opts.Component},
 		FirstTimestamp: now, LastTimestamp: now, Count: 1,
 	}

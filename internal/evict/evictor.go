@@ -1,9 +1,9 @@
-// Package evict is the one way in which gpupack removes a pod. Callers choose the
-// pods. The [Evictor] honours opt-outs, disruption budgets and rate limits, and
-// says what it did in an Event and a metric.
+// Package evict is the only way in which gpupack removes a pod. Callers choose the pods. The [Evictor]
+// honours opt-outs, disruption budgets and rate limits, and records each result in an Event and a
+// metric.
 //
-// It uses the Eviction API, which gives the pod the condition DisruptionTarget.
-// A Job's podFailurePolicy can so tell an eviction from a failure.
+// It uses the Eviction API, which gives the pod the condition DisruptionTarget. That lets a Job's
+// podFailurePolicy tell an eviction from a failure.
 package evict
 
 import (
@@ -25,23 +25,23 @@ import (
 // Request asks for one pod's eviction.
 type Request struct {
 	Pod *corev1.Pod
-	// Reason is a CamelCase word, for the metric. Message completes "Evicted, as".
+	// Reason is a CamelCase word, for the metric. Message completes the sentence "Evicted because".
 	Reason, Message string
 	// EvenIfBare allows evicting a pod that no controller would replace.
 	EvenIfBare bool
-	// MayRecur is set if the pod's replacement could meet the same end. Such
-	// evictions are also limited by workload, so that they cannot become a loop.
+	// MayRecur is set if the pod's replacement could be evicted for the same reason. Such evictions are also
+	// rate-limited per workload, so that they cannot become a loop.
 	MayRecur bool
-	// MaxGraceSeconds shortens a longer grace period of the pod's. Zero means no limit.
+	// MaxGraceSeconds caps the pod's termination grace period. Zero means no cap.
 	MaxGraceSeconds int64
 }
 
-// Result is what became of a request.
+// Result is how a request ended.
 type Result string
 
 // The results. They are the values of the metric's label "result".
 const (
-	// Evicted is also what [Evictor.Check] returns for a pod that could be.
+	// Evicted is also what [Evictor.Check] returns for a pod that could be evicted.
 	Evicted Result = "evicted"
 	// DryRun stands for Evicted under [Options.DryRun].
 	DryRun Result = "dry_run"
@@ -52,7 +52,7 @@ const (
 	// Budget means that a PodDisruptionBudget does not allow it at present.
 	Budget      Result = "budget"
 	RateLimited Result = "rate_limited"
-	// Failed is any other refusal or error of the API server.
+	// Failed is any other error from the API server.
 	Failed Result = "error"
 )
 
@@ -66,7 +66,7 @@ type Outcome struct {
 type Options struct {
 	// Component is the source of the Events.
 	Component string
-	// DryRun has the API server only check each eviction.
+	// DryRun makes each eviction a server-side dry run.
 	DryRun bool
 	// PerMinute limits the evictions. Zero means no limit.
 	PerMinute int
@@ -74,8 +74,8 @@ type Options struct {
 	Clock clock.PassiveClock
 }
 
-// rememberedPods bounds the record of which Events each pod has had.
-const rememberedPods = 1 << 14
+// maxTrackedPods bounds the cache of past results.
+const maxTrackedPods = 1 << 14
 
 // Evictor evicts pods. It is safe for concurrent use.
 type Evictor struct {
@@ -85,21 +85,21 @@ type Evictor struct {
 	// mutex is held through a whole eviction, so that the limits are exact.
 	mutex  sync.Mutex
 	limits *limits
-	// reported has the results that each pod has had, by UID.
-	reported  *lru.Cache
+	// results holds each pod's past results by UID, so that no Event is written twice.
+	results   *lru.Cache
 	evictions *prometheus.CounterVec
 }
 
-// New returns an Evictor that acts with the client's rights.
+// New returns an Evictor that acts with the client's permissions.
 func New(client kubernetes.Interface, opts Options) *Evictor {
 	if opts.Clock == nil {
 		opts.Clock = clock.RealClock{}
 	}
 	return &Evictor{
-		client: client, opts: opts, limits: newLimits(opts.PerMinute), reported: lru.New(rememberedPods),
+		client: client, opts: opts, limits: newLimits(opts.PerMinute), results: lru.New(maxTrackedPods),
 		evictions: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "gpupack_evictions_total",
-			Help: "Pods that gpupack set out to evict, by why and by what came of it. A pod counts once for each result.",
+			Help: "Pods that gpupack tried to evict, by reason and result. A pod counts once for each result.",
 		}, []string{"reason", "result"}),
 	}
 }
@@ -117,45 +117,45 @@ func (e *Evictor) Metric(reasons ...string) prometheus.Collector {
 
 // Check says what Evict would do at present, rate limits aside. It changes nothing.
 func (e *Evictor) Check(ctx context.Context, r Request) Outcome {
-	if outcome, refused := e.refusal(r); refused {
+	if outcome, refused := e.precheck(r); refused {
 		return outcome
 	}
-	return e.send(ctx, r, true)
+	return e.postEviction(ctx, r, true)
 }
 
-// Evict evicts a pod if it may. A caller may ask again for as long as the pod
-// stays: it gets one Event for each result.
+// Evict evicts a pod unless a rule forbids it. A caller may retry for as long as the pod exists: the pod
+// gets only one Event for each distinct result.
 func (e *Evictor) Evict(ctx context.Context, r Request) Outcome {
 	e.mutex.Lock()
 	defer e.mutex.Unlock()
-	cached, _ := e.reported.Get(r.Pod.UID)
+	cached, _ := e.results.Get(r.Pod.UID)
 	earlier, _ := cached.([]Result) // Nil when absent.
 	switch {
-	case slices.Contains(earlier, Evicted): // The caller's cache is behind.
+	case slices.Contains(earlier, Evicted): // The caller's cache is stale.
 		return Outcome{Result: Gone}
 	case slices.Contains(earlier, DryRun):
 		return Outcome{Result: DryRun}
 	}
 	outcome := e.evict(ctx, r)
 	if outcome.Result != Gone && !slices.Contains(earlier, outcome.Result) {
-		e.reported.Add(r.Pod.UID, append(earlier, outcome.Result))
+		e.results.Add(r.Pod.UID, append(earlier, outcome.Result))
 		e.evictions.WithLabelValues(r.Reason, string(outcome.Result)).Inc()
-		e.report(ctx, r, outcome)
+		e.recordEvent(ctx, r, outcome)
 	}
 	return outcome
 }
 
 func (e *Evictor) evict(ctx context.Context, r Request) Outcome {
-	if outcome, refused := e.refusal(r); refused {
+	if outcome, refused := e.precheck(r); refused {
 		return outcome
 	}
 	now := e.opts.Clock.Now()
-	if limit := e.limits.reached(r, now); limit != "" {
+	if limit := e.limits.exceeded(r, now); limit != "" {
 		return Outcome{RateLimited, limit}
 	}
-	outcome := e.send(ctx, r, e.opts.DryRun)
+	outcome := e.postEviction(ctx, r, e.opts.DryRun)
 	if outcome.Result == Evicted {
-		e.limits.spend(r, now)
+		e.limits.record(r, now)
 		if e.opts.DryRun {
 			outcome.Result = DryRun
 		}
@@ -163,8 +163,8 @@ func (e *Evictor) evict(ctx context.Context, r Request) Outcome {
 	return outcome
 }
 
-// refusal applies the rules that need only the pod.
-func (e *Evictor) refusal(r Request) (Outcome, bool) {
+// precheck applies the rules that need no API call, and reports whether one of them forbids the eviction.
+func (e *Evictor) precheck(r Request) (Outcome, bool) {
 	annotation := OptOut(r.Pod, e.opts.Clock.Now())
 	switch {
 	case r.Pod.DeletionTimestamp != nil:
@@ -179,9 +179,9 @@ func (e *Evictor) refusal(r Request) (Outcome, bool) {
 	return Outcome{}, false
 }
 
-func (e *Evictor) send(ctx context.Context, r Request, dryRun bool) Outcome {
+func (e *Evictor) postEviction(ctx context.Context, r Request, dryRun bool) Outcome {
 	pod := r.Pod
-	// A StatefulSet's next pod has the same name.
+	// The precondition protects a StatefulSet's replacement pod, which has the same name.
 	options := &metav1.DeleteOptions{Preconditions: metav1.NewUIDPreconditions(string(pod.UID))}
 	if own := pod.Spec.TerminationGracePeriodSeconds; r.MaxGraceSeconds > 0 && own != nil && *own > r.MaxGraceSeconds {
 		options.GracePeriodSeconds = &r.MaxGraceSeconds
@@ -189,8 +189,11 @@ func (e *Evictor) send(ctx context.Context, r Request, dryRun bool) Outcome {
 	if dryRun {
 		options.DryRun = []string{metav1.DryRunAll}
 	}
-	eviction := &policyv1.Eviction{ObjectMeta: metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name}, DeleteOptions: options}
-	// client-go would otherwise obey a budget's Retry-After ten times, and hold up all other pods.
+	eviction := &policyv1.Eviction{
+		ObjectMeta: metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name}, DeleteOptions: options,
+	}
+	// MaxRetries(0) stops client-go from obeying a budget's Retry-After ten times, which would hold up all
+	// other evictions.
 	err := e.client.CoreV1().RESTClient().Post().Namespace(pod.Namespace).Resource("pods").Name(pod.Name).
 		SubResource("eviction").MaxRetries(0).Body(eviction).Do(ctx).Error()
 	cause, byBudget := apierrors.StatusCause(err, policyv1.DisruptionBudgetCause)
@@ -205,7 +208,8 @@ func (e *Evictor) send(ctx context.Context, r Request, dryRun bool) Outcome {
 	return Outcome{Failed, err.Error()}
 }
 
-// isReplaced tells a failed precondition from a conflict with another writer.
+// isReplaced reports whether the pod is gone or has been replaced by one of the same name. That tells a
+// failed UID precondition from a conflict with another writer.
 func (e *Evictor) isReplaced(ctx context.Context, pod *corev1.Pod) bool {
 	current, err := e.client.CoreV1().Pods(pod.Namespace).Get(ctx, pod.Name, metav1.GetOptions{})
 	return apierrors.IsNotFound(err) || err == nil && current.UID != pod.UID

@@ -48,7 +48,9 @@ func newServer(t *testing.T, opts Options) *server {
 	listener := httptest.NewServer(s)
 	t.Cleanup(listener.Close)
 	opts.Clock = s.clock
-	config := &rest.Config{Host: listener.URL, QPS: -1, ContentConfig: rest.ContentConfig{ContentType: runtime.ContentTypeJSON}}
+	config := &rest.Config{
+		Host: listener.URL, QPS: -1, ContentConfig: rest.ContentConfig{ContentType: runtime.ContentTypeJSON},
+	}
 	s.Evictor = New(kubernetes.NewForConfigOrDie(config), opts)
 	return s
 }
@@ -173,7 +175,7 @@ func TestWhichPodsAreEvicted(t *testing.T) {
 	}
 }
 
-func TestAnswersOfTheAPIServer(t *testing.T) {
+func TestAPIServerErrors(t *testing.T) {
 	conflict := apierrors.NewConflict(corev1.Resource("pods"), "pod", nil)
 	for name, test := range map[string]struct {
 		pod     string

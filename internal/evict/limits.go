@@ -10,16 +10,16 @@ import (
 	"k8s.io/utils/lru"
 )
 
-// A workload whose pods keep meeting the same end loses workloadBurst of them at
-// once, and then one in each workloadInterval.
+// If a workload's replacement pods keep being evicted, workloadBurst of them may go at once, and then
+// one per workloadInterval.
 const (
 	workloadBurst       = 10
 	workloadInterval    = 5 * time.Minute
-	rememberedWorkloads = 1 << 10
+	maxTrackedWorkloads = 1 << 10
 )
 
-// limits bounds the rate of evictions. Only one that succeeds counts, so that a
-// pod behind its budget cannot use up the others' turns.
+// limits bounds the rate of evictions. Only successful evictions count, so that retries for a pod that
+// its budget protects cannot starve other pods.
 type limits struct {
 	// perMinute is zero if there is no limit.
 	perMinute int
@@ -31,22 +31,23 @@ type limits struct {
 }
 
 func newLimits(perMinute int) *limits {
-	return &limits{perMinute: perMinute, byWorkload: lru.New(rememberedWorkloads)}
+	return &limits{perMinute: perMinute, byWorkload: lru.New(maxTrackedWorkloads)}
 }
 
-// reached describes the limit that forbids the request at present, or returns "".
-func (l *limits) reached(r Request, now time.Time) string {
+// exceeded describes the limit that the request would exceed now, or returns "".
+func (l *limits) exceeded(r Request, now time.Time) string {
 	l.recent = slices.DeleteFunc(l.recent, func(at time.Time) bool { return now.Sub(at) >= time.Minute })
 	if l.perMinute > 0 && len(l.recent) >= l.perMinute {
 		return fmt.Sprintf("the limit of %d evictions a minute is reached", l.perMinute)
 	}
 	if workload := l.ofWorkload(r); workload != nil && workload.TokensAt(now) < 1 {
-		return fmt.Sprintf("its workload has had too many pods replaced, and now gets one eviction in %.0f minutes", workloadInterval.Minutes())
+		return fmt.Sprintf("its workload has had too many pods replaced, so it is limited to one eviction "+
+			"every %.0f minutes", workloadInterval.Minutes())
 	}
 	return ""
 }
 
-func (l *limits) spend(r Request, now time.Time) {
+func (l *limits) record(r Request, now time.Time) {
 	l.recent = append(l.recent, now)
 	if workload := l.ofWorkload(r); workload != nil {
 		workload.AllowN(now, 1)

@@ -21,7 +21,7 @@ const (
 
 // OptOut returns the annotation that protects a pod from eviction, or "".
 func OptOut(pod *corev1.Pod, now time.Time) string {
-	// A value that cannot be read protects the pod: its author meant to say something.
+	// An unparsable value protects the pod, since its author probably meant to opt out.
 	for _, key := range []string{schema.AnnotationDoNotEvict, annotationDoNotEvict, annotationDoNotDisrupt} {
 		value, set := pod.Annotations[key]
 		if set && !isFalse(value) && (key != annotationDoNotDisrupt || !hasExpired(pod, value, now)) {
@@ -43,14 +43,14 @@ func isFalse(value string) bool {
 	return err == nil && !parsed
 }
 
-// hasExpired reads Karpenter's other form of value: a duration from the pod's start.
+// hasExpired reports whether the value is a duration, as Karpenter allows, and the pod has run for that long.
 func hasExpired(pod *corev1.Pod, value string, now time.Time) bool {
 	duration, err := time.ParseDuration(value)
 	return err == nil && duration > 0 && pod.Status.StartTime != nil && now.Sub(pod.Status.StartTime.Time) >= duration
 }
 
-// hasController reports whether something would replace the pod. A static pod's
-// mirror names the Node, and evicting it would stop nothing.
+// hasController reports whether a controller would replace the pod. A mirror pod does not count: its
+// owner is the Node, and evicting it would not stop the static pod.
 func hasController(pod *corev1.Pod) bool {
 	return metav1.GetControllerOfNoCopy(pod) != nil && !isMirror(pod)
 }

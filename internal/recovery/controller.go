@@ -2,9 +2,9 @@
 // dead, and bound ones that cannot start. It also keeps the Node condition
 // GPUFailed, marks a GPUNode whose agent is gone, and frees abandoned claims.
 //
-// The [Controller] looks at one node at a time, and only at API objects. It acts on
-// a cause once that has stood for a while. All that it remembers is since when, so
-// a new leader merely starts those waits again.
+// The [Controller] reconciles one node at a time, from API objects alone. It acts on a problem only once
+// that has lasted for a while. Its state is in memory and is mostly those timers, so a new leader simply
+// restarts them.
 package recovery
 
 import (
@@ -37,29 +37,29 @@ import (
 const (
 	// component is the source of Events, and the manager of the fields written.
 	component = "gpupack-recovery"
-	// draGate decides whether the scheduler watches claims and slices.
+	// draGate is the feature gate without which the scheduler watches no claims or slices.
 	draGate = "DynamicResourceAllocation"
 
 	workers     = 4
-	passTimeout = time.Minute
+	syncTimeout = time.Minute
 )
 
 var gpuNodeResource = v1alpha1.GroupVersion.WithResource("gpunodes")
 
-// evictor is an [evict.Evictor].
+// evictor is the part of [evict.Evictor] that the controller uses.
 type evictor interface {
 	Evict(ctx context.Context, r evict.Request) evict.Outcome
 }
 
-// Controller runs in the scheduler's leader.
+// Controller is the recovery controller. It runs only in the scheduler's leader.
 type Controller struct {
-	opts     Options
-	clock    clock.WithTicker
-	client   kubernetes.Interface
-	gpuNodes dynamic.ResourceInterface
-	evictor  evictor
-	caches   *caches
-	brake    *brake
+	opts         Options
+	clock        clock.WithTicker
+	client       kubernetes.Interface
+	gpuNodes     dynamic.ResourceInterface
+	evictor      evictor
+	listers      *listers
+	massFailures *massFailureDetector
 
 	podsOnFailedGPUs prometheus.Gauge
 
@@ -68,27 +68,27 @@ type Controller struct {
 	leadingSince time.Time
 
 	mutex sync.Mutex
-	// memories is by node, and lacks those on which nothing is amiss.
-	memories map[string]*memory
+	// states is keyed by node name. A node with nothing to track has no entry.
+	states map[string]*nodeState
 }
 
-// memory is what one pass over a node leaves for the next.
-type memory struct {
-	timers map[cause]*timer
+// nodeState is what one sync of a node hands to the next.
+type nodeState struct {
+	timers map[problem]*timer
 	// evicted has the pods whose eviction the cache may not show yet.
 	evicted sets.Set[types.UID]
-	// linked tells, for a new pod that needs NVLink, whether it had that at first.
+	// linked records, for each new pod that needs NVLink, whether its GPUs were linked when it got them.
 	linked map[types.UID]bool
-	// agentMarks counts how often the GPUNode was marked since its agent last ran.
+	// agentMarks counts how often the GPUNode was marked as not ready since its agent last ran.
 	agentMarks       int
 	podsOnFailedGPUs int
 }
 
-func (m *memory) isEmpty() bool {
-	return len(m.timers)+len(m.evicted)+len(m.linked)+m.agentMarks+m.podsOnFailedGPUs == 0
+func (state *nodeState) isEmpty() bool {
+	return len(state.timers)+len(state.evicted)+len(state.linked)+state.agentMarks+state.podsOnFailedGPUs == 0
 }
 
-// NewController must be called before the factory is started. The caller starts that and gpuNodes.
+// NewController must be called before the factory is started. The caller starts the factory and gpuNodes.
 func NewController(
 	opts *Options, config *rest.Config, factory informers.SharedInformerFactory, gpuNodes *informer.Optional,
 	metrics prometheus.Registerer,
@@ -102,21 +102,28 @@ func NewController(
 	if err != nil {
 		return nil, err
 	}
-	untyped, err := dynamic.NewForConfig(config)
+	dynamicClient, err := dynamic.NewForConfig(config)
 	if err != nil {
 		return nil, err
 	}
-	evictor := evict.New(client, evict.Options{Component: component, DryRun: opts.DryRun, PerMinute: opts.EvictionsPerMinute})
-	caches := newCaches(factory, gpuNodes, utilfeature.DefaultFeatureGate.Enabled(draGate))
-	c := newController(opts, clock.RealClock{}, client, untyped, evictor, caches)
+	evictor := evict.New(client,
+		evict.Options{Component: component, DryRun: opts.DryRun, PerMinute: opts.EvictionsPerMinute})
+	listers := newListers(factory, gpuNodes, utilfeature.DefaultFeatureGate.Enabled(draGate))
+	c := newController(opts, clock.RealClock{}, client, dynamicClient, evictor, listers)
 	return c, errors.Join(
-		metrics.Register(evictor.Metric(evictionReasons...)), metrics.Register(c.podsOnFailedGPUs), metrics.Register(c.brake.metric()))
+		metrics.Register(evictor.Metric(evictionReasons...)),
+		metrics.Register(c.podsOnFailedGPUs),
+		metrics.Register(c.massFailures.metric()))
 }
 
-func newController(opts *Options, clock clock.WithTicker, client kubernetes.Interface, untyped dynamic.Interface, evictor evictor, caches *caches) *Controller {
+func newController(
+	opts *Options, clock clock.WithTicker, client kubernetes.Interface,
+	dynamicClient dynamic.Interface, evictor evictor, listers *listers,
+) *Controller {
 	return &Controller{
-		opts: *opts, clock: clock, client: client, gpuNodes: untyped.Resource(gpuNodeResource), evictor: evictor, caches: caches,
-		brake: newBrake(opts.MassFailurePercent), memories: map[string]*memory{},
+		opts: *opts, clock: clock, client: client,
+		gpuNodes: dynamicClient.Resource(gpuNodeResource), evictor: evictor, listers: listers,
+		massFailures: newMassFailureDetector(opts.MassFailurePercent), states: map[string]*nodeState{},
 		podsOnFailedGPUs: prometheus.NewGauge(prometheus.GaugeOpts{
 			Name: "gpupack_pods_on_failed_gpus",
 			Help: "Pods that hold a dead GPU, terminating ones included. It is 0 on a standby.",
@@ -124,19 +131,21 @@ func newController(opts *Options, clock clock.WithTicker, client kubernetes.Inte
 	}
 }
 
-// Run works until the context ends.
+// Run runs the controller until the context is cancelled.
 func (c *Controller) Run(ctx context.Context) {
 	logger := klog.LoggerWithName(klog.FromContext(ctx), "recovery")
 	ctx = klog.NewContext(ctx, logger)
 	broadcaster := record.NewBroadcaster(record.WithContext(ctx))
 	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: c.client.CoreV1().Events("")})
-	c.events, c.leadingSince = broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: component}), c.clock.Now()
+	c.events = broadcaster.NewRecorder(scheme.Scheme, corev1.EventSource{Component: component})
+	c.leadingSince = c.clock.Now()
 
-	queue := workqueue.NewTypedDelayingQueueWithConfig(workqueue.TypedDelayingQueueConfig[string]{Name: component, Clock: c.clock})
+	queue := workqueue.NewTypedDelayingQueueWithConfig(
+		workqueue.TypedDelayingQueueConfig[string]{Name: component, Clock: c.clock})
 	var running sync.WaitGroup
 	defer running.Wait()
 	defer queue.ShutDown()
-	if err := c.caches.start(ctx, queue.Add, c.brake.set); err != nil {
+	if err := c.listers.start(ctx, queue.Add, c.massFailures.set); err != nil {
 		if ctx.Err() == nil {
 			logger.Error(err, "Cannot watch the cluster, so no pod will be recovered")
 		}
@@ -154,42 +163,41 @@ func (c *Controller) work(ctx context.Context, queue workqueue.TypedDelayingInte
 		if shutDown || ctx.Err() != nil {
 			return
 		}
-		if wake := c.reconcile(ctx, name); !wake.IsZero() {
-			queue.AddAfter(name, wake.Sub(c.clock.Now()))
+		if requeueAt := c.reconcile(ctx, name); !requeueAt.IsZero() {
+			queue.AddAfter(name, requeueAt.Sub(c.clock.Now()))
 		}
 		queue.Done(name)
 	}
 }
 
-// reconcile does what is due on a node. It returns when to look again, or the
-// zero time if only a change can give it work.
+// reconcile syncs one node. It returns when to requeue it, or the zero time if only an event can give it work.
 func (c *Controller) reconcile(ctx context.Context, name string) time.Time {
-	ctx, cancel := context.WithTimeout(ctx, passTimeout)
+	ctx, cancel := context.WithTimeout(ctx, syncTimeout)
 	defer cancel()
-	p := &pass{Controller: c, name: name, node: c.caches.node(name), last: c.recall(name), now: c.clock.Now()}
-	if p.node != nil {
-		p.run(ctx)
+	s := &nodeSync{Controller: c, name: name, node: c.listers.node(name), last: c.loadState(name), now: c.clock.Now()}
+	if s.node != nil {
+		s.run(ctx)
 	}
-	c.podsOnFailedGPUs.Add(float64(p.next.podsOnFailedGPUs - p.last.podsOnFailedGPUs))
-	c.remember(name, p.next)
-	return p.wake
+	c.podsOnFailedGPUs.Add(float64(s.next.podsOnFailedGPUs - s.last.podsOnFailedGPUs))
+	c.storeState(name, s.next)
+	return s.requeueAt
 }
 
-func (c *Controller) recall(name string) memory {
+func (c *Controller) loadState(name string) nodeState {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
-	if m := c.memories[name]; m != nil {
-		return *m
+	if state := c.states[name]; state != nil {
+		return *state
 	}
-	return memory{}
+	return nodeState{}
 }
 
-func (c *Controller) remember(name string, m memory) {
+func (c *Controller) storeState(name string, state nodeState) {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
-	if m.isEmpty() {
-		delete(c.memories, name)
+	if state.isEmpty() {
+		delete(c.states, name)
 	} else {
-		c.memories[name] = &m
+		c.states[name] = &state
 	}
 }

@@ -25,9 +25,10 @@ import (
 // a synctest bubble. It calls meanwhile after a minute, and ends a minute later.
 func (w *world) runWithInformers(meanwhile func(context.Context)) {
 	factory := informers.NewSharedInformerFactory(w.client, 0)
-	gpuNodes, err := informer.NewGPUNodes(klog.Background(), w.untyped)
+	gpuNodes, err := informer.NewGPUNodes(klog.Background(), w.dynamicClient)
 	w.must(err)
-	c := newController(NewOptions(), clock.RealClock{}, w.client, w.untyped, w, newCaches(factory, gpuNodes, true))
+	c := newController(NewOptions(), clock.RealClock{}, w.client,
+		w.dynamicClient, w, newListers(factory, gpuNodes, true))
 	ctx, cancel := context.WithCancel(w.t.Context())
 	factory.Start(ctx.Done())
 	w.must(gpuNodes.Start(ctx))
@@ -41,14 +42,14 @@ func (w *world) runWithInformers(meanwhile func(context.Context)) {
 	factory.Shutdown()
 }
 
-func TestEventsBringPasses(t *testing.T) {
+func TestEventsTriggerSyncs(t *testing.T) {
 	for name, test := range map[string]struct {
 		change func(*world) error
 		want   string
 	}{
 		"of a GPUNode": {func(w *world) error {
 			w.kill(0)
-			return w.untyped.Tracker().Update(gpuNodeResource, toUnstructured(w.t, w.gpuNode), "")
+			return w.dynamicClient.Tracker().Update(gpuNodeResource, toUnstructured(w.t, w.gpuNode), "")
 		}, reasonFailedGPU},
 		"of a slice": {func(w *world) error {
 			w.taint("gpu-0")
@@ -59,7 +60,8 @@ func TestEventsBringPasses(t *testing.T) {
 			return w.client.ResourceV1().ResourceClaims(namespace).Delete(w.t.Context(), "pod", metav1.DeleteOptions{})
 		}, reasonStaleClaim},
 		"of a pod": {func(w *world) error {
-			_, err := w.client.CoreV1().Pods(namespace).Update(w.t.Context(), running(w.pods[1]), metav1.UpdateOptions{})
+			_, err := w.client.CoreV1().Pods(namespace).Update(w.t.Context(),
+				running(w.pods[1]), metav1.UpdateOptions{})
 			return err
 		}, reasonOverbooked},
 	} {
@@ -72,9 +74,11 @@ func TestEventsBringPasses(t *testing.T) {
 				malformed := toUnstructured(t, w.gpuNode)
 				malformed.SetName("malformed")
 				malformed.Object["status"] = map[string]any{"gpus": "many"}
-				w.must(w.untyped.Tracker().Add(malformed))
-				w.must(w.untyped.Tracker().Add(toUnstructured(t, w.gpuNode)))
-				for _, object := range []runtime.Object{w.node, w.agent, w.pods[0], w.pods[1], w.claims[0], w.claims[1]} {
+				w.must(w.dynamicClient.Tracker().Add(malformed))
+				w.must(w.dynamicClient.Tracker().Add(toUnstructured(t, w.gpuNode)))
+				for _, object := range []runtime.Object{
+					w.node, w.agent, w.pods[0], w.pods[1], w.claims[0], w.claims[1],
+				} {
 					w.must(w.client.Tracker().Add(object))
 				}
 				for _, slice := range w.slices {
@@ -104,7 +108,9 @@ func TestUnreadableGPUNodes(t *testing.T) {
 				w := newWorld(t, v1alpha1.ModeDRA)
 				w.node.Status.Conditions[1].Status = corev1.ConditionTrue
 				w.must(w.client.Tracker().Add(w.node))
-				w.untyped.PrependReactor("list", "*", func(clienttesting.Action) (bool, runtime.Object, error) { return true, nil, test.err })
+				w.dynamicClient.PrependReactor("list", "*", func(clienttesting.Action) (bool, runtime.Object, error) {
+					return true, nil, test.err
+				})
 				w.runWithInformers(func(ctx context.Context) {
 					node, err := w.client.CoreV1().Nodes().Get(ctx, nodeName, metav1.GetOptions{})
 					if got := nodeCondition(node, conditionGPUFailed).Status; err != nil || got != test.want {
@@ -131,8 +137,8 @@ func TestValidate(t *testing.T) {
 	}
 }
 
-// BenchmarkPass is the cost of an event of a GPU pod on a full, healthy node.
-func BenchmarkPass(b *testing.B) {
+// BenchmarkReconcile is the cost of an event of a GPU pod on a full, healthy node.
+func BenchmarkReconcile(b *testing.B) {
 	w := newWorld(b, v1alpha1.ModeDRA)
 	for _, name := range strings.Fields("a b c d e f g h") {
 		w.addRunningClaimPod(name, "gpu-0", "1Gi")

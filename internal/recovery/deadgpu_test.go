@@ -18,7 +18,9 @@ func (w *world) addMIGPods() []v1alpha1.MIGDeviceStatus {
 	g := &w.gpuNode.Status.GPUs[0]
 	for i, name := range []string{"left", "right"} {
 		holders := []v1alpha1.Holder{{UID: w.addPluginPod(name).UID}}
-		g.MIGDevices = append(g.MIGDevices, v1alpha1.MIGDeviceStatus{Start: int32(4 * i), Size: 4, DeviceStatus: v1alpha1.DeviceStatus{Holders: holders}})
+		g.MIGDevices = append(g.MIGDevices, v1alpha1.MIGDeviceStatus{
+			Start: int32(4 * i), Size: 4, DeviceStatus: v1alpha1.DeviceStatus{Holders: holders},
+		})
 	}
 	return g.MIGDevices
 }
@@ -33,19 +35,30 @@ func TestDeadGPUOnAPluginNode(t *testing.T) {
 		}
 	}
 	runScenarios(t, v1alpha1.ModeDevicePlugin, map[string]scenario{
-		"its holder":            {withVictim(func(*world) {}), evicts("victim FailedGPU 20s")},
-		"every replica":         {withVictim(func(w *world) { w.addPluginPod("other", 0) }), evicts("victim FailedGPU 20s", "other FailedGPU 20s")},
-		"a pod on two, once":    {func(w *world) { w.addPluginPod("pair", 0, 2); w.kill(0, 2) }, evicts("pair FailedGPU 20s")},
-		"a fault, not fatal":    {setup: withVictim(func(w *world) { w.gpuNode.Status.GPUs[0].Fault.Fatal = false })},
-		"a fault that passes":   {setup: withVictim(func(w *world) { w.run(19 * time.Second); w.gpuNode.Status.GPUs[0].Fault = nil })},
-		"a namesake":            {setup: withVictim(func(w *world) { w.pods[0].UID = "new" })},
-		"a pod of another node": {setup: withVictim(func(w *world) { w.pods[0].Spec.NodeName = "other" })},
-		"a terminating pod":     {setup: withVictim(func(w *world) { terminating(w.pods[0]) })},
-		"switched off":          {setup: withVictim(func(w *world) { w.controller.opts.FailedGPUs = false })},
-		"under NVIDIA's agent":  {setup: withVictim(func(w *world) { w.setReady(metav1.ConditionFalse, v1alpha1.ReasonNVIDIAAgentServing) })},
-		"without DRA":           {withVictim(func(w *world) { w.controller.caches.claims, w.controller.caches.slices = nil, nil }), evicts("victim FailedGPU 20s")},
-		"the GPU's MIG devices": {func(w *world) { w.addMIGPods(); w.kill(0) }, evicts("left FailedGPU 20s", "right FailedGPU 20s")},
-		"one MIG device":        {func(w *world) { w.addMIGPods()[1].Fault = w.fatalFault() }, evicts("right FailedGPU 20s")},
+		"its holder": {withVictim(func(*world) {}), evicts("victim FailedGPU 20s")},
+		"every replica": {withVictim(func(w *world) { w.addPluginPod("other", 0) }),
+			evicts("victim FailedGPU 20s", "other FailedGPU 20s")},
+		"a pod on two, once": {func(w *world) { w.addPluginPod("pair", 0, 2); w.kill(0, 2) },
+			evicts("pair FailedGPU 20s")},
+		"a fault, not fatal": {setup: withVictim(func(w *world) { w.gpuNode.Status.GPUs[0].Fault.Fatal = false })},
+		"a fault that passes": {
+			setup: withVictim(func(w *world) { w.run(19 * time.Second); w.gpuNode.Status.GPUs[0].Fault = nil }),
+		},
+		"a new pod of that name": {setup: withVictim(func(w *world) { w.pods[0].UID = "new" })},
+		"a pod of another node":  {setup: withVictim(func(w *world) { w.pods[0].Spec.NodeName = "other" })},
+		"a terminating pod":      {setup: withVictim(func(w *world) { terminating(w.pods[0]) })},
+		"switched off":           {setup: withVictim(func(w *world) { w.controller.opts.FailedGPUs = false })},
+		"under NVIDIA's agent": {
+			setup: withVictim(func(w *world) { w.setReady(metav1.ConditionFalse, v1alpha1.ReasonNVIDIAAgentServing) }),
+		},
+		"without DRA": {
+			withVictim(func(w *world) { w.controller.listers.claims, w.controller.listers.slices = nil, nil }),
+			evicts("victim FailedGPU 20s"),
+		},
+		"the GPU's MIG devices": {func(w *world) { w.addMIGPods(); w.kill(0) },
+			evicts("left FailedGPU 20s", "right FailedGPU 20s")},
+		"one MIG device": {func(w *world) { w.addMIGPods()[1].Fault = w.fatalFault() },
+			evicts("right FailedGPU 20s")},
 	})
 }
 
@@ -53,9 +66,12 @@ func TestDeadGPUOnADRANode(t *testing.T) {
 	tolerating := func(key string, published bool) func(*world) {
 		return func(w *world) {
 			pod, result := w.addClaimPod("pod", "gpu-0", "")
-			result.Tolerations = []resourceapi.DeviceToleration{{Key: key, Operator: resourceapi.DeviceTolerationOpExists}}
+			result.Tolerations = []resourceapi.DeviceToleration{
+				{Key: key, Operator: resourceapi.DeviceTolerationOpExists},
+			}
 			w.hold(running(pod), 0, "pod")
-			if w.kill(0); !published {
+			w.kill(0)
+			if !published {
 				w.slices = nil
 			}
 		}
@@ -70,7 +86,9 @@ func TestDeadGPUOnADRANode(t *testing.T) {
 		"one MIG device": {func(w *world) {
 			w.addRunningClaimPod("left", "gpu-0-mig-3g40gb-9-0", "")
 			w.addRunningClaimPod("right", "gpu-0-mig-3g40gb-9-4", "")
-			w.gpuNode.Status.GPUs[0].MIGDevices = []v1alpha1.MIGDeviceStatus{{Start: 4, Size: 4, DeviceStatus: v1alpha1.DeviceStatus{Fault: w.fatalFault()}}}
+			w.gpuNode.Status.GPUs[0].MIGDevices = []v1alpha1.MIGDeviceStatus{
+				{Start: 4, Size: 4, DeviceStatus: v1alpha1.DeviceStatus{Fault: w.fatalFault()}},
+			}
 		}, evicts("right FailedGPU 20s")},
 		"a holder whose claim is gone": {func(w *world) {
 			w.hold(w.addRunningClaimPod("pod", "gpu-0", ""), 0, "pod")
@@ -107,7 +125,7 @@ func TestARefusedEvictionIsTriedAgain(t *testing.T) {
 	w.kill(0)
 	w.refused = []string{"pod"}
 	w.run(time.Hour)
-	// A pod's events bring passes, but no more tries.
+	// A pod's events cause more syncs, but no more eviction attempts.
 	for range 100 {
 		w.run(0)
 	}
@@ -118,16 +136,16 @@ func TestARefusedEvictionIsTriedAgain(t *testing.T) {
 		t.Errorf("%v pods are counted on dead GPUs", got)
 	}
 	w.refused = nil
-	w.run(longestEvictionRetry)
+	w.run(maxEvictionBackoff)
 	if len(w.requests) != 1 || w.requests[0].MayRecur {
 		t.Errorf("the evictor got %+v", w.requests)
 	}
 
 	w.pods = nil
-	w.node.Status.Conditions[1] = wantedCondition(w.controller.caches.report(nodeName).dead)
+	w.node.Status.Conditions[1] = desiredCondition(w.controller.listers.status(nodeName).dead)
 	w.run(0)
-	if got := testutil.ToFloat64(w.controller.podsOnFailedGPUs); got != 0 || len(w.controller.memories) > 0 {
-		t.Errorf("%v pods are still counted, and %v is remembered", got, w.controller.memories)
+	if got := testutil.ToFloat64(w.controller.podsOnFailedGPUs); got != 0 || len(w.controller.states) > 0 {
+		t.Errorf("%v pods are still counted, and %v is remembered", got, w.controller.states)
 	}
 }
 
@@ -142,9 +160,9 @@ func TestAPodSentToADeadGPUMayRecur(t *testing.T) {
 	}
 }
 
-// failed returns a report of so many GPUs, of which one failed at each time.
-func failed(gpus int, times ...time.Time) *report {
-	r := &report{gpus: gpus}
+// failed returns a status of so many GPUs, of which one failed at each time.
+func failed(gpus int, times ...time.Time) *gpuNodeStatus {
+	r := &gpuNodeStatus{gpus: gpus}
 	for i, since := range times {
 		r.dead = append(r.dead, deadDevice{index: i, since: since})
 	}
@@ -157,7 +175,7 @@ func TestAMassFailurePausesEvictions(t *testing.T) {
 	w.addPluginPod("later", 1)
 	w.kill(0)
 	w.run(10 * time.Second)
-	w.controller.brake.set("other", failed(8, start, start, w.clock.Now()))
+	w.controller.massFailures.set("other", failed(8, start, start, w.clock.Now()))
 	w.run(time.Hour - 10*time.Second)
 	w.wantEvicted()
 	if got := len(w.events.Events); got != 2 {
@@ -167,18 +185,18 @@ func TestAMassFailurePausesEvictions(t *testing.T) {
 	w.kill(1)
 	w.run(time.Minute)
 	w.wantEvicted("later FailedGPU 1h0m20s")
-	if got := testutil.ToFloat64(w.controller.brake.metric()); got != 4 {
+	if got := testutil.ToFloat64(w.controller.massFailures.metric()); got != 4 {
 		t.Errorf("%v GPUs are counted as paused, want 4", got)
 	}
 
-	w.controller.brake.set("other", nil)
+	w.controller.massFailures.set("other", nil)
 	w.run(time.Minute)
 	if len(w.evicted) != 2 {
 		t.Errorf("after the others' repair, the evictions are %v", w.evicted)
 	}
 }
 
-func TestWhatIsAMassFailure(t *testing.T) {
+func TestMassFailureThresholds(t *testing.T) {
 	for _, test := range []struct {
 		dead, total, percent int
 		apart                time.Duration
@@ -196,7 +214,7 @@ func TestWhatIsAMassFailure(t *testing.T) {
 		{dead: 3, total: 40000, percent: 0},
 		{dead: 4, total: 40000, percent: 0, want: true},
 	} {
-		b := newBrake(test.percent)
+		b := newMassFailureDetector(test.percent)
 		b.set("well", failed(test.total-test.dead))
 		for i := range test.dead {
 			// Two MIG devices of one GPU count once.

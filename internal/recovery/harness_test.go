@@ -42,12 +42,12 @@ var start = time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)
 // world is one node and a controller with a clock that the test moves. A test
 // changes the objects in place, and the next run shows them to the controller.
 type world struct {
-	t          testing.TB
-	controller *Controller
-	clock      *testingclock.FakeClock
-	client     *fake.Clientset
-	untyped    *dynamicfake.FakeDynamicClient
-	events     *record.FakeRecorder
+	t             testing.TB
+	controller    *Controller
+	clock         *testingclock.FakeClock
+	client        *fake.Clientset
+	dynamicClient *dynamicfake.FakeDynamicClient
+	events        *record.FakeRecorder
 
 	node    *corev1.Node
 	gpuNode *v1alpha1.GPUNode
@@ -64,8 +64,9 @@ type world struct {
 	requests []evict.Request
 }
 
-func newFakeUntyped() *dynamicfake.FakeDynamicClient {
-	return dynamicfake.NewSimpleDynamicClientWithCustomListKinds(runtime.NewScheme(), map[runtimeschema.GroupVersionResource]string{gpuNodeResource: "GPUNodeList"})
+func newFakeDynamicClient() *dynamicfake.FakeDynamicClient {
+	return dynamicfake.NewSimpleDynamicClientWithCustomListKinds(runtime.NewScheme(),
+		map[runtimeschema.GroupVersionResource]string{gpuNodeResource: "GPUNodeList"})
 }
 
 // newWorld has four GPUs, of which 0-2 and 1-3 are linked, and an agent that runs.
@@ -74,26 +75,31 @@ func newWorld(tb testing.TB, mode v1alpha1.Mode) *world {
 	// An H100 needs no reset to enter MIG mode, so its slices are published too.
 	machine := objects.Machine(tb, strings.Replace(objects.Pairs, "A100", "H100", 1))
 	w := &world{
-		t: tb, clock: testingclock.NewFakeClock(start), client: fake.NewSimpleClientset(), untyped: newFakeUntyped(), events: record.NewFakeRecorder(100),
+		t: tb, clock: testingclock.NewFakeClock(start), client: fake.NewSimpleClientset(),
+		dynamicClient: newFakeDynamicClient(), events: record.NewFakeRecorder(100),
 		node: objects.Node(nodeName, 0), gpuNode: objects.GPUNode(nodeName, machine, mode),
 	}
 	w.node.UID = nodeName
-	w.node.Status.Conditions = []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}, wantedCondition(nil)}
+	w.node.Status.Conditions = []corev1.NodeCondition{
+		{Type: corev1.NodeReady, Status: corev1.ConditionTrue}, desiredCondition(nil),
+	}
 	w.gpuNode.Status.Agent = &v1alpha1.Agent{Namespace: "system", Pod: "agent", ContainerID: "first"}
 	component := "device-plugin"
 	if mode == v1alpha1.ModeDRA {
 		component, w.slices = "dra-driver", objects.Slices(nodeName, machine, true)
 	}
 	w.agent = &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Namespace: "system", Name: "agent", Labels: map[string]string{"app.kubernetes.io/component": component}},
-		Spec:       corev1.PodSpec{NodeName: nodeName},
+		ObjectMeta: metav1.ObjectMeta{
+			Namespace: "system", Name: "agent", Labels: map[string]string{"app.kubernetes.io/component": component},
+		},
+		Spec: corev1.PodSpec{NodeName: nodeName},
 	}
 	running(w.agent)
 	w.agent.Status.ContainerStatuses[0].ContainerID = "first"
 
-	caches := newCaches(informers.NewSharedInformerFactory(w.client, 0), nil, true)
-	w.must(caches.addIndexes())
-	w.controller = newController(NewOptions(), w.clock, w.client, w.untyped, w, caches)
+	listers := newListers(informers.NewSharedInformerFactory(w.client, 0), nil, true)
+	w.must(listers.addIndexes())
+	w.controller = newController(NewOptions(), w.clock, w.client, w.dynamicClient, w, listers)
 	w.controller.events, w.controller.leadingSince = w.events, start
 	return w
 }
@@ -110,7 +116,8 @@ func (w *world) Evict(_ context.Context, r evict.Request) evict.Outcome {
 	if slices.Contains(w.refused, r.Pod.Name) {
 		return evict.Outcome{Result: evict.Budget}
 	}
-	w.evicted, w.requests = append(w.evicted, fmt.Sprint(r.Pod.Name, " ", r.Reason, " ", w.clock.Since(start))), append(w.requests, r)
+	w.evicted = append(w.evicted, fmt.Sprint(r.Pod.Name, " ", r.Reason, " ", w.clock.Since(start)))
+	w.requests = append(w.requests, r)
 	return evict.Outcome{Result: evict.Evicted}
 }
 
@@ -137,23 +144,25 @@ func fill[T any](w *world, informer cache.SharedIndexInformer, list ...*T) {
 	}
 }
 
-// run makes one pass, and then only those that the controller asks for.
+// run syncs the node once, and then whenever the controller requeues it, until the duration has passed.
 func (w *world) run(duration time.Duration) {
-	caches := w.controller.caches
+	listers := w.controller.listers
 	var gpuNode *informer.GPUNode
 	if w.gpuNode != nil {
 		gpuNode = informer.DecodeGPUNode(klog.Background(), toUnstructured(w.t, w.gpuNode))
 	}
 	old := &informer.GPUNode{ObjectMeta: metav1.ObjectMeta{Name: nodeName}}
-	w.controller.brake.set(nodeName, caches.storeReport(old, gpuNode))
-	fill(w, caches.nodes, w.node)
-	fill(w, caches.pods, append(slices.Clone(w.pods), w.agent)...)
-	fill(w, caches.claims, w.claims...)
-	fill(w, caches.slices, w.slices...)
+	w.controller.massFailures.set(nodeName, listers.storeStatus(old, gpuNode))
+	fill(w, listers.nodes, w.node)
+	fill(w, listers.pods, append(slices.Clone(w.pods), w.agent)...)
+	fill(w, listers.claims, w.claims...)
+	fill(w, listers.slices, w.slices...)
 
 	end := w.clock.Now().Add(duration)
-	for wake := w.clock.Now(); !wake.IsZero() && !wake.After(end); wake = w.controller.reconcile(w.t.Context(), nodeName) {
-		w.clock.SetTime(wake)
+	requeueAt := w.clock.Now()
+	for !requeueAt.IsZero() && !requeueAt.After(end) {
+		w.clock.SetTime(requeueAt)
+		requeueAt = w.controller.reconcile(w.t.Context(), nodeName)
 	}
 	w.clock.SetTime(end)
 }
@@ -187,8 +196,10 @@ func evicts(entries ...string) []string { return entries }
 
 func (w *world) addPod(name string) *corev1.Pod {
 	pod := &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name, UID: types.UID(name), CreationTimestamp: metav1.NewTime(w.clock.Now())},
-		Spec:       corev1.PodSpec{NodeName: nodeName, Containers: []corev1.Container{{Name: "main"}}},
+		ObjectMeta: metav1.ObjectMeta{
+			Namespace: namespace, Name: name, UID: types.UID(name), CreationTimestamp: metav1.NewTime(w.clock.Now()),
+		},
+		Spec: corev1.PodSpec{NodeName: nodeName, Containers: []corev1.Container{{Name: "main"}}},
 	}
 	w.pods = append(w.pods, pod)
 	return pod
@@ -225,12 +236,16 @@ func (w *world) addRunningClaimPod(name, device, memory string) *corev1.Pod {
 }
 
 func running(pod *corev1.Pod) *corev1.Pod {
-	pod.Status.ContainerStatuses = []corev1.ContainerStatus{{State: corev1.ContainerState{Running: &corev1.ContainerStateRunning{}}}}
+	pod.Status.ContainerStatuses = []corev1.ContainerStatus{
+		{State: corev1.ContainerState{Running: &corev1.ContainerStateRunning{}}},
+	}
 	return pod
 }
 
 func waiting(pod *corev1.Pod, reason, message string) *corev1.Pod {
-	pod.Status.ContainerStatuses = []corev1.ContainerStatus{{State: corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{Reason: reason, Message: message}}}}
+	pod.Status.ContainerStatuses = []corev1.ContainerStatus{
+		{State: corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{Reason: reason, Message: message}}},
+	}
 	return pod
 }
 
@@ -250,12 +265,16 @@ func (w *world) taint(name string) {
 	for _, slice := range w.slices {
 		for i := range slice.Spec.Devices {
 			if device := &slice.Spec.Devices[i]; device.Name == name {
-				device.Taints = []resourceapi.DeviceTaint{{Key: schema.TaintFault, Effect: resourceapi.DeviceTaintEffectNoSchedule}}
+				device.Taints = []resourceapi.DeviceTaint{
+					{Key: schema.TaintFault, Effect: resourceapi.DeviceTaintEffectNoSchedule},
+				}
 			}
 		}
 	}
 }
 
 func (w *world) setReady(status metav1.ConditionStatus, reason string) {
-	w.gpuNode.Status.Conditions = []metav1.Condition{{Type: v1alpha1.ConditionIsolated}, {Type: v1alpha1.ConditionReady, Status: status, Reason: reason}}
+	w.gpuNode.Status.Conditions = []metav1.Condition{
+		{Type: v1alpha1.ConditionIsolated}, {Type: v1alpha1.ConditionReady, Status: status, Reason: reason},
+	}
 }

@@ -6,7 +6,7 @@ import (
 	"github.com/gpupack/gpupack/internal/informer"
 )
 
-// These give types to an informer's methods. A nil informer has no objects.
+// These are typed wrappers of an informer's methods. A nil informer has no objects.
 
 func get[T any](source cache.SharedIndexInformer, key string) *T {
 	if source == nil {
@@ -39,8 +39,8 @@ func onChange[T any](source cache.SharedIndexInformer, changed func(old, current
 	return err
 }
 
-// either returns the last known state of an object.
-func either[T any](old, current *T) *T {
+// lastKnown returns the last known state of an object.
+func lastKnown[T any](old, current *T) *T {
 	if current != nil {
 		return current
 	}

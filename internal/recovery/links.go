@@ -14,44 +14,46 @@ import (
 	"github.com/gpupack/gpupack/internal/workload"
 )
 
-// linkWindow is how long after its binding a pod has done too little work to miss.
+// linkWindow is how long after its binding a pod may be evicted for unlinked GPUs. Later it would lose
+// too much work.
 const linkWindow = 5 * time.Minute
 
-// checkLinks acts on a pod that needs NVLink and got other GPUs from the kubelet.
-// A pod is judged by the links that its GPUs had when it was first seen with them,
-// so one that dies later evicts nothing. For a pod from before this leader's time,
-// that is not known.
-func (p *pass) checkLinks(ctx context.Context, pod *corev1.Pod) {
+// checkLinks handles a pod that needs NVLink but was given unlinked GPUs by the kubelet. Only the links
+// that the GPUs had when the pod was first seen with them count, so a link that fails later evicts
+// nothing. Pods bound before this leader started are skipped, because those links are unknown.
+func (s *nodeSync) checkLinks(ctx context.Context, pod *corev1.Pod) {
 	needed := workload.NeedsNVLink(pod)
 	bound := boundAt(pod)
-	if !needed || p.now.Sub(bound) > linkWindow || bound.Before(p.leadingSince.Truncate(time.Second)) {
+	if !needed || s.now.Sub(bound) > linkWindow || bound.Before(s.leadingSince.Truncate(time.Second)) {
 		return
 	}
-	i := slices.IndexFunc(p.report.sets, func(set heldSet) bool { return set.pod == pod.UID })
-	// Until all containers have their GPUs, a missing one may join the rest.
-	complete := i >= 0 && p.report.sets[i].gpus.Len() >= workload.LongRunningGPUCount(pod)
-	linked, judged := p.last.linked[pod.UID]
-	if !judged && !complete {
+	pods := s.status.multiGPUPods
+	i := slices.IndexFunc(pods, func(p multiGPUPod) bool { return p.pod == pod.UID })
+	// Wait until all containers have their GPUs, since a further GPU may connect the others.
+	complete := i >= 0 && pods[i].gpus.Len() >= workload.LongRunningGPUCount(pod)
+	linked, seen := s.last.linked[pod.UID]
+	if !seen && !complete {
 		return
 	}
-	if !judged {
-		linked = p.report.sets[i].linked
+	if !seen {
+		linked = pods[i].linked
 	}
-	if p.next.linked == nil {
-		p.next.linked = map[types.UID]bool{}
+	if s.next.linked == nil {
+		s.next.linked = map[types.UID]bool{}
 	}
-	p.next.linked[pod.UID] = linked
-	if linked || !complete || p.report.sets[i].linked {
+	s.next.linked[pod.UID] = linked
+	if linked || !complete || pods[i].linked {
 		return
 	}
 
 	what := fmt.Sprintf("kubelet of %s chose GPUs %v, which are not NVLinked as %s asks",
-		p.name, slices.Collect(p.report.sets[i].gpus.All()), schema.AnnotationLinks)
-	if !judged {
-		p.events.Eventf(pod, corev1.EventTypeWarning, reasonNotNVLinked, "The %s; a new pod may get a linked set", what)
+		s.name, slices.Collect(pods[i].gpus.All()), schema.AnnotationLinks)
+	if !seen {
+		s.events.Eventf(pod, corev1.EventTypeWarning, reasonNotNVLinked, "The %s; a new pod may get a linked set", what)
 	}
-	// Another scheduler would not look for a linked set the next time either.
-	if p.opts.UnstartablePods && pod.Spec.SchedulerName == schema.SchedulerName {
-		p.evictAfter(ctx, settling, evict.Request{Pod: pod, Reason: reasonNotNVLinked, Message: "the " + what, MayRecur: true})
+	// Evicting helps only our scheduler's pods: another would not look for linked GPUs for the replacement.
+	if s.opts.UnstartablePods && pod.Spec.SchedulerName == schema.SchedulerName {
+		s.evictAfter(ctx, cacheLagDelay,
+			evict.Request{Pod: pod, Reason: reasonNotNVLinked, Message: "the " + what, MayRecur: true})
 	}
 }

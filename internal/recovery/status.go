@@ -8,25 +8,22 @@ import (
 )
 
 func nodeCondition(node *corev1.Node, kind corev1.NodeConditionType) corev1.NodeCondition {
-	if i := slices.IndexFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool { return c.Type == kind }); i >= 0 {
+	i := slices.IndexFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool { return c.Type == kind })
+	if i >= 0 {
 		return node.Status.Conditions[i]
 	}
 	return corev1.NodeCondition{}
 }
 
-func isDown(node *corev1.Node) bool {
-	status := nodeCondition(node, corev1.NodeReady).Status
-	return status == corev1.ConditionFalse || status == corev1.ConditionUnknown
-}
-
 func podCondition(pod *corev1.Pod, kind corev1.PodConditionType) corev1.PodCondition {
-	if i := slices.IndexFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == kind }); i >= 0 {
+	i := slices.IndexFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == kind })
+	if i >= 0 {
 		return pod.Status.Conditions[i]
 	}
 	return corev1.PodCondition{}
 }
 
-// boundAt is exact to the second, as the API's times are.
+// boundAt returns when a pod was bound, to the second, or its creation time if no scheduler bound it.
 func boundAt(pod *corev1.Pod) time.Time {
 	if scheduled := podCondition(pod, corev1.PodScheduled); scheduled.Status == corev1.ConditionTrue {
 		return scheduled.LastTransitionTime.Time
@@ -34,15 +31,17 @@ func boundAt(pod *corev1.Pod) time.Time {
 	return pod.CreationTimestamp.Time
 }
 
-// hasStarted is true from the pod's sandbox on. The kubelet makes that only when
-// all of the pod's claims are prepared.
+// hasStarted reports whether the pod has a sandbox or a running container. The kubelet creates the
+// sandbox only once all of the pod's claims are prepared.
 func hasStarted(pod *corev1.Pod) bool {
 	return podCondition(pod, corev1.PodReadyToStartContainers).Status == corev1.ConditionTrue ||
 		anyContainer(pod, func(state *corev1.ContainerState) bool { return state.Running != nil })
 }
 
 func anyContainer(pod *corev1.Pod, match func(*corev1.ContainerState) bool) bool {
-	for _, statuses := range [][]corev1.ContainerStatus{pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses} {
+	for _, statuses := range [][]corev1.ContainerStatus{
+		pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses,
+	} {
 		for i := range statuses {
 			if match(&statuses[i].State) {
 				return true

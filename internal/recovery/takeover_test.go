@@ -22,7 +22,9 @@ func TestALastStatusCountsUntilAnotherAgentServes(t *testing.T) {
 		w.node.Status.Conditions[0].LastHeartbeatTime = metav1.NewTime(start.Add(time.Minute))
 	}
 	runScenarios(t, v1alpha1.ModeDevicePlugin, map[string]scenario{
-		"no plugin": {want: evicts("pod FailedGPU 20s"), setup: func(w *world) { running(w.addPluginPod("pod", 0)); leave(w) }},
+		"no plugin": {
+			want: evicts("pod FailedGPU 20s"), setup: func(w *world) { running(w.addPluginPod("pod", 0)); leave(w) },
+		},
 		"another plugin": {setup: func(w *world) {
 			running(w.addPluginPod("pod", 0))
 			leave(w)
@@ -30,7 +32,10 @@ func TestALastStatusCountsUntilAnotherAgentServes(t *testing.T) {
 		}},
 	})
 	runScenarios(t, v1alpha1.ModeDRA, map[string]scenario{
-		"our slices": {want: evicts("pod FailedGPU 20s"), setup: func(w *world) { w.addRunningClaimPod("pod", "gpu-0", ""); leave(w) }},
+		"our slices": {
+			want:  evicts("pod FailedGPU 20s"),
+			setup: func(w *world) { w.addRunningClaimPod("pod", "gpu-0", ""); leave(w) },
+		},
 		"NVIDIA's slices": {setup: func(w *world) {
 			w.addRunningClaimPod("pod", "gpu-0", "")
 			leave(w)
@@ -64,7 +69,8 @@ func TestAWaitingPodsClaimIsFreedOnlyIfItCouldNotStart(t *testing.T) {
 			w.must(w.client.Tracker().Add(w.claims[0]))
 			test.change(w)
 			w.run(time.Minute)
-			claim, err := w.client.ResourceV1().ResourceClaims(namespace).Get(t.Context(), "waiting", metav1.GetOptions{})
+			claim, err := w.client.ResourceV1().ResourceClaims(namespace).Get(t.Context(),
+				"waiting", metav1.GetOptions{})
 			w.must(err)
 			if freed := claim.Status.Allocation == nil && claim.Status.ReservedFor == nil; freed != test.freed {
 				t.Errorf("freed is %t", freed)

@@ -6,57 +6,58 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// What was tried and did not end its cause is tried again, less often with time.
+// An action that did not end its problem is retried with a backoff between these bounds.
 const (
-	shortestRetry = 5 * time.Second
-	// A disruption budget may allow an eviction at any moment, and tells nobody.
-	longestEvictionRetry = time.Minute
-	// A write that keeps failing lacks a right, probably on every node.
-	longestWriteRetry = 10 * time.Minute
+	minBackoff = 5 * time.Second
+	// This is short because a disruption budget may allow an eviction at any time, without an event that we watch.
+	maxEvictionBackoff = time.Minute
+	// This is long because a write that keeps failing probably lacks a permission, and so fails for every node.
+	maxWriteBackoff = 10 * time.Minute
 )
 
-// cause is something that is amiss with one object.
-type cause struct {
+// problem identifies one thing that is wrong with one object.
+type problem struct {
 	object types.UID
 	what   string
 }
 
-// timer follows a cause for as long as every pass finds it.
+// timer tracks how long a problem has lasted. It is dropped by the first sync that does not see the problem.
 type timer struct {
 	since, retryAt time.Time
-	// announced is set once the cause has had its Event.
-	announced bool
+	// eventRecorded is set once the problem has had its Event.
+	eventRecorded bool
 }
 
-// timerOf keeps the cause's timer running, or starts it.
-func (p *pass) timerOf(c cause) *timer {
-	t := p.next.timers[c]
+// timerFor returns a problem's timer, starting one if needed, and keeps it for the next sync.
+func (s *nodeSync) timerFor(key problem) *timer {
+	t := s.next.timers[key]
 	if t == nil {
-		t = p.last.timers[c]
+		t = s.last.timers[key]
 	}
 	if t == nil {
-		t = &timer{since: p.now}
+		t = &timer{since: s.now}
 	}
-	if p.next.timers == nil {
-		p.next.timers = map[cause]*timer{}
+	if s.next.timers == nil {
+		s.next.timers = map[problem]*timer{}
 	}
-	p.next.timers[c] = t
+	s.next.timers[key] = t
 	return t
 }
 
-// await notes that a cause stands. It calls act if the cause has done so for the
-// patience, unless it is too soon for another try, and has the node looked at again.
-func (p *pass) await(c cause, patience, longestRetry time.Duration, act func()) {
-	t := p.timerOf(c)
-	due := t.since.Add(patience)
-	if !p.now.Before(due) {
-		if !p.now.Before(t.retryAt) {
-			t.retryAt = p.now.Add(min(max(p.now.Sub(due)/4, shortestRetry), longestRetry))
+// actAfter records that a problem exists now. It calls act if the problem has lasted for the delay and
+// the backoff since the last call has passed. It then requeues the node for the next time that act is
+// due.
+func (s *nodeSync) actAfter(key problem, delay, maxBackoff time.Duration, act func()) {
+	t := s.timerFor(key)
+	due := t.since.Add(delay)
+	if !s.now.Before(due) {
+		if !s.now.Before(t.retryAt) {
+			t.retryAt = s.now.Add(min(max(s.now.Sub(due)/4, minBackoff), maxBackoff))
 			act()
 		}
 		due = t.retryAt
 	}
-	if p.wake.IsZero() || due.Before(p.wake) {
-		p.wake = due
+	if s.requeueAt.IsZero() || due.Before(s.requeueAt) {
+		s.requeueAt = due
 	}
 }

@@ -15,16 +15,17 @@ import (
 	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/evict"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/internal/workload"
 )
 
-// How long a cause must stand before its pod is evicted.
+// How long a problem must last before its pod is evicted.
 const (
-	// settling outlasts any lag between the informers, and between agent and API.
-	settling = 30 * time.Second
-	// absence outlasts an agent's restart, and the gap between two of its pods.
-	absence = 90 * time.Second
-	// upgrade is for an agent's pod that is starting, and may be pulling its image.
-	upgrade = 10 * time.Minute
+	// cacheLagDelay is longer than any lag between the informers, or between an agent and the API.
+	cacheLagDelay = 30 * time.Second
+	// agentAbsentDelay is longer than an agent's restart, or the gap between its old pod and its new one.
+	agentAbsentDelay = 90 * time.Second
+	// agentStartingDelay applies while an agent's new pod is starting, as it may be pulling its image.
+	agentStartingDelay = 10 * time.Minute
 )
 
 // What the kubelet's device manager puts in a waiting container's message.
@@ -34,128 +35,138 @@ const (
 	messagePreStartRPC = "device plugin PreStartContainer rpc failed"
 )
 
-// evictUnstartable knows only causes that a new pod would be spared. Any other pod
-// that waits, as for its image or a bad config, is left to its owner.
-func (p *pass) evictUnstartable(ctx context.Context, pod *corev1.Pod) {
-	if p.report.mode == v1alpha1.ModeDevicePlugin {
-		p.checkContainers(ctx, pod)
+// evictUnstartable evicts a pod that cannot start, if a replacement would not have the same problem. A
+// pod that waits for anything else, such as its image or a bad config, is left to its owner.
+func (s *nodeSync) evictUnstartable(ctx context.Context, pod *corev1.Pod) {
+	if s.status.mode == v1alpha1.ModeDevicePlugin {
+		s.checkContainers(ctx, pod)
 	}
-	if p.caches.claims != nil && !hasStarted(pod) {
-		p.checkClaims(ctx, pod)
+	if s.listers.claims != nil && !hasStarted(pod) {
+		s.checkClaims(ctx, pod)
 	}
 }
 
-func (p *pass) checkContainers(ctx context.Context, pod *corev1.Pod) {
+func (s *nodeSync) checkContainers(ctx context.Context, pod *corev1.Pod) {
 	waitsWith := func(text string) bool {
 		return anyContainer(pod, func(state *corev1.ContainerState) bool {
 			return state.Waiting != nil && strings.Contains(state.Waiting.Message, text)
 		})
 	}
 	switch {
-	case waitsWith(schema.MessageGivenTwice) && p.hasRival(pod):
-		p.evictAfter(ctx, settling, unstartable(pod, reasonGivenTwice, "the kubelet gave its GPU to another pod too"))
+	case waitsWith(schema.MessageGivenTwice) && s.isDoubleAllocated(pod):
+		const why = "the kubelet gave its GPU to another pod too"
+		s.evictAfter(ctx, cacheLagDelay, unstartable(pod, reasonGivenTwice, why))
 	case waitsWith(messageNoDevices) && waitsWith("resource "+schema.ResourcePrefix):
-		p.evictAfter(ctx, settling, unstartable(pod, reasonNoDevices, "the kubelet has no record of its GPUs"))
-	case (waitsWith(messageNoEndpoint) || waitsWith(messagePreStartRPC) && hasGPULimit(pod)) && p.agentIsGone():
-		p.evictNotServed(ctx, pod, "the node's device plugin is not running")
+		s.evictAfter(ctx, cacheLagDelay, unstartable(pod, reasonNoDevices, "the kubelet has no record of its GPUs"))
+	case (waitsWith(messageNoEndpoint) || waitsWith(messagePreStartRPC) && hasGPULimit(pod)) && s.agentIsGone():
+		s.evictNotServed(ctx, pod, "the node's device plugin is not running")
 	}
 }
 
 func hasGPULimit(pod *corev1.Pod) bool {
-	return slices.ContainsFunc(slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers), func(c corev1.Container) bool {
+	for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
 		for name := range c.Resources.Limits {
-			if mayBeGPUs(string(name)) {
+			if mayBeGPUResource(name) {
 				return true
 			}
 		}
-		return false
-	})
+	}
+	return false
 }
 
-// hasRival reports whether a pod that stays has one of this pod's devices. Of two
-// that wait for each other, the second so loses its cause when the first is evicted.
-func (p *pass) hasRival(pod *corev1.Pod) bool {
-	return slices.ContainsFunc(p.report.rivals, func(rivals []types.UID) bool {
-		return slices.Contains(rivals, pod.UID) && slices.ContainsFunc(p.pods, func(other *corev1.Pod) bool {
-			return other.UID != pod.UID && slices.Contains(rivals, other.UID) && !p.isLeaving(other)
+// isDoubleAllocated reports whether another pod that is not terminating has one of this pod's devices.
+// If two pods wait for each other, evicting the first therefore spares the second.
+func (s *nodeSync) isDoubleAllocated(pod *corev1.Pod) bool {
+	return slices.ContainsFunc(s.status.doubleAllocations, func(uids []types.UID) bool {
+		return slices.Contains(uids, pod.UID) && slices.ContainsFunc(s.pods, func(other *corev1.Pod) bool {
+			return other.UID != pod.UID && slices.Contains(uids, other.UID) && !s.isTerminating(other)
 		})
 	})
 }
 
-func (p *pass) checkClaims(ctx context.Context, pod *corev1.Pod) {
-	if r, found := p.checkLimitClaim(pod); found {
-		p.evictAfter(ctx, settling, r)
+func (s *nodeSync) checkClaims(ctx context.Context, pod *corev1.Pod) {
+	if r, found := s.checkExtendedResourceClaim(pod); found {
+		s.evictAfter(ctx, cacheLagDelay, r)
 		return
 	}
-	for _, claim := range p.caches.claimsOf(pod) {
-		if p.devices().inUse.Has(claim.UID) || isNVIDIAs(p.devices().Pool) {
+	for _, claim := range s.listers.claimsOf(pod) {
+		if s.devices().inUse.Has(claim.UID) || isPublishedByNVIDIA(s.devices().Pool) {
 			continue
 		}
-		switch device, obstacle := p.devices().CheckClaim(claim); {
+		switch device, obstacle := s.devices().CheckClaim(claim); {
 		case obstacle == clusterstate.Tainted:
-			p.evictAfter(ctx, settling, unstartable(pod, reasonWithdrawn, "its device "+device+" is withdrawn"))
+			s.evictAfter(ctx, cacheLagDelay, unstartable(pod, reasonWithdrawn, "its device "+device+" is withdrawn"))
 		case obstacle == clusterstate.Overbooked:
-			p.evictAfter(ctx, settling, unstartable(pod, reasonOverbooked, "other pods leave it no room on its device "+device))
-		case p.report.mode == v1alpha1.ModeDRA && p.agentIsGone():
-			p.evictNotServed(ctx, pod, "the node's DRA driver is not running")
+			why := "other pods leave it no room on its device " + device
+			s.evictAfter(ctx, cacheLagDelay, unstartable(pod, reasonOverbooked, why))
+		case s.status.mode == v1alpha1.ModeDRA && s.agentIsGone():
+			s.evictNotServed(ctx, pod, "the node's DRA driver is not running")
 		// A draining driver has withdrawn its slices, but still prepares what was allocated.
-		case obstacle == clusterstate.Unpublished && !p.isDrainingDRA():
-			p.evictNotServed(ctx, pod, "the node no longer offers its device "+device)
+		case obstacle == clusterstate.Unpublished && !s.isDrainingDRA():
+			s.evictNotServed(ctx, pod, "the node no longer offers its device "+device)
 		}
 	}
 }
 
-func (p *pass) isDrainingDRA() bool {
-	return p.report.mode == v1alpha1.ModeDRA && p.report.notReady.Reason == v1alpha1.ReasonDraining
+func (s *nodeSync) isDrainingDRA() bool {
+	return s.status.mode == v1alpha1.ModeDRA && s.status.notReady.Reason == v1alpha1.ReasonDraining
 }
 
-// checkLimitClaim looks at the claim that a scheduler made for the pod's GPU limits.
-func (p *pass) checkLimitClaim(pod *corev1.Pod) (evict.Request, bool) {
+// checkExtendedResourceClaim checks the claim that a scheduler made for the pod's GPU limits. It returns
+// an eviction request if the pod cannot start with that claim.
+func (s *nodeSync) checkExtendedResourceClaim(pod *corev1.Pod) (evict.Request, bool) {
 	status := pod.Status.ExtendedResourceClaimStatus
 	if status == nil {
 		return evict.Request{}, false
 	}
-	i := slices.IndexFunc(status.RequestMappings, func(m corev1.ContainerExtendedResourceRequest) bool { return mayBeGPUs(m.ResourceName) })
+	i := slices.IndexFunc(status.RequestMappings, func(m corev1.ContainerExtendedResourceRequest) bool {
+		return mayBeGPUResource(corev1.ResourceName(m.ResourceName))
+	})
 	if i < 0 {
 		return evict.Request{}, false
 	}
-	name := status.RequestMappings[i].ResourceName
-	switch claim := p.caches.claim(pod.Namespace, status.ResourceClaimName); {
-	// A failed binding deletes the claim, but nobody can clear its name from the pod.
+	name := corev1.ResourceName(status.RequestMappings[i].ResourceName)
+	switch claim := s.listers.claim(pod.Namespace, status.ResourceClaimName); {
+	// A failed binding deletes the claim, but its name cannot be removed from the pod's status.
 	case claim == nil || claim.Status.Allocation == nil:
-		return unstartable(pod, reasonStaleClaim, fmt.Sprintf("the claim that was made for its %s limit is gone", name)), true
-	// The kubelet counts the limit against the plugin's GPUs. When it restarts, it may
-	// end a running pod to make the sum fit.
-	case p.report.mode == v1alpha1.ModeDevicePlugin && strings.HasPrefix(name, schema.ResourcePrefix) && len(p.caches.claimsOf(pod)) > 0:
-		r := unstartable(pod, reasonStrandedLimit, fmt.Sprintf("DRA was to serve its %s limit, and the device plugin now owns the node", name))
+		why := fmt.Sprintf("the claim that was made for its %s limit is gone", name)
+		return unstartable(pod, reasonStaleClaim, why), true
+	// The kubelet counts the limit against the device plugin's GPUs. When it restarts, it may fail a running
+	// pod because the node looks overcommitted.
+	case s.status.mode == v1alpha1.ModeDevicePlugin &&
+		workload.IsNVIDIAResource(name) && len(s.listers.claimsOf(pod)) > 0:
+		why := fmt.Sprintf("its %s limit was allocated through DRA, but the device plugin now owns the node", name)
+		r := unstartable(pod, reasonStrandedLimit, why)
 		r.EvenIfBare = true
 		return r, true
 	}
 	return evict.Request{}, false
 }
 
-// mayBeGPUs includes every name that a config can give GPUs, and the names of their DeviceClasses.
-func mayBeGPUs(name string) bool {
-	class, implicit := strings.CutPrefix(name, resourceapi.ResourceDeviceClassPrefix)
-	return strings.HasPrefix(name, schema.ResourcePrefix) || implicit && (class == schema.ClassGPU || class == schema.ClassMIG)
+// mayBeGPUResource reports whether a resource could stand for GPUs: any name that a config can give
+// them, or the implicit name of their DeviceClasses.
+func mayBeGPUResource(name corev1.ResourceName) bool {
+	class, implicit := strings.CutPrefix(string(name), resourceapi.ResourceDeviceClassPrefix)
+	return workload.IsNVIDIAResource(name) || implicit && (class == schema.ClassGPU || class == schema.ClassMIG)
 }
 
 func unstartable(pod *corev1.Pod, reason, why string) evict.Request {
 	return evict.Request{Pod: pod, Reason: reason, Message: "it cannot start: " + why, MayRecur: true}
 }
 
-// evictNotServed runs two timers, so that an agent which is for ever starting
-// does not keep the pod for ever.
-func (p *pass) evictNotServed(ctx context.Context, pod *corev1.Pod, why string) {
+// evictNotServed evicts a pod that waits for an absent agent. The longer timer always runs, so that an
+// agent that never finishes starting cannot keep the pod for ever.
+func (s *nodeSync) evictNotServed(ctx context.Context, pod *corev1.Pod, why string) {
 	r := unstartable(pod, reasonNotServed, why)
-	if !p.agentIsStarting() {
-		p.evictAfter(ctx, absence, r)
+	if !s.agentIsStarting() {
+		s.evictAfter(ctx, agentAbsentDelay, r)
 	}
-	p.evictAfter(ctx, upgrade, r)
+	s.evictAfter(ctx, agentStartingDelay, r)
 }
 
-func (p *pass) evictAfter(ctx context.Context, patience time.Duration, r evict.Request) {
-	if !p.isLeaving(r.Pod) {
-		p.await(cause{r.Pod.UID, fmt.Sprint(r.Reason, " for ", patience)}, patience, longestEvictionRetry, func() { p.evict(ctx, r) })
+func (s *nodeSync) evictAfter(ctx context.Context, delay time.Duration, r evict.Request) {
+	if !s.isTerminating(r.Pod) {
+		key := problem{r.Pod.UID, fmt.Sprint(r.Reason, " for ", delay)}
+		s.actAfter(key, delay, maxEvictionBackoff, func() { s.evict(ctx, r) })
 	}
 }

@@ -35,9 +35,13 @@ func TestUnstartableClaims(t *testing.T) {
 		"running":      {setup: withdrawn(func(_ *world, pod *corev1.Pod, _ *result) { running(pod) })},
 		"prepared":     {setup: withdrawn(func(w *world, pod *corev1.Pod, _ *result) { w.hold(pod, 0, "pod") })},
 		"admin access": {setup: withdrawn(func(_ *world, _ *corev1.Pod, r *result) { r.AdminAccess = new(true) })},
-		"switched off": {setup: withdrawn(func(w *world, _ *corev1.Pod, _ *result) { w.controller.opts.UnstartablePods = false })},
+		"switched off": {
+			setup: withdrawn(func(w *world, _ *corev1.Pod, _ *result) { w.controller.opts.UnstartablePods = false }),
+		},
 		"with a sandbox": {setup: withdrawn(func(_ *world, pod *corev1.Pod, _ *result) {
-			pod.Status.Conditions = []corev1.PodCondition{{Type: corev1.PodReadyToStartContainers, Status: corev1.ConditionTrue}}
+			pod.Status.Conditions = []corev1.PodCondition{
+				{Type: corev1.PodReadyToStartContainers, Status: corev1.ConditionTrue},
+			}
 		})},
 		"tolerated": {setup: withdrawn(func(_ *world, _ *corev1.Pod, r *result) {
 			r.Tolerations = []resourceapi.DeviceToleration{{Operator: resourceapi.DeviceTolerationOpExists}}
@@ -49,17 +53,21 @@ func TestUnstartableClaims(t *testing.T) {
 			w.node.Status.Conditions[0].Status = corev1.ConditionFalse
 		})},
 
-		"exclusive twice":             {beside("gpu-0", "", "gpu-0", ""), overbooked},
-		"exclusive beside a share":    {beside("gpu-0", "1Gi", "gpu-0", ""), overbooked},
-		"shares past capacity":        {beside("gpu-0", "60Gi", "gpu-0", "30Gi"), overbooked},
-		"overlapping MIG":             {beside("gpu-0-mig-3g40gb-9-0", "", "gpu-0-mig-1g10gb-19-1", ""), overbooked},
-		"a slice of a shared GPU":     {beside("gpu-0", "1Gi", "gpu-0-mig-1g10gb-19-1", ""), overbooked},
-		"a share of a sliced GPU":     {beside("gpu-0-mig-1g10gb-19-1", "", "gpu-0", "1Gi"), overbooked},
-		"shares that fit":             {setup: beside("gpu-0", "30Gi", "gpu-0", "30Gi")},
-		"slices that fit":             {setup: beside("gpu-0-mig-3g40gb-9-0", "", "gpu-0-mig-3g40gb-9-4", "")},
-		"a share of nothing":          {setup: beside("gpu-0", "30Gi", "gpu-0", "0")},
-		"behind a terminating pod":    {setup: func(w *world) { beside("gpu-0", "", "gpu-0", "")(w); terminating(w.pods[0]) }},
-		"of two that are not started": {setup: func(w *world) { w.addClaimPod("a", "gpu-0", ""); w.addClaimPod("b", "gpu-0", "") }},
+		"exclusive twice":          {beside("gpu-0", "", "gpu-0", ""), overbooked},
+		"exclusive beside a share": {beside("gpu-0", "1Gi", "gpu-0", ""), overbooked},
+		"shares past capacity":     {beside("gpu-0", "60Gi", "gpu-0", "30Gi"), overbooked},
+		"overlapping MIG":          {beside("gpu-0-mig-3g40gb-9-0", "", "gpu-0-mig-1g10gb-19-1", ""), overbooked},
+		"a slice of a shared GPU":  {beside("gpu-0", "1Gi", "gpu-0-mig-1g10gb-19-1", ""), overbooked},
+		"a share of a sliced GPU":  {beside("gpu-0-mig-1g10gb-19-1", "", "gpu-0", "1Gi"), overbooked},
+		"shares that fit":          {setup: beside("gpu-0", "30Gi", "gpu-0", "30Gi")},
+		"slices that fit":          {setup: beside("gpu-0-mig-3g40gb-9-0", "", "gpu-0-mig-3g40gb-9-4", "")},
+		"a share of nothing":       {setup: beside("gpu-0", "30Gi", "gpu-0", "0")},
+		"behind a terminating pod": {
+			setup: func(w *world) { beside("gpu-0", "", "gpu-0", "")(w); terminating(w.pods[0]) },
+		},
+		"of two that are not started": {
+			setup: func(w *world) { w.addClaimPod("a", "gpu-0", ""); w.addClaimPod("b", "gpu-0", "") },
+		},
 		"a shared claim counts once": {setup: func(w *world) {
 			beside("gpu-0", "30Gi", "gpu-0", "30Gi")(w)
 			running(w.addPod("joiner")).Spec.ResourceClaims = w.pods[0].Spec.ResourceClaims
@@ -75,10 +83,12 @@ func TestAnAbsentDriver(t *testing.T) {
 		}
 	}
 	runScenarios(t, v1alpha1.ModeDRA, map[string]scenario{
-		"unpublished":  {pending(func(w *world) { w.slices = nil }), evicts("pod NotServed 1m30s")},
-		"gone":         {pending(func(w *world) { w.agent = nil }), evicts("pod NotServed 1m30s")},
-		"crashing":     {pending(func(w *world) { waiting(w.agent, "CrashLoopBackOff", "") }), evicts("pod NotServed 1m30s")},
-		"never starts": {pending(func(w *world) { waiting(w.agent, "ImagePullBackOff", "") }), evicts("pod NotServed 10m0s")},
+		"unpublished": {pending(func(w *world) { w.slices = nil }), evicts("pod NotServed 1m30s")},
+		"gone":        {pending(func(w *world) { w.agent = nil }), evicts("pod NotServed 1m30s")},
+		"crashing": {pending(func(w *world) { waiting(w.agent, "CrashLoopBackOff", "") }),
+			evicts("pod NotServed 1m30s")},
+		"never starts": {pending(func(w *world) { waiting(w.agent, "ImagePullBackOff", "") }),
+			evicts("pod NotServed 10m0s")},
 		"a slow upgrade": {setup: pending(func(w *world) {
 			successor, published := w.agent.DeepCopy(), w.slices
 			terminating(w.agent)
@@ -87,7 +97,8 @@ func TestAnAbsentDriver(t *testing.T) {
 			w.run(10 * time.Second)
 			w.agent = waiting(successor, "ContainerCreating", "")
 			w.run(8 * time.Minute)
-			running(w.agent).Status.ContainerStatuses[0].ContainerID, w.gpuNode.Status.Agent.ContainerID = "second", "second"
+			running(w.agent).Status.ContainerStatuses[0].ContainerID = "second"
+			w.gpuNode.Status.Agent.ContainerID = "second"
 			w.run(10 * time.Second)
 			w.slices = published
 		})},
@@ -115,21 +126,26 @@ func TestLimitsThatDRAServes(t *testing.T) {
 	const gpus = string(schema.ResourceGPU)
 	stale := evicts("pod StaleClaim 30s")
 	runScenarios(t, v1alpha1.ModeDRA, map[string]scenario{
-		"allocated":        {setup: func(w *world) { w.addLimitPod(gpus) }},
-		"gone":             {func(w *world) { w.addLimitPod(gpus); w.claims = nil }, stale},
-		"unallocated":      {func(w *world) { w.addLimitPod(gpus); w.claims[0].Status.Allocation = nil }, stale},
-		"by its class":     {func(w *world) { w.addLimitPod(resourceapi.ResourceDeviceClassPrefix + schema.ClassGPU); w.claims = nil }, stale},
+		"allocated":   {setup: func(w *world) { w.addLimitPod(gpus) }},
+		"gone":        {func(w *world) { w.addLimitPod(gpus); w.claims = nil }, stale},
+		"unallocated": {func(w *world) { w.addLimitPod(gpus); w.claims[0].Status.Allocation = nil }, stale},
+		"by its class": {
+			func(w *world) { w.addLimitPod(resourceapi.ResourceDeviceClassPrefix + schema.ClassGPU); w.claims = nil },
+			stale,
+		},
 		"of another class": {setup: func(w *world) { w.addLimitPod("example.com/card"); w.claims = nil }},
-		"not watched":      {setup: func(w *world) { w.addLimitPod(gpus); w.controller.caches.claims = nil }},
+		"not watched":      {setup: func(w *world) { w.addLimitPod(gpus); w.controller.listers.claims = nil }},
 	})
 
 	// Only a limit whose claim is allocated is stranded, and endangers other pods.
 	for _, stranded := range []bool{true, false} {
 		w := newWorld(t, v1alpha1.ModeDevicePlugin)
-		if w.addLimitPod(gpus); !stranded {
+		w.addLimitPod(gpus)
+		if !stranded {
 			w.claims = nil
 		}
-		if w.run(time.Minute); len(w.requests) != 1 || w.requests[0].EvenIfBare != stranded || !w.requests[0].MayRecur {
+		w.run(time.Minute)
+		if len(w.requests) != 1 || w.requests[0].EvenIfBare != stranded || !w.requests[0].MayRecur {
 			t.Errorf("stranded is %t, and the evictor got %+v", stranded, w.requests)
 		}
 	}
@@ -145,7 +161,8 @@ func TestUnstartablePluginPods(t *testing.T) {
 	)
 	waits := func(message string, agentGone bool) func(*world) {
 		return func(w *world) {
-			if waiting(w.addPluginPod("pod", 0), reason, message); agentGone {
+			waiting(w.addPluginPod("pod", 0), reason, message)
+			if agentGone {
 				w.agent = nil
 			}
 		}
@@ -155,11 +172,19 @@ func TestUnstartablePluginPods(t *testing.T) {
 		waiting(w.addPluginPod("newer", 0), reason, givenTwice)
 	}
 	runScenarios(t, v1alpha1.ModeDevicePlugin, map[string]scenario{
-		"given twice":               {func(w *world) { waits(givenTwice, false)(w); running(w.addPluginPod("rival", 0)) }, evicts("pod GivenTwice 30s")},
-		"the rival is ending":       {setup: func(w *world) { waits(givenTwice, false)(w); terminating(running(w.addPluginPod("rival", 0))) }},
-		"both wait":                 {bothWait, evicts("newer GivenTwice 30s")},
-		"both wait, one must stay":  {func(w *world) { bothWait(w); w.refused = []string{"newer"} }, evicts("older GivenTwice 30s")},
-		"behind a forced deletion":  {setup: waits(preStart+"a GPU is still in use by a pod that the kubelet has forgotten", false)},
+		"given twice": {
+			func(w *world) { waits(givenTwice, false)(w); running(w.addPluginPod("rival", 0)) },
+			evicts("pod GivenTwice 30s"),
+		},
+		"the rival is ending": {
+			setup: func(w *world) { waits(givenTwice, false)(w); terminating(running(w.addPluginPod("rival", 0))) },
+		},
+		"both wait": {bothWait, evicts("newer GivenTwice 30s")},
+		"both wait, one must stay": {func(w *world) { bothWait(w); w.refused = []string{"newer"} },
+			evicts("older GivenTwice 30s")},
+		"behind a forced deletion": {
+			setup: waits(preStart+"a GPU is still in use by a pod that the kubelet has forgotten", false),
+		},
 		"no devices":                {waits(noDevices+"nvidia.com/gpu", false), evicts("pod NoDevices 30s")},
 		"no devices of another":     {setup: waits(noDevices+"example.com/card", false)},
 		"the plugin has stopped":    {waits(preStart+"endpoint has been stopped", true), evicts("pod NotServed 1m30s")},
@@ -172,7 +197,8 @@ func TestUnstartablePluginPods(t *testing.T) {
 func TestUnlinkedGPUs(t *testing.T) {
 	linkedPod := func(w *world, gpus ...int) *corev1.Pod {
 		pod := running(w.addPluginPod("pod", gpus...))
-		pod.Annotations, pod.Spec.SchedulerName = map[string]string{schema.AnnotationLinks: schema.LinksNVLink}, schema.SchedulerName
+		pod.Annotations = map[string]string{schema.AnnotationLinks: schema.LinksNVLink}
+		pod.Spec.SchedulerName = schema.SchedulerName
 		return pod
 	}
 	for name, test := range map[string]struct {
@@ -180,12 +206,14 @@ func TestUnlinkedGPUs(t *testing.T) {
 		want  []string
 		event bool
 	}{
-		"unlinked":           {func(w *world) { linkedPod(w, 0, 1) }, evicts("pod NotNVLinked 30s"), true},
-		"linked":             {setup: func(w *world) { linkedPod(w, 0, 2) }},
-		"not asked for":      {setup: func(w *world) { linkedPod(w, 0, 1).Annotations = nil }},
-		"another scheduler":  {setup: func(w *world) { linkedPod(w, 0, 1).Spec.SchedulerName = "other" }, event: true},
-		"before this leader": {setup: func(w *world) { linkedPod(w, 0, 1).CreationTimestamp.Time = start.Add(-time.Minute) }},
-		"a GPU yet to come":  {setup: func(w *world) { objects.Container(2)(linkedPod(w, 0, 1)) }},
+		"unlinked":          {func(w *world) { linkedPod(w, 0, 1) }, evicts("pod NotNVLinked 30s"), true},
+		"linked":            {setup: func(w *world) { linkedPod(w, 0, 2) }},
+		"not asked for":     {setup: func(w *world) { linkedPod(w, 0, 1).Annotations = nil }},
+		"another scheduler": {setup: func(w *world) { linkedPod(w, 0, 1).Spec.SchedulerName = "other" }, event: true},
+		"before this leader": {
+			setup: func(w *world) { linkedPod(w, 0, 1).CreationTimestamp.Time = start.Add(-time.Minute) },
+		},
+		"a GPU yet to come": {setup: func(w *world) { objects.Container(2)(linkedPod(w, 0, 1)) }},
 		"a link dies later": {setup: func(w *world) {
 			linkedPod(w, 0, 2)
 			w.run(time.Second)
@@ -203,7 +231,8 @@ func TestUnlinkedGPUs(t *testing.T) {
 			test.setup(w)
 			w.run(time.Hour)
 			w.wantEvicted(test.want...)
-			if events := len(w.events.Events); test.event != (events == 1) || test.event && !strings.Contains(<-w.events.Events, "GPUs [0 1]") {
+			events := len(w.events.Events)
+			if test.event != (events == 1) || test.event && !strings.Contains(<-w.events.Events, "GPUs [0 1]") {
 				t.Errorf("there are %d Events; one about GPUs 0 and 1 is wanted: %t", events, test.event)
 			}
 		})

@@ -19,9 +19,10 @@ func TestAHealthyNodeCostsNothing(t *testing.T) {
 	w.hold(w.addRunningClaimPod("running", "gpu-0", ""), 0, "running")
 	w.addClaimPod("starting", "gpu-1", "")
 	w.run(time.Hour)
-	wake := w.controller.reconcile(t.Context(), nodeName)
-	if calls := len(w.client.Actions()) + len(w.untyped.Actions()); calls > 0 || !wake.IsZero() || len(w.controller.memories) > 0 {
-		t.Errorf("it made %d calls, wakes at %v and remembers %v", calls, wake, w.controller.memories)
+	requeueAt := w.controller.reconcile(t.Context(), nodeName)
+	calls := len(w.client.Actions()) + len(w.dynamicClient.Actions())
+	if calls > 0 || !requeueAt.IsZero() || len(w.controller.states) > 0 {
+		t.Errorf("it made %d calls, requeues at %v and keeps the state %v", calls, requeueAt, w.controller.states)
 	}
 }
 
@@ -36,7 +37,8 @@ func TestNodeCondition(t *testing.T) {
 		w.node, err = w.client.CoreV1().Nodes().Get(t.Context(), nodeName, metav1.GetOptions{})
 		w.must(err)
 		got := nodeCondition(w.node, conditionGPUFailed)
-		if got.Status != status || got.Message != message || nodeCondition(w.node, corev1.NodeReady).Status != corev1.ConditionTrue {
+		if got.Status != status || got.Message != message ||
+			nodeCondition(w.node, corev1.NodeReady).Status != corev1.ConditionTrue {
 			t.Fatalf("the node has %v, want GPUFailed %q with %q", w.node.Status.Conditions, status, message)
 		}
 		return got
@@ -47,8 +49,10 @@ func TestNodeCondition(t *testing.T) {
 	w.kill(2)
 	first := step(time.Second, corev1.ConditionTrue, "Failed: GPU 2 (XID 79)")
 	w.gpuNode.Status.GPUs[3].Fault = &v1alpha1.Fault{Reason: "Lost", Fatal: true}
-	if second := step(time.Second, corev1.ConditionTrue, "Failed: GPU 2 (XID 79), GPU 3 (Lost)"); !second.LastTransitionTime.Equal(&first.LastTransitionTime) {
-		t.Errorf("a new message moved the transition from %v to %v", first.LastTransitionTime, second.LastTransitionTime)
+	second := step(time.Second, corev1.ConditionTrue, "Failed: GPU 2 (XID 79), GPU 3 (Lost)")
+	if !second.LastTransitionTime.Equal(&first.LastTransitionTime) {
+		t.Errorf("a new message moved the transition from %v to %v",
+			first.LastTransitionTime, second.LastTransitionTime)
 	}
 	w.gpuNode.Status.GPUs[2].Fault, w.gpuNode.Status.GPUs[3].Fault = nil, &v1alpha1.Fault{Reason: "Cordoned"}
 	step(time.Second, corev1.ConditionFalse, "No GPU has a fatal fault")
@@ -56,7 +60,7 @@ func TestNodeCondition(t *testing.T) {
 	w.kill(0)
 	step(time.Second, corev1.ConditionTrue, "Failed: GPU 0 (XID 79)")
 	w.gpuNode = nil
-	step(conditionLinger-time.Second, corev1.ConditionTrue, "Failed: GPU 0 (XID 79)")
+	step(conditionRemovalDelay-time.Second, corev1.ConditionTrue, "Failed: GPU 0 (XID 79)")
 	step(time.Second, "", "")
 }
 
@@ -75,7 +79,8 @@ func TestAnAbsentAgentIsMarked(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			w := newServingWorld(t)
 			test.change(w)
-			if w.run(agentPatience - time.Second); len(w.untyped.Actions()) > 0 {
+			w.run(agentGoneDelay - time.Second)
+			if len(w.dynamicClient.Actions()) > 0 {
 				t.Fatal("it was marked at once")
 			}
 			w.run(time.Second)
@@ -84,7 +89,8 @@ func TestAnAbsentAgentIsMarked(t *testing.T) {
 			var got v1alpha1.GPUNode
 			w.must(runtime.DefaultUnstructuredConverter.FromUnstructured(raw.Object, &got))
 			ready := meta.FindStatusCondition(got.Status.Conditions, v1alpha1.ConditionReady)
-			if marked := ready.Reason == v1alpha1.ReasonAgentNotRunning && got.Status.Summary.Free == 0; marked != test.want || len(got.Status.Conditions) != 2 {
+			marked := ready.Reason == v1alpha1.ReasonAgentNotRunning && got.Status.Summary.Free == 0
+			if marked != test.want || len(got.Status.Conditions) != 2 {
 				t.Errorf("it has %v and %+v", got.Status.Conditions, got.Status.Summary)
 			}
 		})
@@ -96,7 +102,7 @@ func newServingWorld(t *testing.T) *world {
 	w := newWorld(t, v1alpha1.ModeDevicePlugin)
 	w.setReady(metav1.ConditionTrue, "Serving")
 	w.gpuNode.ResourceVersion, w.gpuNode.Status.Summary.Free = "1", 4
-	w.must(w.untyped.Tracker().Add(toUnstructured(t, w.gpuNode)))
+	w.must(w.dynamicClient.Tracker().Add(toUnstructured(t, w.gpuNode)))
 	return w
 }
 
@@ -105,14 +111,15 @@ func TestALiveAgentIsNotFought(t *testing.T) {
 	w.node.Status.Conditions[0].Status = corev1.ConditionUnknown
 	// The agent undoes each mark within a second.
 	for range time.Hour / time.Second {
-		marks := len(w.untyped.Actions())
-		if w.run(time.Second); len(w.untyped.Actions()) > marks {
+		marks := len(w.dynamicClient.Actions())
+		w.run(time.Second)
+		if len(w.dynamicClient.Actions()) > marks {
 			w.setReady(metav1.ConditionFalse, v1alpha1.ReasonAgentNotRunning)
 			w.run(0)
 			w.setReady(metav1.ConditionTrue, "Serving")
 		}
 	}
-	if marks := len(w.untyped.Actions()); marks < 2 || marks > 10 {
+	if marks := len(w.dynamicClient.Actions()); marks < 2 || marks > 10 {
 		t.Errorf("it was marked %d times in an hour", marks)
 	}
 }
@@ -123,25 +130,34 @@ func TestAbandonedClaims(t *testing.T) {
 		change func(*world, *claim)
 		want   bool
 	}{
-		"abandoned":         {func(*world, *claim) {}, true},
-		"reserved":          {func(_ *world, c *claim) { c.Status.ReservedFor = make([]resourceapi.ResourceClaimConsumerReference, 1) }, false},
+		"abandoned": {func(*world, *claim) {}, true},
+		"reserved": {
+			func(_ *world, c *claim) { c.Status.ReservedFor = make([]resourceapi.ResourceClaimConsumerReference, 1) },
+			false,
+		},
 		"allocated by hand": {func(_ *world, c *claim) { c.Finalizers = nil }, false},
 		"a pod's own": {func(_ *world, c *claim) {
 			c.OwnerReferences = []metav1.OwnerReference{{Kind: "Pod", Controller: new(true)}}
 		}, false},
-		"another driver's":   {func(_ *world, c *claim) { c.Status.Allocation.Devices.Results[0].Driver = "other" }, false},
-		"still prepared":     {func(w *world, c *claim) { w.hold(&corev1.Pod{}, 0, c.Name) }, false},
-		"a bound pod's":      {func(w *world, _ *claim) { w.pods[0].Spec.NodeName = nodeName }, false},
-		"being bound afresh": {func(w *world, c *claim) { w.run(settling - time.Second); c.ResourceVersion = "2" }, false},
+		"another driver's": {
+			func(_ *world, c *claim) { c.Status.Allocation.Devices.Results[0].Driver = "other" }, false,
+		},
+		"still prepared": {func(w *world, c *claim) { w.hold(&corev1.Pod{}, 0, c.Name) }, false},
+		"a bound pod's":  {func(w *world, _ *claim) { w.pods[0].Spec.NodeName = nodeName }, false},
+		"being bound afresh": {
+			func(w *world, c *claim) { w.run(cacheLagDelay - time.Second); c.ResourceVersion = "2" }, false,
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t, v1alpha1.ModeDRA)
 			pod, _ := w.addClaimPod("named", "gpu-0", "")
 			c := w.claims[0]
-			pod.Spec.NodeName, c.Finalizers, c.Status.ReservedFor = "", []string{"example.com/keep", resourceapi.Finalizer}, nil
+			pod.Spec.NodeName = ""
+			c.Finalizers = []string{"example.com/keep", resourceapi.Finalizer}
+			c.Status.ReservedFor = nil
 			w.must(w.client.Tracker().Add(c))
 			test.change(w, c)
-			w.run(start.Add(settling).Sub(w.clock.Now()))
+			w.run(start.Add(cacheLagDelay).Sub(w.clock.Now()))
 
 			got, err := w.client.ResourceV1().ResourceClaims(namespace).Get(t.Context(), c.Name, metav1.GetOptions{})
 			w.must(err)
