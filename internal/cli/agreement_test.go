@@ -137,7 +137,8 @@ func (c *agreement) checkCounts() {
 	}
 	for _, namespace := range report.Namespaces {
 		if math.Abs(namespace.GPUs-charged[namespace.Name]) > 0.001 {
-			c.t.Errorf("top charges %s %v GPUs, and the metric %v", namespace.Name, namespace.GPUs, charged[namespace.Name])
+			c.t.Errorf("top charges %s %v GPUs, and the metric %v", namespace.Name, namespace.GPUs,
+				charged[namespace.Name])
 		}
 		delete(charged, namespace.Name)
 	}
@@ -162,10 +163,12 @@ func (c *agreement) checkStates(n *randomNode, shown *snapshot.Node, metric map[
 		if status.Fault != nil {
 			faulty++
 		}
-		// Slices that are all held, and that start or end at each of the first seven places, fill a GPU.
+		// A GPU is full when held MIG devices cover the memory slices that have a compute slice.
 		covered := int32(0)
 		for _, device := range status.MIGDevices {
-			covered += min(device.Start+device.Size, 7)*int32(len(device.Holders)) - device.Start*int32(len(device.Holders))
+			if len(device.Holders) > 0 {
+				covered += min(device.Start+device.Size, 7) - device.Start
+			}
 		}
 		if covered > 0 && covered == min(status.MemorySlices, 7) {
 			c.seen["full of MIG devices"]++
@@ -177,12 +180,14 @@ func (c *agreement) checkStates(n *randomNode, shown *snapshot.Node, metric map[
 	summary := clusterstate.FromStatus(n.gpuNode.Status, serving).Summary()
 	if sick := count[snapshot.Sick]; sick != faulty || int(summary.Total-summary.Healthy) != faulty ||
 		int(metric["sick"]+metric["cordoned"]) != faulty {
-		c.t.Errorf("%s has %d faulty GPUs: top has %v, the summary %+v and the metric %v", shown.Name, faulty, count, summary, metric)
+		c.t.Errorf("%s has %d faulty GPUs: top has %v, the summary %+v and the metric %v", shown.Name, faulty, count,
+			summary, metric)
 	}
 	// An agent does not know that its node is cordoned.
 	free := count[snapshot.Free] + count[snapshot.Stranded]
 	if int(metric["free"]) != int(summary.Free) || free != int(summary.Free) && !n.object.Spec.Unschedulable {
-		c.t.Errorf("%s: the free GPUs differ: top has %v, the summary %+v and the metric %v", shown.Name, count, summary, metric)
+		c.t.Errorf("%s: the free GPUs differ: top has %v, the summary %+v and the metric %v", shown.Name, count,
+			summary, metric)
 	}
 	if most := n.mostWholeGPUs(); int(summary.Free) < most {
 		c.t.Errorf("%s: %d GPUs are free, but Kubernetes would hand out %d", shown.Name, summary.Free, most)
@@ -201,7 +206,8 @@ func (c *agreement) checkTopo(n *randomNode) {
 	for _, set := range sets {
 		before := len(c.objects)
 		pod, cluster := c.addWaiting("probe", n.wholeGPUs(len(set.GPUs)))
-		plan := cluster.Resolver.Request(c.t.Context(), pod).Plan(c.t.Context(), cluster.Node(n.object.Name).Model, placement.Strategy{})
+		plan := cluster.Resolver.Request(c.t.Context(), pod).Plan(c.t.Context(), cluster.Node(n.object.Name).Model,
+			placement.Strategy{})
 		if planned := slices.Collect(plan.GPUs.All()); !slices.Equal(planned, set.GPUs) {
 			c.t.Errorf("%s: topo promises GPUs %v, and the planner takes %v", n.object.Name, set.GPUs, planned)
 		}
@@ -227,8 +233,10 @@ func (c *agreement) checkPod(name string, a ask) {
 		plan := request.Plan(ctx, node, placement.Strategy{})
 		c.seen[plan.Reason.String()]++
 		feasible, err := cluster.Resolver.Feasible(ctx, pod, request, node)
-		if (plan.Reason == placement.Fits) != want || feasible != want || err != nil || plan.Reason == placement.NoPlacementFound {
-			c.t.Errorf("%s fits %s: %t, but the plan says %v, and Feasible %t, %v", a, node.Name, want, plan.Reason, feasible, err)
+		if (plan.Reason == placement.Fits) != want || feasible != want || err != nil ||
+			plan.Reason == placement.NoPlacementFound {
+			c.t.Errorf("%s fits %s: %t, but the plan says %v, and Feasible %t, %v", a, node.Name, want, plan.Reason,
+				feasible, err)
 		}
 		hasRoom = hasRoom || want && !n.object.Spec.Unschedulable
 	}

@@ -52,7 +52,8 @@ func randomAsk(random *rand.Rand, name string, viaDRA bool) ask {
 		return pick(random, "1g.10gb", "1g.10gb+me", "1g.20gb", "3g.40gb", "4g.40gb", "2g.12gb")
 	}
 	if !viaDRA {
-		resource := pick(random, schema.ResourceGPU, schema.ResourceGPU, schema.MIGResource("1g.20gb"), schema.MIGResource("3g.40gb"))
+		resource := pick(random, schema.ResourceGPU, schema.ResourceGPU, schema.MIGResource("1g.20gb"),
+			schema.MIGResource("3g.40gb"))
 		return ask{resource: resource, count: pick(random, 1, 1, 2, 3)}
 	}
 	request := func() objects.Request {
@@ -92,7 +93,9 @@ func (n *randomNode) isDRA() bool { return n.gpuNode.Status.Mode == v1alpha1.Mod
 func (s *server) randomNode(random *rand.Rand, name string) *randomNode {
 	machine := objects.Machine(s.t, pick(random, randomMachines...))
 	mode := pick(random, v1alpha1.ModeDRA, v1alpha1.ModeDRA, v1alpha1.ModeDevicePlugin)
-	n := &randomNode{t: s.t, object: objects.Node(name, 0), gpuNode: objects.GPUNode(name, machine, mode), running: map[string]ask{}}
+	n := &randomNode{
+		t: s.t, object: objects.Node(name, 0), gpuNode: objects.GPUNode(name, machine, mode), running: map[string]ask{},
+	}
 	n.object.Spec.Unschedulable = random.IntN(10) == 0
 	inventory, taints := catalog.Inventory{Machine: machine, OnDemand: random.IntN(3) > 0}, random.IntN(3) > 0
 	faults, replicas := health.Faults{}, pick[int32](random, 0, 0, 3)
@@ -148,11 +151,11 @@ func (n *randomNode) pluginDevices(resource corev1.ResourceName) []*v1alpha1.Dev
 func (n *randomNode) reportAllocatable() {
 	healthy := map[string]int{}
 	for _, device := range n.pluginDevices("") {
-		if device.Fault == nil {
-			healthy[device.Resource] += int(max(device.Replicas, 1))
-		} else {
-			healthy[device.Resource] += 0
+		count := int(max(device.Replicas, 1))
+		if device.Fault != nil {
+			count = 0
 		}
+		healthy[device.Resource] += count
 	}
 	for resource, count := range healthy {
 		n.object.Status.Allocatable[corev1.ResourceName(resource)] = objects.Count(count)
@@ -203,7 +206,8 @@ func (n *randomNode) giveDevice(random *rand.Rand, holder v1alpha1.Holder, resou
 func (n *randomNode) prepare(holder v1alpha1.Holder, result *resourceapi.DeviceRequestAllocationResult) {
 	var published schema.SliceDevice
 	for _, slice := range n.slices {
-		if i := slices.IndexFunc(slice.Spec.Devices, func(d resourceapi.Device) bool { return d.Name == result.Device }); i >= 0 {
+		i := slices.IndexFunc(slice.Spec.Devices, func(d resourceapi.Device) bool { return d.Name == result.Device })
+		if i >= 0 {
 			published, _ = schema.ParseSliceDevice(&slice.Spec.Devices[i])
 		}
 	}

@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
@@ -42,8 +41,8 @@ func NewAgentStatus(gpuNode *v1alpha1.GPUNode) (*AgentStatus, error) {
 
 // newAgentStatus reads all but the links.
 func newAgentStatus(gpuNode *v1alpha1.GPUNode) *AgentStatus {
-	object := &v1alpha1.GPUNode{ObjectMeta: metav1.ObjectMeta{Name: gpuNode.Name}, Spec: gpuNode.Spec, Status: gpuNode.Status}
-	object.Status.GPUs = slices.Clone(object.Status.GPUs)
+	object := &v1alpha1.GPUNode{Spec: gpuNode.Spec, Status: gpuNode.Status}
+	object.Name, object.Status.GPUs = gpuNode.Name, slices.Clone(object.Status.GPUs)
 	s := &AgentStatus{Object: object, service: newService(&object.Status), healthy: map[corev1.ResourceName]int{}}
 	s.set.gpus = make([]GPU, len(object.Status.GPUs))
 	for i := range object.Status.GPUs {
@@ -126,9 +125,8 @@ func (s *AgentStatus) OffersAlike(other *AgentStatus) bool {
 			(a.Fault == nil) == (b.Fault == nil)
 	}
 	// MIG devices that no device plugin offers come and go with their claims.
-	lasting := func(s *AgentStatus) []*Device {
-		return slices.DeleteFunc(slices.Clone(s.set.devices), func(d *Device) bool { return d.IsMIG() && d.Resource == "" })
-	}
+	isTransient := func(d *Device) bool { return d.IsMIG() && d.Resource == "" }
+	lasting := func(s *AgentStatus) []*Device { return slices.DeleteFunc(slices.Clone(s.set.devices), isTransient) }
 	return other != nil && s.service == other.service && slices.EqualFunc(s.Topology, other.Topology, slices.Equal) &&
 		slices.EqualFunc(lasting(s), lasting(other), sameOffer)
 }

@@ -92,7 +92,8 @@ func (s *apiServer) change(t *testing.T, random *rand.Rand, cache *clusterstate.
 		if err != nil {
 			t.Fatal(err)
 		}
-		put(random, s.statuses, node, status, func(_, status *clusterstate.AgentStatus) { cache.SetAgentStatus(node, status) })
+		put(random, s.statuses, node, status,
+			func(_, status *clusterstate.AgentStatus) { cache.SetAgentStatus(node, status) })
 	}
 }
 
@@ -121,7 +122,8 @@ func TestCacheFollowsEvents(t *testing.T) {
 	for seed := range uint64(10) {
 		random, cache := rand.New(rand.NewPCG(seed, 0)), clusterstate.NewCache(clusterstate.Options{})
 		server := &apiServer{
-			nodes: map[string]*corev1.Node{}, pods: map[string]*corev1.Pod{}, slices: map[string]*resourceapi.ResourceSlice{},
+			nodes: map[string]*corev1.Node{}, pods: map[string]*corev1.Pod{},
+			slices: map[string]*resourceapi.ResourceSlice{},
 			claims: map[string]*resourceapi.ResourceClaim{}, statuses: map[string]*clusterstate.AgentStatus{},
 		}
 		for step := range 100 {
@@ -188,7 +190,10 @@ func TestAShareCountsOnceWhileItIsStored(t *testing.T) {
 func TestCacheNoticesAnAgentEnding(t *testing.T) {
 	var running []bool
 	cache := clusterstate.NewCache(clusterstate.Options{
-		OnStatusChange: func(_ string, _, status *clusterstate.AgentStatus) { running = append(running, status.AgentRuns()) },
+		OnStatusChange: func(_ string, _,
+			status *clusterstate.AgentStatus) {
+			running = append(running, status.AgentRuns())
+		},
 	})
 	f, agent := pluginNode(t, twoH100s), newPod("agent")
 	f.gpuNode.Status.Agent = &v1alpha1.Agent{Namespace: agent.Namespace, Pod: agent.Name, ContainerID: "first"}

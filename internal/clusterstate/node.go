@@ -113,8 +113,8 @@ func (s *AgentStatus) impliedNode() *corev1.Node {
 }
 
 func newLayout(object *corev1.Node, inventory *Inventory) *layout {
-	l := &layout{Name: object.Name, Object: object, Status: inventory.Status, Pool: inventory.Pool, Unread: inventory.Unread}
-	status := l.Status
+	status := inventory.Status
+	l := &layout{Name: object.Name, Object: object, Status: status, Pool: inventory.Pool, Unread: inventory.Unread}
 	switch {
 	case l.Pool.HasGPUs() && allocatable(object, schema.ResourceGPU) == 0:
 		l.usePool()

@@ -41,7 +41,9 @@ type fixture struct {
 func pluginNode(t *testing.T, machine string) *fixture {
 	t.Helper()
 	m := objects.Machine(t, machine)
-	return &fixture{t: t, object: objects.Node("node", len(m.GPUs)), gpuNode: objects.GPUNode("node", m, v1alpha1.ModeDevicePlugin)}
+	return &fixture{
+		t: t, object: objects.Node("node", len(m.GPUs)), gpuNode: objects.GPUNode("node", m, v1alpha1.ModeDevicePlugin),
+	}
 }
 
 func draNode(t *testing.T, machine string, dynamicMIG bool) *fixture {
@@ -114,13 +116,16 @@ func TestStates(t *testing.T) {
 		setUp func(*fixture)
 		want  states
 	}{
-		"held":              {func(f *fixture) { f.hold("a", 1) }, states{free, allocated}},
-		"cordoned":          {func(f *fixture) { f.fail(0, v1alpha1.FaultCordoned) }, states{cordoned, free}},
-		"no device files":   {func(f *fixture) { f.fail(0, v1alpha1.FaultDeviceFilesMissing) }, states{unhealthy, free}},
-		"a cordoned node":   {func(f *fixture) { f.object.Spec.Unschedulable = true }, states{unavailable, unavailable}},
-		"failed while held": {func(f *fixture) { f.hold("a", 0); f.fail(0, v1alpha1.FaultXID) }, states{unhealthy, unavailable}},
+		"held":            {func(f *fixture) { f.hold("a", 1) }, states{free, allocated}},
+		"cordoned":        {func(f *fixture) { f.fail(0, v1alpha1.FaultCordoned) }, states{cordoned, free}},
+		"no device files": {func(f *fixture) { f.fail(0, v1alpha1.FaultDeviceFilesMissing) }, states{unhealthy, free}},
+		"a cordoned node": {func(f *fixture) { f.object.Spec.Unschedulable = true }, states{unavailable, unavailable}},
+		"failed while held": {
+			func(f *fixture) { f.hold("a", 0); f.fail(0, v1alpha1.FaultXID) }, states{unhealthy, unavailable},
+		},
 		"held under an old config": {
-			func(f *fixture) { f.hold("a", 0); f.fail(0, v1alpha1.FaultHeldUnderOldConfig) }, states{allocated, unavailable},
+			func(f *fixture) { f.hold("a", 0); f.fail(0, v1alpha1.FaultHeldUnderOldConfig) },
+			states{allocated, unavailable},
 		},
 		"only counted": {func(f *fixture) { f.hold("a", 1); f.gpuNode = nil }, states{allocated, free}},
 		"pods unread":  {func(f *fixture) { f.hold("a", 1); f.pods, f.unread.Pods = nil, true }, states{free, allocated}},
@@ -203,7 +208,9 @@ func TestWithoutFreesAClaimWithItsLastPod(t *testing.T) {
 	shared.Status.ReservedFor = append(shared.Status.ReservedFor,
 		resourceapi.ResourceClaimConsumerReference{Resource: "pods", Name: second.Name, UID: second.UID})
 	member, ofGroup := f.claim("member", "gpu-1", "")
-	ofGroup.Status.ReservedFor = []resourceapi.ResourceClaimConsumerReference{{APIGroup: "scheduling.k8s.io", Resource: "podgroups"}}
+	ofGroup.Status.ReservedFor = []resourceapi.ResourceClaimConsumerReference{
+		{APIGroup: "scheduling.k8s.io", Resource: "podgroups"},
+	}
 
 	n := f.node()
 	wantStates(t, "without one pod", n.Without(first, member), clusterstate.Allocated, clusterstate.Allocated)
@@ -256,7 +263,8 @@ func TestAssumeHealthy(t *testing.T) {
 	} {
 		n := setUp().node()
 		wantStates(t, name, n, clusterstate.Unhealthy, clusterstate.Free)
-		wantStates(t, name+", another GPU repaired", n.AssumeHealthy(allocator.SetOf(1)), clusterstate.Unhealthy, clusterstate.Free)
+		wantStates(t, name+", another GPU repaired", n.AssumeHealthy(allocator.SetOf(1)), clusterstate.Unhealthy,
+			clusterstate.Free)
 		wantStates(t, name+", repaired", n.AssumeHealthy(allocator.SetOf(0)), clusterstate.Free, clusterstate.Free)
 	}
 
@@ -304,7 +312,8 @@ func TestStranded(t *testing.T) {
 	}
 	busy := pluginNode(t, objects.Switched)
 	for i, count := range []int{2, 16, 16, 60} {
-		busy.pods = append(busy.pods, newPod(fmt.Sprint(i), lab.GPUs(2), cpus(count)), newPod(fmt.Sprint("cpu", i), cpus(1)))
+		busy.pods = append(busy.pods, newPod(fmt.Sprint(i), lab.GPUs(2), cpus(count)),
+			newPod(fmt.Sprint("cpu", i), cpus(1)))
 	}
 	for used, want := range map[int]clusterstate.Totals{
 		0:  {Free: 8, FreeNodes: 1},

@@ -147,8 +147,8 @@ func (p *Pool) addCounters() {
 			continue
 		}
 		for name, capacity := range d.API.Capacity {
-			value := clampedValue(capacity.Value)
-			d.capacities = append(d.capacities, consumable{Capacity{name, value}, p.set.addCounter(value), capacity.RequestPolicy})
+			size := Capacity{name, clampedValue(capacity.Value)}
+			d.capacities = append(d.capacities, consumable{size, p.set.addCounter(size.Value), capacity.RequestPolicy})
 		}
 	}
 }

@@ -52,6 +52,10 @@ func (l *layout) Resource(name corev1.ResourceName) *Resource {
 	return nil
 }
 
+var unhealthyToKubelet = &v1alpha1.Fault{
+	Reason: "Unhealthy", Message: "the device plugin calls it unhealthy, or is not running",
+}
+
 // useCounts makes up GPUs for a node of which only the kubelet's counts are known.
 func (l *layout) useCounts() {
 	l.Mode, l.set = v1alpha1.ModeDevicePlugin, &deviceSet{}
@@ -68,7 +72,7 @@ func (l *layout) useCounts() {
 		g := &l.set.gpus[i]
 		g.Index, g.Model = i, l.Object.Labels[LabelProduct]
 		if i >= healthy {
-			g.Fault = &v1alpha1.Fault{Reason: "Unhealthy", Message: "the device plugin calls it unhealthy, or is not running"}
+			g.Fault = unhealthyToKubelet
 		}
 		l.set.add(&Device{GPU: i, Resource: schema.ResourceGPU, Fault: g.Fault})
 	}

@@ -59,10 +59,10 @@ func newService(status *v1alpha1.GPUNodeStatus) service {
 }
 
 func notReadyCondition(status *v1alpha1.GPUNodeStatus) *metav1.Condition {
-	if c := meta.FindStatusCondition(status.Conditions, v1alpha1.ConditionReady); c != nil && c.Status == metav1.ConditionFalse {
-		return c
+	if !meta.IsStatusConditionFalse(status.Conditions, v1alpha1.ConditionReady) {
+		return nil
 	}
-	return nil
+	return meta.FindStatusCondition(status.Conditions, v1alpha1.ConditionReady)
 }
 
 func (s *service) isReady() bool { return s.notReady == "" }

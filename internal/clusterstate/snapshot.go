@@ -38,7 +38,9 @@ type published struct {
 }
 
 func newEmptySnapshot(allocated *schedulerapi.AllocatedState) *Snapshot {
-	return &Snapshot{allocated: allocated, nonLocal: NewPool("", nil), published: func() *published { return &published{} }}
+	s := &Snapshot{allocated: allocated, nonLocal: NewPool("", nil)}
+	s.published = sync.OnceValue(s.gatherPublished)
+	return s
 }
 
 // with returns a snapshot in which some nodes are replaced, or for nil removed.

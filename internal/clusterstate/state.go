@@ -46,7 +46,8 @@ func (g *GPU) FirstFault() *v1alpha1.Fault {
 // IsUnhealthy reports whether a fault, which may be nil, is about the device itself. The others
 // are about the whole node, or about a pod that got the device under an earlier config.
 func IsUnhealthy(fault *v1alpha1.Fault) bool {
-	return fault != nil && fault.Reason != v1alpha1.FaultDriverUnavailable && fault.Reason != v1alpha1.FaultHeldUnderOldConfig
+	return fault != nil && fault.Reason != v1alpha1.FaultDriverUnavailable &&
+		fault.Reason != v1alpha1.FaultHeldUnderOldConfig
 }
 
 // States returns the state of each GPU, by index.
@@ -279,7 +280,8 @@ func (n *Node) Conflicts(a *Allocation) []Allocation {
 	memory := a.SharedMemory()
 	for _, other := range others {
 		isSame := func(b Allocation) bool { return b.Namespace == other.Namespace && b.Claim == other.Claim }
-		if other.Claim != "" && a.Device.overlaps(other.Device) && !isSame(*a) && !slices.ContainsFunc(overlapping, isSame) {
+		isNew := !isSame(*a) && !slices.ContainsFunc(overlapping, isSame)
+		if other.Claim != "" && isNew && a.Device.overlaps(other.Device) {
 			overlapping, memory = append(overlapping, other), memory+other.SharedMemory()
 		}
 	}

@@ -172,7 +172,9 @@ func slicedAndWhole(n *clusterstate.Node, plan *Plan) (sliced, whole allocator.S
 }
 
 // withReplaced returns a copy of a slice with some devices replaced, or left out for nil.
-func withReplaced(slice *resourceapi.ResourceSlice, replacements map[string]*resourceapi.Device) *resourceapi.ResourceSlice {
+func withReplaced(
+	slice *resourceapi.ResourceSlice, replacements map[string]*resourceapi.Device,
+) *resourceapi.ResourceSlice {
 	rewritten := *slice
 	rewritten.Spec.Devices = nil
 	for _, device := range slice.Spec.Devices {

@@ -23,16 +23,22 @@ func FuzzClaim(f *testing.F) {
 	all := objects.GPUs(0)
 	all.AllocationMode = resourceapi.DeviceAllocationModeAll
 	constrained := claim(objects.GPUs(1), objects.MIG("1g.10gb"))
-	constrained.Spec.Devices.Constraints = []resourceapi.DeviceConstraint{{MatchAttribute: new(resourceapi.FullyQualifiedName(schema.AttributeIndex))}, {}}
+	constrained.Spec.Devices.Constraints = []resourceapi.DeviceConstraint{
+		{MatchAttribute: new(resourceapi.FullyQualifiedName(schema.AttributeIndex))}, {},
+	}
 	allocated := claim(objects.GPUs(1))
 	allocated.Status.Allocation = &resourceapi.AllocationResult{Devices: resourceapi.DeviceAllocationResult{
-		Results: []resourceapi.DeviceRequestAllocationResult{{Driver: schema.DriverName, Pool: "node", Device: "gpu-1"}, {Driver: schema.DriverName, Pool: "node"}},
+		Results: []resourceapi.DeviceRequestAllocationResult{
+			{Driver: schema.DriverName, Pool: "node", Device: "gpu-1"}, {Driver: schema.DriverName, Pool: "node"},
+		},
 	}}
 	odd := []int64{0, -1, 63, 1 << 62}
 	for _, seed := range []*resourceapi.ResourceClaim{
-		claim(), claim(objects.GPUs(2)), claim(objects.GPUs(-1), objects.GPUs(1<<40)), claim(all, all), constrained, allocated,
+		claim(), claim(objects.GPUs(2)), claim(objects.GPUs(-1), objects.GPUs(1<<40)), claim(all, all), constrained,
+		allocated,
 		claim(objects.Share("30Gi"), objects.Share("-1"), objects.Share("1n")), claim(objects.Share("9E")),
-		claim(objects.Share("1e2000000000")), claim(objects.Share("0e2000000000")), claim(objects.Devices("absent", 1, "(")),
+		claim(objects.Share("1e2000000000")), claim(objects.Share("0e2000000000")),
+		claim(objects.Devices("absent", 1, "(")),
 		{Spec: resourceapi.ResourceClaimSpec{Devices: resourceapi.DeviceClaim{Requests: []resourceapi.DeviceRequest{{}}}}},
 	} {
 		text, err := json.Marshal(seed)
@@ -54,7 +60,9 @@ func FuzzClaim(f *testing.F) {
 				d := &devices[int(device)%len(devices)]
 				d.Attributes[schema.AttributePlacementStart] = resourceapi.DeviceAttribute{IntValue: &place}
 				d.Attributes[schema.AttributePlacementSize] = resourceapi.DeviceAttribute{IntValue: &memory}
-				d.Capacity[schema.CapacityMemory] = resourceapi.DeviceCapacity{Value: *resource.NewQuantity(memory, resource.BinarySI)}
+				d.Capacity[schema.CapacityMemory] = resourceapi.DeviceCapacity{
+					Value: *resource.NewQuantity(memory, resource.BinarySI),
+				}
 			}
 		}
 		p := pod("p", lab.Claim("c"), lab.GPUs(int(device%2)))

@@ -137,7 +137,9 @@ func (n *draNode) place(claim *resourceapi.ResourceClaim, options ...lab.PodOpti
 	results := n.try(view, n.snapshot().Allocated(), claim)
 	allocated := claim.DeepCopy()
 	allocated.Name = fmt.Sprint("claim-", len(n.claims))
-	allocated.Status.Allocation = &resourceapi.AllocationResult{Devices: resourceapi.DeviceAllocationResult{Results: results}}
+	allocated.Status.Allocation = &resourceapi.AllocationResult{
+		Devices: resourceapi.DeviceAllocationResult{Results: results},
+	}
 	n.claims = append(n.claims, allocated)
 	var names []string
 	for _, result := range results {
@@ -164,7 +166,8 @@ func firstAvailable(requests ...objects.Request) *resourceapi.ResourceClaim {
 	var options []resourceapi.DeviceSubRequest
 	for i, r := range requests {
 		options = append(options, resourceapi.DeviceSubRequest{
-			Name: fmt.Sprint("o", i), DeviceClassName: r.DeviceClassName, Selectors: r.Selectors, AllocationMode: r.AllocationMode, Count: r.Count,
+			Name: fmt.Sprint("o", i), DeviceClassName: r.DeviceClassName, Selectors: r.Selectors,
+			AllocationMode: r.AllocationMode, Count: r.Count,
 		})
 	}
 	c := claim()
@@ -185,13 +188,25 @@ func TestChosenDevices(t *testing.T) {
 		reason placement.Reason
 		want   []string
 	}{
-		"linked pair":            {claim: claim(objects.GPUs(2)), want: []string{"gpu-0", "gpu-2"}},
-		"the pair that is left":  {before: requests{objects.GPUs(1, on(2))}, claim: claim(objects.GPUs(2)), want: []string{"gpu-1", "gpu-3"}},
-		"one spares a pair":      {before: requests{objects.GPUs(1, on(1))}, claim: claim(objects.GPUs(1)), want: []string{"gpu-3"}},
-		"two requests, one pair": {before: requests{objects.GPUs(1, on(0))}, claim: claim(objects.GPUs(1), objects.GPUs(1)), want: []string{"gpu-1", "gpu-3"}},
-		"a pair each":            {claim: claim(objects.GPUs(2), objects.GPUs(2)), want: []string{"gpu-0", "gpu-2", "gpu-1", "gpu-3"}},
-		"best of the selected":   {claim: claim(objects.GPUs(2, "device.attributes['gpupack.io'].index != 2")), want: []string{"gpu-1", "gpu-3"}},
-		"all":                    {claim: claim(all), want: []string{"gpu-0", "gpu-1", "gpu-2", "gpu-3"}},
+		"linked pair": {claim: claim(objects.GPUs(2)), want: []string{"gpu-0", "gpu-2"}},
+		"the pair that is left": {
+			before: requests{objects.GPUs(1, on(2))}, claim: claim(objects.GPUs(2)), want: []string{"gpu-1", "gpu-3"},
+		},
+		"one spares a pair": {
+			before: requests{objects.GPUs(1, on(1))}, claim: claim(objects.GPUs(1)), want: []string{"gpu-3"},
+		},
+		"two requests, one pair": {
+			before: requests{objects.GPUs(1, on(0))}, claim: claim(objects.GPUs(1), objects.GPUs(1)),
+			want: []string{"gpu-1", "gpu-3"},
+		},
+		"a pair each": {
+			claim: claim(objects.GPUs(2), objects.GPUs(2)), want: []string{"gpu-0", "gpu-2", "gpu-1", "gpu-3"},
+		},
+		"best of the selected": {
+			claim: claim(objects.GPUs(2, "device.attributes['gpupack.io'].index != 2")),
+			want:  []string{"gpu-1", "gpu-3"},
+		},
+		"all": {claim: claim(all), want: []string{"gpu-0", "gpu-1", "gpu-2", "gpu-3"}},
 		"fullest that holds it": {
 			before: requests{objects.Share("10Gi", on(0)), objects.Share("60Gi", on(1)), objects.Share("40Gi", on(3))},
 			claim:  claim(objects.Share("30Gi")), want: []string{"gpu-3"},
@@ -201,23 +216,30 @@ func TestChosenDevices(t *testing.T) {
 			claim:  claim(objects.Share("30Gi")), policy: allocator.Spread, want: []string{"gpu-3"},
 		},
 		"second alternative": {
-			before: requests{objects.GPUs(1, on(0))}, claim: firstAvailable(objects.GPUs(4), objects.GPUs(2)), want: []string{"gpu-1", "gpu-3"},
+			before: requests{objects.GPUs(1, on(0))}, claim: firstAvailable(objects.GPUs(4), objects.GPUs(2)),
+			want: []string{"gpu-1", "gpu-3"},
 		},
 		"constraint": {
 			before: requests{objects.GPUs(1, on(0))},
-			claim:  matching("gpupack.io/nvlinkGroup", claim(objects.Share("1Gi", "device.attributes['gpupack.io'].index < 3"), objects.GPUs(1, on(3)))),
-			want:   []string{"gpu-1", "gpu-3"},
+			claim: matching("gpupack.io/nvlinkGroup",
+				claim(objects.Share("1Gi", "device.attributes['gpupack.io'].index < 3"), objects.GPUs(1, on(3)))),
+			want: []string{"gpu-1", "gpu-3"},
 		},
-		"beside another driver's": {claim: claim(objects.Devices(objects.NICDriver, 1), objects.GPUs(2)), want: []string{"nic-1", "gpu-0", "gpu-2"}},
-		"only another driver's":   {claim: claim(objects.Devices(objects.NICDriver, 2)), want: []string{"nic-1", "nic-0"}},
-		"share of no memory":      {claim: claim(objects.Share("0")), reason: placement.InvalidClaim},
-		"too many":                {claim: claim(objects.GPUs(5)), reason: placement.ClaimsUnsatisfiable},
-		"absurd share":            {claim: claim(objects.Share("1e30")), reason: placement.InvalidClaim},
+		"beside another driver's": {
+			claim: claim(objects.Devices(objects.NICDriver, 1), objects.GPUs(2)),
+			want:  []string{"nic-1", "gpu-0", "gpu-2"},
+		},
+		"only another driver's": {claim: claim(objects.Devices(objects.NICDriver, 2)), want: []string{"nic-1", "nic-0"}},
+		"share of no memory":    {claim: claim(objects.Share("0")), reason: placement.InvalidClaim},
+		"too many":              {claim: claim(objects.GPUs(5)), reason: placement.ClaimsUnsatisfiable},
+		"absurd share":          {claim: claim(objects.Share("1e30")), reason: placement.InvalidClaim},
 		"no linked pair": {
-			before: requests{objects.GPUs(1, on(0)), objects.Share("1Gi", on(1))}, claim: claim(objects.GPUs(2)), links: true, reason: placement.NotNVLinked,
+			before: requests{objects.GPUs(1, on(0)), objects.Share("1Gi", on(1))}, claim: claim(objects.GPUs(2)),
+			links: true, reason: placement.NotNVLinked,
 		},
 		"unlike requests, one pair": {
-			before: requests{objects.GPUs(1, on(2))}, claim: claim(objects.GPUs(1), objects.Share("50Gi")), links: true, want: []string{"gpu-1", "gpu-3"},
+			before: requests{objects.GPUs(1, on(2))}, claim: claim(objects.GPUs(1), objects.Share("50Gi")), links: true,
+			want: []string{"gpu-1", "gpu-3"},
 		},
 		"a later request needs the best": {
 			claim: claim(objects.GPUs(1), objects.GPUs(1, on(0))), want: []string{"gpu-1", "gpu-0"},
@@ -225,7 +247,9 @@ func TestChosenDevices(t *testing.T) {
 		"two requests for one GPU": {
 			claim: claim(objects.GPUs(1, on(0)), objects.Share("1Gi", on(0))), reason: placement.ConstraintsUnsatisfiable,
 		},
-		"distinct groups": {claim: distinct("gpupack.io/nvlinkGroup", claim(objects.GPUs(2))), want: []string{"gpu-0", "gpu-1"}},
+		"distinct groups": {
+			claim: distinct("gpupack.io/nvlinkGroup", claim(objects.GPUs(2))), want: []string{"gpu-0", "gpu-1"},
+		},
 		"too few distinct groups": {
 			claim: distinct("gpupack.io/nvlinkGroup", claim(objects.GPUs(3))), reason: placement.ConstraintsUnsatisfiable,
 		},
@@ -237,7 +261,9 @@ func TestChosenDevices(t *testing.T) {
 			before: requests{objects.GPUs(3), objects.MIG("1g.10gb+me")},
 			claim:  claim(objects.MIG("1g.10gb+me")), reason: placement.ClaimsUnsatisfiable,
 		},
-		"MIG has no links": {claim: claim(objects.MIG("1g.10gb"), objects.MIG("1g.10gb")), links: true, reason: placement.NotNVLinked},
+		"MIG has no links": {
+			claim: claim(objects.MIG("1g.10gb"), objects.MIG("1g.10gb")), links: true, reason: placement.NotNVLinked,
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			node := newDRANode(t, migPairs)
@@ -269,7 +295,8 @@ func TestMIGKeepsLargeProfilesPossible(t *testing.T) {
 			t.Fatalf("%s got %v, want a part of GPU 0", profile, got)
 		}
 	}
-	together := matching("gpu.nvidia.com/parentUUID", claim(objects.MIG("1g.10gb"), objects.MIG("2g.20gb"), objects.MIG("3g.40gb")))
+	together := matching("gpu.nvidia.com/parentUUID",
+		claim(objects.MIG("1g.10gb"), objects.MIG("2g.20gb"), objects.MIG("3g.40gb")))
 	if plan, got := node.place(together); len(got) != 3 || plan.GPUs != allocator.SetOf(1) {
 		t.Errorf("three on one GPU were planned on %b and got %v", plan.GPUs, got)
 	}
@@ -301,7 +328,8 @@ func TestRepeatedConstraintsEnd(t *testing.T) {
 	c := matching("example.com/absent", claim(objects.GPUs(1)))
 	repeated := matching("gpu.nvidia.com/uuid", claim()).Spec.Devices.Constraints
 	c.Spec.Devices.Constraints = append(slices.Repeat(repeated, 31), c.Spec.Devices.Constraints...)
-	if plan, _ := newDRANode(t, objects.Pairs).plan(pod("p", lab.Claim("c")), store{claim: c}); plan.Reason != placement.ConstraintsUnsatisfiable {
+	if plan, _ := newDRANode(t, objects.Pairs).plan(pod("p", lab.Claim("c")),
+		store{claim: c}); plan.Reason != placement.ConstraintsUnsatisfiable {
 		t.Errorf("reason %v, want ConstraintsUnsatisfiable", plan.Reason)
 	}
 }
@@ -309,11 +337,14 @@ func TestRepeatedConstraintsEnd(t *testing.T) {
 func TestToleratedTaints(t *testing.T) {
 	node := newDRANode(t, objects.Pairs)
 	for i := range node.slices[0].Spec.Devices {
-		node.slices[0].Spec.Devices[i].Taints = []resourceapi.DeviceTaint{{Key: "reserved", Effect: resourceapi.DeviceTaintEffectNoSchedule}}
+		node.slices[0].Spec.Devices[i].Taints = []resourceapi.DeviceTaint{
+			{Key: "reserved", Effect: resourceapi.DeviceTaintEffectNoSchedule},
+		}
 	}
 	request := objects.GPUs(2)
 	request.Tolerations = []resourceapi.DeviceToleration{{Key: "reserved", Operator: resourceapi.DeviceTolerationOpExists}}
-	if plan, got := node.place(claim(request), nvlink); plan.Reason != placement.Fits || !slices.Equal(got, []string{"gpu-0", "gpu-2"}) {
+	if plan, got := node.place(claim(request), nvlink); plan.Reason != placement.Fits ||
+		!slices.Equal(got, []string{"gpu-0", "gpu-2"}) {
 		t.Errorf("reason %v with %v, want the first linked pair", plan.Reason, got)
 	}
 }
@@ -338,10 +369,13 @@ func TestAllocatedClaimTiesPodToItsDevices(t *testing.T) {
 		"elsewhere": {"other", "gpu-2", placement.AllocatedElsewhere},
 	} {
 		c := claim(objects.GPUs(2))
-		c.Status.Allocation = &resourceapi.AllocationResult{Devices: resourceapi.DeviceAllocationResult{Results: []resourceapi.DeviceRequestAllocationResult{
-			{Driver: schema.DriverName, Pool: test.pool, Device: "gpu-0"}, {Driver: schema.DriverName, Pool: test.pool, Device: test.second},
-		}}}
-		if plan, _ := node.plan(pod("p", lab.Claim("c"), nvlink), store{claim: c}); plan.Reason != test.want || plan.Allocates() {
+		c.Status.Allocation = &resourceapi.AllocationResult{}
+		c.Status.Allocation.Devices.Results = []clusterstate.Result{
+			{Driver: schema.DriverName, Pool: test.pool, Device: "gpu-0"},
+			{Driver: schema.DriverName, Pool: test.pool, Device: test.second},
+		}
+		if plan, _ := node.plan(pod("p", lab.Claim("c"), nvlink), store{claim: c}); plan.Reason != test.want ||
+			plan.Allocates() {
 			t.Errorf("%s: plan is %+v, want reason %v and no new device", name, plan, test.want)
 		}
 	}
@@ -351,7 +385,9 @@ func TestChangedSlicesAreRead(t *testing.T) {
 	node := newDRANode(t, "model: T4\ncount: 2\n")
 	node.place(claim(objects.Share("1Gi")))
 	tainted := node.slices[0].DeepCopy()
-	tainted.Spec.Devices[0].Taints = []resourceapi.DeviceTaint{{Key: "unhealthy", Effect: resourceapi.DeviceTaintEffectNoSchedule}}
+	tainted.Spec.Devices[0].Taints = []resourceapi.DeviceTaint{
+		{Key: "unhealthy", Effect: resourceapi.DeviceTaintEffectNoSchedule},
+	}
 	node.slices[0] = tainted
 	if plan, _ := node.place(claim(objects.Share("1Gi"))); plan.GPUs != allocator.SetOf(1) {
 		t.Errorf("planned %b, want the GPU that has no taint", plan.GPUs)
@@ -364,7 +400,8 @@ func TestChangedSlicesAreRead(t *testing.T) {
 
 func TestBrokenSelector(t *testing.T) {
 	for _, expression := range []string{"device.attributes['x.io'].missing == 1", "not CEL"} {
-		plan, _ := newDRANode(t, objects.Pairs).plan(pod("p", lab.Claim("c")), store{claim: claim(objects.GPUs(1, expression))})
+		plan, _ := newDRANode(t, objects.Pairs).plan(pod("p", lab.Claim("c")),
+			store{claim: claim(objects.GPUs(1, expression))})
 		if plan.Reason != placement.InvalidClaim || plan.Err == nil {
 			t.Errorf("for %q the reason is %v and the error %v, want InvalidClaim", expression, plan.Reason, plan.Err)
 		}
@@ -379,10 +416,20 @@ func TestShape(t *testing.T) {
 		request objects.Request
 		want    *allocator.Request
 	}{
-		"limit":          {pod: pod("p", objects.Sidecar(1), lab.GPUs(2), onT4), want: &allocator.Request{CPU: 10, GPUs: []int{3}, Models: []string{"Tesla-T4"}}},
-		"share":          {pod: pod("p", lab.Claim("c")), request: objects.Share("1Gi"), want: &allocator.Request{CPU: 10, GPUs: []int{1}, ShareBytes: 1 << 30}},
-		"selected model": {pod: pod("p", lab.Claim("c")), request: objects.GPUs(2, "device.attributes['gpu.nvidia.com'].architecture == 'Turing'"), want: &allocator.Request{CPU: 10, GPUs: []int{2}, Models: []string{"Tesla-T4"}}},
-		"MIG":            {pod: pod("p", lab.Claim("c")), request: objects.MIG("1g.10gb")},
+		"limit": {
+			pod:  pod("p", objects.Sidecar(1), lab.GPUs(2), onT4),
+			want: &allocator.Request{CPU: 10, GPUs: []int{3}, Models: []string{"Tesla-T4"}},
+		},
+		"share": {
+			pod: pod("p", lab.Claim("c")), request: objects.Share("1Gi"),
+			want: &allocator.Request{CPU: 10, GPUs: []int{1}, ShareBytes: 1 << 30},
+		},
+		"selected model": {
+			pod:     pod("p", lab.Claim("c")),
+			request: objects.GPUs(2, "device.attributes['gpu.nvidia.com'].architecture == 'Turing'"),
+			want:    &allocator.Request{CPU: 10, GPUs: []int{2}, Models: []string{"Tesla-T4"}},
+		},
+		"MIG": {pod: pod("p", lab.Claim("c")), request: objects.MIG("1g.10gb")},
 	} {
 		t.Run(name, func(t *testing.T) {
 			resolver := node.resolver(store{claim: claim(test.request)})
@@ -414,7 +461,8 @@ func TestPlansAgreeWithKubernetes(t *testing.T) {
 				got |= allocator.SetOf(int(name[len("gpu-")] - '0'))
 			}
 			if fits != (plan.Reason == placement.Fits) || got != plan.GPUs {
-				t.Fatalf("seed %d: %v fits: %t, and got %v, but the plan is %+v", seed, c.Spec.Devices.Requests, fits, devices, plan)
+				t.Fatalf("seed %d: %v fits: %t, and got %v, but the plan is %+v", seed, c.Spec.Devices.Requests, fits,
+					devices, plan)
 			}
 		}
 	}
@@ -437,7 +485,8 @@ func TestShortage(t *testing.T) {
 		},
 		"scattered memory": {
 			requests{objects.Share("10Gi"), objects.Share("11Gi")}, requests{objects.Share("6Gi")},
-			placement.Shortage{Request: "r0", Needed: 1, Matching: 2, ShareBytes: 6 * gi, FreeBytes: 9 * gi, MostBytes: 5 * gi},
+			placement.Shortage{Request: "r0", Needed: 1, Matching: 2, ShareBytes: 6 * gi, FreeBytes: 9 * gi,
+				MostBytes: 5 * gi},
 		},
 		"no such device comes first": {
 			nil, requests{objects.GPUs(3), objects.MIG("1g.10gb")}, placement.Shortage{Request: "r1", Needed: 1},

@@ -51,7 +51,8 @@ func (p *planner) sameConstraints(a, b *option) bool {
 
 // canUse reports whether an option can take a device beside those chosen so far.
 func (p *planner) canUse(o *option, d *clusterstate.Device) bool {
-	if !p.usage.HasRoom(d, o.capacities) || !d.IsLargeEnough(o.capacities) || !d.Tolerated(o.tolerations) || p.avoid.Has(d.GPU) {
+	if p.avoid.Has(d.GPU) || !p.usage.HasRoom(d, o.capacities) ||
+		!d.IsLargeEnough(o.capacities) || !d.Tolerated(o.tolerations) {
 		return false
 	}
 	for constraint := range p.constraintsOn(o) {

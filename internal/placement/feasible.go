@@ -64,7 +64,8 @@ func (rs *Resolver) Feasible(ctx context.Context, pod *corev1.Pod, r *Request, n
 	}
 	ctx, cancel := context.WithTimeout(ctx, allocatorTimeout)
 	defer cancel()
-	upstream, err := structured.NewAllocator(ctx, allAllocatorFeatures, *allocated, classLister{rs.objects}, slices, rs.celCache)
+	classes := classLister{rs.objects}
+	upstream, err := structured.NewAllocator(ctx, allAllocatorFeatures, *allocated, classes, slices, rs.celCache)
 	if err != nil {
 		return false, err
 	}
@@ -90,7 +91,9 @@ func (rs *Resolver) claimForLimits(r *Request, n *clusterstate.Node) *resourceap
 	if len(requests) == 0 {
 		return nil
 	}
-	return &resourceapi.ResourceClaim{Spec: resourceapi.ResourceClaimSpec{Devices: resourceapi.DeviceClaim{Requests: requests}}}
+	claim := &resourceapi.ResourceClaim{}
+	claim.Spec.Devices.Requests = requests
+	return claim
 }
 
 // classLister serves Kubernetes' allocator, which only ever gets classes by name.

@@ -21,12 +21,15 @@ var longExponent = regexp.MustCompile(`[eE][-+]?[0-9]{3}`)
 // Whatever a GPUNode says, a plan has the GPUs asked for and no others.
 func FuzzGPUNode(f *testing.F) {
 	f.Add(`{"gpus": [
-		{"index": 0, "resource": "nvidia.com/gpu", "memory": "80Gi", "numaNode": 0, "links": [{"peer": 1, "pcie": "PIX"}, {"peer": 2, "nvlinks": 12}]},
-		{"index": 1, "resource": "nvidia.com/gpu", "numaNode": 1, "holders": [{"name": "a", "uid": "a-uid"}], "links": [{"peer": 3, "nvlinks": 2, "nvswitch": true}]},
+		{"index": 0, "resource": "nvidia.com/gpu", "memory": "80Gi", "numaNode": 0,
+			"links": [{"peer": 1, "pcie": "PIX"}, {"peer": 2, "nvlinks": 12}]},
+		{"index": 1, "resource": "nvidia.com/gpu", "numaNode": 1, "holders": [{"name": "a", "uid": "a-uid"}],
+			"links": [{"peer": 3, "nvlinks": 2, "nvswitch": true}]},
 		{"index": 2, "resource": "nvidia.com/gpu"}, {"index": 3, "resource": "nvidia.com/gpu"},
 		{"index": 4, "resource": "nvidia.com/gpu", "fault": {"reason": "XID"}}]}`)
 	f.Add(`{"mode": "device-plugin", "gpus": [{"index": 0, "resource": "nvidia.com/gpu", "replicas": 2000},
-		{"index": 1, "migEnabled": true, "migDevices": [{"profile": "9g.40gb", "start": -1, "size": 99, "resource": "nvidia.com/gpu", "replicas": -2}]}]}`)
+		{"index": 1, "migEnabled": true,
+			"migDevices": [{"profile": "9g.40gb", "start": -1, "size": 99, "resource": "nvidia.com/gpu", "replicas": -2}]}]}`)
 	f.Add(`{"gpus": [{"index": 0, "numaNode": -7, "links": [{"peer": 0, "nvlinks": 2147483647}]}]}`)
 	f.Fuzz(func(t *testing.T, status string) {
 		var gpuNode v1alpha1.GPUNode

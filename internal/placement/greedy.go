@@ -51,7 +51,7 @@ func (p *planner) matchingConstraints(steps []step) []valueChoice {
 		for i := range s {
 			for constraint := range p.constraintsOn(&s[i]) {
 				if constraint.MatchAttribute != nil {
-					choices = addValues(choices, constraint, slices.Concat(s[i].WholeGPUs, s[i].MIGDevices))
+					choices = addValues(choices, constraint, &s[i])
 				}
 			}
 		}
@@ -59,12 +59,12 @@ func (p *planner) matchingConstraints(steps []step) []valueChoice {
 	return choices
 }
 
-func addValues(choices []valueChoice, constraint *resourceapi.DeviceConstraint, devices []*clusterstate.Device) []valueChoice {
+func addValues(choices []valueChoice, constraint *resourceapi.DeviceConstraint, o *option) []valueChoice {
 	i := slices.IndexFunc(choices, func(c valueChoice) bool { return c.constraint == constraint })
 	if i < 0 {
 		i, choices = len(choices), append(choices, valueChoice{constraint: constraint})
 	}
-	for _, d := range devices {
+	for _, d := range slices.Concat(o.WholeGPUs, o.MIGDevices) {
 		if value, has := valueOf(constraint, d); has && !slices.Contains(choices[i].values, value) {
 			choices[i].values = append(choices[i].values, value)
 		}
@@ -85,7 +85,8 @@ func (p *planner) placeBestValues(steps []step, choices []valueChoice, attempts 
 		*attempts--
 		trial := *p
 		trial.values = append(slices.Clip(p.values), boundValue{choices[0].constraint, value})
-		if trial.placeBestValues(steps, choices[1:], attempts) && (best == nil || trial.plan.Cost.Compare(best.plan.Cost) < 0) {
+		placed := trial.placeBestValues(steps, choices[1:], attempts)
+		if placed && (best == nil || trial.plan.Cost.Compare(best.plan.Cost) < 0) {
 			best = &trial
 		}
 	}
@@ -232,7 +233,7 @@ func (p *planner) bestMIGDevice(o *option, chosen []clusterstate.ClaimedDevice) 
 		used  []gpu.Placement
 	)
 	for _, d := range o.MIGDevices {
-		if !p.canUse(o, d) || slices.ContainsFunc(chosen, func(c clusterstate.ClaimedDevice) bool { return c.Device == d }) {
+		if !p.canUse(o, d) || positionOf(chosen, d) >= 0 {
 			continue
 		}
 		g := &p.node.GPUs[d.GPU]

@@ -61,7 +61,9 @@ func TestRoom(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			object := objects.Node("node", len(objects.Machine(t, test.machine).GPUs))
-			hosts := []*placement.Host{{Node: newNode(object, nil, report(t, test.machine, v1alpha1.ModeDevicePlugin, nil))}}
+			hosts := []*placement.Host{
+				{Node: newNode(object, nil, report(t, test.machine, v1alpha1.ModeDevicePlugin, nil))},
+			}
 			job := placement.Job{Waiting: []placement.PodSet{podSet(t, 1, test.options...)}}
 			// A count that stopped early must not be taken for the node's whole room.
 			job.Room(t.Context(), hosts)
@@ -74,10 +76,16 @@ func TestRoom(t *testing.T) {
 }
 
 func TestRoomOnDRANode(t *testing.T) {
-	for want, request := range map[int]objects.Request{2: objects.GPUs(2), 4: objects.MIG("4g.40gb"), 8: objects.Share("30Gi"), 28: objects.MIG("1g.10gb")} {
+	for want, request := range map[int]objects.Request{
+		2: objects.GPUs(2), 4: objects.MIG("4g.40gb"), 8: objects.Share("30Gi"), 28: objects.MIG("1g.10gb"),
+	} {
 		n := newDRANode(t, "model: H100-80GB\ncount: 4\n")
 		p := pod("p", lab.Claim("c"))
-		job := placement.Job{Waiting: []placement.PodSet{{Pod: p, Request: n.resolver(store{claim: claim(request)}).Request(t.Context(), p), Count: 100}}}
+		job := placement.Job{
+			Waiting: []placement.PodSet{
+				{Pod: p, Request: n.resolver(store{claim: claim(request)}).Request(t.Context(), p), Count: 100},
+			},
+		}
 		if got := job.Room(t.Context(), []*placement.Host{{Node: n.node()}}); got != want {
 			t.Errorf("there is room for %d of %+v, want %d", got, request, want)
 		}
@@ -92,19 +100,24 @@ func TestRoomForUnlikePods(t *testing.T) {
 }
 
 func TestTightestDomain(t *testing.T) {
-	hosts := []*placement.Host{host("xa1", 2), host("xa2", 2), host("xb1", 4), host("xb2", 2), host("-c1", 4), host("-c2", 4), host("--1", 2)}
+	hosts := []*placement.Host{
+		host("xa1", 2), host("xa2", 2), host("xb1", 4), host("xb2", 2), host("-c1", 4), host("-c2", 4), host("--1", 2),
+	}
 	pairs := func(count int) []placement.PodSet { return []placement.PodSet{podSet(t, count, lab.GPUs(2))} }
 	for name, test := range map[string]struct {
 		job  placement.Job
 		want string
 	}{
-		"node":               {placement.Job{Waiting: pairs(2)}, "-c1"},
-		"tightest rack":      {placement.Job{Waiting: pairs(3)}, "xb1 xb2"},
-		"zone":               {placement.Job{Waiting: pairs(5)}, "xa1 xa2 xb1 xb2"},
-		"nowhere":            {placement.Job{Waiting: pairs(6)}, "xa1 xa2 xb1 xb2 -c1 -c2 --1"},
-		"beside the placed":  {placement.Job{Waiting: pairs(2), Placed: []*corev1.Node{hosts[0].Object}}, "xa1 xa2"},
-		"fills what it has":  {placement.Job{Waiting: pairs(9), Placed: []*corev1.Node{hosts[4].Object}}, "-c1 -c2"},
-		"a node is refused":  {placement.Job{Waiting: pairs(3), Feasible: func(h *placement.Host) bool { return h != hosts[3] }}, "-c1 -c2"},
+		"node":              {placement.Job{Waiting: pairs(2)}, "-c1"},
+		"tightest rack":     {placement.Job{Waiting: pairs(3)}, "xb1 xb2"},
+		"zone":              {placement.Job{Waiting: pairs(5)}, "xa1 xa2 xb1 xb2"},
+		"nowhere":           {placement.Job{Waiting: pairs(6)}, "xa1 xa2 xb1 xb2 -c1 -c2 --1"},
+		"beside the placed": {placement.Job{Waiting: pairs(2), Placed: []*corev1.Node{hosts[0].Object}}, "xa1 xa2"},
+		"fills what it has": {placement.Job{Waiting: pairs(9), Placed: []*corev1.Node{hosts[4].Object}}, "-c1 -c2"},
+		"a node is refused": {
+			placement.Job{Waiting: pairs(3), Feasible: func(h *placement.Host) bool { return h != hosts[3] }},
+			"-c1 -c2",
+		},
 		"room for the large": {placement.Job{Waiting: append(pairs(1), podSet(t, 1, lab.GPUs(4)))}, "xb2"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -139,7 +152,8 @@ func TestJobEndsInTightestLevel(t *testing.T) {
 		}
 		job, used := placement.Job{Waiting: []placement.PodSet{podSet(t, size, lab.GPUs(each))}}, sets.New[string]()
 		for ; room[""] >= size && job.Size() > 0; job.Waiting[0].Count-- {
-			offered := slices.DeleteFunc(slices.Clone(job.TightestDomain(t.Context(), hosts, levels)), func(h *placement.Host) bool { return gpus[h.Object.Name] < each })
+			offered := slices.DeleteFunc(slices.Clone(job.TightestDomain(t.Context(), hosts, levels)),
+				func(h *placement.Host) bool { return gpus[h.Object.Name] < each })
 			chosen := offered[random.IntN(len(offered))]
 			name := chosen.Object.Name
 			gpus[name] -= each

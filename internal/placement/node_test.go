@@ -1,6 +1,7 @@
 package placement_test
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -35,7 +36,8 @@ func pod(name string, options ...lab.PodOption) *corev1.Pod {
 func boundAt(second int64) lab.PodOption {
 	return func(p *corev1.Pod) {
 		p.Status.Conditions = []corev1.PodCondition{{
-			Type: corev1.PodScheduled, Status: corev1.ConditionTrue, LastTransitionTime: metav1.NewTime(time.Unix(second, 0)),
+			Type: corev1.PodScheduled, Status: corev1.ConditionTrue,
+			LastTransitionTime: metav1.NewTime(time.Unix(second, 0)),
 		}}
 	}
 }
@@ -51,12 +53,15 @@ func held(name string, uid types.UID, gpus ...int) func(*v1alpha1.GPUNodeStatus)
 func notReady(reason string) func(*v1alpha1.GPUNodeStatus) {
 	return func(status *v1alpha1.GPUNodeStatus) {
 		status.Conditions = []metav1.Condition{{
-			Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse, Reason: reason, LastTransitionTime: metav1.NewTime(withdrawnAt),
+			Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse, Reason: reason,
+			LastTransitionTime: metav1.NewTime(withdrawnAt),
 		}}
 	}
 }
 
-func report(t *testing.T, machine string, mode v1alpha1.Mode, edit func(*v1alpha1.GPUNodeStatus)) *clusterstate.AgentStatus {
+func report(
+	t *testing.T, machine string, mode v1alpha1.Mode, edit func(*v1alpha1.GPUNodeStatus),
+) *clusterstate.AgentStatus {
 	t.Helper()
 	gpuNode := objects.GPUNode("node", objects.Machine(t, machine), mode)
 	if edit != nil {
@@ -82,28 +87,49 @@ func TestWhichGPUsAreFree(t *testing.T) {
 		missing int
 		want    []int
 	}{
-		"as reported":                          {pods: pods{pod("a", lab.GPUs(2))}, status: held("a", "a-uid", 1, 2), want: []int{0, 3}},
-		"reported without a UID":               {pods: pods{pod("a", lab.GPUs(1))}, status: held("a", "", 3), want: []int{0, 1, 2}},
-		"holder is gone":                       {status: held("a", "a-uid", 1), want: []int{0, 1, 2, 3}},
-		"holder was an earlier namesake":       {pods: pods{pod("a", lab.GPUs(1))}, status: held("a", "old", 3), want: []int{1, 2, 3}},
-		"predicted":                            {pods: pods{pod("a", lab.GPUs(2))}, want: []int{1, 3}},
-		"predicted around what's reported":     {pods: pods{pod("a", lab.GPUs(1)), pod("b", lab.GPUs(1))}, status: held("b", "b-uid", 3), want: []int{0, 2}},
-		"predicted in order of binding":        {pods: pods{pod("a", lab.GPUs(1), boundAt(2)), pod("b", lab.GPUs(2), boundAt(1))}, want: []int{3}},
-		"an assumed pod comes last":            {pods: pods{pod("a", lab.GPUs(2)), pod("b", lab.GPUs(1), boundAt(1))}, want: []int{2}},
-		"init container's are reused":          {pods: pods{pod("a", objects.Init(2), lab.GPUs(1))}, want: []int{1, 3}},
-		"init container's are topped up":       {pods: pods{pod("a", objects.Init(1), lab.GPUs(2))}, want: []int{1, 3}},
-		"init container's go unreported":       {pods: pods{pod("a", objects.Init(2), lab.GPUs(1))}, status: held("a", "a-uid", 3), want: []int{0, 2}},
-		"sidecar keeps its own":                {pods: pods{pod("a", objects.Sidecar(1), objects.Init(2), lab.GPUs(1))}, want: []int{2}},
-		"several containers":                   {pods: pods{pod("a", lab.GPUs(1), objects.Container(2))}, want: []int{2}},
-		"more asked than there are":            {pods: pods{pod("a", lab.GPUs(1<<40))}},
-		"unhealthy":                            {status: unhealthy, missing: 1, want: []int{1, 2, 3}},
-		"by counts if the kubelet differs":     {pods: pods{pod("a", lab.GPUs(1))}, status: held("a", "a-uid", 1), missing: 1, want: []int{1, 2}},
+		"as reported": {
+			pods: pods{pod("a", lab.GPUs(2))}, status: held("a", "a-uid", 1, 2), want: []int{0, 3},
+		},
+		"reported without a UID": {
+			pods: pods{pod("a", lab.GPUs(1))}, status: held("a", "", 3), want: []int{0, 1, 2},
+		},
+		"holder is gone": {status: held("a", "a-uid", 1), want: []int{0, 1, 2, 3}},
+		"holder was an earlier namesake": {
+			pods: pods{pod("a", lab.GPUs(1))}, status: held("a", "old", 3), want: []int{1, 2, 3},
+		},
+		"predicted": {pods: pods{pod("a", lab.GPUs(2))}, want: []int{1, 3}},
+		"predicted around what's reported": {
+			pods: pods{pod("a", lab.GPUs(1)), pod("b", lab.GPUs(1))}, status: held("b", "b-uid", 3), want: []int{0, 2},
+		},
+		"predicted in order of binding": {
+			pods: pods{pod("a", lab.GPUs(1), boundAt(2)), pod("b", lab.GPUs(2), boundAt(1))}, want: []int{3},
+		},
+		"an assumed pod comes last": {
+			pods: pods{pod("a", lab.GPUs(2)), pod("b", lab.GPUs(1), boundAt(1))}, want: []int{2},
+		},
+		"init container's are reused":    {pods: pods{pod("a", objects.Init(2), lab.GPUs(1))}, want: []int{1, 3}},
+		"init container's are topped up": {pods: pods{pod("a", objects.Init(1), lab.GPUs(2))}, want: []int{1, 3}},
+		"init container's go unreported": {
+			pods: pods{pod("a", objects.Init(2), lab.GPUs(1))}, status: held("a", "a-uid", 3), want: []int{0, 2},
+		},
+		"sidecar keeps its own": {
+			pods: pods{pod("a", objects.Sidecar(1), objects.Init(2), lab.GPUs(1))}, want: []int{2},
+		},
+		"several containers":        {pods: pods{pod("a", lab.GPUs(1), objects.Container(2))}, want: []int{2}},
+		"more asked than there are": {pods: pods{pod("a", lab.GPUs(1<<40))}},
+		"unhealthy":                 {status: unhealthy, missing: 1, want: []int{1, 2, 3}},
+		"by counts if the kubelet differs": {
+			pods: pods{pod("a", lab.GPUs(1))}, status: held("a", "a-uid", 1), missing: 1, want: []int{1, 2},
+		},
 		"unhealthy before the kubelet says so": {status: unhealthy, want: []int{1, 2, 3}},
 		"none while the agent waits":           {status: notReady("Draining")},
-		"by counts under NVIDIA's plugin":      {pods: pods{pod("a", lab.GPUs(2))}, status: notReady(v1alpha1.ReasonNVIDIAAgentServing), want: []int{2, 3}},
+		"by counts under NVIDIA's plugin": {
+			pods: pods{pod("a", lab.GPUs(2))}, status: notReady(v1alpha1.ReasonNVIDIAAgentServing), want: []int{2, 3},
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			node := newNode(objects.Node("node", 4-test.missing), test.pods, report(t, objects.Pairs, v1alpha1.ModeDevicePlugin, test.status))
+			node := newNode(objects.Node("node", 4-test.missing), test.pods,
+				report(t, objects.Pairs, v1alpha1.ModeDevicePlugin, test.status))
 			var got []int
 			for i, g := range node.Free().GPUs {
 				if g.Free > 0 && !g.Unhealthy {
@@ -120,6 +146,10 @@ func TestWhichGPUsAreFree(t *testing.T) {
 func TestCountedResources(t *testing.T) {
 	const mig = "nvidia.com/mig-3g.40gb"
 	replicas := func(status *v1alpha1.GPUNodeStatus) { status.GPUs[0].Replicas = 4 }
+	halved := func(model, profile string) *clusterstate.AgentStatus {
+		const machine = "model: %s\ncount: 2\ngpus: [{index: 0, mig: [%s, %[2]s]}, {index: 1, mig: [%[2]s, %[2]s]}]"
+		return report(t, fmt.Sprintf(machine, model, profile), v1alpha1.ModeDevicePlugin, nil)
+	}
 	many := func(status *v1alpha1.GPUNodeStatus) { status.GPUs[0].Replicas = 2048 }
 	manyOfMIG := func(status *v1alpha1.GPUNodeStatus) { status.GPUs[0].MIGDevices[0].Replicas = 500 }
 	for name, test := range map[string]struct {
@@ -128,16 +158,42 @@ func TestCountedResources(t *testing.T) {
 		report   *clusterstate.AgentStatus
 		share    int
 	}{
-		"reported MIG":      {resource: mig, report: report(t, "model: H100-80GB\ncount: 2\ngpus: [{index: 0, mig: [3g.40gb, 3g.40gb]}, {index: 1, mig: [3g.40gb, 3g.40gb]}]", v1alpha1.ModeDevicePlugin, nil), share: 500},
-		"reported replicas": {resource: schema.ResourceGPU, report: report(t, "model: T4\ncount: 1", v1alpha1.ModeDevicePlugin, replicas), share: 250},
-		"MIG of an A30":     {resource: "nvidia.com/mig-2g.12gb", report: report(t, "model: A30\ncount: 2\ngpus: [{index: 0, mig: [2g.12gb, 2g.12gb]}, {index: 1, mig: [2g.12gb, 2g.12gb]}]", v1alpha1.ModeDevicePlugin, nil), share: 500},
-		"NVIDIA's MIG":      {resource: mig, share: 500},
-		"NVIDIA's replicas": {resource: "nvidia.com/gpu.shared", labels: map[string]string{"nvidia.com/gpu.replicas": "4"}, share: 250},
-		"NVIDIA's single":   {resource: schema.ResourceGPU, labels: map[string]string{"nvidia.com/gpu.product": "A100-MIG-1g.5gb"}, share: 142},
-		"many replicas":     {resource: schema.ResourceGPU, report: report(t, "model: T4\ncount: 1", v1alpha1.ModeDevicePlugin, many), share: 1},
-		"many of a slice":   {resource: mig, report: report(t, "model: H100-80GB\ncount: 1\ngpus: [{index: 0, mig: [3g.40gb]}]", v1alpha1.ModeDevicePlugin, manyOfMIG), share: 1},
-		"many of NVIDIA's":  {resource: schema.ResourceGPU, labels: map[string]string{"nvidia.com/gpu.replicas": "2048"}, share: 1},
-		"NVIDIA's NICs":     {resource: "nvidia.com/hostdev"},
+		"reported MIG": {
+			resource: mig,
+			report:   halved("H100-80GB", "3g.40gb"),
+			share:    500,
+		},
+		"reported replicas": {
+			resource: schema.ResourceGPU,
+			report:   report(t, "model: T4\ncount: 1", v1alpha1.ModeDevicePlugin, replicas), share: 250,
+		},
+		"MIG of an A30": {
+			resource: "nvidia.com/mig-2g.12gb",
+			report:   halved("A30", "2g.12gb"),
+			share:    500,
+		},
+		"NVIDIA's MIG": {resource: mig, share: 500},
+		"NVIDIA's replicas": {
+			resource: "nvidia.com/gpu.shared", labels: map[string]string{"nvidia.com/gpu.replicas": "4"}, share: 250,
+		},
+		"NVIDIA's single": {
+			resource: schema.ResourceGPU, labels: map[string]string{"nvidia.com/gpu.product": "A100-MIG-1g.5gb"},
+			share: 142,
+		},
+		"many replicas": {
+			resource: schema.ResourceGPU, report: report(t, "model: T4\ncount: 1", v1alpha1.ModeDevicePlugin, many),
+			share: 1,
+		},
+		"many of a slice": {
+			resource: mig,
+			report: report(t, "model: H100-80GB\ncount: 1\ngpus: [{index: 0, mig: [3g.40gb]}]",
+				v1alpha1.ModeDevicePlugin, manyOfMIG),
+			share: 1,
+		},
+		"many of NVIDIA's": {
+			resource: schema.ResourceGPU, labels: map[string]string{"nvidia.com/gpu.replicas": "2048"}, share: 1,
+		},
+		"NVIDIA's NICs": {resource: "nvidia.com/hostdev"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			object := objects.Node("node", 0)
@@ -148,7 +204,8 @@ func TestCountedResources(t *testing.T) {
 				t.Errorf("slots (-want +got):\n%s", diff)
 			}
 			for count, want := range map[int]placement.Reason{3: placement.Fits, 4: placement.InsufficientGPUs} {
-				if got := request(t, pod("b", lab.Limit(test.resource, count))).Plan(t.Context(), node, bestFit).Reason; got != want {
+				r := request(t, pod("b", lab.Limit(test.resource, count)))
+				if got := r.Plan(t.Context(), node, bestFit).Reason; got != want {
 					t.Errorf("reason for %d is %v, want %v", count, got, want)
 				}
 			}
@@ -167,17 +224,31 @@ func TestPlanOnDevicePluginNode(t *testing.T) {
 		want       placement.Reason
 		gpus       []int
 	}{
-		"linked pair":                {pod: pod("p", lab.GPUs(2), nvlink), taken: []int{0}, gpus: []int{1, 3}},
-		"any pair":                   {pod: pod("p", lab.GPUs(2)), taken: []int{0, 1}, gpus: []int{2, 3}},
-		"no linked pair":             {pod: pod("p", lab.GPUs(2), nvlink), taken: []int{0, 1}, want: placement.NotNVLinked, gpus: []int{2, 3}},
-		"links span containers":      {pod: pod("p", lab.GPUs(1), objects.Container(1), nvlink), taken: []int{0, 1}, want: placement.NotNVLinked, gpus: []int{2, 3}},
-		"kubelet's order breaks set": {pod: pod("p", objects.Init(1), lab.GPUs(2), nvlink), taken: []int{0}, want: placement.NotNVLinked, gpus: []int{1, 2}},
-		"one GPU needs no link":      {pod: pod("p", lab.GPUs(1), nvlink), unreported: true, gpus: []int{0}},
-		"unknown links do not count": {pod: pod("p", lab.GPUs(2), nvlink), unreported: true, want: placement.NotNVLinked, gpus: []int{0, 1}},
-		"too few":                    {pod: pod("p", lab.GPUs(4)), taken: []int{0}, want: placement.InsufficientGPUs},
-		"too little CPU":             {pod: pod("p", lab.GPUs(2), hungry), want: placement.InsufficientResources, gpus: []int{0, 2}},
-		"resource is not offered":    {pod: pod("p", lab.Limit("nvidia.com/mig-1g.10gb", 1)), want: placement.InsufficientGPUs},
-		"no GPU":                     {pod: pod("p")},
+		"linked pair": {pod: pod("p", lab.GPUs(2), nvlink), taken: []int{0}, gpus: []int{1, 3}},
+		"any pair":    {pod: pod("p", lab.GPUs(2)), taken: []int{0, 1}, gpus: []int{2, 3}},
+		"no linked pair": {
+			pod: pod("p", lab.GPUs(2), nvlink), taken: []int{0, 1}, want: placement.NotNVLinked, gpus: []int{2, 3},
+		},
+		"links span containers": {
+			pod: pod("p", lab.GPUs(1), objects.Container(1), nvlink), taken: []int{0, 1}, want: placement.NotNVLinked,
+			gpus: []int{2, 3},
+		},
+		"kubelet's order breaks set": {
+			pod: pod("p", objects.Init(1), lab.GPUs(2), nvlink), taken: []int{0}, want: placement.NotNVLinked,
+			gpus: []int{1, 2},
+		},
+		"one GPU needs no link": {pod: pod("p", lab.GPUs(1), nvlink), unreported: true, gpus: []int{0}},
+		"unknown links do not count": {
+			pod: pod("p", lab.GPUs(2), nvlink), unreported: true, want: placement.NotNVLinked, gpus: []int{0, 1},
+		},
+		"too few": {pod: pod("p", lab.GPUs(4)), taken: []int{0}, want: placement.InsufficientGPUs},
+		"too little CPU": {
+			pod: pod("p", lab.GPUs(2), hungry), want: placement.InsufficientResources, gpus: []int{0, 2},
+		},
+		"resource is not offered": {
+			pod: pod("p", lab.Limit("nvidia.com/mig-1g.10gb", 1)), want: placement.InsufficientGPUs,
+		},
+		"no GPU": {pod: pod("p")},
 	} {
 		t.Run(name, func(t *testing.T) {
 			var r *clusterstate.AgentStatus
@@ -206,7 +277,8 @@ func TestPodWithoutGPUsAvoidsThem(t *testing.T) {
 
 // Both sets are far worse than the machine's best, but one is worse still.
 func TestPoorlyLinkedSetsAreRanked(t *testing.T) {
-	machine := strings.NewReplacer("GPU1  NODE   X    NODE  NV12", "GPU1  NODE   X    NODE  NV2", "GPU3  NODE  NV12", "GPU3  NODE  NV2").Replace(objects.Pairs)
+	machine := strings.NewReplacer("GPU1  NODE   X    NODE  NV12", "GPU1  NODE   X    NODE  NV2", "GPU3  NODE  NV12",
+		"GPU3  NODE  NV2").Replace(objects.Pairs)
 	cost := func(taken ...int) allocator.Cost {
 		r := report(t, machine, v1alpha1.ModeDevicePlugin, held("a", "a-uid", taken...))
 		node := newNode(objects.Node("node", 4), []*corev1.Pod{pod("a", lab.GPUs(2))}, r)
@@ -227,7 +299,9 @@ func TestGPUThatFailsInUseCountsTwice(t *testing.T) {
 	node := newNode(object, []*corev1.Pod{pod("a", lab.GPUs(1))}, r)
 	job := placement.Job{Waiting: []placement.PodSet{podSet(t, 4, lab.GPUs(1))}}
 	room := job.Room(t.Context(), []*placement.Host{{Node: node}})
-	if plan := request(t, pod("p", lab.GPUs(3))).Plan(t.Context(), node, bestFit); plan.HasGPUs() || node.FreeGPUs().Len() != 2 || room != 2 {
-		t.Errorf("three GPUs get reason %v, with %d free and room for %d: want no plan, 2 and 2", plan.Reason, node.FreeGPUs().Len(), room)
+	if plan := request(t, pod("p", lab.GPUs(3))).Plan(t.Context(), node, bestFit); plan.HasGPUs() ||
+		node.FreeGPUs().Len() != 2 || room != 2 {
+		t.Errorf("three GPUs get reason %v, with %d free and room for %d: want no plan, 2 and 2", plan.Reason,
+			node.FreeGPUs().Len(), room)
 	}
 }

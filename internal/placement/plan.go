@@ -98,6 +98,11 @@ func (p *Plan) HasGPUs() bool { return p.Reason <= InsufficientResources }
 // Allocates reports whether the plan chooses DRA devices.
 func (p *Plan) Allocates() bool { return len(p.claimed) > 0 }
 
+// positionOf returns -1 for a device that is not among those claimed.
+func positionOf(claimed []clusterstate.ClaimedDevice, d *clusterstate.Device) int {
+	return slices.IndexFunc(claimed, func(c clusterstate.ClaimedDevice) bool { return c.Device == d })
+}
+
 // Compare orders the plans of one pod, the best first and those without GPUs for it last. A pod
 // that needs no GPU prefers a node without any to one whose GPUs are taken, as those come free again.
 func (p *Plan) Compare(other *Plan) int {
@@ -137,7 +142,8 @@ func (r *Request) PlanReplica(ctx context.Context, n *clusterstate.Node, strateg
 	isTaken := func(d *clusterstate.Device) bool { return taken.Has(d.GPU) }
 	plan.BesideReplica = slices.ContainsFunc(r.limits, func(l limitRequest) bool {
 		resource := n.Resource(l.Name)
-		return resource != nil && resource.GPUs == 0 && slices.ContainsFunc(n.PredictReplicas(l.Name, l.Total, taken), isTaken)
+		return resource != nil && resource.GPUs == 0 &&
+			slices.ContainsFunc(n.PredictReplicas(l.Name, l.Total, taken), isTaken)
 	})
 	if !plan.Allocates() || plan.GPUs&taken == 0 {
 		return plan

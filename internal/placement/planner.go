@@ -110,7 +110,9 @@ func (p *planner) checkLimits() Reason {
 		if free >= l.Total {
 			continue
 		}
-		p.noteShortage(Shortage{Resource: l.Name, Needed: l.Total, Matching: resource.Total, Free: free, Whole: resource.GPUs != 0})
+		p.noteShortage(Shortage{
+			Resource: l.Name, Needed: l.Total, Matching: resource.Total, Free: free, Whole: resource.GPUs != 0,
+		})
 		switch {
 		case resource.Overstated && resource.Offered == 0:
 			reason = AgentNotServing
@@ -158,7 +160,8 @@ func (p *planner) repeatsDevice(l *workload.Limit) bool {
 		return false
 	}
 	distinct := p.node.DevicesWithFreeReplicas(l.Name)
-	return distinct > 0 && slices.ContainsFunc(l.Containers, func(c workload.ContainerLimit) bool { return c.Count > distinct })
+	needsMore := func(c workload.ContainerLimit) bool { return c.Count > distinct }
+	return distinct > 0 && slices.ContainsFunc(l.Containers, needsMore)
 }
 
 func (p *planner) takeLast() {

@@ -131,8 +131,8 @@ func (b *JobBuilder) podSetFor(ctx context.Context, pod *corev1.Pod) *PodSet {
 
 // SameNodeRules reports whether two pods select and tolerate the same nodes.
 func SameNodeRules(a, b *corev1.Pod) bool {
-	return reflect.DeepEqual(a.Spec.NodeSelector, b.Spec.NodeSelector) && reflect.DeepEqual(a.Spec.Affinity, b.Spec.Affinity) &&
-		reflect.DeepEqual(a.Spec.Tolerations, b.Spec.Tolerations)
+	return reflect.DeepEqual(a.Spec.NodeSelector, b.Spec.NodeSelector) &&
+		reflect.DeepEqual(a.Spec.Affinity, b.Spec.Affinity) && reflect.DeepEqual(a.Spec.Tolerations, b.Spec.Tolerations)
 }
 
 // nodeRules is what a pod's spec says of the nodes that it can go to.
@@ -144,7 +144,8 @@ type nodeRules struct {
 }
 
 func newNodeRules(pod *corev1.Pod) nodeRules {
-	return nodeRules{nodeaffinity.GetRequiredNodeAffinity(pod), pod.Spec.Tolerations, hasHostPort(pod) || avoidsItself(pod)}
+	onePerNode := hasHostPort(pod) || avoidsItself(pod)
+	return nodeRules{nodeaffinity.GetRequiredNodeAffinity(pod), pod.Spec.Tolerations, onePerNode}
 }
 
 func (r *nodeRules) allow(node *corev1.Node) bool {
@@ -157,10 +158,12 @@ func (r *nodeRules) allow(node *corev1.Node) bool {
 func UntoleratedTaint(node *corev1.Node, tolerations []corev1.Toleration) *corev1.Taint {
 	taints := node.Spec.Taints
 	if node.Spec.Unschedulable {
-		taints = append([]corev1.Taint{{Key: corev1.TaintNodeUnschedulable, Effect: corev1.TaintEffectNoSchedule}}, taints...)
+		cordon := corev1.Taint{Key: corev1.TaintNodeUnschedulable, Effect: corev1.TaintEffectNoSchedule}
+		taints = append([]corev1.Taint{cordon}, taints...)
 	}
 	hard := func(taint *corev1.Taint) bool { return taint.Effect != corev1.TaintEffectPreferNoSchedule }
-	if taint, found := schedulinghelpers.FindMatchingUntoleratedTaint(klog.Logger{}, taints, tolerations, hard, true); found {
+	taint, found := schedulinghelpers.FindMatchingUntoleratedTaint(klog.Logger{}, taints, tolerations, hard, true)
+	if found {
 		return new(taint)
 	}
 	return nil

@@ -25,12 +25,14 @@ func TestQuantitiesOutOfRange(t *testing.T) {
 		claim *resourceapi.ResourceClaim
 		want  string
 	}{
-		"share":                   {claim(objects.Share("30Gi")), accepted},
-		"endless share":           {claim(objects.Share("1e2000000000")), outOfRange},
-		"selector":                {claim(atLeast("'40Gi'")), accepted},
-		"selector with exponent":  {claim(atLeast("'4e010'")), accepted},
-		"attribute":               {claim(atLeast("device.attributes['example.com'].size")), accepted},
-		"literal in a binding":    {selecting("cel.bind(least, quantity('1Gi'), least.isLessThan(quantity('2Gi')))"), accepted},
+		"share":                  {claim(objects.Share("30Gi")), accepted},
+		"endless share":          {claim(objects.Share("1e2000000000")), outOfRange},
+		"selector":               {claim(atLeast("'40Gi'")), accepted},
+		"selector with exponent": {claim(atLeast("'4e010'")), accepted},
+		"attribute":              {claim(atLeast("device.attributes['example.com'].size")), accepted},
+		"literal in a binding": {
+			selecting("cel.bind(least, quantity('1Gi'), least.isLessThan(quantity('2Gi')))"), accepted,
+		},
 		"UUID like an exponent":   {selecting("'1e200000' == device.attributes['gpu.nvidia.com'].uuid"), accepted},
 		"only in a text":          {selecting(`device.driver != "quantity('1e2000000000')"`), accepted},
 		"endless in a selector":   {claim(atLeast("'1e2000000000'")), outOfRange},
@@ -43,7 +45,9 @@ func TestQuantitiesOutOfRange(t *testing.T) {
 		"from pieces":             {claim(atLeast("'1e' + '2000000000'")), computed},
 		"from a list":             {claim(atLeast("['1e2000000000'][0]")), computed},
 		"from a loop":             {selecting("['1e2000000000'].all(text, isQuantity(text))"), computed},
-		"from another device":     {selecting("cel.bind(device, {'size': '1e2000000000'}, isQuantity(device.size))"), computed},
+		"from another device": {
+			selecting("cel.bind(device, {'size': '1e2000000000'}, isQuantity(device.size))"), computed,
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newDRANode(t, "model: H100-80GB\ncount: 1\n")

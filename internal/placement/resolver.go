@@ -203,9 +203,9 @@ func selectedModels(pod *corev1.Pod) []string {
 	if pod.Spec.Affinity == nil || pod.Spec.Affinity.NodeAffinity == nil {
 		return nil
 	}
-	required := ptr.Deref(pod.Spec.Affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution, corev1.NodeSelector{})
+	required := pod.Spec.Affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution
 	var models []string
-	for _, term := range required.NodeSelectorTerms {
+	for _, term := range ptr.Deref(required, corev1.NodeSelector{}).NodeSelectorTerms {
 		i := slices.IndexFunc(term.MatchExpressions, func(r corev1.NodeSelectorRequirement) bool {
 			return r.Key == clusterstate.LabelProduct && r.Operator == corev1.NodeSelectorOpIn
 		})

@@ -50,7 +50,8 @@ func (s *selector) Matches(ctx context.Context, driver string, d *resourceapi.De
 		return false, err
 	}
 	input := cel.Device{
-		Driver: driver, AllowMultipleAllocations: d.AllowMultipleAllocations, Attributes: d.Attributes, Capacity: d.Capacity,
+		Driver: driver, AllowMultipleAllocations: d.AllowMultipleAllocations,
+		Attributes: d.Attributes, Capacity: d.Capacity,
 	}
 	for _, expression := range s.expressions {
 		if expression.Error != nil {

@@ -38,23 +38,37 @@ func TestWhoHasTheLastWord(t *testing.T) {
 		reportedAfterwards time.Duration
 		want               placement.Reason
 	}{
-		"serving":                               {want: placement.Fits},
-		"an unhealthy GPU":                      {status: unhealthy, reportedAfterwards: time.Hour, want: placement.DevicesWithdrawn},
+		"serving": {want: placement.Fits},
+		"an unhealthy GPU": {
+			status: unhealthy, reportedAfterwards: time.Hour, want: placement.DevicesWithdrawn,
+		},
 		"an unhealthy GPU, by an unknown agent": {status: unhealthy, anonymous: true, want: placement.DevicesWithdrawn},
-		"an unknown agent's old word":           {status: unhealthy, anonymous: true, reportedAfterwards: time.Minute, want: placement.Fits},
-		"not ready":                             {status: noDriver, reportedAfterwards: time.Minute, want: placement.AgentNotServing},
-		"not ready beside another plugin":       {status: noDriver, reportedAfterwards: time.Hour, want: placement.Fits},
-		"not ready, with its devices listed":    {status: notReady("HoldersUnknown"), reportedAfterwards: time.Hour, want: placement.AgentNotServing},
-		"not ready beside NVIDIA's":             {status: notReady(v1alpha1.ReasonNVIDIAAgentServing), want: placement.Fits},
-		"gone":                                  {gone: true, reportedAfterwards: time.Second, want: placement.AgentNotServing},
-		"gone, and another plugin has come":     {gone: true, reportedAfterwards: time.Minute, want: placement.Fits},
-		"labelled for DRA":                      {label: "dra", want: placement.AgentNotServing},
-		"labelled wrongly":                      {label: "DRA", want: placement.Fits},
-		"handed to DRA":                         {status: byDRA, label: "dra", want: placement.AgentNotServing},
-		"a resource of the last config":         {resource: "nvidia.com/gpu.shared", want: placement.AgentNotServing},
-		"a network card":                        {resource: "nvidia.com/hostdev", want: placement.Fits},
-		"a network card, and no agent":          {resource: "nvidia.com/hostdev", gone: true, want: placement.Fits},
-		"what may be renamed GPUs":              {resource: "nvidia.com/a100", status: noDriver, want: placement.AgentNotServing},
+		"an unknown agent's old word": {
+			status: unhealthy, anonymous: true, reportedAfterwards: time.Minute, want: placement.Fits,
+		},
+		"not ready": {
+			status: noDriver, reportedAfterwards: time.Minute, want: placement.AgentNotServing,
+		},
+		"not ready beside another plugin": {status: noDriver, reportedAfterwards: time.Hour, want: placement.Fits},
+		"not ready, with its devices listed": {
+			status: notReady("HoldersUnknown"), reportedAfterwards: time.Hour, want: placement.AgentNotServing,
+		},
+		"not ready beside NVIDIA's": {
+			status: notReady(v1alpha1.ReasonNVIDIAAgentServing), want: placement.Fits,
+		},
+		"gone": {
+			gone: true, reportedAfterwards: time.Second, want: placement.AgentNotServing,
+		},
+		"gone, and another plugin has come": {gone: true, reportedAfterwards: time.Minute, want: placement.Fits},
+		"labelled for DRA":                  {label: "dra", want: placement.AgentNotServing},
+		"labelled wrongly":                  {label: "DRA", want: placement.Fits},
+		"handed to DRA":                     {status: byDRA, label: "dra", want: placement.AgentNotServing},
+		"a resource of the last config":     {resource: "nvidia.com/gpu.shared", want: placement.AgentNotServing},
+		"a network card":                    {resource: "nvidia.com/hostdev", want: placement.Fits},
+		"a network card, and no agent":      {resource: "nvidia.com/hostdev", gone: true, want: placement.Fits},
+		"what may be renamed GPUs": {
+			resource: "nvidia.com/a100", status: noDriver, want: placement.AgentNotServing,
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := report(t, objects.Pairs, v1alpha1.ModeDevicePlugin, func(s *v1alpha1.GPUNodeStatus) {
@@ -81,7 +95,8 @@ func TestWhoHasTheLastWord(t *testing.T) {
 				{Type: corev1.NodeReady, LastHeartbeatTime: metav1.NewTime(withdrawnAt.Add(test.reportedAfterwards))},
 			}
 			view := newNode(node, nil, r)
-			if got := request(t, pod("a", lab.Limit(resource, 4))).Plan(t.Context(), view, bestFit).Reason; got != test.want {
+			if got := request(t, pod("a", lab.Limit(resource, 4))).Plan(t.Context(), view,
+				bestFit).Reason; got != test.want {
 				t.Errorf("the reason is %v, want %v", got, test.want)
 			}
 			if want := test.want != placement.Fits; view.Overstated() != want {

@@ -36,7 +36,7 @@ func (r *Request) OrderedSlices(n *clusterstate.Node, plan *Plan) ([]*resourceap
 // The rest are needed since only listed devices count against their GPU's counters.
 func (r *Request) devicesBestFirst(n *clusterstate.Node, plan *Plan) []resourceapi.Device {
 	rank := func(d *clusterstate.Device) int {
-		if i := slices.IndexFunc(plan.claimed, func(c clusterstate.ClaimedDevice) bool { return c.Device == d }); i >= 0 {
+		if i := positionOf(plan.claimed, d); i >= 0 {
 			return i - len(plan.claimed)
 		}
 		return n.Free().GPUs[d.GPU].Free

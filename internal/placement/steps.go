@@ -156,7 +156,8 @@ func (p *planner) merge(steps []step) ([]step, Reason) {
 	merged := steps[:min(len(steps), 1)]
 	for _, s := range steps[len(merged):] {
 		last := merged[len(merged)-1]
-		if !isExclusive(last) || !isExclusive(s) || last[0].selector != s[0].selector || !p.sameConstraints(&last[0], &s[0]) {
+		competes := isExclusive(last) && isExclusive(s) && last[0].selector == s[0].selector
+		if !competes || !p.sameConstraints(&last[0], &s[0]) {
 			merged = append(merged, s)
 			continue
 		}

@@ -38,7 +38,9 @@ func takesNoMemory(request resourceapi.DeviceSubRequest) bool {
 
 // getsShare reports whether a request has, or could be given, a share of one of our GPUs.
 // Of any other device, the memory that it names is only a minimum.
-func (rs *Resolver) getsShare(ctx context.Context, claim *resourceapi.ResourceClaim, request resourceapi.DeviceSubRequest) bool {
+func (rs *Resolver) getsShare(
+	ctx context.Context, claim *resourceapi.ResourceClaim, request resourceapi.DeviceSubRequest,
+) bool {
 	if claim.Status.Allocation != nil {
 		for result := range clusterstate.GPUResults(claim) {
 			if result.Request == request.Name && result.ShareID != nil {

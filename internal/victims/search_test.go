@@ -48,21 +48,27 @@ func guarded(p *corev1.Pod) { p.Labels = map[string]string{"guarded": "true"} }
 
 func budgetOf(allowed int32) *policyv1.PodDisruptionBudget {
 	return &policyv1.PodDisruptionBudget{
-		Spec:   policyv1.PodDisruptionBudgetSpec{Selector: &metav1.LabelSelector{MatchLabels: map[string]string{"guarded": "true"}}},
+		Spec: policyv1.PodDisruptionBudgetSpec{Selector: &metav1.LabelSelector{
+			MatchLabels: map[string]string{"guarded": "true"}},
+		},
 		Status: policyv1.PodDisruptionBudgetStatus{DisruptionsAllowed: allowed},
 	}
 }
 
 // search runs on nodes of eight GPUs that have the given pods.
-func search(t *testing.T, waiting *corev1.Pod, budgets []*policyv1.PodDisruptionBudget, byNode ...[]*corev1.Pod) *victims.Candidate {
+func search(
+	t *testing.T, waiting *corev1.Pod, budgets []*policyv1.PodDisruptionBudget, byNode ...[]*corev1.Pod,
+) *victims.Candidate {
 	t.Helper()
 	var nodes []*clusterstate.Node
 	for i, pods := range byNode {
 		nodes = append(nodes, clusterstate.NewNode(objects.Node(fmt.Sprint("node-", i), 8), pods, nil))
 	}
-	resolver := placement.NewResolver(clusterstate.NewCache(clusterstate.Options{}).Snapshot(), noObjects{}, placement.AllFeatures)
+	resolver := placement.NewResolver(clusterstate.NewCache(clusterstate.Options{}).Snapshot(), noObjects{},
+		placement.AllFeatures)
 	s := victims.Search{
-		Resolver: resolver, Pod: waiting, Request: resolver.Request(t.Context(), waiting), Budgets: budgets, Now: time.Now(),
+		Resolver: resolver, Pod: waiting, Request: resolver.Request(t.Context(), waiting), Budgets: budgets,
+		Now: time.Now(),
 	}
 	return s.Run(t.Context(), nodes)
 }
@@ -133,7 +139,8 @@ func TestFewestVictims(t *testing.T) {
 						protected = protected || p.Spec.Priority != nil && *p.Spec.Priority > 0
 					}
 				}
-				if count := bits.OnesCount(subset); freed >= needed && drawn <= allowed && !protected && (want == 0 || count < want) {
+				if count := bits.OnesCount(subset); freed >= needed && drawn <= allowed && !protected &&
+					(want == 0 || count < want) {
 					want = count
 				}
 			}

@@ -17,7 +17,8 @@ func (w *Wiring) Extend(free, held Set, size int) Set {
 		return devices
 	}
 	var gpus Set
-	for _, device := range w.Prefer(Preference{Available: wholeGPUs(free | held), MustInclude: wholeGPUs(held), Size: size}) {
+	preference := Preference{Available: wholeGPUs(free | held), MustInclude: wholeGPUs(held), Size: size}
+	for _, device := range w.Prefer(preference) {
 		gpus |= SetOf(device.GPU)
 	}
 	return gpus
