@@ -27,6 +27,8 @@ const (
 	// asPlugin makes the test binary be the plugin, so that tests can give it an
 	// environment, signal it and see it exit.
 	asPlugin = "GPUPACK_TEST_AS_PLUGIN"
+	// raceExitCode is how a process that was built with -race exits after a race.
+	raceExitCode = 66
 )
 
 func TestMain(m *testing.M) {
@@ -71,7 +73,7 @@ func (b *bench) write(name, content string) {
 func (b *bench) command(args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(b.t.Context(), os.Args[0],
 		append([]string{"--simulate", b.path("machine.yaml"), "--kubelet-root", b.root}, args...)...)
-	cmd.Env = append([]string{asPlugin + "=1"}, b.env...)
+	cmd.Env = append([]string{asPlugin + "=1", "GORACE=halt_on_error=1 atexit_sleep_ms=0"}, b.env...)
 	return cmd
 }
 
@@ -87,7 +89,12 @@ func (b *bench) start(args ...string) {
 	process.Stderr = b.t.Output()
 	b.must(process.Start())
 	b.process = process
-	b.t.Cleanup(func() { _ = process.Wait() })
+	b.t.Cleanup(func() {
+		_ = process.Wait() // The test's context has killed it.
+		if process.ProcessState.ExitCode() == raceExitCode {
+			b.t.Error("the plugin had a data race")
+		}
+	})
 }
 
 func (b *bench) stop(signal syscall.Signal) error {

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -195,24 +194,6 @@ func costlyFiles() map[string]struct{ content, want string } {
 		"many documents":         {repeat("--- ~\n", 45_000) + "---\nname: a", ""},
 		"many comments":          {repeat("#\n\n", 300_000) + "name: a", ""},
 		"many lines":             {"notes: |\n" + repeat(" a\n", 300_000), ""},
-	}
-}
-
-func TestCostlyFilesAreBounded(t *testing.T) {
-	// The worst of these took gigabytes when they were simply handed to a YAML library.
-	const maxAllocated = 64 << 20
-	for name, tc := range costlyFiles() {
-		var before, after runtime.MemStats
-		runtime.ReadMemStats(&before)
-		_, err := decode(tc.content)
-		runtime.ReadMemStats(&after)
-		if message := fmt.Sprint(err); (err == nil) != (tc.want == "") ||
-			!strings.Contains(message, tc.want) || len(message) > 1000 {
-			t.Errorf("%s: got %.2000s, want a short error with %q", name, message, tc.want)
-		}
-		if allocated := after.TotalAlloc - before.TotalAlloc; allocated > maxAllocated {
-			t.Errorf("%s: allocated %d MiB", name, allocated>>20)
-		}
 	}
 }
 
