@@ -15,6 +15,8 @@ DATA ?=
 SEED ?= 1
 PODS ?= 350
 FAULTS ?= 44
+# RACE=true builds the lab's scheduler with the race detector.
+RACE ?=
 # LAB_WRAPPER is a command, such as `flock FILE`, under which the lab is run.
 LAB_WRAPPER ?=
 
@@ -89,9 +91,15 @@ test: test-unit ## Run the unit tests and, given root, the lab tests
 	@if hack/as-root.sh || test "$$CI" = true; then $(MAKE) --no-print-directory test-lab test-soak; else \
 		echo "Left out the lab tests in test/e2e and test/soak, which need root on Linux. To run them with sudo: make test-lab test-soak"; fi
 
-# Some of them render the chart.
-test-unit: $(TOOLS_BIN)/helm $(TOOLS_BIN)/promtool ## Run the tests that need no cluster
-	PATH="$(TOOLS_BIN):$$PATH" $(go_test) $(TEST_FLAGS) -run '$(RUN)' $$($(GO) list ./... | grep -Ev '/test/(e2e|soak|release|gpu|bench)$$')
+# $(call unit_packages,GREP_FLAG) lists those that import k8s.io/kubernetes, or with -v the others.
+unit_packages = $$($(GO) list -f '{{.ImportPath}} {{.Deps}}' ./... | grep $(1) '[[ ]k8s.io/kubernetes/' | cut -d ' ' -f 1 | \
+	grep -Ev '/test/(e2e|soak|release|gpu|bench)$$')
+
+# Some of them render the chart. Building Kubernetes a second time, for the race detector, would take too long.
+test-unit: export PATH := $(TOOLS_BIN):$(PATH)
+test-unit: $(TOOLS_BIN)/helm $(TOOLS_BIN)/promtool ## Run the tests that need no cluster, most with the race detector
+	$(go_test) -race $(TEST_FLAGS) -run '$(RUN)' $(call unit_packages,-v)
+	$(go_test) $(TEST_FLAGS) -run '$(RUN)' $(call unit_packages)
 
 test-lab: lab-build $(TOOLS_BIN)/nvidia-device-plugin $(TOOLS_BIN)/promtool $(LAB)/e2e.test ## Run the lab tests that match RUN
 	@$(run_e2e) -test.run '$(RUN)'
@@ -132,6 +140,7 @@ lab-down: ## Stop the lab
 lab-build: tools ## Build all that the lab runs, which needs no root
 	@echo "Building gpupack and its images (about 3 minutes the first time)"
 	@$(if $(COMMANDS),$(call build,lab,$(LAB)/bin,$(COMMANDS)))
+	@$(if $(RACE),$(call build,lab,$(LAB)/bin,-race ./cmd/topo-scorer))
 	@$(call build,lab,$(LAB),./hack/image ./test/lab/cmd/labd ./test/lab/cmd/workload)
 	@$(call image,localhost/gpupack:lab,$(LAB)/gpupack.tar,$(LAB)/bin)
 	@$(LAB)/image -tag localhost/workload:lab -o $(LAB)/workload.tar -entrypoint /usr/bin/workload $(LAB)/workload

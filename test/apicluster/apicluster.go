@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -183,7 +184,11 @@ func (c *Cluster) Run(s Scheduler) (stop func() Usage) {
 	})
 	c.tb.Cleanup(func() {
 		stop()
-		if text, err := os.ReadFile(log.Name()); c.tb.Failed() && err == nil {
+		text, err := os.ReadFile(log.Name())
+		if _, report, found := strings.Cut(string(text), "WARNING: DATA RACE"); found {
+			c.tb.Errorf("The scheduler has a data race:%.8000s", report)
+		}
+		if c.tb.Failed() && err == nil {
 			const tail = 8000
 			c.tb.Logf("The scheduler's log ends:\n%s", text[max(len(text)-tail, 0):])
 		}
