@@ -18,7 +18,7 @@ func TestLivenessFailsOnlyWhenReconcilesStop(t *testing.T) {
 	want := func(when string, status int) {
 		t.Helper()
 		response := httptest.NewRecorder()
-		m.handler(false).ServeHTTP(response,
+		m.Handler(false).ServeHTTP(response,
 			httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/healthz", nil))
 		if response.Code != status {
 			t.Errorf("%s: /healthz answers %d %q, want %d", when, response.Code, response.Body, status)
