@@ -3,6 +3,7 @@ package replay
 import (
 	"context"
 	"fmt"
+	"math"
 	"strconv"
 
 	corev1 "k8s.io/api/core/v1"
@@ -63,6 +64,7 @@ func resolveNodes(nodes []Node) *resolvedTrace {
 		if built[n] == nil {
 			object := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: n.Name}}
 			object.Status.Allocatable = cpuAndMemory(n.CPU, n.Memory)
+			object.Status.Allocatable[corev1.ResourcePods] = *resource.NewQuantity(math.MaxInt32, resource.DecimalSI)
 			built[n] = clusterstate.NewNode(object, nil, snapshot.Inventory(n.Name))
 		}
 		t.empty = append(t.empty, built[n])
@@ -146,7 +148,7 @@ func newClaim(p *Pod) *resourceapi.ResourceClaim {
 			Exactly: &resourceapi.ExactDeviceRequest{
 				DeviceClassName: schema.ClassGPU,
 				Count:           int64(min(left, resourceapi.AllocationResultsMaxSize)),
-				Capacity:        &resourceapi.CapacityRequirements{Requests: p.capacityRequests()},
+				Capacity:        p.capacity(),
 			},
 		})
 	}
@@ -157,10 +159,14 @@ func newClaim(p *Pod) *resourceapi.ResourceClaim {
 	return &resourceapi.ResourceClaim{Spec: resourceapi.ResourceClaimSpec{Devices: devices}}
 }
 
-func (p *Pod) capacityRequests() map[resourceapi.QualifiedName]resource.Quantity {
-	return map[resourceapi.QualifiedName]resource.Quantity{
-		schema.CapacityMemory: *resource.NewQuantity(int64(p.Share), resource.DecimalSI),
+// capacity is nil for whole GPUs, since a claim that names no amount gets all of a GPU.
+func (p *Pod) capacity() *resourceapi.CapacityRequirements {
+	if p.Share == allocator.Whole {
+		return nil
 	}
+	return &resourceapi.CapacityRequirements{Requests: map[resourceapi.QualifiedName]resource.Quantity{
+		schema.CapacityMemory: *resource.NewQuantity(int64(p.Share), resource.DecimalSI),
+	}}
 }
 
 func cpuAndMemory(millicores, bytes int64) corev1.ResourceList {

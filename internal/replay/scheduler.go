@@ -81,7 +81,10 @@ func (s *scheduler) bestPlan(ctx context.Context, r *request) (int, *placement.P
 		if c.node != g.node {
 			c.node, c.plan = g.node, r.resolved.Plan(ctx, g.node, s.strategy)
 		}
-		if c.plan.Reason == placement.Fits && (best == nil || cmp.Or(c.plan.Compare(best), g.first-bestNode) < 0) {
+		if c.plan.Reason != placement.Fits {
+			continue
+		}
+		if best == nil || cmp.Or(c.plan.Compare(best), g.first-bestNode) < 0 {
 			bestNode, best = g.first, &c.plan
 		}
 	}
