@@ -105,6 +105,8 @@ func (p *planner) newStep(ctx context.Context, alternatives []deviceRequest, o o
 	return s, Fits
 }
 
+// supplyOf counts an option's devices. It stops once it has found enough,
+// so the counts are complete only for a shortage.
 func (p *planner) supplyOf(o *option) Shortage {
 	s := Shortage{Resource: o.resource, Request: o.name, Needed: o.needed(), ShareBytes: o.memoryBytes()}
 	s.Whole = len(o.WholeGPUs) > 0 && len(o.MIGDevices) == 0 && s.ShareBytes == 0
@@ -119,6 +121,9 @@ func (p *planner) supplyOf(o *option) Shortage {
 			}
 			if p.usage.HasRoom(d, o.capacities) {
 				s.Free++
+			}
+			if s.Free >= s.Needed {
+				return s
 			}
 			if s.ShareBytes > 0 {
 				left := p.usage.CapacityLeft(d, schema.CapacityMemory)
