@@ -130,9 +130,10 @@ func newPod(p *Pod) *corev1.Pod {
 		for _, model := range p.Models {
 			product.Values = append(product.Values, clusterstate.ModelName(model))
 		}
+		term := corev1.NodeSelectorTerm{MatchExpressions: []corev1.NodeSelectorRequirement{product}}
 		pod.Spec.Affinity = &corev1.Affinity{NodeAffinity: &corev1.NodeAffinity{
 			RequiredDuringSchedulingIgnoredDuringExecution: &corev1.NodeSelector{
-				NodeSelectorTerms: []corev1.NodeSelectorTerm{{MatchExpressions: []corev1.NodeSelectorRequirement{product}}},
+				NodeSelectorTerms: []corev1.NodeSelectorTerm{term},
 			},
 		}}
 	}

@@ -8,8 +8,8 @@ import (
 	"github.com/gpupack/gpupack/internal/placement"
 )
 
-// nodeGroups groups the nodes that have the same GPUs and the same free. They all get
-// the same plan, so only one of each group is planned.
+// nodeGroups groups the nodes that have the same GPUs, and as much free of each resource. They
+// all get the same plan, so only one of each group is planned.
 type nodeGroups struct {
 	list      []nodeGroup
 	positions map[groupKey]int
@@ -87,24 +87,33 @@ func (gs *nodeGroups) remove(index int, n *clusterstate.Node) (model string) {
 	return model
 }
 
-// maxCachedRequests bounds the memory of a planCache.
-const maxCachedRequests = 256
+// These bound a planCache's memory. The more nodes there are, the fewer requests it keeps.
+const (
+	maxCachedRequests = 256
+	maxCachedPlans    = 1 << 19
+)
 
 // planCache keeps the plans of recent requests, since few nodes change between two pods that ask for the same.
-type planCache [maxCachedRequests]struct {
+type planCache []requestPlans
+
+type requestPlans struct {
 	request  *request
 	strategy placement.Strategy
 	plans    []cachedPlan
 }
 
-// cachedPlan holds for as long as its node is in use, because a node never changes.
+func newPlanCache(nodes int) planCache {
+	return make(planCache, min(maxCachedPlans/(nodes+1)+1, maxCachedRequests))
+}
+
+// cachedPlan stays right for its node, since a change to a node makes a new value.
 type cachedPlan struct {
 	node *clusterstate.Node
 	plan placement.Plan
 }
 
 // of returns a request's plans, indexed like the groups. The caller must check each one's node.
-func (c *planCache) of(r *request, strategy placement.Strategy, groups int) []cachedPlan {
+func (c planCache) of(r *request, strategy placement.Strategy, groups int) []cachedPlan {
 	entry := &c[r.id%len(c)]
 	if entry.request != r || entry.strategy != strategy {
 		entry.request, entry.strategy, entry.plans = r, strategy, entry.plans[:0]

@@ -149,10 +149,14 @@ func describe(ctx context.Context, trace *resolvedTrace, pods []*request) (*PodR
 		Pods:          len(pods),
 		DemandPercent: percent(totalDemand(pods), total),
 	}
-	empty := newScheduler(trace, BestFit, 0)
+	counts := map[*request]int{}
 	for _, pod := range pods {
-		if node, _ := empty.bestPlan(ctx, pod); node == unplaced {
-			report.Oversized++
+		counts[pod]++
+	}
+	empty := newScheduler(trace, BestFit, 0)
+	for r, count := range counts {
+		if !empty.fits(ctx, r) {
+			report.Oversized += count
 		}
 		if err := ctx.Err(); err != nil {
 			return nil, err

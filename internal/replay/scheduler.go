@@ -40,6 +40,7 @@ func newScheduler(trace *resolvedTrace, policy Policy, seed uint64) *scheduler {
 	s := &scheduler{
 		strategy:      placement.Strategy{Policy: allocator.Policy(policy)},
 		nodes:         slices.Clone(trace.empty),
+		plans:         newPlanCache(len(trace.nodes)),
 		unschedulable: map[*request]bool{},
 	}
 	if policy == Stock {
@@ -65,6 +66,13 @@ func (s *scheduler) observe(r *request) {
 				return
 			}
 		}
+	})
+}
+
+// fits reports whether a request fits any node.
+func (s *scheduler) fits(ctx context.Context, r *request) bool {
+	return slices.ContainsFunc(s.groups.list, func(g nodeGroup) bool {
+		return g.mayFit(r) && r.resolved.Plan(ctx, g.node, s.strategy).Reason == placement.Fits
 	})
 }
 

@@ -33,7 +33,8 @@ func (s *stockScheduler) chooseNode(nodes []*clusterstate.Node, r *request) int 
 		node := s.start
 		s.start = (s.start + 1) % len(s.nodes)
 		free := nodes[node].Free()
-		if r.CPU > free.CPU || r.Memory > free.Memory || !r.allows(s.nodes[node].Model) || firstFit(free, r).Len() < r.GPUs {
+		if r.CPU > free.CPU || r.Memory > free.Memory || !r.allows(s.nodes[node].Model) ||
+			firstFit(free, r).Len() < r.GPUs {
 			continue
 		}
 		wanted--
