@@ -12,6 +12,7 @@ linters:
   - gocognit
   - gocritic
   - intrange
+  - lll
   - misspell
   - nilerr
   - nolintlint
@@ -77,11 +78,19 @@ linters:
       default-signifies-exhaustive: true
     gocognit:
       min-complexity: 30
+    lll:
+      # Aim for 120 columns. The rest is for lines that wrapping would make harder to read.
+      line-length: 130
+      tab-width: 4
     nolintlint:
       require-explanation: true
       require-specific: true
   exclusions:
     presets: [std-error-handling]
+    rules:
+    # controller-gen reads a marker from one line.
+    - linters: [lll]
+      source: '^\s*// \+kubebuilder:'
 
 formatters:
   enable: [gofmt, goimports]
