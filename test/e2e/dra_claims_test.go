@@ -249,7 +249,7 @@ func TestDRASickGPUIsTaintedAndReturns(t *testing.T) {
 	e.wantGPUs(e.run("diagnostic",
 		draShare("10Gi", first, "tolerations: [{key: "+schema.TaintXID+", operator: Exists}]")), 0)
 	e.force("too-late", "gpu-0", "10Gi")
-	e.wantRefusal("too-late", "withdrawn")
+	e.wantRefusal("too-late", "is unhealthy")
 
 	e.Must(e.node.SetMachine(machine))
 	e.wantGPUs(e.WaitRunning("waiting"), 0)
