@@ -96,10 +96,11 @@ unit_packages = $$($(GO) list -f '{{.ImportPath}} {{.Deps}}' ./... | grep $(1) '
 	grep -Ev '/test/(e2e|soak|release|gpu|bench)$$')
 
 # Some of them render the chart. Building Kubernetes a second time, for the race detector, would take too long.
+# The detector also changes what is allocated, which one test of pkg/yamlfile bounds.
 test-unit: export PATH := $(TOOLS_BIN):$(PATH)
 test-unit: $(TOOLS_BIN)/helm $(TOOLS_BIN)/promtool ## Run the tests that need no cluster, most with the race detector
 	$(go_test) -race $(TEST_FLAGS) -run '$(RUN)' $(call unit_packages,-v)
-	$(go_test) $(TEST_FLAGS) -run '$(RUN)' $(call unit_packages)
+	$(go_test) $(TEST_FLAGS) -run '$(RUN)' $(call unit_packages) ./pkg/yamlfile
 
 test-lab: lab-build $(TOOLS_BIN)/nvidia-device-plugin $(TOOLS_BIN)/promtool $(LAB)/e2e.test ## Run the lab tests that match RUN
 	@$(run_e2e) -test.run '$(RUN)'
