@@ -106,7 +106,8 @@ func (c connection) names(ctx context.Context, resource schema.GroupVersionResou
 }
 
 func completions(names []string, typed string) ([]string, cobra.ShellCompDirective) {
-	return slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, typed) }), cobra.ShellCompDirectiveNoFileComp
+	return slices.DeleteFunc(names, func(name string) bool { return !strings.HasPrefix(name, typed) }),
+		cobra.ShellCompDirectiveNoFileComp
 }
 
 func completeFlag(cmd *cobra.Command, name string, complete cobra.CompletionFunc) {

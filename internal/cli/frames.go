@@ -43,7 +43,8 @@ func crop(frame string, width, height int) string {
 	rows := 0
 	for i, line := range lines {
 		// The notice and the cursor take a row each.
-		if rows += screen.Rows(line, width); rows > height-2 && (i < len(lines)-1 || rows >= height) {
+		rows += screen.Rows(line, width)
+		if rows > height-2 && (i < len(lines)-1 || rows >= height) {
 			return strings.Join(lines[:i], "") + fmt.Sprintf("(%s not shown)\n", screen.Count(len(lines)-i, "line"))
 		}
 	}

@@ -126,14 +126,18 @@ func newGPUsCommand(kube KubeFlags, timeout time.Duration, act gpusAction, cmd *
 		if len(args) == 0 || nodeName(args[0]) == "" {
 			return fmt.Errorf("name a node and its GPUs, as in: kubectl gpu %s NODE 0", cmd.Name())
 		}
-		gpus.Names = strings.FieldsFunc(strings.Join(args[1:], " "), func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
+		gpus.Names = strings.FieldsFunc(strings.Join(args[1:], " "), func(r rune) bool {
+			return r == ',' || unicode.IsSpace(r)
+		})
 		switch {
 		case gpus.All && len(gpus.Names) > 0:
 			return errors.New("name some GPUs or give --all, but not both")
 		case !gpus.All && len(gpus.Names) == 0:
 			return fmt.Errorf("name the GPUs of %q by index or UUID, or give --all", args[0])
 		}
-		return o.run(cmd, args[0], func(node *maintenance.Node, ctx context.Context) error { return act(node, ctx, gpus) })
+		return o.run(cmd, args[0], func(node *maintenance.Node, ctx context.Context) error {
+			return act(node, ctx, gpus)
+		})
 	}
 	o.bind(cmd, kube, timeout)
 	cmd.Flags().BoolVar(&gpus.All, "all", false, "every GPU of the node")
@@ -167,7 +171,9 @@ func (o *nodeOptions) run(cmd *cobra.Command, name string, act func(*maintenance
 	}
 	ctx, cancel := watchtools.ContextWithOptionalTimeout(cmd.Context(), o.timeout)
 	defer cancel()
-	operator := &maintenance.Operator{Client: client, Kubectl: o.kubectl(), Out: cmd.OutOrStdout(), ErrOut: cmd.ErrOrStderr()}
+	operator := &maintenance.Operator{
+		Client: client, Kubectl: o.kubectl(), Out: cmd.OutOrStdout(), ErrOut: cmd.ErrOrStderr(),
+	}
 	node, err := operator.Node(ctx, nodeName(name))
 	if err != nil {
 		return err

@@ -30,7 +30,8 @@ func (s *server) wantError(commandLine string, texts ...string) {
 
 func setNotReady(gpuNode *v1alpha1.GPUNode, reason string) {
 	gpuNode.Status.Conditions = []metav1.Condition{{
-		Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse, Reason: reason, Message: "so it is", LastTransitionTime: metav1.Now(),
+		Type: v1alpha1.ConditionReady, Status: metav1.ConditionFalse,
+		Reason: reason, Message: "so it is", LastTransitionTime: metav1.Now(),
 	}}
 }
 
@@ -100,7 +101,8 @@ func TestMaintenanceSaysThatNoAgentRuns(t *testing.T) {
 	cordonAll(unmarked)
 	unmarked.Status.Agent = &v1alpha1.Agent{Namespace: testNamespace, Pod: "gone", ContainerID: "containerd://1"}
 	for _, node := range []string{"marked", "unmarked"} {
-		s.wantError("cordon --timeout=2s --all "+node, "Warning: no agent runs on "+node, "timed out waiting for the agent: no agent runs")
+		s.wantError("cordon --timeout=2s --all "+node, "Warning: no agent runs on "+node,
+			"timed out waiting for the agent: no agent runs")
 	}
 }
 
@@ -157,7 +159,9 @@ func TestANodeThatAnotherPluginHasTakenOverIsServed(t *testing.T) {
 	node, gpuNode := s.pluginNode("a", twoH100s)
 	setNotReady(gpuNode, v1alpha1.ReasonAgentNotRunning)
 	later := metav1.NewTime(time.Now().Add(time.Hour))
-	node.Status.Conditions = []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue, LastHeartbeatTime: later}}
+	node.Status.Conditions = []corev1.NodeCondition{
+		{Type: corev1.NodeReady, Status: corev1.ConditionTrue, LastHeartbeatTime: later},
+	}
 	s.waiting(lab.GPUs(1))
 	s.want("top", "a .. 2", "!AgentNotRunning")
 	s.want("why p", "There is room for it on a")

@@ -50,7 +50,8 @@ func (f *format) String() string { return string(*f) }
 func (f *format) Type() string   { return "format" }
 
 func (f *format) Set(value string) error {
-	if value = strings.ToLower(value); !slices.Contains(formats, value) {
+	value = strings.ToLower(value)
+	if !slices.Contains(formats, value) {
 		return fmt.Errorf("want one of %s", strings.Join(formats, ", "))
 	}
 	*f = format(value)

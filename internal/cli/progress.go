@@ -41,7 +41,8 @@ func (p *progressLine) update(done, total int) {
 		return
 	}
 	p.last = now
-	fmt.Fprintf(p.out, "%sReplaying: %d%% after %s%s", prefix, 100*done/total, now.Sub(p.start).Round(time.Second), suffix)
+	fmt.Fprintf(p.out, "%sReplaying: %d%% after %s%s",
+		prefix, 100*done/total, now.Sub(p.start).Round(time.Second), suffix)
 }
 
 func (p *progressLine) finish() {

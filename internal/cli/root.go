@@ -32,7 +32,8 @@ func newRootCommand(kube KubeFlags) *cobra.Command {
 		Annotations:   map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl gpu"},
 	}
 	root.AddCommand(newTopCommand(kube), newWhyCommand(kube), newTopoCommand(kube), newReplayCommand(),
-		newCordonCommand(kube), newUncordonCommand(kube), newDrainCommand(kube), newClearCommand(kube), newReleaseDriverCommand(kube))
+		newCordonCommand(kube), newUncordonCommand(kube), newDrainCommand(kube),
+		newClearCommand(kube), newReleaseDriverCommand(kube))
 	return root
 }
 

@@ -124,8 +124,9 @@ func (s *server) claiming(name, node, device, memory string) *corev1.Pod {
 // event adds an Event about a pod that happened some time ago.
 func (s *server) event(about types.UID, reason, message string, ago time.Duration) {
 	s.add(&corev1.Event{
-		ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint("event-", len(s.objects))}, InvolvedObject: corev1.ObjectReference{UID: about},
-		Reason: reason, Message: message, LastTimestamp: metav1.NewTime(time.Now().Add(-ago)),
+		ObjectMeta:     metav1.ObjectMeta{Name: fmt.Sprint("event-", len(s.objects))},
+		InvolvedObject: corev1.ObjectReference{UID: about},
+		Reason:         reason, Message: message, LastTimestamp: metav1.NewTime(time.Now().Add(-ago)),
 	})
 }
 
@@ -139,7 +140,8 @@ func (s *server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		if kind.Group == "" {
 			prefix = "/api/" + kind.Version
 		}
-		rest, ours := strings.CutPrefix(strings.Replace(r.URL.Path, "/namespaces/"+testNamespace+"/", "/", 1), prefix+"/")
+		unscoped := strings.Replace(r.URL.Path, "/namespaces/"+testNamespace+"/", "/", 1)
+		rest, ours := strings.CutPrefix(unscoped, prefix+"/")
 		if plural, name, _ := strings.Cut(rest, "/"); ours && plural == resource.Resource {
 			s.answer(w, r, kind, resource.GroupResource(), name)
 			return
@@ -148,7 +150,9 @@ func (s *server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	http.NotFound(w, r)
 }
 
-func (s *server) answer(w http.ResponseWriter, r *http.Request, kind schema.GroupVersionKind, resource schema.GroupResource, name string) {
+func (s *server) answer(
+	w http.ResponseWriter, r *http.Request, kind schema.GroupVersionKind, resource schema.GroupResource, name string,
+) {
 	// Only listing is refused, as it is to one who has rights in a namespace.
 	if status := s.refused[resource.Resource]; status != 0 && (name == "" || resource.Resource != "pods") {
 		http.Error(w, http.StatusText(status), status)
@@ -169,7 +173,9 @@ func (s *server) answer(w http.ResponseWriter, r *http.Request, kind schema.Grou
 			byUID && isEvent && string(event.InvolvedObject.UID) != uid
 	})
 	w.Header().Set("Content-Type", "application/json")
-	var body any = map[string]any{"apiVersion": kind.GroupVersion().String(), "kind": kind.Kind + "List", "items": items}
+	var body any = map[string]any{
+		"apiVersion": kind.GroupVersion().String(), "kind": kind.Kind + "List", "items": items,
+	}
 	if name != "" && len(items) == 0 {
 		status := apierrors.NewNotFound(resource, name).Status()
 		status.APIVersion, status.Kind = "v1", "Status"
@@ -196,7 +202,9 @@ func (s *server) run(commandLine string, out io.Writer) (status int) {
 	listening := httptest.NewServer(s)
 	defer listening.Close()
 	kubeconfig := filepath.Join(s.t.TempDir(), "kubeconfig")
-	config := fmt.Sprintf("---\n{clusters: [{name: c, cluster: {server: %q}}], contexts: [{name: c, context: {cluster: c, namespace: %s}}], current-context: c}", listening.URL, testNamespace)
+	config := fmt.Sprintf("---\n{clusters: [{name: c, cluster: {server: %q}}], "+
+		"contexts: [{name: c, context: {cluster: c, namespace: %s}}], current-context: c}",
+		listening.URL, testNamespace)
 	if err := os.WriteFile(kubeconfig, []byte(config), 0o600); err != nil {
 		s.t.Fatal(err)
 	}

@@ -45,7 +45,8 @@ func TestOnATerminal(t *testing.T) {
 	if err := os.Unsetenv("NO_COLOR"); err != nil {
 		t.Fatal(err)
 	}
-	if shown := s.onTerminal("top", 80); !strings.Contains(shown, "\x1b[31mX\x1b[0m") || !strings.Contains(shown, "MODE\x1b") {
+	shown := s.onTerminal("top", 80)
+	if !strings.Contains(shown, "\x1b[31mX\x1b[0m") || !strings.Contains(shown, "MODE\x1b") {
 		t.Errorf("want a red X and all columns in %q", shown)
 	}
 	if shown := s.onTerminal("top c -o json", 80); strings.Contains(shown, "\x1b") {

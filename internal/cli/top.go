@@ -44,7 +44,9 @@ large cluster it draws one character for each node.`,
 		RunE: o.run,
 		ValidArgsFunction: func(cmd *cobra.Command, given []string, typed string) ([]string, cobra.ShellCompDirective) {
 			names := o.names(cmd.Context(), nodesResource, "")
-			return completions(slices.DeleteFunc(names, func(name string) bool { return slices.Contains(given, name) }), typed)
+			return completions(slices.DeleteFunc(names, func(name string) bool {
+				return slices.Contains(given, name)
+			}), typed)
 		},
 	}
 	o.connection, o.format = newConnection(cmd, kube), newFormat(cmd)
@@ -76,7 +78,7 @@ func (o *topOptions) run(cmd *cobra.Command, nodes []string) error {
 		frames := frameWriter{out: out, format: o.format}
 		return client.Watch(cmd.Context(), redrawInterval, func(objects *snapshot.Objects) error {
 			c := snapshot.New(objects)
-			// A node that goes later is news, not a mistake.
+			// Only the first frame checks the names, so that a node may be deleted during the watch.
 			if err := checkNodes(c, options.Nodes...); err != nil && frames.last == "" {
 				return err
 			}

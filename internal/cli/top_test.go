@@ -31,7 +31,9 @@ func cpus(n int) lab.PodOption {
 
 // breakGPU withdraws a GPU of a device plugin's node.
 func breakGPU(node *corev1.Node, gpuNode *v1alpha1.GPUNode, index int, reason, message string) {
-	gpuNode.Status.GPUs[index].Fault = &v1alpha1.Fault{Reason: reason, Message: message, Since: metav1.NewTime(time.Date(2026, 5, 4, 3, 2, 1, 0, time.UTC))}
+	gpuNode.Status.GPUs[index].Fault = &v1alpha1.Fault{
+		Reason: reason, Message: message, Since: metav1.NewTime(time.Date(2026, 5, 4, 3, 2, 1, 0, time.UTC)),
+	}
 	left := node.Status.Allocatable[schema.ResourceGPU]
 	node.Status.Allocatable[schema.ResourceGPU] = objects.Count(int(left.Value()) - 1)
 }
@@ -58,7 +60,8 @@ func TestTop(t *testing.T) {
 	s.want("top",
 		"14 GPUs on 4 nodes: 6 free, 3 in use, 1 shared, 1 sliced, 2 stranded, 1 sick",
 		"a #.#X 1 A100", "b s#s. 1", "c 4M 0 H100", "d .... 4", "!no-gpus",
-		"GPU 0,2 team/trainer", "GPU 0: 30Gi team/chat", "GPU 0: 49.6Gi (free)", "GPU 1: 3g.40gb team/notebook", "GPU 1: up to 4g.40gb (free)",
+		"GPU 0,2 team/trainer", "GPU 0: 30Gi team/chat", "GPU 0: 49.6Gi (free)",
+		"GPU 1: 3g.40gb team/notebook", "GPU 1: up to 4g.40gb (free)",
 		"a, GPU 3: XID 79", "kubectl gpu release-driver a", "kubectl gpu clear a 3", "!gpu drain",
 		"team 3.88 4 1",
 		"Stranded for lack of CPU, at 4 a GPU: 2 GPUs on b.",
@@ -91,7 +94,8 @@ func TestTopAsData(t *testing.T) {
 	if diff := cmp.Diff(fromJSON, fromYAML); diff != "" {
 		t.Errorf("JSON and YAML differ: %s", diff)
 	}
-	if shared := fromJSON.Nodes[2].GPUs[0]; fromJSON.Totals["stranded"] != 2 || shared.State != "shared" || shared.Allocated != 0.377 {
+	shared := fromJSON.Nodes[2].GPUs[0]
+	if fromJSON.Totals["stranded"] != 2 || shared.State != "shared" || shared.Allocated != 0.377 {
 		t.Errorf("got %+v", fromJSON)
 	}
 }
@@ -109,10 +113,12 @@ func TestTopShowsReplicasAndFixedMIG(t *testing.T) {
 	node, gpuNode := s.pluginNode("a", twoH100s+"gpus: [{index: 1, mig: [3g.40gb, 1g.10gb]}]\n")
 	gpuNode.Status.GPUs[0].Replicas = 4
 	node.Status.Allocatable[schema.ResourceGPU] = objects.Count(4)
-	node.Status.Allocatable["nvidia.com/mig-3g.40gb"], node.Status.Allocatable["nvidia.com/mig-1g.10gb"] = objects.Count(1), objects.Count(1)
+	node.Status.Allocatable["nvidia.com/mig-3g.40gb"] = objects.Count(1)
+	node.Status.Allocatable["nvidia.com/mig-1g.10gb"] = objects.Count(1)
 	s.running("sharer", "a", lab.GPUs(2))
 	s.running("slice", "a", lab.Limit("nvidia.com/mig-3g.40gb", 1))
-	s.want("top", "a 5M 0", "GPU 0: 2 of 4 replicas team/sharer", "GPU 1: 3g.40gb team/slice", "GPU 1: 1g.10gb (free)", "team 1 2 0")
+	s.want("top", "a 5M 0", "GPU 0: 2 of 4 replicas team/sharer",
+		"GPU 1: 3g.40gb team/slice", "GPU 1: 1g.10gb (free)", "team 1 2 0")
 }
 
 func TestTopCountsAnA30ByItsOwnSlices(t *testing.T) {
@@ -126,7 +132,9 @@ func TestTopCountsAnA30ByItsOwnSlices(t *testing.T) {
 
 func TestTopWithoutGPUNodesOrDRA(t *testing.T) {
 	s := newServer(t)
-	for _, resource := range []string{"gpunodes", "resourceslices", "resourceclaims", "deviceclasses", "devicetaintrules"} {
+	for _, resource := range []string{
+		"gpunodes", "resourceslices", "resourceclaims", "deviceclasses", "devicetaintrules",
+	} {
 		s.refused[resource] = http.StatusNotFound
 	}
 	s.want("top", "No nodes with GPUs")
@@ -139,7 +147,8 @@ func TestTopWithoutGPUNodesOrDRA(t *testing.T) {
 	s.add(whole, sliced, lab.NewPod("waiting", lab.GPUs(2)))
 	s.running("pair", "whole", lab.GPUs(2))
 	s.running("slice", "sliced", lab.Limit("nvidia.com/mig-1g.10gb", 1))
-	s.want("top", "whole ##.X 1 L40S", "2 GPUs team/pair", "1 of nvidia.com/mig-1g.10gb team/slice", "6 of nvidia.com/mig-1g.10gb (free)",
+	s.want("top", "whole ##.X 1 L40S", "2 GPUs team/pair",
+		"1 of nvidia.com/mig-1g.10gb team/slice", "6 of nvidia.com/mig-1g.10gb (free)",
 		"whole, 1 GPU: the device plugin calls it unhealthy", "!could not read")
 	s.want("topo whole", "Links and NUMA nodes are not known")
 	s.want("why waiting", "It would fit on whole, but for GPUs that are unhealthy", "if team/pair left")
@@ -174,7 +183,8 @@ func TestTopShowsNodesThatServeNothing(t *testing.T) {
 		DeviceSelector: &resourceapi.DeviceTaintSelector{Pool: new("tainted")},
 		Taint:          resourceapi.DeviceTaint{Key: "repair", Effect: resourceapi.DeviceTaintEffectNoSchedule},
 	}})
-	s.want("top", "gone -- 0", "is the GPU agent running", "cordoned -- 0", "the node is cordoned", "tainted XX 0", "taint repair:NoSchedule",
+	s.want("top", "gone -- 0", "is the GPU agent running", "cordoned -- 0",
+		"the node is cordoned", "tainted XX 0", "taint repair:NoSchedule",
 		"malformed .. 2", "could not read gpunodes/malformed (status.gpus[0].index")
 }
 
@@ -184,13 +194,15 @@ func TestTopFitsALargeClusterOnAScreen(t *testing.T) {
 		node, gpuNode := s.pluginNode(fmt.Sprintf("gpu-%04d", i), objects.Pairs)
 		for j := range i % 5 {
 			pod := s.holding(fmt.Sprint("pod-", i, "-", j), gpuNode, j)
-			pod.Namespace, gpuNode.Status.GPUs[j].Holders[0].Namespace = fmt.Sprint("team-", i%30), fmt.Sprint("team-", i%30)
+			pod.Namespace = fmt.Sprint("team-", i%30)
+			gpuNode.Status.GPUs[j].Holders[0].Namespace = fmt.Sprint("team-", i%30)
 		}
 		if i%100 == 7 {
 			breakGPU(node, gpuNode, 3, "Lost", "the driver cannot reach the GPU")
 		}
 	}
-	output := s.want("top", "4000 GPUs on 1000 nodes", "gpu-0000 4321#43X1# 4321#", "1000 200 4000 1990 0 10", "and 3 more", "(14 more)")
+	output := s.want("top", "4000 GPUs on 1000 nodes", "gpu-0000 4321#43X1# 4321#",
+		"1000 200 4000 1990 0 10", "and 3 more", "(14 more)")
 	if lines := strings.Count(output, "\n"); lines > 55 {
 		t.Errorf("the output has %d lines", lines)
 	}
@@ -198,7 +210,8 @@ func TestTopFitsALargeClusterOnAScreen(t *testing.T) {
 
 func TestTopo(t *testing.T) {
 	s := mixedCluster(t)
-	s.want("topo d", "1 NODE X NODE NV12", "NV12 (12 NVLinks)", "Free: 0-3. Free and NVLinked: {1,3}.", "1 GPU 0", "2 GPUs 1,3 yes", "4 GPUs 0-3 no")
+	s.want("topo d", "1 NODE X NODE NV12", "NV12 (12 NVLinks)",
+		"Free: 0-3. Free and NVLinked: {1,3}.", "1 GPU 0", "2 GPUs 1,3 yes", "4 GPUs 0-3 no")
 	s.want("topo a", "used team/trainer", "a, GPU 3: XID 79", "kubectl gpu clear a 3")
 	s.want("topo c -o json", `"state": "sliced"`, `"links"`)
 	s.pluginNode("large", "model: V100-32GB\ncount: 16\n")
@@ -248,7 +261,9 @@ func TestTextFromTheClusterStaysText(t *testing.T) {
 	s := newServer(t)
 	node, gpuNode := s.pluginNode("a", twoH100s)
 	breakGPU(node, gpuNode, 0, "XID", hostile)
-	gpuNode.Status.DriverVersion, gpuNode.Status.GPUs[0].UUID, gpuNode.Status.GPUs[1].Product = hostile, hostile, hostile
+	gpuNode.Status.DriverVersion = hostile
+	gpuNode.Status.GPUs[0].UUID = hostile
+	gpuNode.Status.GPUs[1].Product = hostile
 	pod := lab.NewPod("waiting", lab.GPUs(2))
 	s.add(pod)
 	s.event(pod.UID, "FailedScheduling", hostile, 0)

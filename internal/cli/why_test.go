@@ -83,7 +83,10 @@ func selecting(key, value string) lab.PodOption {
 func schedulerLease(renewed time.Duration) *coordinationv1.Lease {
 	return &coordinationv1.Lease{
 		ObjectMeta: metav1.ObjectMeta{Name: "prod-gpupack-scheduler"},
-		Spec:       coordinationv1.LeaseSpec{HolderIdentity: new("a"), LeaseDurationSeconds: new(int32(15)), RenewTime: new(metav1.NewMicroTime(time.Now().Add(-renewed)))},
+		Spec: coordinationv1.LeaseSpec{
+			HolderIdentity: new("a"), LeaseDurationSeconds: new(int32(15)),
+			RenewTime: new(metav1.NewMicroTime(time.Now().Add(-renewed))),
+		},
 	}
 }
 
@@ -97,7 +100,9 @@ var whyCases = map[string]struct {
 		s.pluginNode("a", twoH100s)
 		s.add(objects.Node("cpu", 0))
 		s.waiting(lab.GPUs(1), selecting(corev1.LabelHostname, "cpu"))
-	}, []why.Reason{why.NoMatchingNode}, []string{"rule out every node that has such GPUs", `Those nodes have "a" instead`}},
+	}, []why.Reason{why.NoMatchingNode}, []string{
+		"rule out every node that has such GPUs", `Those nodes have "a" instead`,
+	}},
 
 	"a selector that picks only full nodes": {func(s *server) {
 		_, gpuNode := s.pluginNode("a", twoH100s)
@@ -109,7 +114,10 @@ var whyCases = map[string]struct {
 	"room only behind a taint": {func(s *server) {
 		s.pluginNode("a", twoH100s)
 		node, _ := s.pluginNode("b", twoH100s)
-		node.Spec.Taints = []corev1.Taint{{Key: "soft", Effect: corev1.TaintEffectPreferNoSchedule}, {Key: "hard", Effect: corev1.TaintEffectNoExecute}}
+		node.Spec.Taints = []corev1.Taint{
+			{Key: "soft", Effect: corev1.TaintEffectPreferNoSchedule},
+			{Key: "hard", Effect: corev1.TaintEffectNoExecute},
+		}
 		s.running("full", "a", lab.GPUs(2))
 		s.waiting(lab.GPUs(1))
 	}, []why.Reason{why.TooFewGPUs, why.Taint}, []string{"b: tainted hard:NoExecute", "!soft"}},
@@ -132,7 +140,9 @@ var whyCases = map[string]struct {
 		breakGPU(node, gpuNode, 0, "Recurring", "again")
 		breakGPU(node, gpuNode, 1, "RowRemapFailed", "needs replacing")
 		s.waiting(lab.GPUs(1))
-	}, []why.Reason{why.SickGPUs}, []string{"If GPU 0 of a is known to be well", "kubectl gpu clear a 0", "!GPU 1 of a"}},
+	}, []why.Reason{why.SickGPUs}, []string{
+		"If GPU 0 of a is known to be healthy", "kubectl gpu clear a 0", "!GPU 1 of a",
+	}},
 
 	"a sick GPU that a pod holds": {func(s *server) {
 		node, gpuNode := s.pluginNode("a", twoH100s)
@@ -140,7 +150,9 @@ var whyCases = map[string]struct {
 		breakGPU(node, gpuNode, 1, "XID", "XID 79")
 		s.holding("stuck", gpuNode, 1)
 		s.waiting(lab.GPUs(1))
-	}, []why.Reason{why.SickGPUs}, []string{"kubectl gpu drain a 1", "kubectl gpu release-driver a", "kubectl gpu clear a 0-1"}},
+	}, []why.Reason{why.SickGPUs}, []string{
+		"kubectl gpu drain a 1", "kubectl gpu release-driver a", "kubectl gpu clear a 0-1",
+	}},
 
 	"an agent that has gone": {func(s *server) {
 		node, _ := s.pluginNode("a", twoH100s)
@@ -149,7 +161,8 @@ var whyCases = map[string]struct {
 	}, []why.Reason{why.AgentNotServing}, []string{"is the GPU agent running"}},
 
 	"a DRA driver that has gone": {func(s *server) {
-		s.add(objects.Node("a", 0), objects.GPUNode("a", objects.Machine(s.t, twoH100s), v1alpha1.ModeDRA), objects.Claim("c", objects.GPUs(1)))
+		s.add(objects.Node("a", 0), objects.GPUNode("a", objects.Machine(s.t, twoH100s), v1alpha1.ModeDRA),
+			objects.Claim("c", objects.GPUs(1)))
 		s.waiting(lab.Claim("c"))
 	}, []why.Reason{why.AgentNotServing}, nil},
 
@@ -174,13 +187,16 @@ var whyCases = map[string]struct {
 		s.pluginNode("a", twoH100s)
 		s.running("victim", "a", lab.GPUs(2))
 		s.waiting(lab.GPUs(1)).Status = corev1.PodStatus{
-			NominatedNodeName: "a", Conditions: []corev1.PodCondition{{Type: corev1.PodScheduled, Status: corev1.ConditionFalse}},
+			NominatedNodeName: "a",
+			Conditions:        []corev1.PodCondition{{Type: corev1.PodScheduled, Status: corev1.ConditionFalse}},
 		}
 	}, []why.Reason{why.Preempting, why.TooFewGPUs}, nil},
 
 	"a container that has failed": {func(s *server) {
 		s.running("p", "a").Status = corev1.PodStatus{Phase: corev1.PodFailed, ContainerStatuses: []corev1.ContainerStatus{
-			{Name: "main", State: corev1.ContainerState{Terminated: &corev1.ContainerStateTerminated{ExitCode: 137, Reason: "OOMKilled"}}},
+			{Name: "main", State: corev1.ContainerState{
+				Terminated: &corev1.ContainerStateTerminated{ExitCode: 137, Reason: "OOMKilled"},
+			}},
 		}}
 	}, []why.Reason{why.Failed}, []string{"status 137 (OOMKilled)", "kubectl logs p -c main -n team"}},
 
@@ -194,8 +210,10 @@ var whyCases = map[string]struct {
 	"NVLink under topo-scorer as the default scheduler": {func(s *server) {
 		_, gpuNode := s.pluginNode("a", objects.OneBridge)
 		s.holding("pair", gpuNode, 1, 3)
-		s.waiting(lab.GPUs(2), lab.Annotated(schema.AnnotationLinks, "nvlink")).Spec.SchedulerName = corev1.DefaultSchedulerName
-		s.event("Pod-p", "FailedScheduling", "1 node(s) had no free NVLinked set of GPUs, which gpupack.io/links requires", 0)
+		s.waiting(lab.GPUs(2),
+			lab.Annotated(schema.AnnotationLinks, "nvlink")).Spec.SchedulerName = corev1.DefaultSchedulerName
+		s.event("Pod-p", "FailedScheduling",
+			"1 node(s) had no free NVLinked set of GPUs, which gpupack.io/links requires", 0)
 	}, []why.Reason{why.NoLinkedSet}, []string{"if team/pair left"}},
 
 	"a domain under topo-scorer as the default scheduler": {func(s *server) {
@@ -204,7 +222,10 @@ var whyCases = map[string]struct {
 		s.add(job)
 		pod := s.waiting(lab.GPUs(1), objects.OwnedBy(job), lab.Annotated(schema.AnnotationWithin, "rack"))
 		pod.Spec.SchedulerName, pod.Status.Conditions = corev1.DefaultSchedulerName, []corev1.PodCondition{
-			{Type: corev1.PodScheduled, Status: corev1.ConditionFalse, Message: "1 node(s) had no rack label, which gpupack.io/within requires"},
+			{
+				Type: corev1.PodScheduled, Status: corev1.ConditionFalse,
+				Message: "1 node(s) had no rack label, which gpupack.io/within requires",
+			},
 		}
 	}, []why.Reason{why.NoMatchingNode}, []string{"with a label rack, for gpupack.io/within"}},
 
@@ -241,7 +262,9 @@ var whyCases = map[string]struct {
 		s.draNode("a", objects.OneBridge)
 		s.claiming("owner", "a", "gpu-1", "1Gi")
 		claim := objects.Claim("c", objects.GPUs(2))
-		claim.Spec.Devices.Constraints = []resourceapi.DeviceConstraint{{MatchAttribute: new(resourceapi.FullyQualifiedName(schema.AttributeNVLinkGroup))}}
+		claim.Spec.Devices.Constraints = []resourceapi.DeviceConstraint{
+			{MatchAttribute: new(resourceapi.FullyQualifiedName(schema.AttributeNVLinkGroup))},
+		}
 		s.add(claim)
 		s.waiting(lab.Claim("c"))
 	}, []why.Reason{why.NoLinkedSet}, []string{"if team/owner left"}},
@@ -258,7 +281,9 @@ var whyCases = map[string]struct {
 
 	"CPU that a DaemonSet holds": {func(s *server) {
 		s.pluginNode("a", twoH100s)
-		s.running("daemon", "a", cpus(40)).OwnerReferences = []metav1.OwnerReference{{Kind: "DaemonSet", Controller: new(true)}}
+		s.running("daemon", "a", cpus(40)).OwnerReferences = []metav1.OwnerReference{
+			{Kind: "DaemonSet", Controller: new(true)},
+		}
 		s.running("one", "a", cpus(10))
 		s.running("two", "a", cpus(10))
 		s.waiting(lab.GPUs(1), cpus(20))
@@ -288,7 +313,9 @@ var whyCases = map[string]struct {
 		s.waiting(lab.GPUs(1)).Status.Conditions = []corev1.PodCondition{
 			{Type: corev1.PodScheduled, Status: corev1.ConditionFalse, Reason: "Unschedulable", Message: "no licence"},
 		}
-	}, []why.Reason{why.SchedulerRefused}, []string{"(condition Unschedulable) no licence", "refused it: no licence", "!room"}},
+	}, []why.Reason{why.SchedulerRefused}, []string{
+		"(condition Unschedulable) no licence", "refused it: no licence", "!room",
+	}},
 
 	"a volume that does not exist, and too few GPUs": {func(s *server) {
 		s.pluginNode("a", twoH100s)
@@ -298,7 +325,9 @@ var whyCases = map[string]struct {
 	"a gang whose PodGroup has another priority": {func(s *server) {
 		s.add(objects.Gang("g", 1))
 		s.waiting(lab.GPUs(8), inGroup("g"), priority(1000))
-	}, []why.Reason{why.GangMismatch}, []string{"pods, 1000, differs from that of their PodGroup g, 0", "same priorityClassName"}},
+	}, []why.Reason{why.GangMismatch}, []string{
+		"pods, 1000, differs from that of their PodGroup g, 0", "same priorityClassName",
+	}},
 
 	"idle DRA nodes that do not serve limits": {func(s *server) {
 		_, gpuNode := s.pluginNode("a", twoH100s)
@@ -308,6 +337,12 @@ var whyCases = map[string]struct {
 	}, []why.Reason{why.TooFewGPUs, why.ResourceNotOffered}, []string{
 		"It would fit on b if the chart value draDriver.extendedResources were true", "!without such GPUs",
 	}},
+
+	"a selector for DRA nodes that do not serve limits": {func(s *server) {
+		s.pluginNode("a", twoH100s)
+		s.draNode("b", twoH100s)
+		s.waiting(lab.GPUs(1), selecting(corev1.LabelHostname, "b"))
+	}, []why.Reason{why.ResourceNotOffered, why.NoMatchingNode}, []string{"draDriver.extendedResources=true"}},
 
 	"busy DRA nodes that do not serve limits": {func(s *server) {
 		s.draNode("b", twoH100s)
@@ -367,7 +402,9 @@ var whyCases = map[string]struct {
 		s.holding("first", gpuNode, 0)
 		breakGPU(node, gpuNode, 0, v1alpha1.FaultHeldUnderOldConfig, "it returns when that pod ends")
 		s.waiting(lab.GPUs(1))
-	}, []why.Reason{why.TooFewGPUs}, []string{"held under an old config, by team/first", "if team/first left", "!unhealthy"}},
+	}, []why.Reason{why.TooFewGPUs}, []string{
+		"held under an old config, by team/first", "if team/first left", "!unhealthy",
+	}},
 
 	"a second MIG device with the media engines": {func(s *server) {
 		s.draNode("a", "model: H100-80GB\ncount: 1\n")
@@ -455,7 +492,9 @@ var whyCases = map[string]struct {
 	}, []why.Reason{why.HasRoom}, []string{"could not read podgroups", "!does not exist"}},
 
 	"a conflict with a claim that was deleted by force": {func(s *server) {
-		s.draNode("a", twoH100s).Status.GPUs[0].Holders = []v1alpha1.Holder{{Namespace: "other", Name: "ghost", Claim: "deleted"}}
+		s.draNode("a", twoH100s).Status.GPUs[0].Holders = []v1alpha1.Holder{
+			{Namespace: "other", Name: "ghost", Claim: "deleted"},
+		}
 		pod := s.claiming("p", "a", "gpu-0", "")
 		pod.Status.Phase = corev1.PodPending
 		s.claiming("bystander", "a", "gpu-1", "")
@@ -465,7 +504,10 @@ var whyCases = map[string]struct {
 	"an image that cannot be pulled": {func(s *server) {
 		s.pluginNode("a", twoH100s)
 		s.running("p", "a", lab.GPUs(1)).Status.ContainerStatuses = []corev1.ContainerStatus{
-			{Name: "main", State: corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{Reason: "ImagePullBackOff"}}},
+			{
+				Name:  "main",
+				State: corev1.ContainerState{Waiting: &corev1.ContainerStateWaiting{Reason: "ImagePullBackOff"}},
+			},
 		}
 	}, []why.Reason{why.NotStarted}, []string{"Container main: ImagePullBackOff"}},
 
@@ -527,7 +569,8 @@ func TestWhyNamesDynamicMIGOnlyWhereItWouldHelp(t *testing.T) {
 		helps := map[string]bool{"1g.10gb": false, "1g.5gb": false}
 		for _, slice := range objects.Slices("a", objects.Machine(t, machine), true) {
 			for i := range slice.Spec.Devices {
-				if device, _ := schema.ParseSliceDevice(&slice.Spec.Devices[i]); strings.HasSuffix(device.Profile, "gb") {
+				device, _ := schema.ParseSliceDevice(&slice.Spec.Devices[i])
+				if strings.HasSuffix(device.Profile, "gb") {
 					helps[device.Profile] = true
 				}
 			}
@@ -537,7 +580,8 @@ func TestWhyNamesDynamicMIGOnlyWhereItWouldHelp(t *testing.T) {
 			s.staticDRANode("a", machine)
 			s.add(objects.Claim("c", objects.MIG(profile)))
 			s.waiting(lab.Claim("c"))
-			if c := s.explain("p").Causes[0]; c.Reason != why.NoMatchingDevice || (c.ChartValue == "draDriver.dynamicMIG=true") != want {
+			c := s.explain("p").Causes[0]
+			if c.Reason != why.NoMatchingDevice || (c.ChartValue == "draDriver.dynamicMIG=true") != want {
 				t.Errorf("%s of %s: got %+v, want the value named: %t", profile, model, c, want)
 			}
 		}
@@ -576,14 +620,16 @@ func TestWhyOfAJobThatMustStayTogether(t *testing.T) {
 		node.Labels["rack"] = name
 	}
 	job := objects.Job(lab.NewPod("j"), 3)
-	job.Annotations, job.Spec.Selector = map[string]string{schema.AnnotationWithin: "rack"}, &metav1.LabelSelector{MatchLabels: map[string]string{"job": "j"}}
+	job.Annotations = map[string]string{schema.AnnotationWithin: "rack"}
+	job.Spec.Selector = &metav1.LabelSelector{MatchLabels: map[string]string{"job": "j"}}
 	s.add(job)
 	var pods []*corev1.Pod
 	for i := range 3 {
 		pods = append(pods, lab.NewPod(fmt.Sprint("j-", i), lab.Packed, lab.GPUs(1), objects.OwnedBy(job)))
 		s.add(pods[i])
 	}
-	s.want("why job/j", "running 0 of 3 pods", "with 2 more like it", "No single value of the label rack has room for its job: 3 pods needed, and at most 2 would fit", "rack=a")
+	s.want("why job/j", "running 0 of 3 pods", "with 2 more like it",
+		"No single value of the label rack", "3 pods needed, and at most 2 would fit", "rack=a")
 	pods[0].Spec.NodeName, pods[1].Spec.NodeName = "b", "b"
 	s.want("why j-2", "has begun in b")
 	// Members on a node without the label settle nothing.
@@ -608,15 +654,21 @@ func TestWhyNeverSuggestsAProtectedVictim(t *testing.T) {
 	for name, protect := range map[string]func(s *server, holder, waiting *corev1.Pod){
 		"nothing":  nil,
 		"priority": func(_ *server, holder, _ *corev1.Pod) { priority(1)(holder) },
-		"opt-out":  func(_ *server, holder, _ *corev1.Pod) { lab.Annotated(schema.AnnotationDoNotEvict, "true")(holder) },
+		"opt-out": func(_ *server, holder, _ *corev1.Pod) {
+			lab.Annotated(schema.AnnotationDoNotEvict, "true")(holder)
+		},
 		"same workload": func(s *server, holder, waiting *corev1.Pod) {
 			_, _, set := s.deployment(2)
 			adopt(set, holder, waiting)
 		},
 		"budget": func(s *server, _, _ *corev1.Pod) {
-			s.add(&policyv1.PodDisruptionBudget{Spec: policyv1.PodDisruptionBudgetSpec{Selector: &metav1.LabelSelector{}}})
+			s.add(&policyv1.PodDisruptionBudget{
+				Spec: policyv1.PodDisruptionBudgetSpec{Selector: &metav1.LabelSelector{}},
+			})
 		},
-		"unreadable budgets": func(s *server, _, _ *corev1.Pod) { s.refused["poddisruptionbudgets"] = http.StatusForbidden },
+		"unreadable budgets": func(s *server, _, _ *corev1.Pod) {
+			s.refused["poddisruptionbudgets"] = http.StatusForbidden
+		},
 	} {
 		s := newServer(t)
 		_, gpuNode := s.pluginNode("a", twoH100s)
@@ -646,7 +698,9 @@ func TestWhyFindsTheFewestPods(t *testing.T) {
 			for left.gpus > 2 && len(pods) < 12 || len(pods) == 0 {
 				pod, name := size{random.IntN(4), random.IntN(left.cpus/2 + 1)}, fmt.Sprint(node, len(pods))
 				s.running(name, node, lab.GPUs(pod.gpus), cpus(pod.cpus))
-				pods, sizes["team/"+name], left = append(pods, pod), pod, size{left.gpus - pod.gpus, left.cpus - pod.cpus}
+				pods = append(pods, pod)
+				sizes["team/"+name] = pod
+				left = size{left.gpus - pod.gpus, left.cpus - pod.cpus}
 			}
 			lefts[node] = left
 			for subset := range uint(1) << len(pods) {

@@ -75,7 +75,10 @@ func TestWhyOfARollout(t *testing.T) {
 	adopt(oldSet, old)
 
 	d.Status.Conditions = []appsv1.DeploymentCondition{
-		{Type: appsv1.DeploymentReplicaFailure, Status: corev1.ConditionTrue, Message: "exceeded quota: gpus, requested: 1"},
+		{
+			Type: appsv1.DeploymentReplicaFailure, Status: corev1.ConditionTrue,
+			Message: "exceeded quota: gpus, requested: 1",
+		},
 	}
 	s.want("why deployment/d", "The ResourceQuota gpus", "its new pod is refused", frees)
 	d.Status.Conditions = nil
@@ -163,5 +166,28 @@ func TestWhyListsAllThatWaits(t *testing.T) {
 	s.want("why", "21 pods and 1 workload")
 	if output, status := s.try("why -A"); status == 0 {
 		t.Errorf("a tenant got an answer for all namespaces: %s", output)
+	}
+}
+
+// Allocations stand in for time, which would make the test flaky.
+func TestWhyTriesAlikePodsOnTheNodesOnce(t *testing.T) {
+	const pods = 200
+	costPerPod := func(nodes int) float64 {
+		s := newServer(t)
+		for i := range nodes {
+			s.pluginNode(fmt.Sprint("node-", i), twoH100s)
+		}
+		s.add(lab.NewPod("first", lab.GPUs(3)))
+		measure := func() float64 { return testing.AllocsPerRun(1, func() { s.try("why") }) }
+		before := measure()
+		for i := range pods {
+			s.add(lab.NewPod(fmt.Sprint("pod-", i), lab.GPUs(3)))
+		}
+		return (measure() - before) / pods
+	}
+	few, many := costPerPod(2), costPerPod(200)
+	t.Logf("a further pod costs %.0f allocations on 2 nodes, and %.0f on 200", few, many)
+	if many > few+100 {
+		t.Error("the cost of a pod grows with the number of nodes")
 	}
 }

@@ -207,3 +207,34 @@ func TestWhyNamesChartValues(t *testing.T) {
 	e.WaitRunning("slice")
 	e.WaitRunning("limit")
 }
+
+// TestWhyOfWithheldGPUs has healthy GPUs that no pod holds whole, and that Kubernetes still does not hand out.
+func TestWhyOfWithheldGPUs(t *testing.T) {
+	t.Parallel()
+	const machine = "model: H100-80GB\ncount: 4\n"
+	plugin := newPluginEnv(t, machine)
+	e, node := cliEnv{plugin.Env}, plugin.node.Name
+
+	e.run(t, "OldConfig", func(e cliEnv) {
+		plugin.useConfig("time-sliced")
+		plugin.waitOffers(schema.ResourceGPU, 16)
+		e.Run("first", lab.Packed, lab.GPUs(1))
+		plugin.useConfig("default")
+		plugin.waitOffers(schema.ResourceGPU, 3)
+		e.wantRefused(packedPod("second", 4), why.TooFewGPUs, "held under an old config, by "+e.Namespace+"/first")
+		e.DeletePods("first")
+		e.WaitRunning("second")
+		e.DeletePods("second")
+	})
+	// The kubelet takes the failed GPU from allocatable, and the scheduler still counts its pod's request.
+	e.run(t, "PodOnFailedGPU", func(e cliEnv) {
+		held := e.Run("stuck", lab.Packed, lab.GPUs(1)).GPUs[0]
+		plugin.setMachine(fmt.Sprintf("%sgpus: [{index: %d, xids: [79]}]\n", machine, held))
+		plugin.waitOffers(schema.ResourceGPU, 3)
+		e.wantRefused(packedPod("three", 3), why.SickGPUs, "XID 79")
+		e.waitOutput("top "+node, "2 free", "Largest pod that fits now: 2")
+		e.wantWithout(e.waitOutput("topo "+node, "2 GPUs"), "3 GPUs")
+		e.Run("two", lab.Packed, lab.GPUs(2))
+		e.waitCause("stuck", why.SickGPUs, "Recovery says")
+	})
+}

@@ -37,7 +37,8 @@ func (n *Node) Clear(ctx context.Context, selection Selection) error {
 	for _, g := range gpus {
 		switch faults := recordedFaults(g, n.object); {
 		case len(faults) > 0:
-			returned = append(returned, fmt.Errorf("%s was cleared, but is sick again: %s: %s", g, faults[0].Reason, faults[0].Message))
+			returned = append(returned,
+				fmt.Errorf("%s was cleared, but is sick again: %s: %s", g, faults[0].Reason, faults[0].Message))
 		case g.devicesIn(n.object) == nil:
 			n.report(g.String(), "forgotten")
 		default:
@@ -69,7 +70,7 @@ func (n *Node) forgetFaults(ctx context.Context, gpus []GPU) error {
 	if err := n.await(ctx, func() bool { return !slices.ContainsFunc(gpus, remembers) }); err != nil {
 		return err
 	}
-	// The token has served. For a GPU that was forgotten, it would name one that does not exist.
+	// Remove the used clear token: if the agent has forgotten the GPU, its entry would name none.
 	_, err = n.editGPUs(ctx, gpus, func(_ GPU, entry *v1alpha1.GPUSpec) {
 		if entry.Clear == token {
 			entry.Clear = ""
@@ -78,7 +79,7 @@ func (n *Node) forgetFaults(ctx context.Context, gpus []GPU) error {
 	return err
 }
 
-// recordedFaults leaves out the reasons for which an agent keeps back a GPU that is well.
+// recordedFaults leaves out the reasons for which an agent withholds a healthy GPU.
 func recordedFaults(g GPU, object *v1alpha1.GPUNode) []*v1alpha1.Fault {
 	return slices.DeleteFunc(g.faultsIn(object), func(fault *v1alpha1.Fault) bool {
 		return v1alpha1.IsWithheld(fault.Reason) || fault.Reason == v1alpha1.FaultDriverUnavailable

@@ -115,7 +115,8 @@ func (n *Node) chooseAll(known []GPU) ([]GPU, error) {
 func (g GPU) isAnonymous() bool { return g.uuid == "" }
 
 func (n *Node) describeAnonymous(g GPU) string {
-	return fmt.Sprintf("GPU %d of %s has never answered, so it has no UUID for the spec to name; it is not handed out", g.index, n.name)
+	return fmt.Sprintf("GPU %d of %s has never answered, so it has no UUID for the spec to name; "+
+		"it is not handed out", g.index, n.name)
 }
 
 func (n *Node) find(name string, known []GPU) ([]GPU, error) {
@@ -131,8 +132,10 @@ func (n *Node) find(name string, known []GPU) ([]GPU, error) {
 		}
 	}
 	for i, g := range n.object.Status.GPUs {
-		if slices.ContainsFunc(g.MIGDevices, func(d v1alpha1.MIGDeviceStatus) bool { return strings.EqualFold(d.UUID, name) }) {
-			return nil, fmt.Errorf("%q is a MIG device of %s; name that GPU, which covers all of its MIG devices", name, known[i])
+		if slices.ContainsFunc(g.MIGDevices,
+			func(d v1alpha1.MIGDeviceStatus) bool { return strings.EqualFold(d.UUID, name) }) {
+			return nil, fmt.Errorf("%q is a MIG device of %s; name that GPU, which covers all of its MIG devices",
+				name, known[i])
 		}
 	}
 	return nil, fmt.Errorf("there is no GPU %q; %s", name, n.describeGPUs(known))

@@ -52,7 +52,10 @@ func holdersOn(node *snapshot.Node, gpuNode *v1alpha1.GPUNode, gpus []GPU) []*ho
 	add := func(g GPU, held snapshot.Holder) {
 		i := slices.IndexFunc(holders, func(h *holder) bool { return h.name == held.String() })
 		if i < 0 {
-			i, holders = len(holders), append(holders, &holder{name: held.String(), note: "it is still allocated; delete it if nothing will release it"})
+			i = len(holders)
+			holders = append(holders, &holder{
+				name: held.String(), note: "it is still allocated; delete it if nothing will release it",
+			})
 		}
 		h := holders[i]
 		if j := slices.IndexFunc(node.Model.Pods, held.Is); j >= 0 {
@@ -79,7 +82,9 @@ func holdersOn(node *snapshot.Node, gpuNode *v1alpha1.GPUNode, gpus []GPU) []*ho
 	}
 	for _, pod := range node.Model.Pods {
 		if mayHold(pod, gpuNode, gpus) {
-			holders = append(holders, &holder{name: pod.Namespace + "/" + pod.Name, note: "the node has not yet said which GPUs it got"})
+			holders = append(holders, &holder{
+				name: pod.Namespace + "/" + pod.Name, note: "the node has not yet said which GPUs it got",
+			})
 		}
 	}
 	slices.SortFunc(holders, func(a, b *holder) int { return cmp.Compare(a.name, b.name) })
@@ -91,7 +96,7 @@ func reported(h v1alpha1.Holder) snapshot.Holder {
 }
 
 // mayHold reports whether the device plugin may have given a pod one of the GPUs,
-// without having said so yet. A guess is no ground for an eviction.
+// without having said so yet. A predicted holder is never evicted.
 func mayHold(pod *corev1.Pod, object *v1alpha1.GPUNode, gpus []GPU) bool {
 	for i := range object.Status.GPUs {
 		for _, device := range schema.Devices(&object.Status.GPUs[i]) {

@@ -27,7 +27,7 @@ import (
 // mostListed is how many nodes or pods an error names.
 const mostListed = 20
 
-// conflictBackoff is patient, as a busy node's agent writes the status five times a second.
+// conflictBackoff retries for long, as a busy node's agent writes the status five times a second.
 var conflictBackoff = wait.Backoff{Duration: 20 * time.Millisecond, Jitter: 4, Steps: 50}
 
 // Operator acts on a cluster with the user's rights.
@@ -74,7 +74,8 @@ func (o *Operator) describeNodes(ctx context.Context) string {
 
 func (n *Node) refresh(ctx context.Context) error {
 	var object v1alpha1.GPUNode
-	if err := n.Client.GPUNodes.Get().Resource(string(snapshot.GPUNodes)).Name(n.name).Do(ctx).Into(&object); err != nil {
+	err := n.Client.GPUNodes.Get().Resource(string(snapshot.GPUNodes)).Name(n.name).Do(ctx).Into(&object)
+	if err != nil {
 		return err
 	}
 	n.object = &object
@@ -119,7 +120,8 @@ func (n *Node) edit(ctx context.Context, change func(*v1alpha1.GPUNodeSpec)) (be
 			return err
 		}
 		n.object = &v1alpha1.GPUNode{}
-		return n.Client.GPUNodes.Patch(types.MergePatchType).Resource(string(snapshot.GPUNodes)).Name(n.name).Body(body).Do(ctx).Into(n.object)
+		return n.Client.GPUNodes.Patch(types.MergePatchType).
+			Resource(string(snapshot.GPUNodes)).Name(n.name).Body(body).Do(ctx).Into(n.object)
 	})
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = errors.New("timed out")
@@ -131,7 +133,9 @@ func (n *Node) edit(ctx context.Context, change func(*v1alpha1.GPUNodeSpec)) (be
 }
 
 // editGPUs changes the entries of some GPUs, and drops those of them that then say nothing.
-func (n *Node) editGPUs(ctx context.Context, gpus []GPU, change func(GPU, *v1alpha1.GPUSpec)) (before *v1alpha1.GPUNode, err error) {
+func (n *Node) editGPUs(
+	ctx context.Context, gpus []GPU, change func(GPU, *v1alpha1.GPUSpec),
+) (before *v1alpha1.GPUNode, err error) {
 	return n.edit(ctx, func(spec *v1alpha1.GPUNodeSpec) {
 		for _, g := range gpus {
 			entry := g.entryIn(spec)

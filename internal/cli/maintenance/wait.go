@@ -40,20 +40,22 @@ func (n *Node) await(ctx context.Context, acted func() bool) error {
 		case acted():
 			return true, nil
 		case n.object.Spec.ReleaseDriver && n.readiness().Reason == v1alpha1.ReasonDriverReleased:
-			return false, errors.New("the spec is written, but the agent acts on it only when it has the driver again:\n  " +
-				n.Kubectl.ReleaseDriver(n.name, false))
+			return false,
+				errors.New("the spec is written, but the agent acts on it only when it has the driver again:\n  " +
+					n.Kubectl.ReleaseDriver(n.name, false))
 		default:
 			obstacle = n.describeReadiness()
 		}
 		return false, nil
 	})
 	if wait.Interrupted(err) {
-		return fmt.Errorf("timed out waiting for the agent: %s\nThe spec is written, and applies once an agent acts on it", obstacle)
+		return fmt.Errorf(
+			"timed out waiting for the agent: %s\nThe spec is written, and applies once an agent acts on it", obstacle)
 	}
 	return err
 }
 
-// agentRuns believes the GPUNode if the agent's pod cannot be read.
+// agentRuns reports whether the node has a running agent. It trusts the GPUNode if the agent's pod cannot be read.
 func (n *Node) agentRuns(ctx context.Context) bool {
 	agent := n.object.Status.Agent
 	if reason := n.readiness().Reason; reason == v1alpha1.ReasonAgentNotRunning || reason == v1alpha1.ReasonStopping {

@@ -40,7 +40,7 @@ func (f Fix) Print(page *screen.Page, indent int) {
 	page.Line(indent+4, screen.Span{Text: f.Command, Style: screen.Cyan})
 }
 
-// Faults describes a node's problem and its sick GPUs, those with one fault together.
+// Faults describes a node's problem and its unhealthy GPUs, those with one fault together.
 func Faults(n *snapshot.Node) []string {
 	var lines, messages []string
 	if n.Problem != "" {
@@ -79,21 +79,28 @@ func (k Kubectl) Fixes(n *snapshot.Node) []Fix {
 		return nil
 	}
 	var fixes []Fix
+	toReset := withFault(n, v1alpha1.FaultXID, v1alpha1.FaultUncorrectableECC, v1alpha1.FaultRecoveryAction)
 	if n.Model.Status.Object.Spec.ReleaseDriver {
-		fixes = append(fixes, Fix{"When the work on " + n.Name + " is done, give the agent the driver again", k.ReleaseDriver(n.Name, false)})
-	} else if gpus := sickWith(n, v1alpha1.FaultXID, v1alpha1.FaultUncorrectableECC, v1alpha1.FaultRecoveryAction); len(gpus) > 0 {
-		fixes = append(fixes, k.reset(n, gpus)...)
+		fixes = append(fixes, Fix{
+			"When the work on " + n.Name + " is done, give the agent the driver again", k.ReleaseDriver(n.Name, false),
+		})
+	} else if len(toReset) > 0 {
+		fixes = append(fixes, k.reset(n, toReset)...)
 	}
 	for _, c := range []struct {
 		action, command string
 		reasons         []string
 	}{
-		{"If %s is known to be well, clear the fault", "clear", []string{v1alpha1.FaultXID, v1alpha1.FaultUncorrectableECC, v1alpha1.FaultRecurring}},
+		{"If %s is known to be healthy, clear the fault", "clear",
+			[]string{v1alpha1.FaultXID, v1alpha1.FaultUncorrectableECC, v1alpha1.FaultRecurring}},
 		{"If %s was taken out, forget it", "clear", []string{v1alpha1.FaultMissing}},
 		{"Uncordon %s", "uncordon", []string{v1alpha1.FaultCordoned}},
 	} {
-		if gpus := sickWith(n, c.reasons...); len(gpus) > 0 {
-			fixes = append(fixes, Fix{fmt.Sprintf(c.action, "GPU "+indexesOf(gpus)+" of "+n.Name), k.Command("gpu", c.command, n.Name, indexesOf(gpus))})
+		if gpus := withFault(n, c.reasons...); len(gpus) > 0 {
+			fixes = append(fixes, Fix{
+				fmt.Sprintf(c.action, "GPU "+indexesOf(gpus)+" of "+n.Name),
+				k.Command("gpu", c.command, n.Name, indexesOf(gpus)),
+			})
 		}
 	}
 	return fixes
@@ -101,14 +108,16 @@ func (k Kubectl) Fixes(n *snapshot.Node) []Fix {
 
 func (k Kubectl) reset(n *snapshot.Node, gpus []*snapshot.GPU) []Fix {
 	var fixes []Fix
-	if held := slices.DeleteFunc(slices.Clone(gpus), func(g *snapshot.GPU) bool { return g.Allocated == 0 }); len(held) > 0 {
+	held := slices.DeleteFunc(slices.Clone(gpus), func(g *snapshot.GPU) bool { return g.Allocated == 0 })
+	if len(held) > 0 {
 		fixes = append(fixes, Fix{
 			fmt.Sprintf("See what it takes to move the pods off GPU %s of %s", indexesOf(held), n.Name),
 			k.Command("gpu", "drain", n.Name, indexesOf(held)),
 		})
 	}
 	return append(fixes, Fix{
-		fmt.Sprintf("Reboot %s, or reset GPU %s there with nvidia-smi. For a reset the agent must let go of the driver, until you run this again with --undo", n.Name, indexesOf(gpus)),
+		fmt.Sprintf("Reboot %s, or reset GPU %s there with nvidia-smi. For a reset the agent must "+
+			"let go of the driver, until you run this again with --undo", n.Name, indexesOf(gpus)),
 		k.ReleaseDriver(n.Name, true),
 	})
 }
@@ -121,7 +130,7 @@ func (k Kubectl) ReleaseDriver(node string, released bool) string {
 	return k.Command("gpu", "release-driver", node, "--undo")
 }
 
-func sickWith(n *snapshot.Node, reasons ...string) []*snapshot.GPU {
+func withFault(n *snapshot.Node, reasons ...string) []*snapshot.GPU {
 	var gpus []*snapshot.GPU
 	for i := range n.GPUs {
 		if g := &n.GPUs[i]; g.UUID != "" && g.FirstFault() != nil && slices.Contains(reasons, g.FirstFault().Reason) {

@@ -7,9 +7,12 @@ import (
 )
 
 func TestColourIsTheOnlyControlSequence(t *testing.T) {
-	for colour, want := range map[bool]string{false: `a\x1b[2J\n` + "\n", true: "\x1b[31m" + `a\x1b[2J\n` + "\x1b[0m\n"} {
+	for colour, want := range map[bool]string{
+		false: `a\x1b[2J\n` + "\n", true: "\x1b[31m" + `a\x1b[2J\n` + "\x1b[0m\n",
+	} {
 		page := Page{Width: 80, Colour: colour}
-		if page.Line(0, Span{"a\x1b[2J\n", Red}); page.String() != want {
+		page.Line(0, Span{"a\x1b[2J\n", Red})
+		if page.String() != want {
 			t.Errorf("with colour %t: got %q, want %q", colour, &page, want)
 		}
 	}
@@ -48,7 +51,8 @@ func TestRanges(t *testing.T) {
 
 func TestCommandSurvivesAShell(t *testing.T) {
 	words := []string{"plain", "", "two words", `it's {"a":"$HOME"}`, "`id`;*", "~", "#"}
-	output, err := exec.CommandContext(t.Context(), "sh", "-c", Command(append([]string{"printf", "%s|"}, words...)...)).Output()
+	output, err := exec.CommandContext(t.Context(), "sh",
+		"-c", Command(append([]string{"printf", "%s|"}, words...)...)).Output()
 	if want := strings.Join(words, "|") + "|"; err != nil || string(output) != want {
 		t.Errorf("got %q, %v, want %q", output, err, want)
 	}

@@ -82,7 +82,8 @@ func (p *Page) Table(indent int, t Table) {
 	for _, row := range t.withHeader() {
 		var line []Span
 		for i, columnWidth := range widths {
-			line = append(append(line, row[i]...), Span{Text: strings.Repeat(" ", columnWidth-row[i].width()+columnGap)})
+			line = append(append(line, row[i]...),
+				Span{Text: strings.Repeat(" ", columnWidth-row[i].width()+columnGap)})
 		}
 		p.Line(indent, line...)
 	}

@@ -80,7 +80,8 @@ func (c *Client) sources(node string) []source {
 		fields.OneTermNotEqualSelector("status.phase", string(corev1.PodFailed)),
 	}
 	if node != "" {
-		named, onNode = fields.OneTermEqualSelector(metav1.ObjectNameField, node), fields.OneTermEqualSelector("spec.nodeName", node)
+		named = fields.OneTermEqualSelector(metav1.ObjectNameField, node)
+		onNode = fields.OneTermEqualSelector("spec.nodeName", node)
 		live = append(live, onNode)
 	}
 	core, dra := c.Kube.CoreV1().RESTClient(), c.Kube.ResourceV1().RESTClient()
@@ -124,7 +125,8 @@ func (c *Client) Read(ctx context.Context, node string) (*Objects, error) {
 	objects := &Objects{}
 	for i, s := range sources {
 		var status apierrors.APIStatus
-		if err := errs[i]; s.resource == Nodes && err != nil && (!errors.As(err, &status) || apierrors.IsUnauthorized(err)) {
+		if err := errs[i]; s.resource == Nodes && err != nil &&
+			(!errors.As(err, &status) || apierrors.IsUnauthorized(err)) {
 			return nil, fmt.Errorf("reading the cluster: %w", err)
 		}
 		// Most clusters lack some of these APIs, and then have no such objects.

@@ -76,7 +76,9 @@ func New(objects *Objects) *Cluster {
 
 // Node returns the named node, or nil.
 func (c *Cluster) Node(name string) *Node {
-	i, found := slices.BinarySearchFunc(c.Nodes, name, func(n *Node, name string) int { return cmp.Compare(n.Name, name) })
+	i, found := slices.BinarySearchFunc(c.Nodes, name, func(n *Node, name string) int {
+		return cmp.Compare(n.Name, name)
+	})
 	if !found {
 		return nil
 	}

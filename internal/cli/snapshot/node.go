@@ -127,7 +127,9 @@ func Describe(model *clusterstate.Node) *Node {
 	}
 	for i := range model.Resources {
 		if r := &model.Resources[i]; r.Counted != nil && r.Share > 0 && model.Counted {
-			pool := Pool{Device: describeDevice(model, r.Counted), Share: model.DeviceShare(r.Counted) / float64(r.Total)}
+			pool := Pool{
+				Device: describeDevice(model, r.Counted), Share: model.DeviceShare(r.Counted) / float64(r.Total),
+			}
 			pool.Replicas = r.Total
 			n.Pools = append(n.Pools, pool)
 		}

@@ -58,7 +58,8 @@ func (r *Report) holders(n *Node) screen.Table {
 		if h.GPU != nil {
 			next.gpus = []int{h.GPU.Index}
 		}
-		if i := slices.IndexFunc(rows, func(r row) bool { return r.part == "" && r.holder == next.holder }); i >= 0 && next.part == "" {
+		i := slices.IndexFunc(rows, func(r row) bool { return r.part == "" && r.holder == next.holder })
+		if i >= 0 && next.part == "" {
 			rows[i].gpus = append(rows[i].gpus, next.gpus...)
 		} else {
 			rows = append(rows, next)
@@ -74,7 +75,9 @@ func (r *Report) holders(n *Node) screen.Table {
 			rows = append(rows, row{nil, fmt.Sprintf("%d of %s", pool.Replicas-pool.Held(), pool.Resource), "(free)"})
 		}
 	}
-	slices.SortStableFunc(rows, func(a, b row) int { return slices.Compare(a.gpus[:min(len(a.gpus), 1)], b.gpus[:min(len(b.gpus), 1)]) })
+	slices.SortStableFunc(rows, func(a, b row) int {
+		return slices.Compare(a.gpus[:min(len(a.gpus), 1)], b.gpus[:min(len(b.gpus), 1)])
+	})
 
 	var table screen.Table
 	for _, row := range rows {

@@ -38,7 +38,8 @@ func (r *Report) printOverview(page *screen.Page) {
 	}
 	page.Table(0, table)
 	page.Gap()
-	page.Textf(0, screen.Faint, "Each character is a node: 1-9 or + free GPUs, # none, s only stranded ones, X a sick GPU, - unavailable, ? unknown.")
+	page.Textf(0, screen.Faint, "Each character is a node: 1-9 or + free GPUs, # none, "+
+		"s only stranded ones, X a sick GPU, - unavailable, ? unknown.")
 	page.Gap()
 	r.printModels(page)
 }
@@ -84,7 +85,10 @@ func (r *Report) printModels(page *screen.Page) {
 	table := screen.Table{Header: []string{"MODEL", "NODES", "IDLE NODES", "GPUS", "FREE", "STRANDED", "SICK"}}
 	for _, model := range slices.Sorted(maps.Keys(sums)) {
 		s, row := sums[model], []string{model}
-		for _, count := range []int{s.nodes, s.idleNodes, s.totals.sum(), s.totals[snapshot.Free], s.totals[snapshot.Stranded], s.totals[snapshot.Sick]} {
+		for _, count := range []int{
+			s.nodes, s.idleNodes, s.totals.sum(), s.totals[snapshot.Free],
+			s.totals[snapshot.Stranded], s.totals[snapshot.Sick],
+		} {
 			row = append(row, strconv.Itoa(count))
 		}
 		table.Add(row...)

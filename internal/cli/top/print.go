@@ -68,11 +68,14 @@ func (r *Report) headline() string {
 			counts = append(counts, fmt.Sprint(count, " ", l.name))
 		}
 	}
-	return fmt.Sprintf("%s on %s: %s", screen.Count(r.Totals.sum(), "GPU"), screen.Count(len(r.Nodes), "node"), strings.Join(counts, ", "))
+	return fmt.Sprintf("%s on %s: %s",
+		screen.Count(r.Totals.sum(), "GPU"), screen.Count(len(r.Nodes), "node"), strings.Join(counts, ", "))
 }
 
 func (r *Report) printNodes(page *screen.Page) {
-	table := screen.Table{Header: []string{"NODE", "GPUS", "FREE", "MODEL", "CPU LEFT", "MEMORY LEFT", "MODE"}, Optional: 4}
+	table := screen.Table{
+		Header: []string{"NODE", "GPUS", "FREE", "MODEL", "CPU LEFT", "MEMORY LEFT", "MODE"}, Optional: 4,
+	}
 	for _, n := range r.Nodes {
 		cpu, memory := "?", "?"
 		if n.Left != nil {
@@ -184,7 +187,10 @@ func (r *Report) printRoom(page *screen.Page) {
 	for _, lack := range []struct {
 		resource   corev1.ResourceName
 		name, need string
-	}{{corev1.ResourceCPU, "CPU", screen.CPU(r.PerGPU.Millicores)}, {corev1.ResourceMemory, "memory", screen.Bytes(r.PerGPU.MemoryBytes)}} {
+	}{
+		{corev1.ResourceCPU, "CPU", screen.CPU(r.PerGPU.Millicores)},
+		{corev1.ResourceMemory, "memory", screen.Bytes(r.PerGPU.MemoryBytes)},
+	} {
 		var nodes []string
 		totals := Totals{}
 		for _, n := range r.Nodes {

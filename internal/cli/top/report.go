@@ -135,7 +135,8 @@ func (r *Report) sumNamespaces(c *snapshot.Cluster) {
 	}
 	r.Namespaces = []Namespace{}
 	for s := range maps.Values(sums) {
-		if s.GPUs = clusterstate.Rounded(s.GPUs); r.lists(s.Name) {
+		s.GPUs = clusterstate.Rounded(s.GPUs)
+		if r.lists(s.Name) {
 			r.Namespaces = append(r.Namespaces, *s)
 		}
 	}
@@ -156,7 +157,7 @@ func asksForGPUs(c *snapshot.Cluster, pod *corev1.Pod) bool {
 	return false
 }
 
-// isGPUClass goes by whether a class's selectors name the GPU driver.
+// isGPUClass reports whether a class's selectors name the GPU driver.
 func isGPUClass(c *snapshot.Cluster, name string) bool {
 	class := c.Class(name)
 	if class == nil {

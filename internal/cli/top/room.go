@@ -39,7 +39,8 @@ func (r *Report) considerFits(n *snapshot.Node) {
 		if g.State == snapshot.Free {
 			free++
 		}
-		if g.State == snapshot.Shared && g.MemoryLeft > 0 && (r.LargestShare == nil || g.MemoryLeft > r.LargestShare.ShareBytes) {
+		if g.State == snapshot.Shared && g.MemoryLeft > 0 &&
+			(r.LargestShare == nil || g.MemoryLeft > r.LargestShare.ShareBytes) {
 			r.LargestShare = &Fit{Node: n.Name, Model: g.Model, ShareBytes: g.MemoryLeft, Left: n.Left}
 		}
 	}

@@ -21,7 +21,8 @@ func (r *Report) Print(page *screen.Page) {
 	if len(r.Places) > 0 && r.Places[0].Clique != "" {
 		facts = append(facts, "clique "+r.Places[0].Clique)
 	}
-	page.Textf(0, screen.Bold, "%s: %s", r.Name, strings.Join(slices.DeleteFunc(facts, func(fact string) bool { return fact == "" }), ", "))
+	page.Textf(0, screen.Bold, "%s: %s",
+		r.Name, strings.Join(slices.DeleteFunc(facts, func(fact string) bool { return fact == "" }), ", "))
 	page.Gap()
 	page.Table(0, r.gpuTable(page.Wide))
 	page.Gap()
@@ -51,7 +52,9 @@ func (r *Report) gpuTable(wide bool) screen.Table {
 			holders[h.GPU] = append(holders[h.GPU], h.String())
 		}
 	}
-	table := screen.Table{Header: []string{"GPU", "NUMA", "STATE", "HELD BY", "MEMORY", "PCI ADDRESS", "MODEL", "UUID"}, Optional: 4}
+	table := screen.Table{
+		Header: []string{"GPU", "NUMA", "STATE", "HELD BY", "MEMORY", "PCI ADDRESS", "MODEL", "UUID"}, Optional: 4,
+	}
 	for i := range r.GPUs {
 		g := &r.GPUs[i]
 		index, numa, memory, place, most := strconv.Itoa(g.Index), "?", "?", Place{}, 1
@@ -70,7 +73,8 @@ func (r *Report) gpuTable(wide bool) screen.Table {
 		if wide {
 			most = len(holders[g])
 		}
-		table.Add(index, numa, string(g.State), screen.Some(holders[g], most), memory, place.PCIAddress, g.Model, g.UUID)
+		table.Add(index, numa, string(g.State), screen.Some(holders[g], most),
+			memory, place.PCIAddress, g.Model, g.UUID)
 	}
 	return table
 }
@@ -96,7 +100,8 @@ func (r *Report) printFree(page *screen.Page) {
 		if len(set.GPUs) == 1 {
 			linked = ""
 		}
-		table.Add(screen.Count(len(set.GPUs), "GPU"), screen.Ranges(set.GPUs), linked, screen.Ranges(set.NUMANodes), strings.Join(set.Paths, " "))
+		table.Add(screen.Count(len(set.GPUs), "GPU"), screen.Ranges(set.GPUs),
+			linked, screen.Ranges(set.NUMANodes), strings.Join(set.Paths, " "))
 	}
 	page.Gap()
 	page.Table(0, table)

@@ -48,7 +48,8 @@ func (e *evidence) explainBound(r *Report) {
 
 	status := &e.pod.Status
 	switch {
-	case status.Phase == corev1.PodFailed && (status.Reason == reasonAdmissionError || strings.HasPrefix(status.Reason, reasonOutOfPrefix)):
+	case status.Phase == corev1.PodFailed &&
+		(status.Reason == reasonAdmissionError || strings.HasPrefix(status.Reason, reasonOutOfPrefix)):
 		r.Causes = []Cause{e.admissionFailed(node, others)}
 	case status.Phase == corev1.PodFailed:
 		r.Causes = []Cause{e.failed()}
@@ -115,7 +116,8 @@ func (e *evidence) admissionFailed(node *snapshot.Node, others []snapshot.Holdin
 	if node != nil {
 		c.Details, c.Fixes = append(c.Details, repair.Faults(node)...), e.Kubectl.Fixes(node)
 	}
-	c.fix("Delete the pod; a controller then makes a new one, and a bare pod must be created again", e.command("delete", "pod", e.pod.Name))
+	c.fix("Delete the pod; a controller then makes a new one, and a bare pod must be created again",
+		e.command("delete", "pod", e.pod.Name))
 	return c
 }
 
@@ -178,7 +180,8 @@ func unhealthyDevices(pod *corev1.Pod) []string {
 		for _, status := range container.AllocatedResourcesStatus {
 			for _, device := range status.Resources {
 				if device.Health == corev1.ResourceHealthStatusUnhealthy && !workload.HasEnded(pod) {
-					line := fmt.Sprintf("The kubelet reports %s as unhealthy: %s", device.ResourceID, ptr.Deref(device.Message, ""))
+					line := fmt.Sprintf("The kubelet reports %s as unhealthy: %s",
+						device.ResourceID, ptr.Deref(device.Message, ""))
 					lines = append(lines, strings.TrimSuffix(line, ": "))
 				}
 			}
@@ -225,13 +228,15 @@ func (e *evidence) prepareFailed(node *snapshot.Node) Cause {
 	c.Details = append(conflicts, c.Details...)
 	if len(conflicts) > 0 {
 		c.fix("Wait: the kubelet tries again about once a minute, and the pod starts once the other has ended", "")
-		c.fix("Or delete this pod and its claim, to be given other devices. If two schedulers allocate GPUs here, this will recur", "")
+		c.fix("Or delete this pod and its claim, to be given other devices. If two schedulers allocate GPUs here, "+
+			"this will recur", "")
 		return c
 	}
 	if node.Problem != "" {
 		c.detailf("%s: %s", node.Name, node.Problem)
 	}
-	c.fix("If the claim is at fault, create it and the pod again. Otherwise the kubelet tries again about once a minute", "")
+	c.fix("If the claim is at fault, create it and the pod again. "+
+		"Otherwise the kubelet tries again about once a minute", "")
 	return c
 }
 
@@ -240,7 +245,8 @@ func (e *evidence) notStarted(node *snapshot.Node) []Cause {
 	c := causef(NotStarted, "It has its node, but not all of its containers run.")
 	for _, container := range containerStatuses(e.pod) {
 		if waiting := container.State.Waiting; waiting != nil {
-			c.detailf("%s", strings.TrimSuffix(fmt.Sprintf("Container %s: %s: %s", container.Name, waiting.Reason, waiting.Message), ": "))
+			line := fmt.Sprintf("Container %s: %s: %s", container.Name, waiting.Reason, waiting.Message)
+			c.detailf("%s", strings.TrimSuffix(line, ": "))
 		}
 	}
 	if len(c.Details) == 0 && e.pod.Status.Phase == corev1.PodRunning {

@@ -13,7 +13,8 @@ import (
 // findCauses narrows the nodes down step by step, and blames the step that leaves
 // none. Labels come first, so that a mismatch is never taken for a shortage.
 func (s *survey) findCauses(ctx context.Context) []Cause {
-	selected, allowed := where(s.nodes, func(n *candidate) bool { return n.selected }), where(s.nodes, (*candidate).isAllowed)
+	selected := where(s.nodes, func(n *candidate) bool { return n.selected })
+	allowed := where(s.nodes, (*candidate).isAllowed)
 	switch {
 	case len(s.nodes) == 0:
 		return []Cause{causef(NoMatchingNode, "The cluster has no nodes.")}

@@ -30,7 +30,8 @@ func (e *evidence) missingClaims(ctx context.Context) []Cause {
 		name, _, err := resourceclaim.Name(e.pod, reference)
 		switch {
 		case err != nil:
-			causes = append(causes, e.claimNotCreated(ctx, ptr.Deref(reference.ResourceClaimTemplateName, reference.Name)))
+			template := ptr.Deref(reference.ResourceClaimTemplateName, reference.Name)
+			causes = append(causes, e.claimNotCreated(ctx, template))
 		case name == nil || e.cluster.Gaps.Has(snapshot.Claims):
 		case e.cluster.Claim(e.pod.Namespace, *name) == nil:
 			c := causef(ClaimMissing, "Its claim %s does not exist.", *name)
@@ -41,7 +42,8 @@ func (e *evidence) missingClaims(ctx context.Context) []Cause {
 	for _, claim := range e.cluster.ClaimsOf(e.pod) {
 		for _, class := range snapshot.ClassesOf(claim) {
 			if claim.Status.Allocation == nil && e.cluster.Class(class) == nil && !e.gaps.Has(snapshot.Classes) {
-				c := causef(ClaimMissing, "The DeviceClass %s, which claim %s names, does not exist.", class, claim.Name)
+				c := causef(ClaimMissing, "The DeviceClass %s, which claim %s names, does not exist.",
+					class, claim.Name)
 				if class == schema.ClassGPU || class == schema.ClassMIG {
 					c.fix("gpupack's chart creates it if draDriver.enabled and draDriver.deviceClasses are true", "")
 				}
@@ -90,7 +92,8 @@ func (s *survey) noMatchingDevice(name string, nodes []*candidate) Cause {
 	}
 	if len(models)+len(profiles) == 0 {
 		c.detailf("No node that the pod can use offers GPUs through DRA.")
-		c.fix("Ask for "+string(schema.ResourceGPU)+" instead, or give a node to the DRA driver", s.Kubectl.Command("label", "node", "NODE", schema.LabelMode+"=dra", "--overwrite"))
+		c.fix("Ask for "+string(schema.ResourceGPU)+" instead, or give a node to the DRA driver",
+			s.Kubectl.Command("label", "node", "NODE", schema.LabelMode+"=dra", "--overwrite"))
 		return c
 	}
 	if len(models) > 0 {
@@ -99,7 +102,8 @@ func (s *survey) noMatchingDevice(name string, nodes []*candidate) Cause {
 	if len(profiles) > 0 {
 		c.detailf("MIG profiles on offer: %s.", screen.Some(sets.List(profiles), 2*mostNamed))
 	}
-	c.fix("Create the claim again to match what the devices have", s.Kubectl.Command("get", "resourceslices", "-o", "yaml"))
+	c.fix("Create the claim again to match what the devices have",
+		s.Kubectl.Command("get", "resourceslices", "-o", "yaml"))
 	return c
 }
 
@@ -133,7 +137,8 @@ func (s *survey) invalidClaim(nodes []*candidate) []Cause {
 		if n.now.Err != nil {
 			c := causef(NoMatchingDevice, "A selector of its claims cannot be evaluated.")
 			c.detailf("On %s: %v", n.Name, n.now.Err)
-			c.fix("Create the claim again with an attribute that all devices of the class have, or test for it with has()", "")
+			c.fix("Create the claim again with an attribute that all devices of the class have, "+
+				"or test for it with has()", "")
 			return []Cause{c}
 		}
 	}
@@ -147,7 +152,8 @@ func (s *survey) unmetConstraints(nodes []*candidate) Cause {
 		if short := n.shortage(); short != nil {
 			c.detailf("%s has too few %s: %d free, %d needed.", n.Name, nounOf(short), short.Free, short.Needed)
 		} else if n.now.Reason != placement.ConstraintsUnsatisfiable {
-			c.detailf("On %s, Kubernetes' allocator finds no devices for its claims. Those of another driver may be short.", n.Name)
+			c.detailf("On %s, Kubernetes' allocator finds no devices for its claims. "+
+				"Those of another driver may be short.", n.Name)
 		}
 	}
 	var constraints []string
@@ -155,9 +161,11 @@ func (s *survey) unmetConstraints(nodes []*candidate) Cause {
 		for _, constraint := range claim.Spec.Devices.Constraints {
 			match, distinct := ptr.Deref(constraint.MatchAttribute, ""), ptr.Deref(constraint.DistinctAttribute, "")
 			if distinct != "" {
-				constraints = append(constraints, fmt.Sprintf("Claim %s needs devices that differ in %s.", claim.Name, distinct))
+				constraints = append(constraints,
+					fmt.Sprintf("Claim %s needs devices that differ in %s.", claim.Name, distinct))
 			} else {
-				constraints = append(constraints, fmt.Sprintf("Claim %s needs devices with one value of %s.", claim.Name, match))
+				constraints = append(constraints,
+					fmt.Sprintf("Claim %s needs devices with one value of %s.", claim.Name, match))
 			}
 			if match == resourceapi.FullyQualifiedName(schema.AttributeNVLinkGroup) {
 				c.Reason, c.Message = NoLinkedSet, "Enough GPUs are free, but not in one NVLink group."

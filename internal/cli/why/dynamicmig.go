@@ -62,7 +62,9 @@ func tryDynamicMIG(ctx context.Context, s *survey) func(*candidate) bool {
 				inMIGMode.Has(d.GPU) && n.Status.Object.Status.GPUs[d.GPU].MemorySlices == migMemorySlices
 			if divisible {
 				set := resourceapi.CounterSet{Name: device.Name, Counters: memorySlices(0, migMemorySlices)}
-				device.ConsumesCounters = []resourceapi.DeviceCounterConsumption{{CounterSet: set.Name, Counters: set.Counters}}
+				device.ConsumesCounters = []resourceapi.DeviceCounterConsumption{
+					{CounterSet: set.Name, Counters: set.Counters},
+				}
 				sets, devices = append(sets, set), append(devices, migDevicesOf(&device, set.Name)...)
 			}
 			if !inMIGMode.Has(d.GPU) || canSwitchMIGMode(n, d) {
@@ -84,7 +86,8 @@ func canSwitchMIGMode(n *clusterstate.Node, d *clusterstate.Device) bool {
 	architecture := ptr.Deref(d.API.Attributes[schema.AttributeArchitecture].StringValue, "")
 	// The RTX cards of these architectures have other profiles, and a GB10 reports no memory and has no MIG.
 	return !d.IsMIG() && len(d.API.ConsumesCounters) == 0 && slices.Contains(migArchitectures, architecture) &&
-		d.MemoryBytes > 0 && !strings.Contains(n.GPUs[d.GPU].Model, "RTX") && n.Object.Labels[labelMIGCapable] != "false"
+		d.MemoryBytes > 0 && !strings.Contains(n.GPUs[d.GPU].Model, "RTX") &&
+		n.Object.Labels[labelMIGCapable] != "false"
 }
 
 func migDevicesOf(whole *resourceapi.Device, counterSet string) []resourceapi.Device {
@@ -109,10 +112,13 @@ func migDevicesOf(whole *resourceapi.Device, counterSet string) []resourceapi.De
 				schema.AttributePlacementSize:  {IntValue: new(int64(profile.memorySlices))},
 			})
 			devices = append(devices, resourceapi.Device{
-				Name:       fmt.Sprintf("%s-mig-%d-%d-%d", whole.Name, profile.computeSlices, profile.memorySlices, start),
+				Name: fmt.Sprintf("%s-mig-%d-%d-%d",
+					whole.Name, profile.computeSlices, profile.memorySlices, start),
 				Attributes: attributes,
-				Capacity:   map[resourceapi.QualifiedName]resourceapi.DeviceCapacity{schema.CapacityMemory: {Value: *memory}},
-				Taints:     whole.Taints,
+				Capacity: map[resourceapi.QualifiedName]resourceapi.DeviceCapacity{
+					schema.CapacityMemory: {Value: *memory},
+				},
+				Taints: whole.Taints,
 				ConsumesCounters: []resourceapi.DeviceCounterConsumption{
 					{CounterSet: counterSet, Counters: memorySlices(start, profile.memorySlices)},
 				},
@@ -125,7 +131,9 @@ func migDevicesOf(whole *resourceapi.Device, counterSet string) []resourceapi.De
 func memorySlices(start, count int) map[string]resourceapi.Counter {
 	counters := map[string]resourceapi.Counter{}
 	for i := range count {
-		counters[fmt.Sprint("memory-slice-", start+i)] = resourceapi.Counter{Value: *resource.NewQuantity(1, resource.DecimalSI)}
+		counters[fmt.Sprint("memory-slice-", start+i)] = resourceapi.Counter{
+			Value: *resource.NewQuantity(1, resource.DecimalSI),
+		}
 	}
 	return counters
 }

@@ -162,7 +162,8 @@ func noDomainWithRoom(ctx context.Context, job *placement.Job, hosts []*placemen
 	if most == job.Size() || len(occupied) > 0 && most > 0 {
 		return nil
 	}
-	c := causef(NoDomainWithRoom, "No single value of the label %s has room for its job: %s needed, and at most %d would fit.",
+	c := causef(NoDomainWithRoom,
+		"No single value of the label %s has room for its job: %s needed, and at most %d would fit.",
 		key, screen.Count(job.Size(), "pod"), most)
 	if len(occupied) > 0 {
 		c.detailf("The job has begun in %s, and must stay there.", screen.Some(sets.List(occupied), mostNamed))

@@ -131,7 +131,9 @@ func (q *query) replicaSetsOf(ctx context.Context, deployment *appsv1.Deployment
 	if !q.succeeded(replicaSets, err) {
 		return nil
 	}
-	return where(pointers(list.Items), func(set *appsv1.ReplicaSet) bool { return metav1.IsControlledBy(set, deployment) })
+	return where(pointers(list.Items), func(set *appsv1.ReplicaSet) bool {
+		return metav1.IsControlledBy(set, deployment)
+	})
 }
 
 func controlledByAny(pod *corev1.Pod, sets []*appsv1.ReplicaSet) bool {
@@ -187,7 +189,9 @@ func (q *query) explainPodGroup(ctx context.Context, namespace, name string) (*R
 	if err != nil {
 		return nil, err
 	}
-	o, err := q.readOwner(ctx, PodGroup, group, nil, func(pod *corev1.Pod) bool { return workload.PodGroupName(pod) == name })
+	o, err := q.readOwner(ctx, PodGroup, group, nil, func(pod *corev1.Pod) bool {
+		return workload.PodGroupName(pod) == name
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -70,7 +70,9 @@ func (e *Explainer) Overview(ctx context.Context, namespace string) (*Overview, 
 			add(o.Report)
 		}
 	}
-	slices.SortStableFunc(overview.Groups, func(a, b CauseGroup) int { return cmp.Compare(len(b.Objects), len(a.Objects)) })
+	slices.SortStableFunc(overview.Groups, func(a, b CauseGroup) int {
+		return cmp.Compare(len(b.Objects), len(a.Objects))
+	})
 	overview.Unread = q.gaps
 	return overview, ctx.Err()
 }

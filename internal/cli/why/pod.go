@@ -117,7 +117,8 @@ func (e *evidence) gates() []Cause {
 	}
 	c := causef(Gated, "It is held back by the scheduling gate %s.", strings.Join(names, " and the gate "))
 	if slices.ContainsFunc(names, func(name string) bool { return strings.HasPrefix(name, "kueue.x-k8s.io/") }) {
-		c.fix("Kueue lifts its gates when it admits the pod's workload; see why it has not", e.command("describe", "workloads.kueue.x-k8s.io"))
+		c.fix("Kueue lifts its gates when it admits the pod's workload; see why it has not",
+			e.command("describe", "workloads.kueue.x-k8s.io"))
 	} else {
 		c.fix("Wait for whatever set the gate to lift it, or lift all gates yourself",
 			e.command("patch", "pod", e.pod.Name, "--type", "merge", "-p", `{"spec":{"schedulingGates":null}}`))

@@ -71,7 +71,9 @@ func (o *Overview) Print(page *screen.Page) {
 		}
 		page.Item(2, screen.Some(names, most))
 		first := group.Objects[0]
-		page.Line(2, screen.Span{Text: o.kubectl.In(first.Namespace).Command("gpu", "why", first.argument()), Style: screen.Cyan})
+		page.Line(2, screen.Span{
+			Text: o.kubectl.In(first.Namespace).Command("gpu", "why", first.argument()), Style: screen.Cyan,
+		})
 	}
 	o.Unread.Print(page)
 }
@@ -144,9 +146,12 @@ func (r *Report) printGPUs(page *screen.Page) {
 	page.Gap()
 	switch kinds := slices.Compact(slices.Sorted(maps.Values(paths))); {
 	case len(kinds) == 1:
-		page.Item(0, fmt.Sprintf("GPUs %s are linked by %s.", screen.Ranges(slices.Compact(indexes)), topo.Explain(kinds[0])))
+		page.Item(0, fmt.Sprintf("GPUs %s are linked by %s.",
+			screen.Ranges(slices.Compact(indexes)), topo.Explain(kinds[0])))
 	case len(kinds) > 1:
-		topo.PrintMatrix(page, slices.Compact(indexes), func(a, b int) string { return paths[[2]int{min(a, b), max(a, b)}] })
+		topo.PrintMatrix(page, slices.Compact(indexes), func(a, b int) string {
+			return paths[[2]int{min(a, b), max(a, b)}]
+		})
 	}
 }
 

@@ -143,7 +143,8 @@ func (q *query) readOwn(ctx context.Context, objects *snapshot.Objects, namespac
 		}
 	}
 	if objects.Gaps.Has(snapshot.Claims) {
-		if list, err := q.Client.Kube.ResourceV1().ResourceClaims(namespace).List(ctx, metav1.ListOptions{}); err == nil {
+		list, err := q.Client.Kube.ResourceV1().ResourceClaims(namespace).List(ctx, metav1.ListOptions{})
+		if err == nil {
 			objects.Claims = pointers(list.Items)
 			filled(snapshot.Claims)
 		}

@@ -26,7 +26,8 @@ var schedulerOnly = []objection{
 	},
 	{
 		Volume, []string{
-			"persistentvolume", "persistent volumes", "pvc(s)", "max volume count", "volume zone", "volume node affinity",
+			"persistentvolume", "persistent volumes", "pvc(s)",
+			"max volume count", "volume zone", "volume node affinity",
 			"free storage", "available disk",
 		},
 		"The scheduler refuses nodes because of its volumes.",
@@ -146,7 +147,7 @@ func (e *evidence) isRefusedFor(reason Reason) bool {
 func (s *survey) schedulersCauses() []Cause {
 	switch {
 	case s.holdersKnown && !s.isRefused():
-		c := causef(HasRoom, "There is room for it on %s.", namesOf(s.feasible))
+		c := causef(HasRoom, "There is room for it on %s.", s.feasible)
 		c.detailf("Its scheduler has not got to it yet.")
 		return []Cause{c}
 	case s.holdersKnown:
@@ -154,8 +155,7 @@ func (s *survey) schedulersCauses() []Cause {
 		if message := s.refusal(); message != "" {
 			c.Message = "The scheduler has refused it: " + strings.Join(refusalItems(message), ", ") + "."
 		}
-		c.detailf("No obstacle was found on %s. If the cluster has just changed, the scheduler will try again.",
-			namesOf(s.feasible))
+		c.detailf("No obstacle was found on %s. If the cluster has just changed, the scheduler will try again.", s.feasible)
 		return []Cause{c}
 	}
 	causes := s.objections(checked)
@@ -163,10 +163,9 @@ func (s *survey) schedulersCauses() []Cause {
 		return []Cause{s.unknown()}
 	}
 	if c := &causes[0]; c.Reason == TooFewGPUs {
-		c.detailf("It could use %s, where other pods have the GPUs.", namesOf(s.feasible))
+		c.detailf("It could use %s, where other pods have the GPUs.", s.feasible)
 		// The scheduler says the same of the nodes that never have such GPUs, so the shortage may be only theirs.
-		unsuitable := len(where(s.nodes, (*candidate).isAllowed)) - len(s.feasible)
-		if c.refusedNodes <= unsuitable && len(causes) > 1 {
+		if c.refusedNodes <= s.infeasible && len(causes) > 1 {
 			return causes[1:]
 		}
 	}

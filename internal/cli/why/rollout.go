@@ -70,12 +70,15 @@ func (q *query) checkRollingUpdate(
 	overdue := slices.ContainsFunc(deployment.Status.Conditions, func(c appsv1.DeploymentCondition) bool {
 		return c.Type == appsv1.DeploymentProgressing && c.Status == corev1.ConditionFalse
 	})
-	stuck := where(updated, func(pod *corev1.Pod) bool { return isActive(pod) && (isStuck(pod) || overdue && !isReady(pod)) })
+	stuck := where(updated, func(pod *corev1.Pod) bool {
+		return isActive(pod) && (isStuck(pod) || overdue && !isReady(pod))
+	})
 	ready := len(where(updated, isReady))
 	// The controller removes an old pod only if enough pods stay available.
 	replicas := int(ptr.Deref(deployment.Spec.Replicas, 1))
 	needed := replicas - (len(old) + ready) + 1
-	allowed, _ := intstr.GetScaledValueFromIntOrPercent(deployment.Spec.Strategy.RollingUpdate.MaxUnavailable, replicas, false)
+	maxUnavailable := deployment.Spec.Strategy.RollingUpdate.MaxUnavailable
+	allowed, _ := intstr.GetScaledValueFromIntOrPercent(maxUnavailable, replicas, false) // The API server validates it.
 	oldPodLeaving := len(where(old, isActive)) < len(old)
 	if len(old) == 0 || oldPodLeaving || needed <= allowed || len(stuck) == 0 && o.refusal == "" {
 		return
@@ -88,7 +91,8 @@ func (q *query) checkRollingUpdate(
 	case len(stuck) == 0:
 		c.Message += "its new pod is refused."
 		waitsForOldPod = isQuotaExceeded(o.refusal) && slices.ContainsFunc(sets, func(set *appsv1.ReplicaSet) bool {
-			return metav1.IsControlledBy(old[0], set) && sameRequests(&set.Spec.Template.Spec, &newSet.Spec.Template.Spec)
+			return metav1.IsControlledBy(old[0], set) &&
+				sameRequests(&set.Spec.Template.Spec, &newSet.Spec.Template.Spec)
 		})
 	case stuck[0].Spec.NodeName == "":
 		c.Message += "its new pod cannot be scheduled."
@@ -104,7 +108,8 @@ func (q *query) checkRollingUpdate(
 			kubectl.Command("patch", name, "-p", patch))
 	} else {
 		c.detailf("Removing an old pod would not help.")
-		c.fix("Remove what holds up the new pod, or go back to the old version", kubectl.Command("rollout", "undo", name))
+		c.fix("Remove what holds up the new pod, or go back to the old version",
+			kubectl.Command("rollout", "undo", name))
 	}
 	if len(stuck) > 0 && spreadCounts(stuck[0], old[0]) && q.evidenceOf(ctx, stuck[0]).isRefusedFor(TopologySpread) {
 		c.fix("Add matchLabelKeys: [pod-template-hash] to its topology spread constraints, "+
@@ -155,7 +160,8 @@ func (q *query) checkOrderedUpdate(o *owner, set *appsv1.StatefulSet, unready []
 	c := causef(RolloutStuck, "The rollout of %s is stuck: it waits until %s is Ready.", name, pod.Name)
 	if isOld(pod) {
 		c.detailf("That pod has an earlier template, and the StatefulSet does not replace a pod that it waits for.")
-		c.fix("Delete the pod, so that it is created from the current template", kubectl.Command("delete", "pod", pod.Name))
+		c.fix("Delete the pod, so that it is created from the current template",
+			kubectl.Command("delete", "pod", pod.Name))
 	} else {
 		c.fix("Remove what holds up that pod, or go back to the old version and then delete the pod",
 			kubectl.Command("rollout", "undo", name))

@@ -16,7 +16,7 @@ import (
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
 )
 
-// rule is one thing that a pod demands of a node's labels.
+// rule is one thing that a pod requires of a node's labels.
 type rule struct {
 	// text completes "It must run on a node".
 	text string
@@ -27,19 +27,20 @@ type rule struct {
 	avoids func(*corev1.Pod) bool
 }
 
-// rules splits the pod's demands as finely as it can, so that the one which
-// matches nothing can be named.
+// rules splits the pod's selectors and affinity into single requirements, so that
+// the one which matches no node can be named.
 func (e *evidence) rules() []rule {
 	var rules []rule
 	spec := &e.pod.Spec
 	for _, key := range slices.Sorted(maps.Keys(spec.NodeSelector)) {
-		rules = append(rules, rule{text: fmt.Sprintf("with the label %s=%s", key, spec.NodeSelector[key]), key: key, allows: func(node *corev1.Node) bool {
-			value, set := node.Labels[key]
-			return set && value == spec.NodeSelector[key]
-		}})
+		selector := labels.SelectorFromValidatedSet(labels.Set{key: spec.NodeSelector[key]})
+		allows := func(node *corev1.Node) bool { return selector.Matches(labels.Set(node.Labels)) }
+		rules = append(rules, rule{text: "with the label " + selector.String(), key: key, allows: allows})
 	}
-	if a := spec.Affinity; a != nil && a.NodeAffinity != nil && a.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution != nil {
-		rules = append(rules, affinityRules(a.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms)...)
+	if spec.Affinity != nil && spec.Affinity.NodeAffinity != nil {
+		if required := spec.Affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution; required != nil {
+			rules = append(rules, affinityRules(required.NodeSelectorTerms)...)
+		}
 	}
 	for _, claim := range e.cluster.ClaimsOf(e.pod) {
 		if allocation := claim.Status.Allocation; allocation != nil && allocation.NodeSelector != nil {
@@ -49,7 +50,8 @@ func (e *evidence) rules() []rule {
 		}
 	}
 	if key := e.within(); key != "" {
-		rules = append(rules, rule{text: "with a label " + key + ", for gpupack.io/within", key: key, allows: func(node *corev1.Node) bool { return labels.Set(node.Labels).Has(key) }})
+		allows := func(node *corev1.Node) bool { return labels.Set(node.Labels).Has(key) }
+		rules = append(rules, rule{text: "with a label " + key + ", for gpupack.io/within", key: key, allows: allows})
 	}
 	return append(rules, e.podAffinityRules()...)
 }
@@ -87,8 +89,8 @@ func termsRule(terms ...corev1.NodeSelectorTerm) rule {
 	}}
 }
 
-// podAffinityRules leaves out terms that select namespaces by label, and other
-// pods' terms about this one.
+// podAffinityRules returns the pod's required pod affinity and anti-affinity. Terms
+// that select namespaces by label are left to the scheduler.
 func (e *evidence) podAffinityRules() []rule {
 	affinity := e.pod.Spec.Affinity
 	if affinity == nil || e.gaps.Has(snapshot.Pods) {
@@ -102,22 +104,25 @@ func (e *evidence) podAffinityRules() []rule {
 				continue
 			}
 			domains := e.domainsOf(selects, term.TopologyKey)
-			// The first of some pods that want to be together may go anywhere.
+			// The scheduler lets the first pod of a set with affinity to itself go anywhere.
 			anywhere := near && len(domains) == 0 && selects(e.pod)
-			rules = append(rules, rule{text: fmt.Sprintf(text, term.TopologyKey, metav1.FormatLabelSelector(term.LabelSelector)), allows: func(node *corev1.Node) bool {
+			r := rule{text: fmt.Sprintf(text, term.TopologyKey, metav1.FormatLabelSelector(term.LabelSelector))}
+			r.allows = func(node *corev1.Node) bool {
 				value, set := node.Labels[term.TopologyKey]
 				return near == (set && (anywhere || domains.Has(value)))
-			}})
-			if !near {
-				rules[len(rules)-1].avoids = selects
 			}
+			if !near {
+				r.avoids = selects
+			}
+			rules = append(rules, r)
 		}
 	}
 	if affinity.PodAffinity != nil {
 		add(affinity.PodAffinity.RequiredDuringSchedulingIgnoredDuringExecution, true, "whose %s has a pod with %s")
 	}
 	if affinity.PodAntiAffinity != nil {
-		add(affinity.PodAntiAffinity.RequiredDuringSchedulingIgnoredDuringExecution, false, "whose %s has no pod with %s")
+		add(affinity.PodAntiAffinity.RequiredDuringSchedulingIgnoredDuringExecution,
+			false, "whose %s has no pod with %s")
 	}
 	return rules
 }

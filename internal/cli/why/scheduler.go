@@ -21,7 +21,7 @@ const (
 )
 
 const (
-	// schedulerPatience is how long a pod goes unseen before a scheduler that has
+	// schedulerPatience is how long a pod can go untried before a scheduler that has
 	// no lease is taken to be absent.
 	schedulerPatience = 5 * time.Second
 	// clockSlack allows for this machine's clock being ahead of the cluster's.
@@ -37,7 +37,8 @@ func (e *evidence) schedulerReadsAnnotations() bool {
 	namesOne := func(refusal string) bool {
 		return strings.Contains(refusal, schema.AnnotationLinks) || strings.Contains(refusal, schema.AnnotationWithin)
 	}
-	if c := unschedulableCondition(e.pod); e.schedulerName() == schema.SchedulerName || c != nil && namesOne(c.Message) {
+	c := unschedulableCondition(e.pod)
+	if e.schedulerName() == schema.SchedulerName || c != nil && namesOne(c.Message) {
 		return true
 	}
 	return slices.ContainsFunc(e.events, func(event corev1.Event) bool {
@@ -45,8 +46,8 @@ func (e *evidence) schedulerReadsAnnotations() bool {
 	})
 }
 
-// schedulerDown goes by the scheduler's lease, or without one by its silence. No
-// scheduler says anything of a pod that is held back.
+// schedulerDown finds a scheduler whose lease has expired, or that has no lease and has
+// not tried the pod. A pod that is held back, as by a gate, is never tried.
 func (e *evidence) schedulerDown(heldBack bool) []Cause {
 	name := e.schedulerName()
 	own := where(e.leases, func(lease coordinationv1.Lease) bool { return isLeaseOf(name, lease.Name) })
@@ -80,12 +81,12 @@ func (e *evidence) schedulerDown(heldBack bool) []Cause {
 	case corev1.DefaultSchedulerName:
 		c.fix("Check kube-scheduler on the control plane", "")
 	default:
-		c.fix("Start that scheduler, or create the pod again with another schedulerName, such as "+schema.SchedulerName, "")
+		c.fix("Start that scheduler, or create the pod again with a schedulerName such as "+schema.SchedulerName, "")
 	}
 	return []Cause{c}
 }
 
-// isLeaseOf goes by convention, as nothing ties a lease to a scheduler's name.
+// isLeaseOf follows naming conventions, as nothing ties a lease to a scheduler's name.
 func isLeaseOf(scheduler, lease string) bool {
 	switch scheduler {
 	case corev1.DefaultSchedulerName:
@@ -110,14 +111,19 @@ func renewed(lease *coordinationv1.Lease) time.Time {
 
 func (e *evidence) schedulerQuote() *Quote {
 	if event := latest(e.events, reasonFailedScheduling, reasonScheduled); event != nil {
-		// The Event of a binding can be late, and an earlier failure is then old news.
+		// A bound pod's Scheduled Event can be late, and its earlier failure must not be quoted meanwhile.
 		if e.pod.Spec.NodeName == "" || event.Reason == reasonScheduled {
 			from := cmp.Or(event.ReportingController, event.Source.Component, e.schedulerName())
-			return &Quote{From: from, Reason: event.Reason, Message: event.Message, Time: metav1.NewTime(lastSeen(event)), age: e.since(lastSeen(event))}
+			return &Quote{
+				From: from, Reason: event.Reason, Message: event.Message,
+				Time: metav1.NewTime(lastSeen(event)), age: e.since(lastSeen(event)),
+			}
 		}
 	}
 	if c := unschedulableCondition(e.pod); c != nil {
-		return &Quote{From: e.schedulerName(), Reason: c.Reason, Message: c.Message, Time: c.LastTransitionTime, Condition: true}
+		return &Quote{
+			From: e.schedulerName(), Reason: c.Reason, Message: c.Message, Time: c.LastTransitionTime, Condition: true,
+		}
 	}
 	return nil
 }
@@ -126,7 +132,8 @@ func (e *evidence) schedulerQuote() *Quote {
 func unschedulableCondition(pod *corev1.Pod) *corev1.PodCondition {
 	for _, c := range pointers(pod.Status.Conditions) {
 		// SchedulingGated comes from the API server, and not from a scheduler.
-		if c.Type == corev1.PodScheduled && c.Status == corev1.ConditionFalse && c.Reason != corev1.PodReasonSchedulingGated {
+		if c.Type == corev1.PodScheduled && c.Status == corev1.ConditionFalse &&
+			c.Reason != corev1.PodReasonSchedulingGated {
 			return c
 		}
 	}

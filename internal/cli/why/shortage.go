@@ -80,7 +80,8 @@ func (s *survey) heldUnderOldConfig(ctx context.Context, nodes []*candidate) []C
 	for _, n := range nodes {
 		var holders []*corev1.Pod
 		for _, h := range n.Holdings() {
-			if h.GPU != nil && h.GPU.FirstFault() != nil && h.GPU.FirstFault().Reason == v1alpha1.FaultHeldUnderOldConfig {
+			if h.GPU != nil && h.GPU.FirstFault() != nil &&
+				h.GPU.FirstFault().Reason == v1alpha1.FaultHeldUnderOldConfig {
 				holders = append(holders, where(n.Model.Pods, h.Is)...)
 			}
 		}
@@ -107,7 +108,8 @@ func (s *survey) notLinked(nodes []*candidate) []Cause {
 		case n.Model.Wiring() == nil:
 			c.detailf("%s: its links are not known, as it has no usable GPUNode.", n.Name)
 		default:
-			c.detailf("%s: GPUs %s are free.", n.Name, screen.Ranges(slices.Collect((n.Model.FreeGPUs() | n.now.GPUs).All())))
+			c.detailf("%s: GPUs %s are free.",
+				n.Name, screen.Ranges(slices.Collect((n.Model.FreeGPUs() | n.now.GPUs).All())))
 		}
 	}
 	c.fix("Do without NVLink", s.command("annotate", "pod", s.pod.Name, schema.AnnotationLinks+"-"))
@@ -123,7 +125,9 @@ func (s *survey) insufficientResources(nodes []*candidate) []Cause {
 	var causes []Cause
 	for _, name := range sets.List(names) {
 		lacking := where(nodes, func(n *candidate) bool { return slices.Contains(n.insufficient, name) })
-		best := slices.MaxFunc(lacking, func(a, b *candidate) int { return cmp.Compare(a.Model.Left(name), b.Model.Left(name)) })
+		best := slices.MaxFunc(lacking, func(a, b *candidate) int {
+			return cmp.Compare(a.Model.Left(name), b.Model.Left(name))
+		})
 		reason, what, left := CPUOrMemory, "Too little "+resourceNoun(name), best.Model.Left(name)
 		if name != corev1.ResourceCPU && name != corev1.ResourceMemory {
 			reason = OtherResource
@@ -203,7 +207,8 @@ func (s *survey) tooFew(nodes []*candidate) Cause {
 		c = causef(Scattered, "GPU memory is scattered: %s free, at most %s on one GPU, %s needed.",
 			screen.Bytes(freeBytes), screen.Bytes(mostBytes), screen.Bytes(share))
 	case oneShare && freeBytes > 0:
-		c = causef(TooFewGPUs, "Too little GPU memory: %s free, %s needed.", screen.Bytes(freeBytes), screen.Bytes(share))
+		c = causef(TooFewGPUs, "Too little GPU memory: %s free, %s needed.",
+			screen.Bytes(freeBytes), screen.Bytes(share))
 	case free >= needed:
 		c = causef(Scattered, "The %s are scattered: %d free, at most %d on one node, %d needed.",
 			noun, free, mostFree, needed)

@@ -30,8 +30,10 @@ type survey struct {
 	// devicesKnown is set if the nodes' devices could be read, and holdersKnown if all
 	// their holders could be too. Without holders, a node may have less room than it seems.
 	devicesKnown, holdersKnown bool
-	// feasible has the nodes that the pod may use and fits.
-	feasible []*candidate
+	// feasible names some of the nodes that the pod may use and fits. infeasible counts
+	// those that it may use and does not fit.
+	feasible   string
+	infeasible int
 	// causes is empty if some node is feasible.
 	causes []Cause
 }
@@ -78,8 +80,10 @@ func newSurvey(ctx context.Context, e *evidence) *survey {
 		s.nodes = append(s.nodes, &candidate{Node: n})
 	}
 	inParallel(ctx, s.nodes, func(n *candidate) { s.try(ctx, n) })
-	s.feasible = where(s.nodes, func(n *candidate) bool { return n.isAllowed() && n.now.fits })
-	if len(s.feasible) == 0 || !s.devicesKnown {
+	allowed := where(s.nodes, (*candidate).isAllowed)
+	feasible := where(allowed, func(n *candidate) bool { return n.now.fits })
+	s.feasible, s.infeasible = namesOf(feasible), len(allowed)-len(feasible)
+	if len(feasible) == 0 || !s.devicesKnown {
 		s.causes = s.withChartValues(ctx, s.findCauses(ctx))
 	}
 	return s

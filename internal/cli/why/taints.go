@@ -29,7 +29,8 @@ func (s *survey) tainted(nodes []*candidate, haveRoom bool) Cause {
 			if len(s.pod.Spec.Tolerations) == 0 {
 				patch = `[{"op":"add","path":"/spec/tolerations","value":[` + toleration + `]}]`
 			}
-			c.fix("If the pod is meant to run there, tolerate the taint", s.command("patch", "pod", s.pod.Name, "--type", "json", "-p", patch))
+			c.fix("If the pod is meant to run there, tolerate the taint",
+				s.command("patch", "pod", s.pod.Name, "--type", "json", "-p", patch))
 		}
 	}
 	return c

@@ -43,7 +43,8 @@ var chartValues = []chartValue{
 	},
 	{
 		"draDriver.memoryShares", "true", TooFewGPUs,
-		"claims share a GPU's memory; a pod that now runs keeps its whole GPU until it is created again", tryMemoryShares,
+		"claims share a GPU's memory; a pod that now runs keeps its whole GPU until it is created again",
+		tryMemoryShares,
 	},
 	{
 		"migStrategy", "mixed", ResourceNotOffered,
@@ -70,11 +71,16 @@ func (s *survey) withChartValues(ctx context.Context, causes []Cause) []Cause {
 		c := causef(value.reason, "%s if the chart value %s were %s.", s.wouldFit(nodes), value.name, value.setting)
 		c.ChartValue = value.name + "=" + value.setting
 		c.fix(fmt.Sprintf("Upgrade gpupack's Helm release with --set %s. With it, %s", c.ChartValue, value.effect), "")
-		// A cause with the same reason would blame the pod for what the value does.
-		if i := slices.IndexFunc(causes, func(other Cause) bool { return other.Reason == c.Reason }); i >= 0 {
+		// The value replaces, or goes before, a cause that would blame the pod for what the value does.
+		switch i := slices.IndexFunc(causes, func(other Cause) bool { return other.Reason == c.Reason }); {
+		case i >= 0 && c.Reason == NoMatchingDevice:
+			causes[i] = c
+		case i >= 0:
 			c.Room, c.Fixes = causes[i].Room, append(c.Fixes, causes[i].Fixes...)
 			causes[i] = c
-		} else {
+		case len(causes) > 0 && causes[0].Reason == NoMatchingNode:
+			causes = slices.Insert(causes, 0, c)
+		default:
 			causes = append(causes, c)
 		}
 	}
@@ -100,7 +106,8 @@ func (c limitsThroughDRA) ClassOfResource(name corev1.ResourceName) *resourceapi
 
 func tryExtendedResources(ctx context.Context, s *survey) func(*candidate) bool {
 	class := s.cluster.Class(schema.ClassGPU)
-	if s.request.Resources().Of(schema.ResourceGPU) == 0 || class == nil || s.cluster.ClassOfResource(schema.ResourceGPU) != nil {
+	if s.request.Resources().Of(schema.ResourceGPU) == 0 ||
+		class == nil || s.cluster.ClassOfResource(schema.ResourceGPU) != nil {
 		return nil
 	}
 	// The value does not change a class that NVIDIA's chart owns.
@@ -157,13 +164,18 @@ func allocatedAsShares(claim *resourceapi.ResourceClaim) *resourceapi.ResourceCl
 }
 
 // republish returns a node's slices with other GPU devices, and with further counter sets.
-func republish(n *clusterstate.Node, devices []resourceapi.Device, sets []resourceapi.CounterSet) []*resourceapi.ResourceSlice {
-	others := where(n.Pool.Slices, func(slice *resourceapi.ResourceSlice) bool { return slice.Spec.Driver != schema.DriverName })
+func republish(
+	n *clusterstate.Node, devices []resourceapi.Device, sets []resourceapi.CounterSet,
+) []*resourceapi.ResourceSlice {
+	others := where(n.Pool.Slices, func(slice *resourceapi.ResourceSlice) bool {
+		return slice.Spec.Driver != schema.DriverName
+	})
 	for _, slice := range n.Pool.Current {
 		sets = append(sets, slice.Spec.SharedCounters...)
 	}
 	spec := resourceapi.ResourceSliceSpec{
-		Driver: schema.DriverName, NodeName: &n.Name, Pool: resourceapi.ResourcePool{Name: n.Name, ResourceSliceCount: 2},
+		Driver: schema.DriverName, NodeName: &n.Name,
+		Pool: resourceapi.ResourcePool{Name: n.Name, ResourceSliceCount: 2},
 	}
 	ofDevices, ofCounters := &resourceapi.ResourceSlice{Spec: spec}, &resourceapi.ResourceSlice{Spec: spec}
 	ofDevices.Name, ofDevices.Spec.Devices = "devices", devices
@@ -199,11 +211,13 @@ func tryMixedStrategy(ctx context.Context, s *survey) func(*candidate) bool {
 			g.Resource, g.Fault = "", nil
 			for _, mig := range pointers(g.MIGDevices) {
 				mig.Resource = schema.ResourceMIGPrefix + strings.ReplaceAll(mig.Profile, "+", ".")
-				count := node.Status.Allocatable[corev1.ResourceName(mig.Resource)]
-				node.Status.Allocatable[corev1.ResourceName(mig.Resource)] = *resource.NewQuantity(count.Value()+1, resource.DecimalSI)
+				name := corev1.ResourceName(mig.Resource)
+				count := node.Status.Allocatable[name]
+				node.Status.Allocatable[name] = *resource.NewQuantity(count.Value()+1, resource.DecimalSI)
 			}
 		}
 		status, err := clusterstate.NewAgentStatus(gpuNode)
-		return err == nil && s.fits(ctx, clusterstate.NewNode(node, c.Model.Pods, &clusterstate.Inventory{Status: status}))
+		return err == nil &&
+			s.fits(ctx, clusterstate.NewNode(node, c.Model.Pods, &clusterstate.Inventory{Status: status}))
 	}
 }
