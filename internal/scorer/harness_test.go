@@ -227,12 +227,11 @@ func (h *harness) addClaim(name string, requests ...objects.Request) *resourceap
 }
 
 // bindWithClaim runs a pod on one GPU of a DRA node, or on that much of its memory.
-func (h *harness) bindWithClaim(name, node, device, memory string, options ...lab.PodOption) *resourceapi.ResourceClaim {
+func (h *harness) bindWithClaim(name, node, device, memory string, options ...lab.PodOption) {
 	h.t.Helper()
 	claim := h.addClaim(name, objects.GPUs(1))
 	objects.Allocate(claim, h.bind(newPod(name, append(options, lab.Claim(name))...), node), device, memory)
 	h.plugins.DRAObserver().ClaimChanged(nil, claim)
-	return claim
 }
 
 // attempt is the result of one scheduling cycle, up to Reserve.

@@ -248,7 +248,7 @@ func TestGangMembersJoinAPendingClaim(t *testing.T) {
 			t.Error("an assumed pod has no node name")
 		}
 	}
-	h.createGang("gang", 0,
+	h.createGang(0,
 		newPod("first", lab.Claim("shared"), lab.Claim("first")),
 		newPod("second", lab.Claim("shared"), lab.Claim("second")))
 	h.start()

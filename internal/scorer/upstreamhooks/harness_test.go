@@ -156,8 +156,7 @@ func (h *harness) sync() {
 		scheduler.WithPercentageOfNodesToScore(internal.PercentageOfNodesToScore),
 		scheduler.WithPodInitialBackoffSeconds(0), scheduler.WithPodMaxBackoffSeconds(0),
 		scheduler.WithFrameworkOutOfTreeRegistry(frameworkruntime.Registry{
-			scorer.PackName: func(_ context.Context, _ runtime.Object, handle fwk.Handle) (fwk.Plugin, error) {
-				h.handle = handle
+			scorer.PackName: func(context.Context, runtime.Object, fwk.Handle) (fwk.Plugin, error) {
 				return probe{h}, nil
 			},
 			scorer.JobsName: func(context.Context, runtime.Object, fwk.Handle) (fwk.Plugin, error) {
@@ -170,6 +169,7 @@ func (h *harness) sync() {
 			},
 		}))
 	h.must(err)
+	h.handle = h.sched.Profiles["gpupack"]
 	h.hooks.Install(h.sched, Callbacks{
 		DRA:           probe{h},
 		RankerOf:      func(fwk.CycleState) scorer.Ranker { return probe{h} },
@@ -272,8 +272,9 @@ func nicClaim(name string) *resourceapi.ResourceClaim {
 	return claim
 }
 
-func (h *harness) createGang(name string, priority int32, members ...*corev1.Pod) {
+func (h *harness) createGang(priority int32, members ...*corev1.Pod) {
 	h.t.Helper()
+	name := "gang"
 	group := objects.Gang(name, len(members))
 	group.Namespace, group.Spec.Priority = namespace, &priority
 	h.create(group)

@@ -93,7 +93,7 @@ func TestSchedulePodFiltersOnlyTheNarrowedNodes(t *testing.T) {
 			h.ranking, h.narrows = []string{"full", "b", "a"}, true
 			h.create(objects.Node("a", 1), objects.Node("b", 1), objects.Node("full", 0))
 			if gang {
-				h.createGang("gang", 0, newPod("pod", lab.GPUs(1)))
+				h.createGang(0, newPod("pod", lab.GPUs(1)))
 			} else {
 				h.create(newPod("pod", lab.GPUs(1)))
 			}
@@ -262,7 +262,7 @@ func TestGangPreemptionPlacesTheGangOnceWithoutAnyVictim(t *testing.T) {
 	h := newHarness(t, features.GenericWorkload)
 	h.create(objects.Node("a", 1), objects.Node("b", 1))
 	h.create(newPod("low-a", lab.GPUs(1), objects.BoundTo("a")), newPod("low-b", lab.GPUs(1), objects.BoundTo("b")))
-	h.createGang("gang", 10, newPod("high", lab.GPUs(1)))
+	h.createGang(10, newPod("high", lab.GPUs(1)))
 	h.ranking = []string{"b"}
 	h.start()
 	h.wantFirstCalls([]string{"next", "attempt", "postfilter"},
@@ -288,7 +288,7 @@ func TestGangPreemptionReprievesInReprieveOrder(t *testing.T) {
 	budget := &policyv1.PodDisruptionBudget{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: "budget"}}
 	budget.Spec.Selector = &metav1.LabelSelector{MatchLabels: map[string]string{"app": "protected"}}
 	h.create(budget, objects.Node("a", 3))
-	h.createGang("gang", 10, newPod("preemptor", lab.GPUs(1)))
+	h.createGang(10, newPod("preemptor", lab.GPUs(1)))
 	h.sync()
 
 	var order []string
