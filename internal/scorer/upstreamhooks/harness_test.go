@@ -156,12 +156,8 @@ func (h *harness) sync() {
 		scheduler.WithPercentageOfNodesToScore(internal.PercentageOfNodesToScore),
 		scheduler.WithPodInitialBackoffSeconds(0), scheduler.WithPodMaxBackoffSeconds(0),
 		scheduler.WithFrameworkOutOfTreeRegistry(frameworkruntime.Registry{
-			scorer.PackName: func(context.Context, runtime.Object, fwk.Handle) (fwk.Plugin, error) {
-				return probe{h}, nil
-			},
-			scorer.JobsName: func(context.Context, runtime.Object, fwk.Handle) (fwk.Plugin, error) {
-				return idlePlugin{}, nil
-			},
+			scorer.PackName: factoryOf(probe{h}),
+			scorer.JobsName: factoryOf(idlePlugin{}),
 			scorer.DynamicResourcesName: func(ctx context.Context, _ runtime.Object, handle fwk.Handle) (fwk.Plugin, error) {
 				var err error
 				h.dra, err = h.hooks.NewDRAPlugin(ctx, &configv1.DynamicResourcesArgs{}, handle)
@@ -178,6 +174,10 @@ func (h *harness) sync() {
 	factory.Start(h.ctx.Done())
 	factory.WaitForCacheSync(h.ctx.Done())
 	h.must(h.sched.WaitForHandlersSync(h.ctx))
+}
+
+func factoryOf(plugin fwk.Plugin) frameworkruntime.PluginFactory {
+	return func(context.Context, runtime.Object, fwk.Handle) (fwk.Plugin, error) { return plugin, nil }
 }
 
 // run schedules pods until the test ends.
