@@ -126,7 +126,9 @@ func TestSchedulerSkew(t *testing.T) {
 		"--selector=app.kubernetes.io/component=scheduler", "--tail=-1")
 	e.Must(err)
 	want := fmt.Sprintf(`emulatedKubernetes="1.%d"`, e.Minor())
-	if !strings.Contains(logs, want) || strings.Contains(logs, "forbidden") {
+	// An Event in another test's terminating namespace is forbidden too, but not for lack of rights.
+	withoutEvents := strings.ReplaceAll(logs, "forbidden: unable to create new content", "")
+	if !strings.Contains(logs, want) || strings.Contains(withoutEvents, "forbidden") {
 		t.Errorf("want %s and nothing forbidden in the log:\n%s", want, logs)
 	}
 }
