@@ -78,8 +78,9 @@ func (f *fixture) claim(name, device, memory string) (*corev1.Pod, *resourceapi.
 	return pod, claim
 }
 
-func (f *fixture) fail(gpu int, reason string) {
-	f.gpuNode.Status.GPUs[gpu].Fault = &v1alpha1.Fault{Reason: reason}
+// fail gives GPU 0 a fault, of which the kubelet has heard.
+func (f *fixture) fail(reason string) {
+	f.gpuNode.Status.GPUs[0].Fault = &v1alpha1.Fault{Reason: reason}
 	if count, offered := f.object.Status.Allocatable[schema.ResourceGPU]; offered {
 		f.object.Status.Allocatable[schema.ResourceGPU] = objects.Count(workload.Count(count) - 1)
 	}
@@ -117,14 +118,14 @@ func TestStates(t *testing.T) {
 		want  states
 	}{
 		"held":            {func(f *fixture) { f.hold("a", 1) }, states{free, allocated}},
-		"cordoned":        {func(f *fixture) { f.fail(0, v1alpha1.FaultCordoned) }, states{cordoned, free}},
-		"no device files": {func(f *fixture) { f.fail(0, v1alpha1.FaultDeviceFilesMissing) }, states{unhealthy, free}},
+		"cordoned":        {func(f *fixture) { f.fail(v1alpha1.FaultCordoned) }, states{cordoned, free}},
+		"no device files": {func(f *fixture) { f.fail(v1alpha1.FaultDeviceFilesMissing) }, states{unhealthy, free}},
 		"a cordoned node": {func(f *fixture) { f.object.Spec.Unschedulable = true }, states{unavailable, unavailable}},
 		"failed while held": {
-			func(f *fixture) { f.hold("a", 0); f.fail(0, v1alpha1.FaultXID) }, states{unhealthy, unavailable},
+			func(f *fixture) { f.hold("a", 0); f.fail(v1alpha1.FaultXID) }, states{unhealthy, unavailable},
 		},
 		"held under an old config": {
-			func(f *fixture) { f.hold("a", 0); f.fail(0, v1alpha1.FaultHeldUnderOldConfig) },
+			func(f *fixture) { f.hold("a", 0); f.fail(v1alpha1.FaultHeldUnderOldConfig) },
 			states{allocated, unavailable},
 		},
 		"only counted": {func(f *fixture) { f.hold("a", 1); f.gpuNode = nil }, states{allocated, free}},
@@ -236,7 +237,7 @@ func TestWithoutKeepsPredictions(t *testing.T) {
 func TestAGPUHeldUnderAnOldConfigReturnsWithItsPod(t *testing.T) {
 	f := pluginNode(t, "model: T4\ncount: 1\n")
 	pod := f.hold("first", 0)
-	f.fail(0, v1alpha1.FaultHeldUnderOldConfig)
+	f.fail(v1alpha1.FaultHeldUnderOldConfig)
 	wantStates(t, "if healthy", f.node().AssumeHealthy(allGPUs), clusterstate.Allocated)
 	wantStates(t, "without the pod", f.node().Without(pod), clusterstate.Free)
 }
@@ -246,7 +247,7 @@ func TestAssumeHealthy(t *testing.T) {
 	for name, setUp := range map[string]func() *fixture{
 		"device plugin": func() *fixture {
 			f := pluginNode(t, twoH100s)
-			f.fail(0, v1alpha1.FaultXID)
+			f.fail(v1alpha1.FaultXID)
 			return f
 		},
 		"tainted by a rule": func() *fixture {
@@ -256,7 +257,7 @@ func TestAssumeHealthy(t *testing.T) {
 		},
 		"left out of the slices": func() *fixture {
 			f := draNode(t, twoH100s, false)
-			f.fail(0, v1alpha1.FaultXID)
+			f.fail(v1alpha1.FaultXID)
 			f.slices[0].Spec.Devices = f.slices[0].Spec.Devices[1:]
 			return f
 		},

@@ -21,14 +21,14 @@ var levels = []string{"rack", "zone"}
 
 // host returns a node whose name starts with a letter for its zone and one for
 // its rack. A dash is no label.
-func host(name string, gpus int, pods ...*corev1.Pod) *placement.Host {
+func host(name string, gpus int) *placement.Host {
 	node := objects.Node(name, gpus)
 	for i, key := range []string{"zone", "rack"} {
 		if name[i] != '-' {
 			node.Labels[key] = name[:i+1]
 		}
 	}
-	return &placement.Host{Node: newNode(node, pods, nil)}
+	return &placement.Host{Node: newNode(node, nil, nil)}
 }
 
 func podSet(t *testing.T, count int, options ...lab.PodOption) placement.PodSet {

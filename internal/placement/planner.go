@@ -45,7 +45,7 @@ func (p *planner) run(ctx context.Context) Plan {
 	}
 	ofLimits := p.checkLimits()
 	steps, ofClaims := p.checkClaims(ctx)
-	reason := Fits
+	var reason Reason
 	switch {
 	case ofLimits == AgentNotServing:
 		reason, p.plan.UsesDRA = ofLimits, false

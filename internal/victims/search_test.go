@@ -14,11 +14,13 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/internal/victims"
+	"github.com/gpupack/gpupack/internal/workload"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/objects"
 )
@@ -115,34 +117,38 @@ func TestWhoMayBeAVictim(t *testing.T) {
 	}
 }
 
-// The search must find as few victims as trying every subset of every node's pods does.
+// fewestByBruteForce tries every subset of a full node's pods. It returns 0 if none will do.
+func fewestByBruteForce(pods []*corev1.Pod, needed, allowed int) int {
+	fewest := 0
+	for subset := range uint(1) << len(pods) {
+		freed, drawn, protected := 0, 0, false
+		for i, p := range pods {
+			if subset&(1<<i) != 0 {
+				freed, drawn = freed+workload.LongRunningGPUCount(p), drawn+len(p.Labels)
+				protected = protected || ptr.Deref(p.Spec.Priority, 0) > 0
+			}
+		}
+		count := bits.OnesCount(subset)
+		if freed >= needed && drawn <= allowed && !protected && (fewest == 0 || count < fewest) {
+			fewest = count
+		}
+	}
+	return fewest
+}
+
 func TestFewestVictims(t *testing.T) {
 	for seed := range uint64(200) {
 		random := rand.New(rand.NewPCG(seed, 0))
-		needed, allowed := 1+random.IntN(8), random.IntN(3)
-		var byNode [][]*corev1.Pod
-		want := 0
-		for range 3 {
-			var pods []*corev1.Pod
-			var sizes []int
-			for left := 8; left > 0; left -= sizes[len(sizes)-1] {
-				sizes = append(sizes, 1+random.IntN(min(left, 3)))
+		needed, allowed, want := 1+random.IntN(8), random.IntN(3), 0
+		byNode := make([][]*corev1.Pod, 3)
+		for i := range byNode {
+			for left := 8; left > 0; {
+				gpus := 1 + random.IntN(min(left, 3))
 				option := []lab.PodOption{priority(0), priority(0), priority(1), guarded}[random.IntN(4)]
-				pods = append(pods, pod(fmt.Sprint(len(byNode), "-", len(pods)), sizes[len(sizes)-1], option))
+				byNode[i], left = append(byNode[i], pod(fmt.Sprint(i, "-", left), gpus, option)), left-gpus
 			}
-			byNode = append(byNode, pods)
-			for subset := range uint(1) << len(pods) {
-				freed, drawn, protected := 0, 0, false
-				for i, p := range pods {
-					if subset&(1<<i) != 0 {
-						freed, drawn = freed+sizes[i], drawn+len(p.Labels["guarded"])/len("true")
-						protected = protected || p.Spec.Priority != nil && *p.Spec.Priority > 0
-					}
-				}
-				if count := bits.OnesCount(subset); freed >= needed && drawn <= allowed && !protected &&
-					(want == 0 || count < want) {
-					want = count
-				}
+			if fewest := fewestByBruteForce(byNode[i], needed, allowed); fewest > 0 && (want == 0 || fewest < want) {
+				want = fewest
 			}
 		}
 		found := search(t, pod("waiting", needed), []*policyv1.PodDisruptionBudget{budgetOf(int32(allowed))}, byNode...)
