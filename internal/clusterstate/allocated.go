@@ -50,11 +50,23 @@ func (x *allocatedIndex) replace(old, claim *resourceapi.ResourceClaim) {
 		i := slices.Index(x.results[id], result)
 		x.results[id] = slices.Delete(x.results[id], i, i+1)
 		x.changed.Insert(id)
+		x.forgetIfFree(id)
 	}
 	for _, result := range heldResults(claim) {
 		id := deviceID(result)
 		x.results[id] = append(x.results[id], result)
 		x.changed.Insert(id)
+	}
+}
+
+// forgetIfFree keeps the index from growing while no snapshot is taken.
+func (x *allocatedIndex) forgetIfFree(id schedulerapi.DeviceID) {
+	if len(x.results[id]) > 0 {
+		return
+	}
+	delete(x.results, id)
+	if _, shared := x.latest.AggregatedCapacity[id]; !shared && !x.latest.AllocatedDevices.Has(id) {
+		x.changed.Delete(id)
 	}
 }
 
@@ -97,9 +109,6 @@ func (x *allocatedIndex) state() *schedulerapi.AllocatedState {
 func (x *allocatedIndex) recount(state *schedulerapi.AllocatedState, id schedulerapi.DeviceID) {
 	state.AllocatedDevices.Delete(id)
 	delete(state.AggregatedCapacity, id)
-	if len(x.results[id]) == 0 {
-		delete(x.results, id)
-	}
 	// A share is known by its own ID, as the claim for a pod's limits has one UID
 	// in flight and another once it is stored.
 	counted := sets.New[types.UID]()
@@ -131,9 +140,11 @@ func (s *Snapshot) AllocatorInput(n *Node) ([]*resourceapi.ResourceSlice, *sched
 		}
 	}
 	for _, slice := range usable {
+		// The node's allocations speak for its GPUs, whichever generation of the pool lists them.
+		ofGPUPool := n.UsesPool() && slice.Spec.Driver == schema.DriverName && slice.Spec.Pool.Name == n.Pool.Node
 		for i := range slice.Spec.Devices {
 			name := slice.Spec.Devices[i].Name
-			if !n.UsesPool() || !slices.Contains(n.Pool.Current, slice) || n.Pool.Device(name) == nil {
+			if !ofGPUPool || n.Pool.Device(name) == nil {
 				copyFromCluster(schedulerapi.MakeDeviceID(slice.Spec.Driver, slice.Spec.Pool.Name, name))
 			}
 		}

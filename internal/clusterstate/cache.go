@@ -294,8 +294,11 @@ func (c *Cache) claimsOf(n *cachedNode) []*resourceapi.ResourceClaim {
 }
 
 // isStored goes by the devices, since the claim for a pod's limits gets another UID when it is stored.
+// A claim with admin access can name the same devices as another.
 func (c *Cache) isStored(n *cachedNode, inFlight *resourceapi.ResourceClaim) bool {
-	sameShare := func(a, b Result) bool { return a.Device == b.Device && ptr.Equal(a.ShareID, b.ShareID) }
+	sameShare := func(a, b Result) bool {
+		return a.Device == b.Device && ptr.Equal(a.ShareID, b.ShareID) && Holds(&a) == Holds(&b)
+	}
 	results := inFlight.Status.Allocation.Devices.Results
 	for key := range n.claims {
 		if key.name.Name != "" && slices.EqualFunc(c.claims[key].Status.Allocation.Devices.Results, results, sameShare) {

@@ -13,6 +13,7 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/dynamic-resource-allocation/structured/schedulerapi"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/clusterstate"
@@ -212,4 +213,46 @@ func TestCacheNoticesAnAgentEnding(t *testing.T) {
 		t.Errorf("the agent was said to run: %v, want once true and once false", running)
 	}
 	wantStates(t, "without an agent", cache.Snapshot().Nodes()[0], clusterstate.Unavailable, clusterstate.Unavailable)
+}
+
+func TestAdminAccessDoesNotHideAClaimInFlight(t *testing.T) {
+	f, cache := draNode(t, twoH100s, false), clusterstate.NewCache(clusterstate.Options{})
+	_, monitor := f.claim("monitor", "gpu-0", "")
+	monitor.Status.Allocation.Devices.Results[0].AdminAccess = new(true)
+	_, inFlight := f.claim("a", "gpu-0", "")
+	cache.UpdateNode(nil, f.object)
+	cache.UpdateSlice(nil, f.slices[0])
+	cache.UpdateClaim(nil, monitor)
+	cache.SetClaimInFlight("in-flight", inFlight)
+	wantStates(t, "in flight", cache.Snapshot().Nodes()[0], clusterstate.Allocated, clusterstate.Free)
+}
+
+// While a driver replaces its slices, those of the old generation name the same devices.
+func TestAllocatorInputBesideOutdatedSlices(t *testing.T) {
+	f, cache := draNode(t, twoH100s, false), clusterstate.NewCache(clusterstate.Options{})
+	sharer, share := f.claim("a", "gpu-0", "10Gi")
+	holder, whole := f.claim("b", "gpu-1", "")
+	outdated := f.slices[0].DeepCopy()
+	outdated.Name = "outdated"
+	outdated.Spec.Pool.Generation--
+	cache.UpdateNode(nil, f.object)
+	cache.UpdateSlice(nil, f.slices[0])
+	cache.UpdateSlice(nil, outdated)
+	cache.UpdateClaim(nil, share)
+	cache.UpdateClaim(nil, whole)
+	snapshot := cache.Snapshot()
+	node, before := snapshot.Nodes()[0], describe(snapshot)
+
+	_, state := snapshot.AllocatorInput(node)
+	consumed := state.AggregatedCapacity[schedulerapi.MakeDeviceID(schema.DriverName, "node", "gpu-0")]
+	if got := consumed[schema.CapacityMemory]; got == nil || got.Value() != 10<<30 {
+		t.Errorf("%v of the shared GPU is consumed, want 10Gi", got)
+	}
+	if diff := cmp.Diff(before, describe(snapshot)); diff != "" {
+		t.Errorf("the snapshot has changed:\n%s", diff)
+	}
+	_, state = snapshot.AllocatorInput(node.Without(sharer, holder))
+	if len(state.AllocatedDevices)+len(state.AggregatedCapacity) > 0 {
+		t.Errorf("without the pods, %v is still allocated", state)
+	}
 }
