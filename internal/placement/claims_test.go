@@ -504,3 +504,43 @@ func TestShortage(t *testing.T) {
 		})
 	}
 }
+
+// Where the planner cannot see all of a claim's choices, it must leave the answer to Kubernetes' allocator.
+func TestFeasibleBeyondThePlanner(t *testing.T) {
+	gpuOrNIC := func(expressions ...string) resourceapi.DeviceRequest {
+		c := firstAvailable(objects.GPUs(1, expressions...), objects.Devices(objects.NICDriver, 1))
+		return c.Spec.Devices.Requests[0]
+	}
+	after := func(first objects.Request, second resourceapi.DeviceRequest) *resourceapi.ResourceClaim {
+		c := claim(first)
+		c.Spec.Devices.Requests = append(c.Spec.Devices.Requests, second)
+		return c
+	}
+	matchingDerived := func(expression string) *resourceapi.ResourceClaim {
+		request := objects.GPUs(2)
+		request.DerivedAttributes = []resourceapi.DeviceDerivedAttribute{{Name: "derived/key", Expression: expression}}
+		return matching("derived/key", claim(request))
+	}
+	const index = "device.attributes['gpupack.io'].index"
+	for name, test := range map[string]struct {
+		claim *resourceapi.ResourceClaim
+		want  bool
+	}{
+		"another driver's, as all GPUs are taken": {after(objects.GPUs(4), gpuOrNIC()), true},
+		"another driver's, as the one GPU is taken": {
+			after(objects.Share("1Gi", objects.Index(0)), gpuOrNIC(objects.Index(0))), true,
+		},
+		"a derived attribute that two GPUs share": {matchingDerived(index + " % 2"), true},
+		"a derived attribute that none share":     {matchingDerived(index), false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			node, p := newDRANode(t, objects.Pairs), pod("p", lab.Claim("c"))
+			resolver := node.resolver(store{claim: test.claim})
+			r := resolver.Request(t.Context(), p)
+			if got, err := resolver.Feasible(t.Context(), p, r, node.node()); got != test.want || err != nil {
+				reason := r.Plan(t.Context(), node.node(), placement.Strategy{}).Reason
+				t.Errorf("feasible: %t, %v, with the reason %v; want %t", got, err, reason, test.want)
+			}
+		})
+	}
+}

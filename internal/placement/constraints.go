@@ -86,8 +86,22 @@ func (p *planner) allocate(o *option, devices ...*clusterstate.Device) bool {
 	return true
 }
 
+func attributeOf(constraint *resourceapi.DeviceConstraint) resourceapi.FullyQualifiedName {
+	return ptr.Deref(constraint.MatchAttribute, ptr.Deref(constraint.DistinctAttribute, ""))
+}
+
+// withoutConstraintsOn leaves the constraints on a derived attribute to Kubernetes' allocator,
+// since only that computes its values.
+func withoutConstraintsOn(
+	derived resourceapi.FullyQualifiedName, constraints []resourceapi.DeviceConstraint,
+) []resourceapi.DeviceConstraint {
+	return slices.DeleteFunc(slices.Clone(constraints), func(c resourceapi.DeviceConstraint) bool {
+		return attributeOf(&c) == derived
+	})
+}
+
 func valueOf(constraint *resourceapi.DeviceConstraint, d *clusterstate.Device) (attributeValue, bool) {
-	name := string(ptr.Deref(constraint.MatchAttribute, ptr.Deref(constraint.DistinctAttribute, "")))
+	name := string(attributeOf(constraint))
 	attribute, has := d.API.Attributes[resourceapi.QualifiedName(name)]
 	if !has {
 		// A driver may leave its own domain out.

@@ -123,6 +123,9 @@ func (rs *Resolver) claimRequest(ctx context.Context, claim *resourceapi.Resourc
 			if class := rs.objects.Class(option.DeviceClassName); class != nil {
 				options = append(options, rs.deviceRequest(ctx, class, option))
 			}
+			for _, derived := range option.DerivedAttributes {
+				c.constraints = withoutConstraintsOn(derived.Name, c.constraints)
+			}
 		}
 		if len(options) > 0 {
 			c.requests = append(c.requests, options)

@@ -22,7 +22,7 @@ func (p *planner) search(steps []step) Reason {
 }
 
 func mayUseOtherDevices(s step) bool {
-	return slices.ContainsFunc(s, func(o option) bool { return o.MatchesOther || o.nonLocal })
+	return slices.ContainsFunc(s, func(o option) bool { return o.mayUseOtherDevices() })
 }
 
 func (p *planner) searchSteps(steps []step, budget *int) bool {

@@ -21,7 +21,12 @@ type option struct {
 	// claim is the position of the request's claim. The limits come after the last.
 	claim    int
 	resource corev1.ResourceName
+	// hasFallback is set if a later alternative, which the step leaves out, could get other devices.
+	hasFallback bool
 }
+
+// mayUseOtherDevices reports whether devices that the planner does not place could serve the request.
+func (o *option) mayUseOtherDevices() bool { return o.MatchesOther || o.nonLocal || o.hasFallback }
 
 // needed counts the devices that the option takes.
 func (o *option) needed() int {
@@ -92,7 +97,10 @@ func (p *planner) newStep(ctx context.Context, alternatives []deviceRequest, o o
 		switch {
 		case supply.Free >= supply.Needed:
 			s = append(s, o)
-		case o.MatchesOther || o.nonLocal:
+		case o.mayUseOtherDevices():
+			for j := range s {
+				s[j].hasFallback = true
+			}
 			return s, Fits
 		case nearest.Matching == 0 || supply.Matching > 0 && supply.Needed-supply.Free < nearest.Needed-nearest.Free:
 			nearest = supply
@@ -168,14 +176,14 @@ func (p *planner) merge(steps []step) ([]step, Reason) {
 		}
 		joined := *last[0].deviceRequest
 		joined.counts = slices.Concat(joined.counts, s[0].counts)
-		last[0].deviceRequest = &joined
+		last[0].deviceRequest, last[0].hasFallback = &joined, last[0].hasFallback || s[0].hasFallback
 	}
 	if len(merged) == len(steps) {
 		return merged, Fits
 	}
 	for _, s := range merged {
 		if supply := p.supplyOf(&s[0]); supply.Free < supply.Needed {
-			if s[0].MatchesOther || s[0].nonLocal {
+			if s[0].mayUseOtherDevices() {
 				return nil, NoPlacementFound
 			}
 			p.noteShortage(supply)
