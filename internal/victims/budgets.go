@@ -30,8 +30,8 @@ func parseBudgets(all []*policyv1.PodDisruptionBudget) budgets {
 // of returns the budget that a pod's eviction would draw on, or nil. It reports false if the
 // Eviction API would refuse the pod now, as it does one that has several budgets.
 func (b budgets) of(pod *corev1.Pod) (*budget, bool) {
-	// The Eviction API checks no budget for a pod that has not started.
-	if pod.Status.Phase == corev1.PodPending {
+	// The Eviction API checks no budget for a pod that has not started, or is terminating.
+	if pod.Status.Phase == corev1.PodPending || pod.DeletionTimestamp != nil {
 		return nil, true
 	}
 	var found *budget

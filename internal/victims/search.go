@@ -149,7 +149,8 @@ func (r *run) mayEvict(pod *corev1.Pod) bool {
 
 func (r *run) newNodeSearch(ctx context.Context, n *clusterstate.Node) *nodeSearch {
 	ns := &nodeSearch{Node: n, deficits: []int64{0}}
-	if s := r.Request.Plan(ctx, n, placement.Strategy{}).Shortage; s != nil && s.Whole {
+	// A shortage is that of one alternative, and another may take fewer victims.
+	if s := r.Request.Plan(ctx, n, placement.Strategy{}).Shortage; s != nil && s.Whole && !r.Request.HasAlternatives() {
 		ns.deficits[0] = int64(s.Needed - s.Free)
 	}
 	short := r.Request.Insufficient(n)

@@ -48,6 +48,8 @@ func ownedBy(kind string) lab.PodOption {
 
 func guarded(p *corev1.Pod) { p.Labels = map[string]string{"guarded": "true"} }
 
+func terminating(p *corev1.Pod) { p.DeletionTimestamp = new(metav1.Now()) }
+
 func budgetOf(allowed int32) *policyv1.PodDisruptionBudget {
 	return &policyv1.PodDisruptionBudget{
 		Spec: policyv1.PodDisruptionBudgetSpec{Selector: &metav1.LabelSelector{
@@ -97,6 +99,9 @@ func TestWhoMayBeAVictim(t *testing.T) {
 		"not against a budget":       {pods: withLarge(guarded), budgets: budgets{budgetOf(0)}, want: "a b"},
 		"within a budget":            {pods: withLarge(guarded), budgets: budgets{budgetOf(1)}, want: "large"},
 		"not under two budgets":      {pods: withLarge(guarded), budgets: budgets{budgetOf(1), budgetOf(1)}, want: "a b"},
+		"no budget guards one that is terminating": {
+			pods: withLarge(guarded, terminating), budgets: budgets{budgetOf(0)}, want: "large",
+		},
 		"not more than a budget allows": {
 			pods:    pods{pod("a", 2, guarded), pod("b", 2, guarded), pod("c", 1), pod("d", 1), pod("e", 2, priority(11))},
 			budgets: budgets{budgetOf(1)}, want: "a c d",
@@ -155,5 +160,49 @@ func TestFewestVictims(t *testing.T) {
 		if (found == nil) != (want == 0) || found != nil && (len(found.Victims) != want || !found.Fewest) {
 			t.Errorf("seed %d: found %+v, want %d victims", seed, found, want)
 		}
+	}
+}
+
+// oneClaim serves a pod that has one claim.
+type oneClaim struct {
+	noObjects
+	claim *resourceapi.ResourceClaim
+}
+
+func (o oneClaim) Claim(_, _ string) *resourceapi.ResourceClaim { return o.claim }
+
+func (oneClaim) Class(name string) *resourceapi.DeviceClass {
+	classes := objects.Classes()
+	return classes[slices.IndexFunc(classes, func(class *resourceapi.DeviceClass) bool { return class.Name == name })]
+}
+
+// The pod lacks fewer whole GPUs than MIG devices, yet one GPU has room for all of those.
+func TestAnAlternativeMayNeedFewerVictims(t *testing.T) {
+	cache := clusterstate.NewCache(clusterstate.Options{})
+	cache.UpdateNode(nil, objects.Node("node", 0))
+	for _, slice := range objects.Slices("node", objects.Machine(t, "model: H100-80GB\ncount: 2\n"), true) {
+		cache.UpdateSlice(nil, slice)
+	}
+	for _, name := range []string{"gpu-0", "gpu-1"} {
+		holder, claim := pod(name, 0, lab.Claim(name), objects.BoundTo("node")), objects.Claim(name, objects.GPUs(1))
+		objects.Allocate(claim, holder, name, "")
+		cache.UpdatePod(nil, holder)
+		cache.UpdateClaim(nil, claim)
+	}
+	const exactly = resourceapi.DeviceAllocationModeExactCount
+	claim := objects.Claim("c")
+	claim.Spec.Devices.Requests = []resourceapi.DeviceRequest{{Name: "r", FirstAvailable: []resourceapi.DeviceSubRequest{
+		{Name: "whole", DeviceClassName: schema.ClassGPU, AllocationMode: exactly, Count: 2},
+		{Name: "mig", DeviceClassName: schema.ClassMIG, AllocationMode: exactly, Count: 3},
+	}}}
+	waiting := pod("waiting", 0, lab.Claim("c"))
+	resolver := placement.NewResolver(cache.Snapshot(), oneClaim{claim: claim}, placement.AllFeatures)
+	s := victims.Search{Resolver: resolver, Pod: waiting, Request: resolver.Request(t.Context(), waiting)}
+	found := s.Run(t.Context(), cache.Snapshot().Nodes())
+	if found == nil {
+		t.Fatal("found no victims")
+	}
+	if len(found.Victims) != 1 {
+		t.Errorf("found %d victims, want 1", len(found.Victims))
 	}
 }
