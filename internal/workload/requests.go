@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	resourcehelper "k8s.io/component-helpers/resource"
 
@@ -54,6 +55,10 @@ func RequestsOf(pod *corev1.Pod) Requests {
 			r.MilliCPU = value
 		case name == corev1.ResourceMemory:
 			r.Memory = value
+		case strings.HasPrefix(string(name), resourceapi.ResourceDeviceClassPrefix):
+			// A DeviceClass's implicit resource may be requested below its limit, or without one.
+			requestsOf := func(c *corev1.Container) corev1.ResourceList { return c.Resources.Requests }
+			r.Extended = extendedResources(pod, requestsOf)
 		case value > 0 && !isExtended(name):
 			r.Other = append(r.Other, Quantity{name, value})
 		}
@@ -85,9 +90,13 @@ func (r *Requests) Of(name corev1.ResourceName) int64 {
 // extendedLimits reads limits, since the API server requires an extended resource's
 // request to equal its limit.
 func extendedLimits(pod *corev1.Pod) []Limit {
+	return extendedResources(pod, func(c *corev1.Container) corev1.ResourceList { return c.Resources.Limits })
+}
+
+func extendedResources(pod *corev1.Pod, amountsOf func(*corev1.Container) corev1.ResourceList) []Limit {
 	var limits []Limit
 	add := func(container *corev1.Container, isInit bool) {
-		for name, quantity := range container.Resources.Limits {
+		for name, quantity := range amountsOf(container) {
 			count := Count(quantity)
 			if count == 0 || !isExtended(name) {
 				continue

@@ -9,6 +9,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -55,6 +56,17 @@ func TestRequestsOf(t *testing.T) {
 	}
 	if got := workload.LongRunningGPUCount(p); got != 3 {
 		t.Errorf("%d GPUs are long-running, want 3", got)
+	}
+}
+
+// The API server lets a request for a DeviceClass's implicit resource be below its limit, or have none.
+func TestRequestsOfImplicitResource(t *testing.T) {
+	const implicit = corev1.ResourceName(resourceapi.ResourceDeviceClassPrefix + schema.ClassGPU)
+	for name, p := range map[string]*corev1.Pod{"no limit": pod("p"), "higher limit": pod("p", lab.Limit(implicit, 4))} {
+		p.Spec.Containers[0].Resources.Requests[implicit] = objects.Count(2)
+		if requests := workload.RequestsOf(p); requests.Of(implicit) != 2 {
+			t.Errorf("%s: the pod asks for %+v, want 2 devices", name, requests.Extended)
+		}
 	}
 }
 
