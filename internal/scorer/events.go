@@ -40,6 +40,9 @@ var (
 		on(fwk.TargetPod, fwk.Update, queueIf(annotationChanged[corev1.Pod](schema.AnnotationLinks))),
 		// A kubelet's version makes no event by itself, but a new kubelet also declares new features.
 		on(fwk.Node, fwk.Update, queueIf(kubeletGainedExtendedResources)),
+		// Upstream deletes a claim that an earlier attempt made for the pod's limits, in order to start
+		// afresh. But it retries the pod only if that claim had been allocated.
+		on(fwk.ResourceClaim, fwk.Delete, queueIf(wasControlledByPod)),
 	}
 )
 
@@ -77,6 +80,10 @@ func freedGPUs(_, deleted, _ *corev1.Pod) bool {
 
 func isOwnClaim(pod *corev1.Pod, _, claim *resourceapi.ResourceClaim) bool {
 	return claim != nil && pod.Namespace == claim.Namespace && slices.Contains(schema.ClaimNames(pod), claim.Name)
+}
+
+func wasControlledByPod(pod *corev1.Pod, deleted, _ *resourceapi.ResourceClaim) bool {
+	return deleted != nil && metav1.IsControlledBy(deleted, pod)
 }
 
 func freedDevices(_ *corev1.Pod, old, claim *resourceapi.ResourceClaim) bool {

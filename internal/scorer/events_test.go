@@ -33,6 +33,8 @@ func TestQueueingHints(t *testing.T) {
 		}
 		return claim
 	}
+	forLimits := claim("for-limits", 0)
+	forLimits.OwnerReferences = []metav1.OwnerReference{{UID: waiting.UID, Controller: new(true)}}
 	kubelet := func(version string) *corev1.Node {
 		return &corev1.Node{Status: corev1.NodeStatus{NodeInfo: corev1.NodeSystemInfo{KubeletVersion: version}}}
 	}
@@ -47,23 +49,25 @@ func TestQueueingHints(t *testing.T) {
 		// want has the plugins whose rejected pods are requeued.
 		want string
 	}{
-		"a GPU pod ends":       {fwk.AssignedPod, fwk.Delete, newPod("gpu", lab.GPUs(1)), nil, "jobs pack"},
-		"another pod ends":     {fwk.AssignedPod, fwk.Delete, newPod("cpu"), nil, "jobs"},
-		"a tombstone":          {fwk.AssignedPod, fwk.Delete, tombstone, nil, "jobs"},
-		"an unreadable event":  {fwk.AssignedPod, fwk.Delete, "text", nil, "jobs pack"},
-		"NVLink is given up":   {fwk.TargetPod, fwk.Update, waiting, without(schema.AnnotationLinks), "devices pack"},
-		"within is given up":   {fwk.TargetPod, fwk.Update, waiting, without(schema.AnnotationWithin), "jobs"},
-		"a group's within":     {fwk.PodGroup, fwk.Update, withinRack, &schedulingv1beta1.PodGroup{}, "jobs"},
-		"a group's status":     {fwk.PodGroup, fwk.Update, withinRack, withinRack, ""},
-		"own claim is new":     {fwk.ResourceClaim, fwk.Add, nil, claim("own", 0), "pack"},
-		"other claim is new":   {fwk.ResourceClaim, fwk.Add, nil, claim("other", 0), ""},
-		"a claim is allocated": {fwk.ResourceClaim, fwk.Update, claim("other", 0), claim("other", 1), ""},
-		"a claim is freed":     {fwk.ResourceClaim, fwk.Update, claim("other", 1), claim("other", 0), "jobs pack"},
-		"a claim is deleted":   {fwk.ResourceClaim, fwk.Delete, claim("other", 1), nil, "jobs pack"},
-		"own claim loses one":  {fwk.ResourceClaim, fwk.Update, claim("own", 2), claim("own", 1), "pack"},
-		"other loses one":      {fwk.ResourceClaim, fwk.Update, claim("other", 2), claim("other", 1), ""},
-		"a kubelet's upgrade":  {fwk.Node, fwk.UpdateNodeDeclaredFeature, kubelet("v1.35"), kubelet("v1.36"), "devices"},
-		"a kubelet's patch":    {fwk.Node, fwk.UpdateNodeDeclaredFeature, kubelet("v1.35"), kubelet("v1.35.1"), ""},
+		"a GPU pod ends":         {fwk.AssignedPod, fwk.Delete, newPod("gpu", lab.GPUs(1)), nil, "jobs pack"},
+		"another pod ends":       {fwk.AssignedPod, fwk.Delete, newPod("cpu"), nil, "jobs"},
+		"a tombstone":            {fwk.AssignedPod, fwk.Delete, tombstone, nil, "jobs"},
+		"an unreadable event":    {fwk.AssignedPod, fwk.Delete, "text", nil, "jobs pack"},
+		"NVLink is given up":     {fwk.TargetPod, fwk.Update, waiting, without(schema.AnnotationLinks), "devices pack"},
+		"within is given up":     {fwk.TargetPod, fwk.Update, waiting, without(schema.AnnotationWithin), "jobs"},
+		"a group's within":       {fwk.PodGroup, fwk.Update, withinRack, &schedulingv1beta1.PodGroup{}, "jobs"},
+		"a group's status":       {fwk.PodGroup, fwk.Update, withinRack, withinRack, ""},
+		"own claim is new":       {fwk.ResourceClaim, fwk.Add, nil, claim("own", 0), "pack"},
+		"other claim is new":     {fwk.ResourceClaim, fwk.Add, nil, claim("other", 0), ""},
+		"a claim is allocated":   {fwk.ResourceClaim, fwk.Update, claim("other", 0), claim("other", 1), ""},
+		"a claim is freed":       {fwk.ResourceClaim, fwk.Update, claim("other", 1), claim("other", 0), "jobs pack"},
+		"a claim is deleted":     {fwk.ResourceClaim, fwk.Delete, claim("other", 1), nil, "jobs pack"},
+		"an unused claim goes":   {fwk.ResourceClaim, fwk.Delete, claim("other", 0), nil, ""},
+		"the limits' claim goes": {fwk.ResourceClaim, fwk.Delete, forLimits, nil, "devices"},
+		"own claim loses one":    {fwk.ResourceClaim, fwk.Update, claim("own", 2), claim("own", 1), "pack"},
+		"other loses one":        {fwk.ResourceClaim, fwk.Update, claim("other", 2), claim("other", 1), ""},
+		"a kubelet's upgrade":    {fwk.Node, fwk.UpdateNodeDeclaredFeature, kubelet("v1.35"), kubelet("v1.36"), "devices"},
+		"a kubelet's patch":      {fwk.Node, fwk.UpdateNodeDeclaredFeature, kubelet("v1.35"), kubelet("v1.35.1"), ""},
 	} {
 		t.Run(name, func(t *testing.T) {
 			queues := func(e fwk.ClusterEventWithHint) bool {

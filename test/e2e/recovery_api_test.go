@@ -21,7 +21,7 @@ import (
 // The limits count across the cluster, so this test has one of its own.
 func TestRecoveryLimits(t *testing.T) {
 	t.Parallel()
-	c := paperCluster{apicluster.StartApart(t), t}
+	c := apiNodes{apicluster.StartApart(t), t}
 	job := objects.Job(lab.NewPod("owner"), 1)
 	c.Create(job)
 	// Six of the sixteen GPUs failed together an hour ago, and two have just failed.
@@ -48,7 +48,7 @@ func TestRecoveryLimits(t *testing.T) {
 }
 
 // addNodeWithDeadGPUs adds a node of eight GPUs, and returns the pods on the dead ones.
-func (c paperCluster) addNodeWithDeadGPUs(name string, dead int, since time.Time, owner *batchv1.Job) []string {
+func (c apiNodes) addNodeWithDeadGPUs(name string, dead int, since time.Time, owner *batchv1.Job) []string {
 	gpuNode := objects.GPUNode(name, objects.Machine(c.t, objects.Switched), v1alpha1.ModeDevicePlugin)
 	pods := numbered(name, dead)
 	for i := range pods {
@@ -62,7 +62,7 @@ func (c paperCluster) addNodeWithDeadGPUs(name string, dead int, since time.Time
 }
 
 // waitEventsAbout waits until exactly the named objects have Events of that reason.
-func (c paperCluster) waitEventsAbout(reason string, want ...string) {
+func (c apiNodes) waitEventsAbout(reason string, want ...string) {
 	c.t.Helper()
 	c.Must(lab.Poll(c.t.Context(), "the Events "+reason, func(ctx context.Context) error {
 		var events corev1.EventList
@@ -82,7 +82,7 @@ func (c paperCluster) waitEventsAbout(reason string, want ...string) {
 }
 
 // disruptedPods lists the pods that have the mark which a Job's failure policy reads.
-func (c paperCluster) disruptedPods() []string {
+func (c apiNodes) disruptedPods() []string {
 	var pods corev1.PodList
 	c.Must(c.Client.List(c.t.Context(), &pods))
 	var names []string

@@ -32,45 +32,45 @@ func TestSchedulerOnAPINodes(t *testing.T) {
 	shared := apicluster.Start(t)
 	for _, test := range []struct {
 		name string
-		run  func(paperCluster)
+		run  func(apiNodes)
 	}{
-		{"burst and restart", paperCluster.burstAndRestart},
-		{"policies", paperCluster.policies},
-		{"preferences win", paperCluster.preferencesWin},
-		{"stock scorers do not", paperCluster.stockScorersOnlyBreakTies},
-		{"lookahead recovers its mix", paperCluster.lookaheadRecovers},
-		{"counting", paperCluster.counting},
-		{"best nodes refuse", paperCluster.bestNodesRefuse},
-		{"waking", paperCluster.waking},
-		{"preempting for links", paperCluster.preemptingForLinks},
-		{"claims", paperCluster.claims},
-		{"failed binding to a DRA node", paperCluster.failedBindingToDRANode},
-		{"gangs", paperCluster.gangs},
-		{"priority", paperCluster.priority},
-		{"tightest domain", paperCluster.tightestDomain},
-		{"domains and other rules", paperCluster.domainsAndOtherRules},
-		{"within", paperCluster.within},
-		{"gangs in domains", paperCluster.gangsInDomains},
-		{"gang victims", paperCluster.gangVictims},
-		{"replicas", paperCluster.replicas},
-		{"unserved nodes", paperCluster.unservedNodes},
-		{"rejecting node", paperCluster.rejectingNode},
-		{"claim on a withdrawn GPU", paperCluster.claimOnWithdrawnGPU},
-		{"admission order", paperCluster.admissionOrder},
-		{"metrics", paperCluster.metrics},
-		{"malformed objects", paperCluster.malformedObjects},
-		{"as the only scheduler", paperCluster.onlyScheduler},
-		{"as older releases", paperCluster.olderReleases},
-		{"bad arguments", paperCluster.badArguments},
-		{"no CRD", paperCluster.noCRD},
+		{"burst and restart", apiNodes.burstAndRestart},
+		{"policies", apiNodes.policies},
+		{"preferences win", apiNodes.preferencesWin},
+		{"stock scorers do not", apiNodes.stockScorersOnlyBreakTies},
+		{"lookahead recovers its mix", apiNodes.lookaheadRecovers},
+		{"counting", apiNodes.counting},
+		{"best nodes refuse", apiNodes.bestNodesRefuse},
+		{"waking", apiNodes.waking},
+		{"preempting for links", apiNodes.preemptingForLinks},
+		{"claims", apiNodes.claims},
+		{"failed binding to a DRA node", apiNodes.failedBindingToDRANode},
+		{"gangs", apiNodes.gangs},
+		{"priority", apiNodes.priority},
+		{"tightest domain", apiNodes.tightestDomain},
+		{"domains and other rules", apiNodes.domainsAndOtherRules},
+		{"within", apiNodes.within},
+		{"gangs in domains", apiNodes.gangsInDomains},
+		{"gang victims", apiNodes.gangVictims},
+		{"replicas", apiNodes.replicas},
+		{"unserved nodes", apiNodes.unservedNodes},
+		{"rejecting node", apiNodes.rejectingNode},
+		{"claim on a withdrawn GPU", apiNodes.claimOnWithdrawnGPU},
+		{"admission order", apiNodes.admissionOrder},
+		{"metrics", apiNodes.metrics},
+		{"malformed objects", apiNodes.malformedObjects},
+		{"as the only scheduler", apiNodes.onlyScheduler},
+		{"as older releases", apiNodes.olderReleases},
+		{"bad arguments", apiNodes.badArguments},
+		{"no CRD", apiNodes.noCRD},
 	} {
-		t.Run(test.name, func(t *testing.T) { test.run(paperCluster{shared.Fresh(t), t}) })
+		t.Run(test.name, func(t *testing.T) { test.run(apiNodes{shared.Fresh(t), t}) })
 	}
 }
 
 // Each node has one linked pair, so a pod must pass over the fuller nodes, none
 // of which ever reports a holder.
-func (c paperCluster) burstAndRestart() {
+func (c apiNodes) burstAndRestart() {
 	nodes := numbered("node", 102)
 	c.addPluginNodes(objects.OneBridge, nodes...)
 	wait := c.Watch(100)
@@ -96,7 +96,7 @@ func (c paperCluster) burstAndRestart() {
 	c.want(nodes[0], "unlinked", lab.GPUs(2))
 }
 
-func (c paperCluster) policies() {
+func (c apiNodes) policies() {
 	c.addPluginNodes(objects.Switched, "empty", "full", "half")
 	c.occupy("full", 6)
 	c.occupy("half", 4)
@@ -111,7 +111,7 @@ func (c paperCluster) policies() {
 	c.waitInvalidAnnotation("bad", "want nvlink")
 }
 
-func (c paperCluster) waitInvalidAnnotation(pod, want string) {
+func (c apiNodes) waitInvalidAnnotation(pod, want string) {
 	c.t.Helper()
 	c.Must(lab.Poll(c.t.Context(), "an Event about pod "+pod, func(ctx context.Context) error {
 		events, err := c.Kube.CoreV1().Events(apicluster.Namespace).List(ctx,
@@ -145,7 +145,7 @@ func avoiding(app string) lab.PodOption {
 }
 
 // Packing alone would choose "best" each time, and "next" among the rest.
-func (c paperCluster) preferencesWin() {
+func (c apiNodes) preferencesWin() {
 	tainted := objects.Node("tainted", 1)
 	tainted.Spec.Taints = []corev1.Taint{{Key: "leaving", Effect: corev1.TaintEffectPreferNoSchedule}}
 	c.Create(objects.Node("best", 3), objects.Node("next", 8), objects.Node("last", 16))
@@ -166,7 +166,7 @@ func (c paperCluster) preferencesWin() {
 }
 
 // A ReplicaSet's pods get default spread rules, and an image draws pods to it.
-func (c paperCluster) stockScorersOnlyBreakTies() {
+func (c apiNodes) stockScorersOnlyBreakTies() {
 	roomy := objects.Node("roomy", 8)
 	roomy.Status.Images = []corev1.ContainerImage{{Names: []string{lab.WorkloadImage}, SizeBytes: 20 << 30}}
 	set := &appsv1.ReplicaSet{
@@ -200,7 +200,7 @@ func (c paperCluster) stockScorersOnlyBreakTies() {
 
 // One GPU of "two" would leave a GPU that pods of two cannot use. The scheduler
 // can know of such pods only from those that ran before it started.
-func (c paperCluster) lookaheadRecovers() {
+func (c apiNodes) lookaheadRecovers() {
 	c.Create(objects.Node("two", 2), objects.Node("three", 3), objects.Node("busy", 60))
 	var running []client.Object
 	for _, name := range numbered("running", 30) {
@@ -219,7 +219,7 @@ func (c paperCluster) lookaheadRecovers() {
 
 // No node has a GPUNode. Each pod goes to the one with least left, which is not
 // the first by name.
-func (c paperCluster) counting() {
+func (c apiNodes) counting() {
 	const mig, shared = "nvidia.com/mig-1g.10gb", "nvidia.com/gpu.shared"
 	for _, name := range []string{"a", "b", "c", "d"} {
 		node := objects.Node(name, 8)
@@ -239,7 +239,7 @@ func (c paperCluster) counting() {
 }
 
 // More of the best nodes refuse than the scheduler tries one by one.
-func (c paperCluster) bestNodesRefuse() {
+func (c apiNodes) bestNodesRefuse() {
 	list := []client.Object{objects.Node("open-large", 8), objects.Node("open-small", 4)}
 	for _, name := range numbered("cordoned", 150) {
 		node := objects.Node(name, 1)
@@ -253,7 +253,7 @@ func (c paperCluster) bestNodesRefuse() {
 }
 
 // Unwoken, a pod would wait five minutes, which is longer than any test does.
-func (c paperCluster) waking() {
+func (c apiNodes) waking() {
 	c.addPluginNodes(objects.Pairs, "node")
 	c.occupy("node", 2)
 	holder := `{"op": "add", "path": "/status/gpus/%d/holders", "value": [{"namespace": "default", "name": "node-2"}]}`
@@ -273,7 +273,7 @@ func (c paperCluster) waking() {
 }
 
 // Three GPUs are free, but the fourth is one of the linked two.
-func (c paperCluster) preemptingForLinks() {
+func (c apiNodes) preemptingForLinks() {
 	c.addPluginNodes(objects.OneBridge, "node")
 	c.occupy("node", 1, quickToEnd)
 	c.patchGPUNode("node",
@@ -288,7 +288,7 @@ func (c paperCluster) preemptingForLinks() {
 }
 
 // The pod is as a failed binding leaves it: its status names a claim that is gone.
-func (c paperCluster) failedBindingToDRANode() {
+func (c apiNodes) failedBindingToDRANode() {
 	ctx, pods := c.t.Context(), c.Kube.CoreV1().Pods(apicluster.Namespace)
 	class := objects.Classes()[0]
 	class.Name, class.Spec.ExtendedResourceName = "limits", new(string(schema.ResourceGPU))
@@ -319,7 +319,7 @@ func (c paperCluster) failedBindingToDRANode() {
 	c.wantDevices(pod.Status.ExtendedResourceClaimStatus.ResourceClaimName, "dra/gpu-0", "dra/gpu-2")
 }
 
-func (c paperCluster) claims() {
+func (c apiNodes) claims() {
 	c.addDRANodes(objects.Pairs, "claims-a", "claims-b")
 	c.Create(objects.NICSlice("claims-b"),
 		objects.Claim("nic", objects.Devices(objects.NICDriver, 1)),
@@ -343,7 +343,7 @@ func (c paperCluster) claims() {
 }
 
 // A gang's pods are added to the snapshot without changing its generation.
-func (c paperCluster) gangs() {
+func (c apiNodes) gangs() {
 	c.addPluginNodes(objects.OneBridge, "plugin-a", "plugin-b")
 	c.addDRANodes(objects.OneBridge, "gang-a", "gang-b")
 	c.Create(objects.Gang("gang", 4))
@@ -361,7 +361,7 @@ func (c paperCluster) gangs() {
 	}
 }
 
-func (c paperCluster) malformedObjects() {
+func (c apiNodes) malformedObjects() {
 	c.addPluginNodes(objects.Pairs, "bad-link", "bad-number", "good")
 	c.patchGPUNode("bad-link", `[{"op": "replace", "path": "/status/gpus/0/links/0/peer", "value": 99}]`)
 	// The CRD's format allows this time, which Go's decoder does not.
@@ -398,7 +398,7 @@ func (c paperCluster) malformedObjects() {
 	c.want("bad-number", "counted-too", lab.GPUs(4))
 }
 
-func (c paperCluster) onlyScheduler() {
+func (c apiNodes) onlyScheduler() {
 	c.Create(objects.Node("large", 8), objects.Node("small", 4))
 	c.Run(apicluster.Scheduler{Config: schedulingDocBlock(c.t, "apiVersion: kubescheduler")})
 	if got := c.Place(lab.NewPod("unchanged", lab.GPUs(1))); got.Node != "large" {
@@ -408,7 +408,7 @@ func (c paperCluster) onlyScheduler() {
 }
 
 // `make test-skew` has a real cluster only for the oldest.
-func (c paperCluster) olderReleases() {
+func (c apiNodes) olderReleases() {
 	c.Create(objects.Node("large", 8), objects.Node("small", 4))
 	for _, release := range []string{"1.35", "1.36"} {
 		stop := c.Run(apicluster.Scheduler{Flags: []string{"--emulated-version=" + release}})
@@ -417,7 +417,7 @@ func (c paperCluster) olderReleases() {
 	}
 }
 
-func (c paperCluster) badArguments() {
+func (c apiNodes) badArguments() {
 	config := filepath.Join(c.t.TempDir(), "config.yaml")
 	c.Must(os.WriteFile(config, fmt.Appendf(nil, `apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
@@ -434,7 +434,7 @@ profiles:
 	}
 }
 
-func (c paperCluster) noCRD() {
+func (c apiNodes) noCRD() {
 	_, err := c.Kubectl(c.t.Context(), "delete", "crd", "gpunodes.gpupack.io")
 	c.Must(err)
 	c.Create(objects.Node("large", 8), objects.Node("small", 4))

@@ -36,19 +36,20 @@ func TestSchedulerAllocatesClaims(t *testing.T) {
 	allowAdminAccess(t, shared.Lab, apicluster.Namespace)
 	for _, test := range []struct {
 		name string
-		run  func(paperCluster)
+		run  func(apiNodes)
 	}{
-		{"after a double allocation", paperCluster.afterDoubleAllocation},
-		{"share that is stored and in flight", paperCluster.shareStoredAndInFlight},
-		{"beside a profile with the stock plugin", paperCluster.besideStockProfile},
-		{"plugin GPU and a claim", paperCluster.pluginGPUAndClaim},
-		{"gang with a shared claim", paperCluster.gangWithSharedClaim},
-		{"linked gang with a stale claim", paperCluster.linkedGangWithStaleClaim},
-		{"no memory", paperCluster.noMemory},
-		{"admin access", paperCluster.adminAccess},
-		{"old kubelets", paperCluster.oldKubelets},
+		{"after a double allocation", apiNodes.afterDoubleAllocation},
+		{"share that is stored and in flight", apiNodes.shareStoredAndInFlight},
+		{"beside a profile with the stock plugin", apiNodes.besideStockProfile},
+		{"plugin GPU and a claim", apiNodes.pluginGPUAndClaim},
+		{"gang with a shared claim", apiNodes.gangWithSharedClaim},
+		{"linked gang with a stale claim", apiNodes.linkedGangWithStaleClaim},
+		{"claim left by the last leader", apiNodes.claimLeftByLastLeader},
+		{"no memory", apiNodes.noMemory},
+		{"admin access", apiNodes.adminAccess},
+		{"old kubelets", apiNodes.oldKubelets},
 	} {
-		t.Run(test.name, func(t *testing.T) { test.run(paperCluster{shared.Fresh(t), t}) })
+		t.Run(test.name, func(t *testing.T) { test.run(apiNodes{shared.Fresh(t), t}) })
 	}
 }
 
@@ -62,7 +63,7 @@ func allowAdminAccess(t *testing.T, l *lab.Lab, namespace string) {
 	}
 }
 
-func (c paperCluster) getClaim(name string) *resourceapi.ResourceClaim {
+func (c apiNodes) getClaim(name string) *resourceapi.ResourceClaim {
 	c.t.Helper()
 	claim, err := c.Kube.ResourceV1().ResourceClaims(apicluster.Namespace).Get(c.t.Context(), name, metav1.GetOptions{})
 	c.Must(err)
@@ -70,7 +71,7 @@ func (c paperCluster) getClaim(name string) *resourceapi.ResourceClaim {
 }
 
 // createAllocated creates a claim that has a device to itself, and no pod.
-func (c paperCluster) createAllocated(name, driver, node, device string) *resourceapi.ResourceClaim {
+func (c apiNodes) createAllocated(name, driver, node, device string) *resourceapi.ResourceClaim {
 	c.t.Helper()
 	claim := objects.Claim(name, objects.Devices(driver, 1))
 	c.Create(claim)
@@ -89,7 +90,7 @@ func (c paperCluster) createAllocated(name, driver, node, device string) *resour
 }
 
 // wantClaim places a pod with a new claim of the same name, and checks its devices.
-func (c paperCluster) wantClaim(node string, claim *resourceapi.ResourceClaim, devices string, options ...lab.PodOption) {
+func (c apiNodes) wantClaim(node string, claim *resourceapi.ResourceClaim, devices string, options ...lab.PodOption) {
 	c.t.Helper()
 	c.Create(claim)
 	c.want(node, claim.Name, append(options, lab.Claim(claim.Name))...)
@@ -100,14 +101,14 @@ func (c paperCluster) wantClaim(node string, claim *resourceapi.ResourceClaim, d
 	c.wantDevices(claim.Name, want...)
 }
 
-func (c paperCluster) wantClaimPending(reason string, claim *resourceapi.ResourceClaim) {
+func (c apiNodes) wantClaimPending(reason string, claim *resourceapi.ResourceClaim) {
 	c.t.Helper()
 	c.Create(claim)
 	c.wantPending(reason, claim.Name, lab.Claim(claim.Name))
 }
 
 // wantBoundAtOnce fails if a binding of one of the pods had to be tried again.
-func (c paperCluster) wantBoundAtOnce(node string, pods ...string) {
+func (c apiNodes) wantBoundAtOnce(node string, pods ...string) {
 	c.t.Helper()
 	for _, pod := range pods {
 		c.Must(lab.Poll(c.t.Context(), "the binding of pod "+pod, func(ctx context.Context) error {
@@ -131,7 +132,7 @@ func (c paperCluster) wantBoundAtOnce(node string, pods ...string) {
 	}
 }
 
-func (c paperCluster) afterDoubleAllocation() {
+func (c apiNodes) afterDoubleAllocation() {
 	c.addDRANodes("model: H100-80GB\ncount: 2\n", "double")
 	running := c.createAllocated("double-running", schema.DriverName, "double", "gpu-0")
 	refused := c.createAllocated("double-refused", schema.DriverName, "double", "gpu-0")
@@ -146,7 +147,7 @@ func (c paperCluster) afterDoubleAllocation() {
 
 // While the first pod waits for its network card to be attached, its claim is
 // stored in the API and still in flight in the scheduler.
-func (c paperCluster) shareStoredAndInFlight() {
+func (c apiNodes) shareStoredAndInFlight() {
 	c.addDRANodes(oneH100, "flight")
 	nics := objects.NICSlice("flight")
 	for i := range nics.Spec.Devices {
@@ -176,7 +177,7 @@ func (c paperCluster) shareStoredAndInFlight() {
 }
 
 // The other profile has no PreBind, so its allocation stays in flight.
-func (c paperCluster) besideStockProfile() {
+func (c apiNodes) besideStockProfile() {
 	c.addDRANodes(oneH100, "profiles")
 	c.Run(apicluster.Scheduler{Config: `apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
@@ -194,7 +195,7 @@ profiles:
 	c.wantClaimPending(noDevices, objects.Claim("profiles-second", objects.GPUs(1)))
 }
 
-func (c paperCluster) pluginGPUAndClaim() {
+func (c apiNodes) pluginGPUAndClaim() {
 	c.addPluginNodes(objects.Switched, "mixed")
 	c.Create(objects.NICSlice("mixed"), objects.Gang("mixed", 2))
 	c.Create(objects.Claim("mixed-nic", objects.Devices(objects.NICDriver, 1)),
@@ -217,7 +218,7 @@ func (c paperCluster) pluginGPUAndClaim() {
 
 // The stock plugin writes the swapped allocations only if a later member stores
 // the shared claim first. So the first member has other claims to store before it.
-func (c paperCluster) gangWithSharedClaim() {
+func (c apiNodes) gangWithSharedClaim() {
 	c.addDRANodes(objects.Switched, "swap")
 	for i, form := range []string{"swap-claim", "swap-limit"} {
 		first := []lab.PodOption{lab.Packed, inGroup(form)}
@@ -279,7 +280,7 @@ func TestGangSharesAClaim(t *testing.T) {
 
 // The pod's network card is on a node whose linked GPUs do not meet its
 // constraint, so the card has to be given up for one on the other node.
-func (c paperCluster) linkedGangWithStaleClaim() {
+func (c apiNodes) linkedGangWithStaleClaim() {
 	const rail = "example.com/rail"
 	for node, rails := range map[string]int64{"stale-old": 2, "stale-new": 4} {
 		machine := objects.Machine(c.t, objects.OneBridge)
@@ -308,7 +309,7 @@ func (c paperCluster) linkedGangWithStaleClaim() {
 	c.wantDevices("stale-pair", "stale-new/gpu-1", "stale-new/gpu-3")
 }
 
-func (c paperCluster) noMemory() {
+func (c apiNodes) noMemory() {
 	c.addDRANodes(slicedH100s, "zero")
 	nics := objects.NICSlice("zero")
 	nics.Spec.Devices[0].Capacity = map[resourceapi.QualifiedName]resourceapi.DeviceCapacity{
@@ -337,7 +338,7 @@ func watching(class string) objects.Request {
 	}
 }
 
-func (c paperCluster) adminAccess() {
+func (c apiNodes) adminAccess() {
 	c.addDRANodes(objects.Pairs, "admin")
 	c.Run(apicluster.Scheduler{})
 	const all = "gpu-0 gpu-1 gpu-2 gpu-3"
@@ -354,7 +355,21 @@ func (c paperCluster) adminAccess() {
 	c.wantClaim("admin", objects.Claim("admin-rest", objects.Share("20Gi")), "gpu-2")
 }
 
-func (c paperCluster) oldKubelets() {
+// A leader can end between creating the claim for a pod's limits and allocating it.
+func (c apiNodes) claimLeftByLastLeader() {
+	c.addDRANodes(oneH100, "left")
+	pod, claim := lab.NewPod("left", lab.Packed, lab.GPUs(1)), objects.Claim("left-limits", objects.GPUs(1))
+	c.Create(pod)
+	claim.Annotations = map[string]string{resourceapi.ExtendedResourceClaimAnnotation: "true"}
+	claim.OwnerReferences = []metav1.OwnerReference{
+		*metav1.NewControllerRef(pod, corev1.SchemeGroupVersion.WithKind("Pod")),
+	}
+	c.Create(claim)
+	c.Run(apicluster.Scheduler{})
+	c.WaitBound("left")
+}
+
+func (c apiNodes) oldKubelets() {
 	const implicit = corev1.ResourceName(resourceapi.ResourceDeviceClassPrefix + schema.ClassGPU)
 	setKubelet := func(name, version string, features ...string) {
 		node := &corev1.Node{}

@@ -35,20 +35,20 @@ func nodeAt(name string, gpus int) *corev1.Node {
 }
 
 // addJob creates a Job and, as no controller runs, its pods.
-func (c paperCluster) addJob(name string, size int, options ...lab.PodOption) {
+func (c apiNodes) addJob(name string, size int, options ...lab.PodOption) {
 	job := objects.Job(lab.NewPod(name), size)
 	c.Create(job)
 	c.addMembers(name, size, append(options, objects.OwnedBy(job))...)
 }
 
-func (c paperCluster) addMembers(name string, size int, options ...lab.PodOption) {
+func (c apiNodes) addMembers(name string, size int, options ...lab.PodOption) {
 	for _, pod := range numbered(name, size) {
 		c.Create(lab.NewPod(pod, append(options, lab.Packed)...))
 	}
 }
 
 // wantMembersIn checks that the pods' nodes all start with a prefix.
-func (c paperCluster) wantMembersIn(prefix, name string, size int) {
+func (c apiNodes) wantMembersIn(prefix, name string, size int) {
 	c.t.Helper()
 	var nodes []string
 	for _, pod := range numbered(name, size) {
@@ -60,21 +60,21 @@ func (c paperCluster) wantMembersIn(prefix, name string, size int) {
 }
 
 // remove deletes pods. One watch tells the scheduler of that and of later pods.
-func (c paperCluster) remove(pods ...string) {
+func (c apiNodes) remove(pods ...string) {
 	c.t.Helper()
 	for _, pod := range pods {
 		c.Must(c.Kube.CoreV1().Pods(apicluster.Namespace).Delete(c.t.Context(), pod, *metav1.NewDeleteOptions(0)))
 	}
 }
 
-func (c paperCluster) patch(object client.Object, patch string) {
+func (c apiNodes) patch(object client.Object, patch string) {
 	c.t.Helper()
 	object.SetNamespace(apicluster.Namespace)
 	c.Must(c.Client.Patch(c.t.Context(), object, client.RawPatch(types.MergePatchType, []byte(patch))))
 }
 
 // Pod by pod, packing would always start with the smallest nodes.
-func (c paperCluster) tightestDomain() {
+func (c apiNodes) tightestDomain() {
 	c.Create(nodeAt("xa1-1", 2), nodeAt("xa1-2", 2), nodeAt("xa2-1", 4), nodeAt("xa2-2", 4),
 		nodeAt("yb1-1", 6), nodeAt("yb1-2", 6), nodeAt("yb2-1", 4), nodeAt("yc1-1", 2), nodeAt("yc1-2", 2))
 	c.Run(apicluster.Scheduler{})
@@ -97,7 +97,7 @@ func (c paperCluster) tightestDomain() {
 }
 
 // Clique xa1 is the tightest for each job, were it not for another rule.
-func (c paperCluster) domainsAndOtherRules() {
+func (c apiNodes) domainsAndOtherRules() {
 	c.Create(nodeAt("xa1-1", 4), nodeAt("xa1-2", 4), nodeAt("yb1-1", 4), nodeAt("yb1-2", 4), nodeAt("yb1-3", 4))
 	c.Create(lab.NewPod("rival", labelled("rival"), objects.BoundTo("xa1-2")))
 	c.Run(apicluster.Scheduler{})
@@ -120,7 +120,7 @@ func (c paperCluster) domainsAndOtherRules() {
 	}
 }
 
-func (c paperCluster) within() {
+func (c apiNodes) within() {
 	c.Create(nodeAt("xa1-1", 8), nodeAt("xa2-1", 8), nodeAt("xb1-1", 8), objects.Node("unlabelled", 64))
 	c.occupy("xa2-1", 1)
 	c.Run(apicluster.Scheduler{})
@@ -162,7 +162,7 @@ func (c paperCluster) within() {
 	c.waitInvalidAnnotation("misspelt", "is no label key")
 }
 
-func (c paperCluster) gangsInDomains() {
+func (c apiNodes) gangsInDomains() {
 	machine := objects.Machine(c.t, objects.Pairs)
 	for _, name := range []string{"za1-1", "zb1-1", "zb1-2"} {
 		c.Create(append(apicluster.AsObjects(objects.Slices(name, machine, false)), nodeAt(name, 0))...)
@@ -204,7 +204,7 @@ func (c paperCluster) gangsInDomains() {
 }
 
 // Both pods are in the queue when the scheduler starts.
-func (c paperCluster) priority() {
+func (c apiNodes) priority() {
 	c.Create(objects.Node("node", 8))
 	c.Create(lab.NewPod("earlier", lab.Packed, lab.GPUs(8)))
 	c.Create(lab.NewPod("higher", lab.Packed, lab.GPUs(8), withPriority("system-cluster-critical")))

@@ -17,13 +17,13 @@ import (
 	"github.com/gpupack/gpupack/test/objects"
 )
 
-// paperCluster is a real API server whose nodes are only objects.
-type paperCluster struct {
+// apiNodes is a real API server whose nodes are only objects.
+type apiNodes struct {
 	*apicluster.Cluster
 	t *testing.T
 }
 
-func (c paperCluster) addPluginNodes(machineFile string, names ...string) {
+func (c apiNodes) addPluginNodes(machineFile string, names ...string) {
 	machine := objects.Machine(c.t, machineFile)
 	var list []client.Object
 	for _, name := range names {
@@ -33,7 +33,7 @@ func (c paperCluster) addPluginNodes(machineFile string, names ...string) {
 	c.Create(list...)
 }
 
-func (c paperCluster) addDRANodes(machineFile string, names ...string) {
+func (c apiNodes) addDRANodes(machineFile string, names ...string) {
 	machine := objects.Machine(c.t, machineFile)
 	for _, name := range names {
 		c.Create(objects.Node(name, 0), objects.GPUNode(name, machine, v1alpha1.ModeDRA))
@@ -42,26 +42,26 @@ func (c paperCluster) addDRANodes(machineFile string, names ...string) {
 }
 
 // addWhileRunning adds a node and waits until the scheduler has seen it.
-func (c paperCluster) addWhileRunning(node *corev1.Node) {
+func (c apiNodes) addWhileRunning(node *corev1.Node) {
 	c.Create(node)
 	c.Create(lab.NewPod("probe", lab.Packed, func(pod *corev1.Pod) { pod.Spec.NodeSelector = node.Labels }))
 	c.WaitBound("probe")
 }
 
 // occupy binds a pod named after the node, and the count of its GPUs.
-func (c paperCluster) occupy(node string, gpus int, options ...lab.PodOption) {
+func (c apiNodes) occupy(node string, gpus int, options ...lab.PodOption) {
 	c.Create(lab.NewPod(fmt.Sprint(node, "-", gpus), append(options, lab.GPUs(gpus), objects.BoundTo(node))...))
 }
 
 // want places a pod and leaves it.
-func (c paperCluster) want(node, pod string, options ...lab.PodOption) {
+func (c apiNodes) want(node, pod string, options ...lab.PodOption) {
 	c.t.Helper()
 	if got := c.Place(lab.NewPod(pod, append(options, lab.Packed)...)); got.Node != node {
 		c.t.Fatalf("pod %s went to %q, want %q %s", pod, got.Node, node, got.Reason)
 	}
 }
 
-func (c paperCluster) wantPending(reason, pod string, options ...lab.PodOption) {
+func (c apiNodes) wantPending(reason, pod string, options ...lab.PodOption) {
 	c.t.Helper()
 	got := c.Place(lab.NewPod(pod, append(options, lab.Packed)...))
 	if got.Node != "" || !strings.Contains(got.Reason, reason) {
@@ -69,7 +69,7 @@ func (c paperCluster) wantPending(reason, pod string, options ...lab.PodOption) 
 	}
 }
 
-func (c paperCluster) wantDevices(claim string, want ...string) {
+func (c apiNodes) wantDevices(claim string, want ...string) {
 	c.t.Helper()
 	got, err := c.Kube.ResourceV1().ResourceClaims(apicluster.Namespace).Get(c.t.Context(), claim, metav1.GetOptions{})
 	c.Must(err)
@@ -82,7 +82,7 @@ func (c paperCluster) wantDevices(claim string, want ...string) {
 	}
 }
 
-func (c paperCluster) patchGPUNode(name, patch string) {
+func (c apiNodes) patchGPUNode(name, patch string) {
 	c.t.Helper()
 	gpuNode := &v1alpha1.GPUNode{ObjectMeta: metav1.ObjectMeta{Name: name}}
 	c.Must(c.Client.Status().Patch(c.t.Context(), gpuNode, client.RawPatch(types.JSONPatchType, []byte(patch))))

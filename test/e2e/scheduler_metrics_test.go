@@ -17,7 +17,7 @@ import (
 	"github.com/gpupack/gpupack/test/objects"
 )
 
-func (c paperCluster) metrics() {
+func (c apiNodes) metrics() {
 	c.addPluginNodes(objects.Pairs, "busy", "idle")
 	c.addDRANodes(objects.Pairs, "metrics-dra")
 	waitSamples := c.runScraped()
@@ -46,7 +46,7 @@ func (c paperCluster) metrics() {
 
 // runScraped runs the scheduler. The result waits for lines of its metrics, which
 // are named without their prefix.
-func (c paperCluster) runScraped(flags ...string) func(patterns ...string) {
+func (c apiNodes) runScraped(flags ...string) func(patterns ...string) {
 	listener, err := new(net.ListenConfig).Listen(c.t.Context(), "tcp", "127.0.0.1:0")
 	c.Must(err)
 	address := listener.Addr().String()

@@ -113,7 +113,7 @@ func inPool(pool string) lab.PodOption {
 	return func(pod *corev1.Pod) { pod.Spec.NodeSelector = map[string]string{poolLabel: pool} }
 }
 
-func (c paperCluster) replicas() {
+func (c apiNodes) replicas() {
 	c.addPluginNodes(objects.Switched, "whole-busy", "whole-half", "whole-idle", "whole-little")
 	c.addPluginNodes(objects.OneBridge, "links-broken")
 	c.addPluginNodes(objects.Pairs, "links-sound")
@@ -168,7 +168,7 @@ func (c paperCluster) replicas() {
 	c.want("sliced-two", "sliced-1", lab.GPUs(1), inPool("sliced"), replicaOf("ReplicaSet", "sliced"))
 }
 
-func (c paperCluster) addTimeSlicedNode(name string, gpus int) {
+func (c apiNodes) addTimeSlicedNode(name string, gpus int) {
 	const replicas = 4
 	gpuNode := objects.GPUNode(name,
 		objects.Machine(c.t, fmt.Sprintf("model: T4\ncount: %d\n", gpus)), v1alpha1.ModeDevicePlugin)

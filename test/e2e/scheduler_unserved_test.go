@@ -97,7 +97,7 @@ func TestNodeWithoutItsDRADriverGetsNoPod(t *testing.T) {
 }
 
 // addAgent gives a node's GPUNode a running agent.
-func (c paperCluster) addAgent(node string) {
+func (c apiNodes) addAgent(node string) {
 	c.t.Helper()
 	c.Create(lab.NewPod(node+agentSuffix, objects.BoundTo(node)))
 	c.runAgent(node, "containerd://1")
@@ -105,14 +105,14 @@ func (c paperCluster) addAgent(node string) {
 		`"value": {"namespace": %q, "pod": %q, "containerID": "containerd://1"}}]`, apicluster.Namespace, node+agentSuffix))
 }
 
-func (c paperCluster) runAgent(node, containerID string) {
+func (c apiNodes) runAgent(node, containerID string) {
 	c.t.Helper()
 	c.patchStatus(lab.NewPod(node+agentSuffix),
 		fmt.Sprintf(`{"containerStatuses": [{"name": %q, "containerID": %q, "state": {"running": {}}}]}`,
 			lab.MainContainer, containerID))
 }
 
-func (c paperCluster) patchStatus(object client.Object, status string) {
+func (c apiNodes) patchStatus(object client.Object, status string) {
 	c.t.Helper()
 	if _, isPod := object.(*corev1.Pod); isPod {
 		object.SetNamespace(apicluster.Namespace)
@@ -126,7 +126,7 @@ func on(node string) lab.PodOption {
 }
 
 // Each GPUNode says that it serves, and Kubernetes offers all of the node's GPUs.
-func (c paperCluster) unservedNodes() {
+func (c apiNodes) unservedNodes() {
 	c.addPluginNodes(objects.Pairs, "restarted", "to-dra", "uninstalled")
 	c.addDRANodes(objects.Pairs, "to-plugin")
 	for _, node := range []string{"restarted", "to-dra", "uninstalled", "to-plugin"} {
@@ -157,7 +157,7 @@ func (c paperCluster) unservedNodes() {
 }
 
 // The kubelet of "numa" fails the Job's pod, as its Topology Manager would.
-func (c paperCluster) rejectingNode() {
+func (c apiNodes) rejectingNode() {
 	c.Create(objects.Node("numa", 4), objects.Node("roomy", 8))
 	job := objects.Job(lab.NewPod("rejected"), 2)
 	c.Create(job)
@@ -169,7 +169,7 @@ func (c paperCluster) rejectingNode() {
 	c.want("numa", "rejected-3", lab.GPUs(1), objects.OwnedBy(job), on("numa"))
 }
 
-func (c paperCluster) claimOnWithdrawnGPU() {
+func (c apiNodes) claimOnWithdrawnGPU() {
 	slice := objects.Slices("withdrawn", objects.Machine(c.t, objects.Pairs), false)[0]
 	slice.Spec.Devices[0].Taints = []resourceapi.DeviceTaint{
 		{Key: schema.TaintLost, Effect: resourceapi.DeviceTaintEffectNoSchedule},
@@ -208,7 +208,7 @@ func (c paperCluster) claimOnWithdrawnGPU() {
 }
 
 // If "single" reached the kubelet first, it could take a GPU of the pair.
-func (c paperCluster) admissionOrder() {
+func (c apiNodes) admissionOrder() {
 	c.addPluginNodes(objects.Pairs, "node")
 	c.addAgent("node")
 	c.Run(apicluster.Scheduler{})

@@ -19,7 +19,7 @@ import (
 )
 
 // Each case has nodes of eight GPUs to itself. Packing alone would take the first by name.
-func (c paperCluster) gangVictims() {
+func (c apiNodes) gangVictims() {
 	const high, middle = "gang-high", "gang-middle"
 	whole := objects.Gang("whole", 2)
 	whole.Spec.DisruptionMode = &schedulingv1beta1.DisruptionMode{All: &schedulingv1beta1.AllDisruptionMode{}}
