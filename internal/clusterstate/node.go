@@ -40,7 +40,13 @@ type Node struct {
 	// requested has what the pods take of each resource but CPU and memory, which free has.
 	requested map[corev1.ResourceName]int64
 	usage     *Usage
-	free      allocator.Node
+
+	// The scheduler reads these of every node for every pod, so updateFree works them out once.
+
+	free     allocator.Node
+	podsLeft int64
+	// available is indexed like Resources.
+	available []int
 }
 
 // layout is the part of a Node that does not depend on what is allocated.
@@ -209,7 +215,7 @@ func (n *Node) Left(name corev1.ResourceName) int64 {
 	case corev1.ResourceMemory:
 		return n.free.Memory
 	case corev1.ResourcePods:
-		return n.allocatable(name) - int64(len(n.Pods))
+		return n.podsLeft
 	default:
 		if r := n.Resource(name); r != nil {
 			return int64(r.Offered) - n.requested[name]
@@ -256,13 +262,18 @@ func (n *Node) clone() *Node {
 	return &clone
 }
 
-// updateFree derives the allocator's view from the allocations.
+// updateFree derives what is free from the pods and the allocations.
 func (n *Node) updateFree() {
 	n.free.GPUs, n.free.Slots, n.free.Wiring = nil, nil, nil
+	n.podsLeft, n.available = n.allocatable(corev1.ResourcePods)-int64(len(n.Pods)), make([]int, len(n.Resources))
 	for i := range n.Resources {
-		if r := &n.Resources[i]; r.GPUs == 0 {
-			slots := allocator.Slots{Name: string(r.Name), Count: int(n.Left(r.Name)), Share: r.Share}
-			n.free.Slots = append(n.free.Slots, slots)
+		r := &n.Resources[i]
+		left := int(n.Left(r.Name))
+		n.available[i] = max(left, 0)
+		if r.GPUs == 0 {
+			n.free.Slots = append(n.free.Slots, allocator.Slots{Name: string(r.Name), Count: left, Share: r.Share})
+		} else {
+			n.available[i] = min(n.available[i], n.unheld(r, false).Len())
 		}
 	}
 	if !n.offered {

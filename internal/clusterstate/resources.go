@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unique"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -38,6 +39,8 @@ type Resource struct {
 	// Counted stands for all units if their devices are not known, and is otherwise nil.
 	Counted *Device
 
+	// index is the position among the node's Resources.
+	index int
 	// unitShare is Share before rounding. Only a counted resource has it.
 	unitShare float64
 }
@@ -116,6 +119,10 @@ func (l *layout) addResources() {
 		}
 	}
 	slices.SortFunc(l.Resources, func(a, b Resource) int { return cmp.Compare(a.Name, b.Name) })
+	for i := range l.Resources {
+		// With one copy of each name for all nodes, looking a resource up reads less memory.
+		l.Resources[i].index, l.Resources[i].Name = i, unique.Make(l.Resources[i].Name).Value()
+	}
 }
 
 // unitThousandths never rounds to 0, or a node with very many replicas would always look full.
@@ -156,13 +163,7 @@ func labelledMemorySlices(node *corev1.Node, profile string) int {
 
 // Available counts the units of a resource that one more pod could get. A GPU that fails in
 // use lowers it twice: Kubernetes takes it from allocatable, and still counts the pod's request.
-func (n *Node) Available(r *Resource) int {
-	left := int(max(n.Left(r.Name), 0))
-	if r.GPUs != 0 {
-		return min(left, n.unheld(r, false).Len())
-	}
-	return left
-}
+func (n *Node) Available(r *Resource) int { return n.available[r.index] }
 
 // unheld returns the whole GPUs of a resource that nobody holds: the healthy ones, or else the unhealthy ones.
 func (n *Node) unheld(r *Resource, unhealthy bool) allocator.Set {
