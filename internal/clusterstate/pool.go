@@ -2,7 +2,6 @@ package clusterstate
 
 import (
 	"cmp"
-	"context"
 	"slices"
 	"sync"
 
@@ -229,66 +228,4 @@ func (p *Pool) IsOurs() bool {
 // allocates nothing from a pool that is not.
 func (p *Pool) IsComplete() bool {
 	return p != nil && len(p.Current) > 0 && int64(len(p.Current)) == p.Current[0].Spec.Pool.ResourceSliceCount
-}
-
-// Selector chooses among published devices. Pools cache their selections by its identity.
-type Selector interface {
-	Matches(ctx context.Context, driver string, device *resourceapi.Device) (bool, error)
-}
-
-// Selection is what a selector matches in a pool.
-type Selection struct {
-	WholeGPUs, MIGDevices []*Device
-	// MatchesOther is set if it matches one of the pool's Others.
-	MatchesOther bool
-	// Err is set if the selector cannot be evaluated on some device.
-	Err error
-}
-
-// maxSelections bounds each pool's cache, since pods bring their own selectors.
-const maxSelections = 32
-
-var emptySelection = &Selection{}
-
-// Select evaluates a selector on the pool's devices, or recalls the result.
-func (p *Pool) Select(ctx context.Context, selector Selector) *Selection {
-	if p == nil {
-		return emptySelection
-	}
-	p.mutex.Lock()
-	defer p.mutex.Unlock()
-	if s := p.selections[selector]; s != nil {
-		return s
-	}
-	s := p.evaluate(ctx, selector)
-	if ctx.Err() != nil {
-		return s
-	}
-	if p.selections == nil || len(p.selections) >= maxSelections {
-		p.selections = map[Selector]*Selection{}
-	}
-	p.selections[selector] = s
-	return s
-}
-
-func (p *Pool) evaluate(ctx context.Context, selector Selector) *Selection {
-	s := &Selection{}
-	for _, d := range p.set.devices {
-		switch ok, err := selector.Matches(ctx, schema.DriverName, d.API); {
-		case err != nil:
-			s.Err = cmp.Or(s.Err, err)
-		case ok && d.IsMIG():
-			s.MIGDevices = append(s.MIGDevices, d)
-		case ok:
-			s.WholeGPUs = append(s.WholeGPUs, d)
-		}
-	}
-	for _, d := range p.Others {
-		ok, err := selector.Matches(ctx, d.Driver, d.API)
-		s.MatchesOther, s.Err = ok, cmp.Or(s.Err, err)
-		if ok {
-			break
-		}
-	}
-	return s
 }

@@ -183,7 +183,7 @@ func (rs *Resolver) Shape(ctx context.Context, r *Request) (*allocator.Request, 
 		for _, alternatives := range claim.requests {
 			first, samples := &alternatives[0], rs.Snapshot.SampleGPUs()
 			models := slices.DeleteFunc(slices.Sorted(maps.Keys(samples)), func(model string) bool {
-				ok, _ := first.selector.Matches(ctx, schema.DriverName, samples[model]) // False on an error.
+				ok, _ := clusterstate.Matches(ctx, first.selector, schema.DriverName, samples[model]) // False on an error.
 				return !ok
 			})
 			if len(models) == 0 || len(first.counts) == 0 {
