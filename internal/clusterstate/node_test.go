@@ -2,7 +2,6 @@ package clusterstate_test
 
 import (
 	"fmt"
-	"math"
 	"slices"
 	"testing"
 
@@ -160,7 +159,7 @@ func TestEveryFullMIGLayoutIsOneGPU(t *testing.T) {
 				}
 			}
 			held, free := n.SharesByNamespace()["team"], n.Free().GPUs[0].Free
-			if hasRoom == (math.Abs(held-1) < 1e-9) || held > 1+1e-9 || hasRoom == (free == 0) {
+			if hasRoom == (held == 1) || held > 1 || hasRoom == (free == 0) {
 				t.Fatalf("%v: room is %t, with %v held and %d thousandths free", n.MIGDevices(0), hasRoom, held, free)
 			}
 			if !hasRoom {

@@ -2,6 +2,7 @@ package clusterstate
 
 import (
 	"cmp"
+	"math"
 	"slices"
 	"strings"
 
@@ -265,6 +266,10 @@ func (n *Node) SharesByNamespace() map[string]float64 {
 		if share := n.Share(&n.Allocations[i]); share > 0 {
 			shares[n.Allocations[i].Namespace] += share
 		}
+	}
+	// Seven sevenths would otherwise add up to 0.9999999999999998.
+	for namespace, share := range shares {
+		shares[namespace] = math.Round(share*1e12) / 1e12
 	}
 	return shares
 }
