@@ -440,6 +440,20 @@ var whyCases = map[string]struct {
 		gpuNode.Status.GPUs[0].Fault.Fatal = true
 	}, []why.Reason{why.SickGPUs}, []string{"recovery will evict the pod"}},
 
+	"a pod that opts out of recovery": {func(s *server) {
+		node, gpuNode := s.pluginNode("a", twoH100s)
+		lab.Annotated(schema.AnnotationDoNotEvict, "true")(s.holding("p", gpuNode, 0))
+		breakGPU(node, gpuNode, 0, "XID", "XID 79")
+		gpuNode.Status.GPUs[0].Fault.Fatal = true
+	}, []why.Reason{why.SickGPUs}, []string{"will not evict the pod, which has the annotation"}},
+
+	"a pod that no controller would replace": {func(s *server) {
+		node, gpuNode := s.pluginNode("a", twoH100s)
+		s.holding("p", gpuNode, 0)
+		breakGPU(node, gpuNode, 0, "XID", "XID 79")
+		gpuNode.Status.GPUs[0].Fault.Fatal = true
+	}, []why.Reason{why.SickGPUs}, []string{"will not evict the pod, since no controller"}},
+
 	"a pod that recovery has left alone": {func(s *server) {
 		node, gpuNode := s.pluginNode("a", twoH100s)
 		s.event(s.holding("p", gpuNode, 0).UID, evict.EventNotEvicted, "It was not evicted: no controller", 0)

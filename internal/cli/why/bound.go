@@ -163,14 +163,18 @@ func (e *evidence) faults() []*v1alpha1.Fault {
 // recovery says what gpupack's recovery controller has done about the pod or will do, or returns "".
 func (e *evidence) recovery() string {
 	event := latest(e.events, evict.EventEvicted, evict.EventDryRun, evict.EventNotEvicted, reasonRecoveryPaused)
-	switch {
+	switch optOut := evict.OptOut(e.pod, e.Now); {
 	case event != nil:
 		return "Recovery says: " + event.Message
-	case slices.ContainsFunc(e.faults(), func(fault *v1alpha1.Fault) bool { return fault.Fatal }) &&
-		metav1.GetControllerOfNoCopy(e.pod) != nil && evict.OptOut(e.pod, e.Now) == "":
+	case !slices.ContainsFunc(e.faults(), func(fault *v1alpha1.Fault) bool { return fault.Fatal }):
+		return ""
+	case optOut != "":
+		return "The fault is fatal, but recovery will not evict the pod, which has the annotation " + optOut + "."
+	case metav1.GetControllerOfNoCopy(e.pod) == nil:
+		return "The fault is fatal, but recovery will not evict the pod, since no controller would replace it."
+	default:
 		return "The fault is fatal, so recovery will evict the pod, unless scheduler.recovery.failedGPUs is off."
 	}
-	return ""
 }
 
 // unhealthyDevices describes the devices that the kubelet reports as unhealthy in a pod's status.
