@@ -212,7 +212,7 @@ func TestTopo(t *testing.T) {
 	s := mixedCluster(t)
 	s.want("topo d", "1 NODE X NODE NV12", "NV12 (12 NVLinks)",
 		"Free: 0-3. Free and NVLinked: {1,3}.", "1 GPU 0", "2 GPUs 1,3 yes", "4 GPUs 0-3 no")
-	s.want("topo a", "used team/trainer", "a, GPU 3: XID 79", "kubectl gpu clear a 3")
+	s.want("topo a", "used team/trainer", "a, GPU 3: XID 79", "kubectl gpu clear a 3", "!fewer than the idle")
 	s.want("topo c -o json", `"state": "sliced"`, `"links"`)
 	s.pluginNode("large", "model: V100-32GB\ncount: 16\n")
 	s.want("topo large", "GPU 12 13 14 15", "16 GPUs 0-15")
@@ -226,9 +226,10 @@ func TestCommandsAgreeBesideAPodOnAFailedGPU(t *testing.T) {
 	s.holding("stuck", gpuNode, 1)
 	breakGPU(node, gpuNode, 1, "XID", "XID 79")
 	s.waiting(lab.GPUs(6))
-	s.want("top", "5 free", "Largest pod that fits now: 5")
-	s.want("topo a", "!6 GPUs")
-	s.want("why p", "but for GPUs that are unhealthy", "!There is room")
+	const explanation = "a: pods can get 1 fewer than the idle GPUs"
+	s.want("top", "5 free", "Largest pod that fits now: 5", explanation)
+	s.want("topo a", "!6 GPUs", explanation)
+	s.want("why p", "but for GPUs that are unhealthy", "!There is room", explanation)
 }
 
 func TestBadCommandLines(t *testing.T) {

@@ -69,7 +69,28 @@ func Faults(n *snapshot.Node) []string {
 		}
 		lines = append(lines, n.Name+", "+which+message)
 	}
+	if count := idleButUnavailable(n); count > 0 {
+		lines = append(lines, fmt.Sprintf("%s: pods can get %d fewer than the idle GPUs, since Kubernetes takes a GPU "+
+			"that is out of service from allocatable and still counts the pod that holds it", n.Name, count))
+	}
 	return lines
+}
+
+// idleButUnavailable counts the idle GPUs that a device plugin's node loses to pods on unhealthy or cordoned GPUs.
+func idleButUnavailable(n *snapshot.Node) int {
+	if n.Mode != v1alpha1.ModeDevicePlugin || n.Problem != "" {
+		return 0
+	}
+	held, unavailable := 0, 0
+	for i := range n.GPUs {
+		switch g := &n.GPUs[i]; {
+		case g.State == snapshot.Sick && g.Fault != nil && len(g.Holders) > 0:
+			held++
+		case g.State == snapshot.Unavailable && g.Fault == nil && !n.Model.GPUs[g.Index].Hidden:
+			unavailable++
+		}
+	}
+	return min(held, unavailable)
 }
 
 // Fixes lists what an operator can do through a node's GPUNode. There is none
