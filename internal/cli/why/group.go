@@ -1,6 +1,7 @@
 package why
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -99,8 +100,8 @@ func priorityMismatch(group *schedulingv1beta1.PodGroup, pod *corev1.Pod) Cause 
 	c := causef(GangMismatch, "The priority of its gang's pods, %d, differs from that of their PodGroup %s, %d.",
 		schedulinghelpers.PodPriority(pod), group.Name, ptr.Deref(group.Spec.Priority, 0))
 	c.detailf("The scheduler refuses such a gang, and preempts nothing for it.")
-	c.detailf("Pod %s has the priorityClassName %q, and the PodGroup has %q.",
-		pod.Name, pod.Spec.PriorityClassName, group.Spec.PriorityClassName)
+	c.detailf("The priorityClassName of pod %s is %s, and that of the PodGroup is %s.",
+		pod.Name, cmp.Or(pod.Spec.PriorityClassName, "not set"), cmp.Or(group.Spec.PriorityClassName, "not set"))
 	c.fix("Create the PodGroup or the pods again, with the same priorityClassName; it cannot be changed", "")
 	return c
 }
