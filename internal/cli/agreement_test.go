@@ -14,7 +14,6 @@ import (
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
 	corev1 "k8s.io/api/core/v1"
-	resourceapi "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/clock"
 
@@ -84,20 +83,7 @@ func decode[T any](s *server, commandLine string) *T {
 func (c *agreement) read() *snapshot.Cluster {
 	listed := &snapshot.Objects{}
 	for _, object := range c.objects {
-		switch object := object.(type) {
-		case *corev1.Node:
-			listed.Nodes = append(listed.Nodes, object)
-		case *corev1.Pod:
-			listed.Pods = append(listed.Pods, object)
-		case *v1alpha1.GPUNode:
-			listed.GPUNodes = append(listed.GPUNodes, object)
-		case *resourceapi.ResourceSlice:
-			listed.Slices = append(listed.Slices, object)
-		case *resourceapi.ResourceClaim:
-			listed.Claims = append(listed.Claims, object)
-		case *resourceapi.DeviceClass:
-			listed.Classes = append(listed.Classes, object)
-		}
+		listed.Add(object)
 	}
 	return snapshot.New(listed)
 }

@@ -1,6 +1,7 @@
 package clusterstate
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 
@@ -136,8 +137,8 @@ func (n *Node) moveTo(l *layout) *Node {
 			a.Device = r.Counted
 		case d.GPU >= len(l.GPUs):
 			continue
-		case findSame(l.GPUs[d.GPU].Devices, d) != nil:
-			a.Device = findSame(l.GPUs[d.GPU].Devices, d)
+		default:
+			a.Device = cmp.Or(findSame(l.GPUs[d.GPU].Devices, d), d)
 		}
 		moved.allocate(a)
 	}
@@ -163,25 +164,29 @@ func (s *AgentStatus) assumeHealthy(gpus allocator.Set) *AgentStatus {
 
 // withHealthyAllocatable returns a copy of a Node whose kubelet has heard of the status's healthy devices.
 func (s *AgentStatus) withHealthyAllocatable(node *corev1.Node) *corev1.Node {
-	changed := *node
-	changed.Status.Allocatable = corev1.ResourceList{}
-	maps.Copy(changed.Status.Allocatable, node.Status.Allocatable)
+	changed := withOwnAllocatable(node)
 	for name, count := range s.healthy {
 		changed.Status.Allocatable[name] = *resource.NewQuantity(int64(count), resource.DecimalSI)
 	}
-	return &changed
+	return changed
 }
 
 // withCapacityAllocatable returns a copy of a Node whose device plugin calls all of its devices healthy.
 func withCapacityAllocatable(node *corev1.Node) *corev1.Node {
-	changed := *node
-	changed.Status.Allocatable = corev1.ResourceList{}
-	maps.Copy(changed.Status.Allocatable, node.Status.Allocatable)
+	changed := withOwnAllocatable(node)
 	for name, count := range node.Status.Capacity {
 		if isGPUResource(name) {
 			changed.Status.Allocatable[name] = count
 		}
 	}
+	return changed
+}
+
+// withOwnAllocatable returns a shallow copy of a Node whose allocatable resources can be changed.
+func withOwnAllocatable(node *corev1.Node) *corev1.Node {
+	changed := *node
+	changed.Status.Allocatable = corev1.ResourceList{}
+	maps.Copy(changed.Status.Allocatable, node.Status.Allocatable)
 	return &changed
 }
 

@@ -38,11 +38,3 @@ func onChange[T any](source cache.SharedIndexInformer, changed func(old, current
 	_, err := source.AddEventHandler(informer.OnChange(changed))
 	return err
 }
-
-// lastKnown returns the last known state of an object.
-func lastKnown[T any](old, current *T) *T {
-	if current != nil {
-		return current
-	}
-	return old
-}

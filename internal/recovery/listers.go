@@ -1,13 +1,13 @@
 package recovery
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
-
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/tools/cache"
 
@@ -52,7 +52,7 @@ func (l *listers) start(
 	ctx context.Context, enqueue func(node string), onStatus func(node string, status *gpuNodeStatus),
 ) error {
 	gpuNodes, err := l.gpuNodes.AddEventHandler(informer.OnChange(func(old, gpuNode *informer.GPUNode) {
-		name := lastKnown(old, gpuNode).Name
+		name := cmp.Or(gpuNode, old).Name
 		onStatus(name, l.storeStatus(old, gpuNode))
 		enqueue(name)
 	}))
@@ -105,11 +105,11 @@ func (l *listers) addHandlers(enqueue func(node string)) error {
 		onChange(l.nodes, func(old, node *corev1.Node) {
 			if old == nil || node == nil || conditionChanged(old, node, corev1.NodeReady) ||
 				conditionChanged(old, node, conditionGPUFailed) || l.agentIsNotReady(node) {
-				enqueue(lastKnown(old, node).Name)
+				enqueue(cmp.Or(node, old).Name)
 			}
 		}),
 		onChange(l.pods, func(old, pod *corev1.Pod) {
-			pod = lastKnown(old, pod)
+			pod = cmp.Or(pod, old)
 			if l.isRelevant(pod) {
 				enqueue(pod.Spec.NodeName)
 			}
@@ -120,7 +120,7 @@ func (l *listers) addHandlers(enqueue func(node string)) error {
 	}
 	return errors.Join(err,
 		onChange(l.slices, func(old, slice *resourceapi.ResourceSlice) {
-			enqueueAll(nodeOfSlice(lastKnown(old, slice)))
+			enqueueAll(nodeOfSlice(cmp.Or(slice, old)))
 		}),
 		onChange(l.claims, func(old, claim *resourceapi.ResourceClaim) {
 			enqueueAll(nodeOfClaim(old))

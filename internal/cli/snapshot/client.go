@@ -134,14 +134,14 @@ func (c *Client) Read(ctx context.Context, node string) (*Objects, error) {
 			objects.Gaps.Note(s.resource, errs[i])
 		}
 		for _, object := range lists[i] {
-			objects.add(object)
+			objects.Add(object)
 		}
 	}
 	return objects, ctx.Err()
 }
 
-// add files an object by its kind.
-func (o *Objects) add(object runtime.Object) {
+// Add files an object by its kind.
+func (o *Objects) Add(object runtime.Object) {
 	switch object := object.(type) {
 	case *corev1.Node:
 		o.Nodes = append(o.Nodes, object)

@@ -109,7 +109,7 @@ func (f *follower) isLoading() bool { return !f.informer.HasSynced() && *f.failu
 func (f *follower) addTo(objects *Objects) {
 	for _, item := range f.store.List() {
 		if object, ok := item.(runtime.Object); ok {
-			objects.add(object)
+			objects.Add(object)
 		}
 	}
 	err := *f.failure.Load()
