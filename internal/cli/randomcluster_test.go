@@ -13,6 +13,7 @@ import (
 	"k8s.io/dynamic-resource-allocation/structured"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
@@ -208,7 +209,7 @@ func (n *randomNode) prepare(holder v1alpha1.Holder, result *resourceapi.DeviceR
 	for _, slice := range n.slices {
 		i := slices.IndexFunc(slice.Spec.Devices, func(d resourceapi.Device) bool { return d.Name == result.Device })
 		if i >= 0 {
-			published, _ = schema.ParseSliceDevice(&slice.Spec.Devices[i])
+			published, _ = schema.ParseSliceDevice(compact.ReadDevice(schema.DriverName, &slice.Spec.Devices[i]))
 		}
 	}
 	gpus := n.gpuNode.Status.GPUs

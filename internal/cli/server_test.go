@@ -17,11 +17,13 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
 	"k8s.io/apimachinery/pkg/types"
 	clientgoscheme "k8s.io/client-go/kubernetes/scheme"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -172,6 +174,10 @@ func (s *server) answer(
 			namespaced && object.GetNamespace() != testNamespace ||
 			byUID && isEvent && string(event.InvolvedObject.UID) != uid
 	})
+	if resource.Resource == "resourceslices" {
+		s.answerWithSlices(w, items)
+		return
+	}
 	w.Header().Set("Content-Type", "application/json")
 	var body any = map[string]any{
 		"apiVersion": kind.GroupVersion().String(), "kind": kind.Kind + "List", "items": items,
@@ -185,6 +191,21 @@ func (s *server) answer(
 		body = items[0]
 	}
 	if err := json.NewEncoder(w).Encode(body); err != nil {
+		s.t.Error(err)
+	}
+}
+
+// answerWithSlices sends protobuf as a real server does, since the program decodes that itself.
+func (s *server) answerWithSlices(w http.ResponseWriter, items []client.Object) {
+	list := &resourceapi.ResourceSliceList{}
+	list.SetGroupVersionKind(resourceapi.SchemeGroupVersion.WithKind("ResourceSliceList"))
+	for _, item := range items {
+		if slice, ok := item.(*resourceapi.ResourceSlice); ok {
+			list.Items = append(list.Items, *slice.DeepCopy())
+		}
+	}
+	w.Header().Set("Content-Type", runtime.ContentTypeProtobuf)
+	if err := protobuf.NewSerializer(s.scheme, s.scheme).Encode(list, w); err != nil {
 		s.t.Error(err)
 	}
 }

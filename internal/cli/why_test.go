@@ -28,6 +28,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cli/why"
+	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/internal/evict"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
@@ -583,7 +584,7 @@ func TestWhyNamesDynamicMIGOnlyWhereItWouldHelp(t *testing.T) {
 		helps := map[string]bool{"1g.10gb": false, "1g.5gb": false}
 		for _, slice := range objects.Slices("a", objects.Machine(t, machine), true) {
 			for i := range slice.Spec.Devices {
-				device, _ := schema.ParseSliceDevice(&slice.Spec.Devices[i])
+				device, _ := schema.ParseSliceDevice(compact.ReadDevice(schema.DriverName, &slice.Spec.Devices[i]))
 				if strings.HasSuffix(device.Profile, "gb") {
 					helps[device.Profile] = true
 				}

@@ -127,10 +127,7 @@ func (x *allocatedIndex) recount(state *schedulerapi.AllocatedState, id schedule
 // is allocated of them. The node may be a what-if version of one of the snapshot's.
 func (s *Snapshot) AllocatorInput(n *Node) ([]*resourceapi.ResourceSlice, *schedulerapi.AllocatedState) {
 	state, cluster := newAllocatedState(), s.allocated
-	usable := s.NonLocalPool().Slices
-	if n.Pool != nil {
-		usable = slices.Concat(usable, n.Pool.Slices)
-	}
+	usable := slices.Concat(s.NonLocalPool().Slices(), n.Pool.Slices())
 	copyFromCluster := func(id schedulerapi.DeviceID) {
 		if cluster.AllocatedDevices.Has(id) {
 			state.AllocatedDevices.Insert(id)

@@ -137,7 +137,7 @@ func (l *layout) Overstated() bool {
 // Where the cluster has no device taints, such a device is left out of the slices, and a node
 // whose GPUs are all unhealthy has none.
 func (l *layout) IsWithdrawn(result *Result) bool {
-	if l.Pool != nil && len(l.Pool.Current) > 0 {
+	if l.Pool != nil && len(l.Pool.current) > 0 {
 		return l.Pool.isWithdrawn(result)
 	}
 	s := l.Status

@@ -12,6 +12,7 @@ import (
 	"k8s.io/dynamic-resource-allocation/resourceclaim"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
@@ -69,7 +70,7 @@ type Device struct {
 	Replicas int
 
 	// API is the device in its ResourceSlice, or nil if DRA does not publish it.
-	API *resourceapi.Device
+	API *compact.Device
 	// Shareable is set if several claims can each consume some of its capacities.
 	Shareable bool
 
@@ -160,7 +161,7 @@ func (d *Device) IsLargeEnough(requests []Capacity) bool {
 			if d.capacities[i].consumedBy(requests) > d.capacities[i].Value {
 				return false
 			}
-		} else if capacity, has := d.API.Capacity[request.Name]; !has || capacity.Value.CmpInt64(request.Value) < 0 {
+		} else if capacity, has := d.API.Capacity(request.Name); !has || capacity.Value.CmpInt64(request.Value) < 0 {
 			return false
 		}
 	}

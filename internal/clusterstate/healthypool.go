@@ -8,25 +8,27 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
 // healthyPool removes the taints of some GPUs' devices, and publishes those that are left out.
 func (n *Node) healthyPool(gpus allocator.Set) *Pool {
-	var all []*resourceapi.ResourceSlice
+	var published []*compact.Slice
 	if n.Pool != nil {
-		all = slices.Clone(n.Pool.Slices)
+		published = n.Pool.slices
 	}
-	first := -1
-	for i, slice := range all {
-		if !slices.Contains(n.Pool.Current, slice) || len(slice.Spec.SharedCounters) > 0 {
+	all, first := make([]*resourceapi.ResourceSlice, len(published)), -1
+	for i, slice := range published {
+		all[i] = slice.Stored
+		if !slices.Contains(n.Pool.current, slice) || len(slice.Stored.Spec.SharedCounters) > 0 {
 			continue
 		}
 		if first < 0 {
 			first = i
 		}
-		all[i] = withDevices(slice, func(api *resourceapi.Device) {
+		all[i] = withDevices(slice.Stored, func(api *resourceapi.Device) {
 			d := n.Pool.Device(api.Name)
 			api.Taints = slices.DeleteFunc(slices.Clone(api.Taints), func(taint resourceapi.DeviceTaint) bool {
 				return d != nil && gpus.Has(d.GPU) || taint.Value == v1alpha1.FaultDriverUnavailable
@@ -34,9 +36,13 @@ func (n *Node) healthyPool(gpus allocator.Set) *Pool {
 		})
 	}
 	missing := n.unpublishedDevices(gpus)
-	if first >= 0 {
-		all[first].Spec.Devices = append(all[first].Spec.Devices, missing...)
-	} else if len(missing) > 0 {
+	switch {
+	case len(missing) == 0:
+	case first >= 0:
+		extended := *compact.Unpack(all[first])
+		extended.Spec.Devices = slices.Concat(extended.Spec.Devices, missing)
+		all[first] = &extended
+	default:
 		all = append(all, &resourceapi.ResourceSlice{Spec: resourceapi.ResourceSliceSpec{
 			Driver: schema.DriverName, NodeName: &n.Name, Devices: missing,
 			Pool: resourceapi.ResourcePool{Name: n.Name, ResourceSliceCount: 1},
@@ -78,7 +84,7 @@ func (n *Node) describeUnpublished(d *Device, position int) resourceapi.Device {
 	}
 	for _, peer := range n.Pool.Devices() {
 		if peer.Profile == d.Profile && n.Pool.set.gpus[peer.GPU].Model == g.Model {
-			api = *peer.API.DeepCopy()
+			api = *new(peer.API.Expand()).DeepCopy()
 			break
 		}
 	}

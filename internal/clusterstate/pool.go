@@ -3,12 +3,11 @@ package clusterstate
 import (
 	"cmp"
 	"slices"
-	"sync"
 
 	resourceapi "k8s.io/api/resource/v1"
-	"k8s.io/utils/ptr"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
@@ -17,61 +16,67 @@ import (
 type Pool struct {
 	// Node is empty for the slices that belong to no single node.
 	Node string
-	// Slices has those of every driver. Current has those among them that make up the newest
-	// generation of the GPU driver's pool, which is named after the node.
-	Slices, Current []*resourceapi.ResourceSlice
 	// Others has the devices that are neither GPUs nor MIG devices of the GPU driver's pool.
 	Others []OtherDevice
 
+	// slices has those of every driver. current has those among them that make up the newest
+	// generation of the GPU driver's pool, which is named after the node.
+	slices, current []*compact.Slice
+
+	ours   bool
 	set    deviceSet
 	byName map[string]*Device
 
-	mutex      sync.Mutex
-	selections map[Selector]*Selection
+	selections selectionCache
 }
 
 // OtherDevice is a published device that gpupack does not place.
 type OtherDevice struct {
-	Driver string
-	API    *resourceapi.Device
-	// InCurrent is set if one of the pool's Current slices lists it.
+	API *compact.Device
+	// InCurrent is set if the newest generation of the GPU driver's pool lists it.
 	InCurrent bool
 }
 
-// NewPool reads a node's slices.
+// NewPool reads a node's slices, which may be packed.
 func NewPool(node string, nodeSlices []*resourceapi.ResourceSlice) *Pool {
-	p := &Pool{Node: node, Slices: slices.Clone(nodeSlices), byName: map[string]*Device{}}
-	slices.SortFunc(p.Slices, func(a, b *resourceapi.ResourceSlice) int {
+	p := &Pool{Node: node}
+	nodeSlices = slices.SortedFunc(slices.Values(nodeSlices), func(a, b *resourceapi.ResourceSlice) int {
 		return cmp.Or(cmp.Compare(b.Spec.Pool.Generation, a.Spec.Pool.Generation), cmp.Compare(a.Name, b.Name))
 	})
 	var devices []*Device
 	var parents []string
-	for _, slice := range p.Slices {
-		ours := slice.Spec.Driver == schema.DriverName && slice.Spec.Pool.Name == node
-		if ours && len(p.Current) > 0 && slice.Spec.Pool.Generation < p.Current[0].Spec.Pool.Generation {
+	for _, stored := range nodeSlices {
+		slice := compact.Read(stored)
+		p.slices = append(p.slices, slice)
+		ours := stored.Spec.Driver == schema.DriverName && stored.Spec.Pool.Name == node
+		if ours && len(p.current) > 0 && stored.Spec.Pool.Generation < p.current[0].Stored.Spec.Pool.Generation {
 			continue
 		}
 		if ours {
-			p.Current = append(p.Current, slice)
+			p.current = append(p.current, slice)
 		}
-		for i := range slice.Spec.Devices {
-			api := &slice.Spec.Devices[i]
+		for i := range slice.Devices {
+			api := &slice.Devices[i]
 			if parsed, ok := schema.ParseSliceDevice(api); ours && ok {
 				devices, parents = append(devices, newPublishedDevice(api, parsed)), append(parents, parsed.GPU)
 			} else {
-				p.Others = append(p.Others, OtherDevice{slice.Spec.Driver, api, ours})
+				p.Others = append(p.Others, OtherDevice{api, ours})
 			}
 		}
 	}
 	if !p.indexByAttribute(devices, parents) && !p.indexByOrder(devices, parents) {
 		for _, d := range devices {
-			p.Others = append(p.Others, OtherDevice{schema.DriverName, d.API, true})
+			p.Others = append(p.Others, OtherDevice{d.API, true})
 		}
 		devices, p.set.gpus = nil, nil
 	}
+	p.byName = make(map[string]*Device, len(devices))
 	for _, d := range devices {
 		p.byName[d.API.Name] = d
 		p.set.add(d)
+	}
+	if len(devices) > 0 {
+		_, p.ours = devices[0].API.IntAttribute(schema.AttributeIndex)
 	}
 	p.addCounters()
 	for i := range p.set.gpus {
@@ -80,9 +85,9 @@ func NewPool(node string, nodeSlices []*resourceapi.ResourceSlice) *Pool {
 	return p
 }
 
-func newPublishedDevice(api *resourceapi.Device, parsed schema.SliceDevice) *Device {
+func newPublishedDevice(api *compact.Device, parsed schema.SliceDevice) *Device {
 	return &Device{
-		API: api, UUID: ptr.Deref(api.Attributes[schema.AttributeUUID].StringValue, ""),
+		API: api, UUID: api.StringAttribute(schema.AttributeUUID),
 		Profile: parsed.Profile, Placement: parsed.Placement, MemoryBytes: parsed.MemoryBytes, Shareable: parsed.Shareable,
 	}
 }
@@ -90,11 +95,11 @@ func newPublishedDevice(api *resourceapi.Device, parsed schema.SliceDevice) *Dev
 // indexByAttribute numbers the GPUs as NVML does, if the driver says how. That may leave gaps.
 func (p *Pool) indexByAttribute(devices []*Device, parents []string) bool {
 	for i, d := range devices {
-		index := d.API.Attributes[schema.AttributeIndex].IntValue
-		if index == nil || *index < 0 || *index >= gpu.MaxGPUs {
+		index, has := d.API.IntAttribute(schema.AttributeIndex)
+		if !has || index < 0 || index >= gpu.MaxGPUs {
 			return false
 		}
-		d.GPU = int(*index)
+		d.GPU = int(index)
 		for len(p.set.gpus) <= d.GPU {
 			p.set.gpus = append(p.set.gpus, GPU{})
 		}
@@ -125,29 +130,30 @@ func (p *Pool) indexByOrder(devices []*Device, parents []string) bool {
 func (p *Pool) addCounters() {
 	type counterName struct{ set, counter string }
 	shared := map[counterName]int{}
-	for _, slice := range p.Current {
-		for _, set := range slice.Spec.SharedCounters {
-			for name, counter := range set.Counters {
-				shared[counterName{set.Name, name}] = p.set.addCounter(clampedValue(counter.Value))
-			}
+	for _, set := range p.CounterSets() {
+		for name, counter := range set.Counters {
+			shared[counterName{set.Name, name}] = p.set.addCounter(clampedValue(counter.Value))
 		}
 	}
 	for _, d := range p.set.devices {
-		for _, consumed := range d.API.ConsumesCounters {
-			for name, amount := range consumed.Counters {
-				key := counterName{consumed.CounterSet, name}
-				if _, published := shared[key]; !published {
-					shared[key] = p.set.addCounter(0)
-				}
-				d.consumes = append(d.consumes, counterAmount{shared[key], clampedValue(amount.Value)})
+		for property := range d.API.Properties() {
+			if capacity := property.Capacity; capacity != nil && d.Shareable {
+				size := Capacity{property.Name, clampedValue(capacity.Value)}
+				d.capacities = append(d.capacities, consumable{size, p.set.addCounter(size.Value), capacity.RequestPolicy})
 			}
-		}
-		if !d.Shareable {
-			continue
-		}
-		for name, capacity := range d.API.Capacity {
-			size := Capacity{name, clampedValue(capacity.Value)}
-			d.capacities = append(d.capacities, consumable{size, p.set.addCounter(size.Value), capacity.RequestPolicy})
+			if property.Consumes == nil {
+				continue
+			}
+			d.consumes = slices.Grow(d.consumes, len(property.Consumes.Counters))
+			for name, amount := range property.Consumes.Counters {
+				key := counterName{property.Consumes.CounterSet, name}
+				counter, published := shared[key]
+				if !published {
+					counter = p.set.addCounter(0)
+					shared[key] = counter
+				}
+				d.consumes = append(d.consumes, counterAmount{counter, clampedValue(amount.Value)})
+			}
 		}
 	}
 }
@@ -155,11 +161,9 @@ func (p *Pool) addCounters() {
 // describe fills in what a GPU's published devices tell about it.
 func (g *GPU) describe(index int) {
 	g.Index, g.Fault = index, taintFault(g.Devices)
-	slicesSpanned := 0
+	slicesSpanned, product := 0, ""
 	for _, d := range g.Devices {
-		if product := d.API.Attributes[schema.AttributeProductName].StringValue; product != nil {
-			g.Model = ModelName(*product)
-		}
+		product = cmp.Or(d.API.StringAttribute(schema.AttributeProductName), product)
 		if !d.IsMIG() {
 			g.MemoryBytes = d.MemoryBytes
 			continue
@@ -172,6 +176,7 @@ func (g *GPU) describe(index int) {
 		}
 		g.MIGProfiles[i].Placements = append(g.MIGProfiles[i].Placements, d.Placement)
 	}
+	g.Model = ModelName(product)
 	// On-demand devices are published at every placement, so they span all memory slices.
 	if slices.ContainsFunc(g.Devices, (*Device).IsOnDemand) {
 		g.memorySlices = slicesSpanned
@@ -221,11 +226,11 @@ func (p *Pool) Device(name string) *Device {
 
 // IsOurs reports whether the pool has GPUs that gpupack's driver published. NVIDIA's has the same name.
 func (p *Pool) IsOurs() bool {
-	return p.HasGPUs() && p.set.devices[0].API.Attributes[schema.AttributeIndex].IntValue != nil
+	return p != nil && p.ours
 }
 
 // IsComplete reports whether all slices of the GPU driver's pool are there. Kubernetes
 // allocates nothing from a pool that is not.
 func (p *Pool) IsComplete() bool {
-	return p != nil && len(p.Current) > 0 && int64(len(p.Current)) == p.Current[0].Spec.Pool.ResourceSliceCount
+	return p != nil && len(p.current) > 0 && int64(len(p.current)) == p.current[0].Stored.Spec.Pool.ResourceSliceCount
 }

@@ -8,6 +8,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/dynamic-resource-allocation/structured/schedulerapi"
+
+	"github.com/gpupack/gpupack/internal/compact"
 )
 
 // Snapshot is a cluster at one moment.
@@ -31,10 +33,10 @@ type snapshotNode struct {
 
 // published is what follows from all of the cluster's slices.
 type published struct {
-	slices []*resourceapi.ResourceSlice
+	slices func() []*resourceapi.ResourceSlice
 	// pools has those with GPUs, and samples one whole GPU of each model.
 	pools   []*Pool
-	samples map[string]*resourceapi.Device
+	samples map[string]*compact.Device
 }
 
 func newEmptySnapshot(allocated *schedulerapi.AllocatedState) *Snapshot {
@@ -83,13 +85,12 @@ func (n *snapshotNode) pool() *Pool {
 }
 
 func (s *Snapshot) gatherPublished() *published {
-	p := &published{slices: slices.Clone(s.nonLocal.Slices), samples: map[string]*resourceapi.Device{}}
+	p := &published{slices: sync.OnceValue(s.gatherSlices), samples: map[string]*compact.Device{}}
 	for _, node := range s.nodes {
 		pool := node.pool()
 		if pool == nil {
 			continue
 		}
-		p.slices = append(p.slices, pool.Slices...)
 		if pool.HasGPUs() {
 			p.pools = append(p.pools, pool)
 		}
@@ -100,6 +101,14 @@ func (s *Snapshot) gatherPublished() *published {
 		}
 	}
 	return p
+}
+
+func (s *Snapshot) gatherSlices() []*resourceapi.ResourceSlice {
+	all := s.nonLocal.Slices()
+	for _, node := range s.nodes {
+		all = append(all, node.pool().Slices()...)
+	}
+	return all
 }
 
 // Nodes builds all nodes, in order of name. It includes those without GPUs.
@@ -133,7 +142,7 @@ func (s *Snapshot) Inventory(node string) *Inventory {
 }
 
 // Slices lists the ResourceSlices of all drivers.
-func (s *Snapshot) Slices() []*resourceapi.ResourceSlice { return s.published().slices }
+func (s *Snapshot) Slices() []*resourceapi.ResourceSlice { return s.published().slices() }
 
 // Allocated returns what is allocated of all drivers' devices.
 func (s *Snapshot) Allocated() *schedulerapi.AllocatedState { return s.allocated }
@@ -146,7 +155,7 @@ func (s *Snapshot) NonLocalPool() *Pool { return s.nonLocal }
 func (s *Snapshot) GPUPools() []*Pool { return s.published().pools }
 
 // SampleGPUs returns one published whole GPU of each model.
-func (s *Snapshot) SampleGPUs() map[string]*resourceapi.Device { return s.published().samples }
+func (s *Snapshot) SampleGPUs() map[string]*compact.Device { return s.published().samples }
 
 // ApplyTaintRules returns a slice as schedulers see it. It is for programs that list objects once.
 // Those with informers have Kubernetes' resourceslice tracker.

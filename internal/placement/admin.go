@@ -119,7 +119,7 @@ func (r *Request) SlicesForAdminAccess(
 	anyLinks.nvlink = false
 	all, ordered := anyLinks.OrderedSlices(n, plan)
 	if !ordered {
-		all = slices.Concat(r.nonLocal.Slices, n.Pool.Slices)
+		all = slices.Concat(r.nonLocal.Slices(), n.Pool.Slices())
 	}
 
 	sliced, heldWhole := slicedAndWhole(n, plan)
@@ -127,7 +127,7 @@ func (r *Request) SlicesForAdminAccess(
 	replacements := map[string]*resourceapi.Device{}
 	for _, d := range n.Pool.Devices() {
 		unlinked := r.nvlink && plan.Allocates() && !plan.GPUs.Has(d.GPU)
-		api := *d.API
+		api := d.API.Expand()
 		if d.IsOnDemand() {
 			if !sliced.Has(d.GPU) || unlinked || heldWhole.Has(d.GPU) {
 				replacements[api.Name] = nil

@@ -102,10 +102,10 @@ func withoutConstraintsOn(
 
 func valueOf(constraint *resourceapi.DeviceConstraint, d *clusterstate.Device) (attributeValue, bool) {
 	name := string(attributeOf(constraint))
-	attribute, has := d.API.Attributes[resourceapi.QualifiedName(name)]
+	attribute, has := d.API.Attribute(resourceapi.QualifiedName(name))
 	if !has {
 		// A driver may leave its own domain out.
-		attribute, has = d.API.Attributes[resourceapi.QualifiedName(strings.TrimPrefix(name, schema.DriverName+"/"))]
+		attribute, has = d.API.Attribute(resourceapi.QualifiedName(strings.TrimPrefix(name, schema.DriverName+"/")))
 	}
 	return attributeValue{
 		text:   ptr.Deref(attribute.StringValue, ptr.Deref(attribute.VersionValue, "")),

@@ -13,10 +13,9 @@ import (
 	"github.com/google/cel-go/common/types"
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/utils/ptr"
-)
 
-// deviceVariable is the input of a claim's CEL expressions.
-const deviceVariable = "device"
+	"github.com/gpupack/gpupack/internal/devicecel"
+)
 
 // longExponent finds an exponent of three digits or more. Parsing the quantity to
 // see its size could stall already.
@@ -24,7 +23,7 @@ var longExponent = regexp.MustCompile(`[eE][-+]?0*[1-9]\d{2}`)
 
 var (
 	errOutOfRange = errors.New("is out of range")
-	errComputed   = errors.New("must be a literal or an attribute of " + deviceVariable)
+	errComputed   = errors.New("must be a literal or an attribute of " + devicecel.Variable)
 )
 
 // checkQuantities refuses a request that could come to a quantity such as
@@ -75,7 +74,7 @@ func checkCalls(root ast.NavigableExpr) error {
 	comprehensions := ast.MatchDescendants(root, ast.KindMatcher(ast.ComprehensionKind))
 	shadowed := slices.ContainsFunc(comprehensions, func(e ast.NavigableExpr) bool {
 		c := e.AsComprehension()
-		return slices.Contains([]string{c.IterVar(), c.IterVar2(), c.AccuVar()}, deviceVariable)
+		return slices.Contains([]string{c.IterVar(), c.IterVar2(), c.AccuVar()}, devicecel.Variable)
 	})
 	for _, e := range ast.MatchDescendants(root, ast.KindMatcher(ast.CallKind)) {
 		call := e.AsCall()
@@ -103,6 +102,6 @@ func readsDevice(e ast.Expr) bool {
 	case e.Kind() == ast.CallKind && e.AsCall().FunctionName() == operators.Index:
 		return readsDevice(e.AsCall().Args()[0])
 	default:
-		return e.AsIdent() == deviceVariable
+		return e.AsIdent() == devicecel.Variable
 	}
 }

@@ -36,16 +36,17 @@ type Resolver struct {
 	objects   Objects
 	features  cel.Features
 	celCache  *cel.Cache
-	selectors map[string]*selector
+	selectors *selectorCache
 	// quantityErrors has the result of checkExpression by the expression's text.
 	quantityErrors map[string]error
 }
 
 // NewResolver returns a resolver for a cluster with these feature gates. The snapshot may be set later.
 func NewResolver(snapshot *clusterstate.Snapshot, objects Objects, features cel.Features) *Resolver {
+	celCache := cel.NewCache(maxSelectors, features)
 	return &Resolver{
-		Snapshot: snapshot, objects: objects, features: features, celCache: cel.NewCache(maxSelectors, features),
-		selectors: map[string]*selector{}, quantityErrors: map[string]error{},
+		Snapshot: snapshot, objects: objects, features: features, celCache: celCache,
+		selectors: newSelectorCache(celCache), quantityErrors: map[string]error{},
 	}
 }
 
@@ -183,7 +184,7 @@ func (rs *Resolver) Shape(ctx context.Context, r *Request) (*allocator.Request, 
 		for _, alternatives := range claim.requests {
 			first, samples := &alternatives[0], rs.Snapshot.SampleGPUs()
 			models := slices.DeleteFunc(slices.Sorted(maps.Keys(samples)), func(model string) bool {
-				ok, _ := clusterstate.Matches(ctx, first.selector, schema.DriverName, samples[model]) // False on an error.
+				ok, _ := clusterstate.Matches(ctx, first.selector, samples[model]) // False on an error.
 				return !ok
 			})
 			if len(models) == 0 || len(first.counts) == 0 {

@@ -17,24 +17,12 @@ func (r *Request) OrderedSlices(n *clusterstate.Node, plan *Plan) ([]*resourceap
 	if !plan.Allocates() || !n.Pool.IsComplete() {
 		return nil, false
 	}
-	// Allocators sort slices by name but keep the order within one. So the first slice
-	// gets all devices, and the rest stay to complete the count.
-	devices := r.devicesBestFirst(n, plan)
-	ordered := slices.Clone(r.nonLocal.Slices)
-	for _, slice := range n.Pool.Slices {
-		if len(slice.Spec.Devices) > 0 && slices.Contains(n.Pool.Current, slice) {
-			rewritten := *slice
-			rewritten.Spec.Devices, devices = devices, nil
-			slice = &rewritten
-		}
-		ordered = append(ordered, slice)
-	}
-	return ordered, true
+	return slices.Concat(r.nonLocal.Slices(), n.Pool.SlicesInOrder(r.devicesBestFirst(n, plan))), true
 }
 
 // devicesBestFirst puts the plan's devices first, and then the rest, the fullest GPU's first.
 // The rest are needed since only listed devices count against their GPU's counters.
-func (r *Request) devicesBestFirst(n *clusterstate.Node, plan *Plan) []resourceapi.Device {
+func (r *Request) devicesBestFirst(n *clusterstate.Node, plan *Plan) []*clusterstate.Device {
 	rank := func(d *clusterstate.Device) int {
 		if i := positionOf(plan.claimed, d); i >= 0 {
 			return i - len(plan.claimed)
@@ -45,15 +33,5 @@ func (r *Request) devicesBestFirst(n *clusterstate.Node, plan *Plan) []resourcea
 		return r.nvlink && !plan.GPUs.Has(d.GPU)
 	})
 	slices.SortStableFunc(order, func(a, b *clusterstate.Device) int { return cmp.Compare(rank(a), rank(b)) })
-
-	devices := make([]resourceapi.Device, 0, len(order))
-	for _, d := range order {
-		devices = append(devices, *d.API)
-	}
-	for _, other := range n.Pool.Others {
-		if other.InCurrent {
-			devices = append(devices, *other.API)
-		}
-	}
-	return devices
+	return order
 }

@@ -3,6 +3,7 @@ package schema
 import (
 	resourceapi "k8s.io/api/resource/v1"
 
+	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
@@ -81,36 +82,18 @@ type SliceDevice struct {
 
 // ParseSliceDevice reads a device that we or NVIDIA's driver published. It
 // returns false for one that is neither a GPU nor a MIG device.
-func ParseSliceDevice(device *resourceapi.Device) (SliceDevice, bool) {
-	memory := device.Capacity[CapacityMemory].Value
-	parsed := SliceDevice{
-		MemoryBytes: memory.Value(),
-		Shareable:   device.AllowMultipleAllocations != nil && *device.AllowMultipleAllocations,
-	}
-	switch stringAttribute(device, AttributeType) {
+func ParseSliceDevice(device *compact.Device) (SliceDevice, bool) {
+	memory, _ := device.Capacity(CapacityMemory)
+	parsed := SliceDevice{MemoryBytes: memory.Value.Value(), Shareable: device.AllowsMultipleAllocations()}
+	switch device.StringAttribute(AttributeType) {
 	case TypeGPU:
-		parsed.GPU = stringAttribute(device, AttributeUUID)
+		parsed.GPU = device.StringAttribute(AttributeUUID)
 	case TypeMIG:
-		parsed.GPU = stringAttribute(device, AttributeParentUUID)
-		parsed.Profile = stringAttribute(device, AttributeProfile)
-		parsed.Placement = gpu.Placement{
-			Start: intAttribute(device, AttributePlacementStart),
-			Size:  intAttribute(device, AttributePlacementSize),
-		}
+		parsed.GPU = device.StringAttribute(AttributeParentUUID)
+		parsed.Profile = device.StringAttribute(AttributeProfile)
+		start, _ := device.IntAttribute(AttributePlacementStart)
+		size, _ := device.IntAttribute(AttributePlacementSize)
+		parsed.Placement = gpu.Placement{Start: int(start), Size: int(size)}
 	}
 	return parsed, parsed.GPU != ""
-}
-
-func stringAttribute(device *resourceapi.Device, name resourceapi.QualifiedName) string {
-	if value := device.Attributes[name].StringValue; value != nil {
-		return *value
-	}
-	return ""
-}
-
-func intAttribute(device *resourceapi.Device, name resourceapi.QualifiedName) int {
-	if value := device.Attributes[name].IntValue; value != nil {
-		return int(*value)
-	}
-	return 0
 }

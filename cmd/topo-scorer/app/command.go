@@ -155,6 +155,10 @@ func run(ctx context.Context, restConfig *rest.Config, opts *options.Options, re
 	if err != nil {
 		return err
 	}
+	profiles := config.ComponentConfig.Profiles
+	if err := upstreamhooks.PackSlices(klog.FromContext(ctx), scheduler, profiles, config.InformerFactory); err != nil {
+		return err
+	}
 	controller, err := recovery.NewController(recoveryOpts, config.KubeConfig, config.InformerFactory, gpuNodes, metrics)
 	if err != nil {
 		return err

@@ -20,14 +20,16 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/compact"
 )
 
 // Objects is what was read of a cluster.
 type Objects struct {
 	Nodes []*corev1.Node
 	// Pods leaves out those that have ended.
-	Pods       []*corev1.Pod
-	GPUNodes   []*v1alpha1.GPUNode
+	Pods     []*corev1.Pod
+	GPUNodes []*v1alpha1.GPUNode
+	// Slices may be packed by package compact.
 	Slices     []*resourceapi.ResourceSlice
 	Claims     []*resourceapi.ResourceClaim
 	Classes    []*resourceapi.DeviceClass
@@ -104,11 +106,31 @@ func (s source) request(options metav1.ListOptions) *rest.Request {
 
 // list asks for no pages, so that the API server answers from its cache.
 func (s source) list(ctx context.Context) ([]runtime.Object, error) {
-	list, err := s.request(metav1.ListOptions{}).Do(ctx).Get()
+	result := s.request(metav1.ListOptions{}).Do(ctx)
+	var contentType string
+	result.ContentType(&contentType)
+	if s.resource == Slices && result.Error() == nil && contentType == runtime.ContentTypeProtobuf {
+		return decodePacked(result)
+	}
+	list, err := result.Get()
 	if err != nil {
 		return nil, err
 	}
 	return meta.ExtractList(list)
+}
+
+// decodePacked reads a list of ResourceSlices. To decode them in full would take most of a command's time.
+func decodePacked(result rest.Result) ([]runtime.Object, error) {
+	var envelope runtime.Unknown
+	if err := result.Into(&envelope); err != nil {
+		return nil, err
+	}
+	slices, err := compact.Decode(envelope.Raw)
+	objects := make([]runtime.Object, len(slices))
+	for i, slice := range slices {
+		objects[i] = slice
+	}
+	return objects, err
 }
 
 // Read lists the objects of one node, or of all if node is empty. It fails only

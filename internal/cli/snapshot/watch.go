@@ -15,6 +15,8 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
+
+	"github.com/gpupack/gpupack/internal/informer"
 )
 
 // follower keeps the objects of one source up to date.
@@ -79,6 +81,7 @@ func newFollower(s source, changed func()) *follower {
 	f.store, f.informer = cache.NewInformerWithOptions(cache.InformerOptions{
 		Logger:     &klog.Logger{},
 		ObjectType: s.example,
+		Transform:  informer.PackGPUSlices,
 		ListerWatcher: &cache.ListWatch{
 			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 				list, err := s.request(options).Do(ctx).Get()

@@ -84,7 +84,7 @@ func (s *survey) noMatchingDevice(name string, nodes []*candidate) Cause {
 			if d.IsMIG() {
 				profiles.Insert(d.Profile)
 			} else {
-				product := ptr.Deref(d.API.Attributes[schema.AttributeProductName].StringValue, "")
+				product := d.API.StringAttribute(schema.AttributeProductName)
 				models.Insert(fmt.Sprintf("%q with %s", product, screen.Bytes(d.MemoryBytes)))
 			}
 		}

@@ -10,11 +10,11 @@ import (
 
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
-	"k8s.io/utils/ptr"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
 	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
@@ -51,27 +51,29 @@ func tryDynamicMIG(ctx context.Context, s *survey) func(*candidate) bool {
 		if inMIGMode != 0 {
 			n = n.AssumeHealthy(inMIGMode)
 		}
-		if !hasNewDRA(n) {
+		isDivisible := func(d *clusterstate.Device) bool {
+			return canSwitchMIGMode(n, d) ||
+				inMIGMode.Has(d.GPU) && n.Status.Object.Status.GPUs[d.GPU].MemorySlices == migMemorySlices
+		}
+		if !hasNewDRA(n) || !slices.ContainsFunc(n.Pool.Devices(), isDivisible) {
 			return false
 		}
 		var devices []resourceapi.Device
 		var sets []resourceapi.CounterSet
 		for _, d := range n.Pool.Devices() {
-			device := *d.API
-			divisible := canSwitchMIGMode(n, d) ||
-				inMIGMode.Has(d.GPU) && n.Status.Object.Status.GPUs[d.GPU].MemorySlices == migMemorySlices
-			if divisible {
+			device := d.API.Expand()
+			if isDivisible(d) {
 				set := resourceapi.CounterSet{Name: device.Name, Counters: memorySlices(0, migMemorySlices)}
 				device.ConsumesCounters = []resourceapi.DeviceCounterConsumption{
 					{CounterSet: set.Name, Counters: set.Counters},
 				}
-				sets, devices = append(sets, set), append(devices, migDevicesOf(&device, set.Name)...)
+				sets, devices = append(sets, set), append(devices, migDevicesOf(d.API, set.Name)...)
 			}
 			if !inMIGMode.Has(d.GPU) || canSwitchMIGMode(n, d) {
 				devices = append(devices, device)
 			}
 		}
-		return len(sets) > 0 && s.fits(ctx, n.WithSlices(republish(n, devices, sets)))
+		return s.fits(ctx, n.WithSlices(republish(n, devices, sets)))
 	}
 }
 
@@ -83,15 +85,16 @@ func asksForMIG(s *survey) bool {
 
 // canSwitchMIGMode is true of a whole GPU that the driver could put in MIG mode, and does not yet offer in parts.
 func canSwitchMIGMode(n *clusterstate.Node, d *clusterstate.Device) bool {
-	architecture := ptr.Deref(d.API.Attributes[schema.AttributeArchitecture].StringValue, "")
+	architecture := d.API.StringAttribute(schema.AttributeArchitecture)
 	// The RTX cards of these architectures have other profiles, and a GB10 reports no memory and has no MIG.
-	return !d.IsMIG() && len(d.API.ConsumesCounters) == 0 && slices.Contains(migArchitectures, architecture) &&
+	return !d.IsMIG() && !d.API.ConsumesCounters() && slices.Contains(migArchitectures, architecture) &&
 		d.MemoryBytes > 0 && !strings.Contains(n.GPUs[d.GPU].Model, "RTX") &&
 		n.Object.Labels[labelMIGCapable] != "false"
 }
 
-func migDevicesOf(whole *resourceapi.Device, counterSet string) []resourceapi.Device {
-	parsed, _ := schema.ParseSliceDevice(whole)
+func migDevicesOf(published *compact.Device, counterSet string) []resourceapi.Device {
+	whole := published.Expand()
+	parsed, _ := schema.ParseSliceDevice(published)
 	var devices []resourceapi.Device
 	for _, profile := range migProfiles {
 		// NVIDIA names a profile by its part of the GPU's memory, which is first rounded up to a whole GiB.

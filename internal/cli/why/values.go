@@ -134,7 +134,7 @@ func tryMemoryShares(ctx context.Context, s *survey) func(*candidate) bool {
 		}
 		var devices []resourceapi.Device
 		for _, d := range n.Pool.Devices() {
-			device := *d.API
+			device := d.API.Expand()
 			device.AllowMultipleAllocations = new(!d.IsMIG())
 			devices = append(devices, device)
 		}
@@ -167,20 +167,14 @@ func allocatedAsShares(claim *resourceapi.ResourceClaim) *resourceapi.ResourceCl
 func republish(
 	n *clusterstate.Node, devices []resourceapi.Device, sets []resourceapi.CounterSet,
 ) []*resourceapi.ResourceSlice {
-	others := where(n.Pool.Slices, func(slice *resourceapi.ResourceSlice) bool {
-		return slice.Spec.Driver != schema.DriverName
-	})
-	for _, slice := range n.Pool.Current {
-		sets = append(sets, slice.Spec.SharedCounters...)
-	}
 	spec := resourceapi.ResourceSliceSpec{
 		Driver: schema.DriverName, NodeName: &n.Name,
 		Pool: resourceapi.ResourcePool{Name: n.Name, ResourceSliceCount: 2},
 	}
 	ofDevices, ofCounters := &resourceapi.ResourceSlice{Spec: spec}, &resourceapi.ResourceSlice{Spec: spec}
 	ofDevices.Name, ofDevices.Spec.Devices = "devices", devices
-	ofCounters.Name, ofCounters.Spec.SharedCounters = "counters", sets
-	return append(others, ofDevices, ofCounters)
+	ofCounters.Name, ofCounters.Spec.SharedCounters = "counters", append(sets, n.Pool.CounterSets()...)
+	return append(n.Pool.OtherSlices(), ofDevices, ofCounters)
 }
 
 // gpusWithFault returns the node's GPUs whose fault has a reason.

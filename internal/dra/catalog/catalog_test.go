@@ -15,6 +15,7 @@ import (
 	"k8s.io/dynamic-resource-allocation/resourceslice"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
@@ -202,7 +203,7 @@ func TestSharing(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			_, machine := simulate(t, test.machine)
 			device := devicesIn(Inventory{Machine: machine}.Slices(nil, test.features))[0]
-			parsed, ok := schema.ParseSliceDevice(&device)
+			parsed, ok := schema.ParseSliceDevice(compact.ReadDevice(schema.DriverName, &device))
 			memory := device.Capacity[schema.CapacityMemory]
 			if !ok || parsed.Shareable != test.wantShareable || (memory.RequestPolicy != nil) != test.wantShareable {
 				t.Fatalf("got %+v with policy %v, want shareable %t", parsed, memory.RequestPolicy, test.wantShareable)

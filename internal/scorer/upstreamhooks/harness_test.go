@@ -166,6 +166,7 @@ func (h *harness) sync() {
 		}))
 	h.must(err)
 	h.handle = h.sched.Profiles["gpupack"]
+	h.must(PackSlices(klog.FromContext(h.ctx), h.sched, internal.Profiles, factory))
 	h.hooks.Install(h.sched, Callbacks{
 		DRA:           probe{h},
 		RankerOf:      func(fwk.CycleState) scorer.Ranker { return probe{h} },

@@ -4,6 +4,7 @@
 //   - [RegisterDefaults] adds a defaulter to upstream's global config scheme.
 //   - [Hooks.Install] replaces the scheduler's SchedulePod and NextEntity, and wraps its queue.
 //   - [Hooks.NewDRAPlugin] steers upstream's DynamicResources plugin, and swaps its private cycle state.
+//   - [PackSlices] changes what upstream's informer stores of ResourceSlices, if no plugin of upstream's reads them.
 //
 // Each assumption about upstream has a contract test here, which runs upstream's code.
 // docs/contributing.md lists them, in the checklist for raising Kubernetes.
