@@ -16,9 +16,8 @@ import (
 // AgentStatus is what a node's agent has published in its GPUNode.
 type AgentStatus struct {
 	// Object is the GPUNode without its links, which Topology has, and with no metadata but its name.
-	Object   *v1alpha1.GPUNode
-	Topology gpu.Topology
-	Wiring   *allocator.Wiring
+	Object *v1alpha1.GPUNode
+	*links
 	// Allocations has what the agent sees held on the node, whatever the API now says.
 	Allocations []Allocation
 
@@ -35,7 +34,7 @@ func NewAgentStatus(gpuNode *v1alpha1.GPUNode) (*AgentStatus, error) {
 		return nil, err
 	}
 	s := newAgentStatus(gpuNode)
-	s.Topology, s.Wiring = machine.Topology, allocator.NewWiring(machine)
+	s.links = linksOf(machine)
 	return s, nil
 }
 
@@ -43,7 +42,9 @@ func NewAgentStatus(gpuNode *v1alpha1.GPUNode) (*AgentStatus, error) {
 func newAgentStatus(gpuNode *v1alpha1.GPUNode) *AgentStatus {
 	object := &v1alpha1.GPUNode{Spec: gpuNode.Spec, Status: gpuNode.Status}
 	object.Name, object.Status.GPUs = gpuNode.Name, slices.Clone(object.Status.GPUs)
-	s := &AgentStatus{Object: object, service: newService(&object.Status), healthy: map[corev1.ResourceName]int{}}
+	s := &AgentStatus{
+		Object: object, links: unknownLinks, service: newService(&object.Status), healthy: map[corev1.ResourceName]int{},
+	}
 	s.set.gpus = make([]GPU, len(object.Status.GPUs))
 	for i := range object.Status.GPUs {
 		object.Status.GPUs[i].Links = nil

@@ -158,7 +158,7 @@ func (s *AgentStatus) assumeHealthy(gpus allocator.Set) *AgentStatus {
 		}
 	}
 	healthy := newAgentStatus(object)
-	healthy.Topology, healthy.Wiring = s.Topology, s.Wiring
+	healthy.links = s.links
 	return healthy
 }
 

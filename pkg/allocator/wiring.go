@@ -33,6 +33,9 @@ func (q linkScore) speed() linkScore { return q &^ (perPCIeLevel - 1) }
 // maxGPUsForFours is the largest machine for which all sets of four are listed, as their number grows fast.
 const maxGPUsForFours = 12
 
+// recentBits is the logarithm of how many searches a Wiring remembers.
+const recentBits = 11
+
 // Wiring chooses among the GPUs of one machine by how they are linked. It is
 // safe for concurrent use. A nil Wiring knows no links, and takes the GPUs of
 // lowest index.
@@ -47,8 +50,8 @@ type Wiring struct {
 
 	// ideal caches, by size, the speed of the machine's best set plus one. Zero means not yet known.
 	ideal []atomic.Int64
-	// recent caches the results of Best.
-	recent [128]atomic.Pointer[searchResult]
+	// recent caches the results of Best. It is large enough for many nodes to share.
+	recent [1 << recentBits]atomic.Pointer[searchResult]
 }
 
 type rankedSet struct {
@@ -252,7 +255,7 @@ func (w *Wiring) Best(free Set, size int) Set {
 // a node for pod after pod.
 func (w *Wiring) cachedSearch(free Set, size int) rankedSet {
 	const goldenRatio = 0x9e3779b97f4a7c15
-	hash := (free*gpu.MaxGPUs + SetOf(size) + free>>32) * goldenRatio >> 57
+	hash := (free*gpu.MaxGPUs + SetOf(size) + free>>32) * goldenRatio >> (64 - recentBits)
 	slot := &w.recent[hash]
 	if a := slot.Load(); a != nil && a.free == free && a.size == size {
 		return a.best
