@@ -4,27 +4,17 @@
 package apicluster
 
 import (
-	"bytes"
-	"cmp"
 	"context"
-	"fmt"
-	"os"
-	"os/exec"
-	"path/filepath"
-	"strings"
-	"sync"
-	"syscall"
 	"testing"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
-	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/objects"
 )
@@ -57,11 +47,17 @@ func StartIn(tb testing.TB, dir string) *Cluster {
 	return c
 }
 
+// For returns the cluster as it is, for use in a subtest.
+func (c *Cluster) For(tb testing.TB) *Cluster {
+	tb.Helper()
+	return &Cluster{c.Lab, tb}
+}
+
 // Fresh returns the cluster for use in a subtest, emptied of nodes and pods.
 // Claims stay, as no controller would release them: give each a new name.
 func (c *Cluster) Fresh(tb testing.TB) *Cluster {
 	tb.Helper()
-	fresh := &Cluster{c.Lab, tb}
+	fresh := c.For(tb)
 	fresh.Must(c.Client.DeleteAllOf(tb.Context(), &corev1.Pod{},
 		client.InNamespace(Namespace), client.GracePeriodSeconds(0)))
 	for _, kind := range []client.Object{&corev1.Node{}, &v1alpha1.GPUNode{}, &resourceapi.ResourceSlice{}} {
@@ -90,10 +86,30 @@ func AsObjects[T client.Object](list []T) []client.Object {
 // Create creates objects in any order, GPUNodes with their status.
 func (c *Cluster) Create(list ...client.Object) {
 	c.tb.Helper()
+	c.each(list, c.create)
+}
+
+// UpdateStatus stores the status of objects, in any order.
+func (c *Cluster) UpdateStatus(list ...client.Object) {
+	c.tb.Helper()
+	c.each(list, func(ctx context.Context, object client.Object) error { return c.Client.Status().Update(ctx, object) })
+}
+
+// Delete deletes objects at once and in any order, unless they are gone. It first releases a claim, as
+// kube-controller-manager would.
+func (c *Cluster) Delete(list ...client.Object) {
+	c.tb.Helper()
+	c.each(list, func(ctx context.Context, object client.Object) error {
+		return client.IgnoreNotFound(c.delete(ctx, object))
+	})
+}
+
+func (c *Cluster) each(list []client.Object, do func(context.Context, client.Object) error) {
+	c.tb.Helper()
 	group, ctx := errgroup.WithContext(c.tb.Context())
 	group.SetLimit(parallelRequests)
 	for _, object := range list {
-		group.Go(func() error { return c.create(ctx, object) })
+		group.Go(func() error { return do(ctx, object) })
 	}
 	c.Must(group.Wait())
 }
@@ -116,92 +132,19 @@ func (c *Cluster) create(ctx context.Context, object client.Object) error {
 	return c.Client.Status().Update(ctx, gpuNode)
 }
 
-// Scheduler says which scheduler to run. Its scheduler name is always gpupack.
-type Scheduler struct {
-	// Stock runs kube-scheduler in place of topo-scorer.
-	Stock bool
-	// Policy sets topo-scorer's default packing policy.
-	Policy string
-	// Config replaces the config file, all but its clientConnection.
-	Config string
-	Flags  []string
-}
-
-// Usage is the resources that a scheduler has used.
-type Usage struct {
-	CPU time.Duration
-	// PeakBytes is its largest resident size.
-	PeakBytes int64
-}
-
-// Program returns the path of a scheduler.
-func (c *Cluster) Program(s Scheduler) string {
-	if s.Stock {
-		return filepath.Join(cmp.Or(os.Getenv("GPUPACK_LAB_TOOLS"), c.Repo(".tools", "bin")), "kube-scheduler")
-	}
-	return c.Repo(".lab", "build", "bin", lab.TopoScorer)
-}
-
-// Both schedulers get the same client rate limits, which are too high to throttle either.
-const connectionFormat = "clientConnection: {kubeconfig: %q, qps: 5000, burst: 5000}\n"
-
-const defaultConfig = `apiVersion: kubescheduler.config.k8s.io/v1
-kind: KubeSchedulerConfiguration
-leaderElection: {leaderElect: false}
-profiles:
-- schedulerName: ` + schema.SchedulerName + "\n"
-
-const argsFormat = `  pluginConfig:
-  - name: GPUPack
-    args: {apiVersion: gpupack.io/v1alpha1, kind: GPUPackArgs, policy: %q}
-`
-
-// Run starts a scheduler, which runs until stop is called or the test ends.
-func (c *Cluster) Run(s Scheduler) (stop func() Usage) {
-	c.tb.Helper()
-	config := fmt.Sprintf(connectionFormat, c.Kubeconfig()) + cmp.Or(s.Config, defaultConfig)
-	if s.Policy != "" {
-		config += fmt.Sprintf(argsFormat, s.Policy)
-	}
-	dir := c.tb.TempDir()
-	c.Must(os.WriteFile(filepath.Join(dir, "config.yaml"), []byte(config), 0o600))
-	log, err := os.Create(filepath.Join(dir, "log"))
-	c.Must(err)
-	defer log.Close()
-
-	args := append([]string{"--config=" + filepath.Join(dir, "config.yaml"), "--secure-port=0"}, s.Flags...)
-	cmd := exec.CommandContext(c.tb.Context(), c.Program(s), args...)
-	cmd.Stdout, cmd.Stderr = log, log
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	c.Must(cmd.Start())
-
-	stop = sync.OnceValue(func() Usage {
-		usage := Usage{PeakBytes: peakBytes(cmd.Process.Pid)}
-		_ = cmd.Process.Kill() // It fails only if the process has ended.
-		_ = cmd.Wait()         // It reports the kill.
-		usage.CPU = cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()
-		return usage
-	})
-	c.tb.Cleanup(func() {
-		stop()
-		text, err := os.ReadFile(log.Name())
-		if _, report, found := strings.Cut(string(text), "WARNING: DATA RACE"); found {
-			c.tb.Errorf("The scheduler has a data race:%.8000s", report)
+func (c *Cluster) delete(ctx context.Context, object client.Object) error {
+	if _, isClaim := object.(*resourceapi.ResourceClaim); isClaim {
+		release := client.RawPatch(types.MergePatchType, []byte(`{"status": {"allocation": null, "reservedFor": null}}`))
+		if err := c.Client.Status().Patch(ctx, object, release); err != nil {
+			return err
 		}
-		if c.tb.Failed() && err == nil {
-			const tail = 8000
-			c.tb.Logf("The scheduler's log ends:\n%s", text[max(len(text)-tail, 0):])
+	}
+	if len(object.GetFinalizers()) > 0 {
+		finalize := client.RawPatch(types.MergePatchType, []byte(`{"metadata": {"finalizers": null}}`))
+		if err := c.Client.Patch(ctx, object, finalize); err != nil {
+			return err
 		}
-	})
-	return stop
-}
-
-// peakBytes reads /proc, because the figure in a child's rusage starts from its
-// parent's size. It is zero for a process that has ended.
-func peakBytes(pid int) int64 {
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	_, line, _ := bytes.Cut(status, []byte("VmHWM:"))
-	var kibibytes int64
-	_, _ = fmt.Sscan(string(line), &kibibytes)
-	return kibibytes << 10
+	}
+	return c.Client.Delete(ctx, object,
+		client.GracePeriodSeconds(0), client.PropagationPolicy(metav1.DeletePropagationBackground))
 }

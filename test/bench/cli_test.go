@@ -31,6 +31,52 @@ func BenchmarkCLI(b *testing.B) {
 	b.Run("claims", func(b *testing.B) { measureCLI(b, v1alpha1.ModeDRA) })
 }
 
+// BenchmarkCLIDynamicMIG measures the program on nodes of 208 devices each. One GPU of each is held, so
+// that none has room for a pod of eight.
+func BenchmarkCLIDynamicMIG(b *testing.B) {
+	const nodes = 300
+	c := startCluster(b, migNodes, nodes)
+	waiting := c.podWithGPUs(gpusPerNode)
+	createPods(c.Cluster, append(makePods(nodes, func(node int) gpuPod { return c.holder(b, node, 0, 1) }), waiting)...)
+	for _, command := range []struct {
+		name, arguments, want string
+		mostCPUSeconds        float64
+		mostMiB               float64
+	}{
+		{"top", "", "2400 GPUs on 300 nodes", 1.65, 372},
+		{"why", waiting.Name, "1 pod", 1.85, 470},
+	} {
+		_, usage := runCLI(b, c.Cluster, command.name+" "+command.arguments, command.want)
+		wantAtMost(b, usage.CPU.Seconds(), command.mostCPUSeconds, command.name+"-cpu-s")
+		wantAtMost(b, mebibytes(usage.PeakBytes), command.mostMiB, command.name+"-peak-MiB")
+	}
+}
+
+// runCLI runs a command several times. It returns the median time, the mean CPU time and the highest peak.
+func runCLI(b *testing.B, cluster *apicluster.Cluster, command, want string) (time.Duration, apicluster.Usage) {
+	b.Helper()
+	var times []time.Duration
+	var total apicluster.Usage
+	for run := range cliRuns {
+		cmd := cluster.Command(b.Context(), cluster.Repo(".lab", "build", "bin", "kubectl-gpu"), strings.Fields(command)...)
+		var output strings.Builder
+		cmd.Stdout, cmd.Stderr = &output, &output
+		started := time.Now()
+		usage, err := apicluster.RunAndMeasure(cmd)
+		times = append(times, time.Since(started))
+		if err != nil || !strings.Contains(strings.Join(strings.Fields(output.String()), " "), want) {
+			b.Fatalf("kubectl gpu %s: %v; want %q in:\n%s", command, err, want, &output)
+		}
+		total.CPU += usage.CPU / cliRuns
+		total.PeakBytes = max(total.PeakBytes, usage.PeakBytes)
+		if run == 0 {
+			b.Logf("$ kubectl gpu %s\n%s", command, &output)
+		}
+	}
+	slices.Sort(times)
+	return times[cliRuns/2], total
+}
+
 func measureCLI(b *testing.B, mode v1alpha1.Mode) {
 	b.Helper()
 	cluster := apicluster.Start(b)
@@ -43,36 +89,15 @@ func measureCLI(b *testing.B, mode v1alpha1.Mode) {
 	} else {
 		cluster.Create(lab.NewPod("waiting", lab.Packed, lab.GPUs(6)))
 	}
-	b.ReportMetric(0, "ns/op")
 	for _, c := range []struct{ command, want string }{
 		{"top", "8000 GPUs on 1000 nodes"},
 		{"why waiting", "no fewer than 3 pods"},
 		{"topo node-0500", "NV18"},
 	} {
-		var times []time.Duration
-		var cpu time.Duration
-		for run := range cliRuns {
-			cmd := cluster.Command(b.Context(),
-				cluster.Repo(".lab", "build", "bin", "kubectl-gpu"), strings.Fields(c.command)...)
-			started := time.Now()
-			output, err := cmd.CombinedOutput()
-			times = append(times, time.Since(started))
-			if err != nil || !strings.Contains(strings.Join(strings.Fields(string(output)), " "), c.want) {
-				b.Fatalf("kubectl gpu %s: %v; want %q in:\n%s", c.command, err, c.want, output)
-			}
-			cpu += cmd.ProcessState.UserTime() + cmd.ProcessState.SystemTime()
-			if run == 0 {
-				b.Logf("$ kubectl gpu %s\n%s", c.command, output)
-			}
-		}
-		slices.Sort(times)
+		median, usage := runCLI(b, cluster, c.command, c.want)
 		name, _, _ := strings.Cut(c.command, " ")
-		b.ReportMetric(times[cliRuns/2].Seconds(), name+"-s")
-		b.ReportMetric(cpu.Seconds()/cliRuns, name+"-cpu-s")
-		if times[cliRuns/2] > cliLimit {
-			b.Errorf("%s took %v at the median, with %v of CPU, want under %v",
-				name, times[cliRuns/2], cpu/cliRuns, cliLimit)
-		}
+		wantAtMost(b, median.Seconds(), cliLimit.Seconds(), name+"-s")
+		report(b, usage.CPU.Seconds(), name+"-cpu-s")
 	}
 }
 

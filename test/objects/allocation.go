@@ -12,6 +12,23 @@ import (
 // Allocate gives a claim a device of the pod's node, or an amount of its memory,
 // and reserves the claim for the pod.
 func Allocate(claim *resourceapi.ResourceClaim, pod *corev1.Pod, device, memory string) {
+	AllocateEach(claim, pod, []string{device}, memory)
+}
+
+// AllocateEach is [Allocate] for a request of several devices.
+func AllocateEach(claim *resourceapi.ResourceClaim, pod *corev1.Pod, devices []string, memory string) {
+	claim.Status.Allocation = &resourceapi.AllocationResult{}
+	results := &claim.Status.Allocation.Devices.Results
+	for _, device := range devices {
+		*results = append(*results, allocationResult(claim, pod, device, memory))
+	}
+	claim.Status.ReservedFor = append(claim.Status.ReservedFor,
+		resourceapi.ResourceClaimConsumerReference{Resource: "pods", Name: pod.Name, UID: pod.UID})
+}
+
+func allocationResult(
+	claim *resourceapi.ResourceClaim, pod *corev1.Pod, device, memory string,
+) resourceapi.DeviceRequestAllocationResult {
 	result := resourceapi.DeviceRequestAllocationResult{
 		Request: claim.Spec.Devices.Requests[0].Name,
 		Driver:  schema.DriverName, Pool: pod.Spec.NodeName, Device: device,
@@ -22,9 +39,5 @@ func Allocate(claim *resourceapi.ResourceClaim, pod *corev1.Pod, device, memory 
 			schema.CapacityMemory: resource.MustParse(memory),
 		}
 	}
-	claim.Status.Allocation = &resourceapi.AllocationResult{
-		Devices: resourceapi.DeviceAllocationResult{Results: []resourceapi.DeviceRequestAllocationResult{result}},
-	}
-	claim.Status.ReservedFor = append(claim.Status.ReservedFor,
-		resourceapi.ResourceClaimConsumerReference{Resource: "pods", Name: pod.Name, UID: pod.UID})
+	return result
 }

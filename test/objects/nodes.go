@@ -7,9 +7,11 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"testing"
 
+	"github.com/google/uuid"
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -78,6 +80,16 @@ func Machine(tb testing.TB, text string) *gpu.Machine {
 	}
 	discovered.byText[text] = machine
 	return machine
+}
+
+// WithOwnUUIDs returns a copy of a machine whose GPUs have UUIDs that no other node's have.
+func WithOwnUUIDs(machine *gpu.Machine, node string) *gpu.Machine {
+	own := *machine
+	own.GPUs = slices.Clone(machine.GPUs)
+	for i := range own.GPUs {
+		own.GPUs[i].UUID = "GPU-" + uuid.NewSHA1(uuid.Nil, []byte(node+own.GPUs[i].UUID)).String()
+	}
+	return &own
 }
 
 // Node returns a node with 64 CPUs, 512Gi of memory and that many of

@@ -1,0 +1,75 @@
+package bench
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/test/apicluster"
+	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/objects"
+)
+
+const waitingJobPods, waitingJobChurn = 512, 24
+
+// BenchmarkSchedulerWaitingJob measures the wait of small pods that fit, without and then with a Job that
+// no rack has room for. The stock scheduler cannot keep a Job within a rack, so it gets a gang as large.
+func BenchmarkSchedulerWaitingJob(b *testing.B) {
+	for _, kind := range []nodeKind{pluginNodes, draNodes} {
+		b.Run(string(kind), func(b *testing.B) {
+			b.Run("stock", func(b *testing.B) { measureWaitingGang(b, kind) })
+			b.Run("gpupack", func(b *testing.B) { measureWaitingJob(b, kind) })
+		})
+	}
+}
+
+func measureWaitingJob(b *testing.B, kind nodeKind) {
+	b.Helper()
+	c := startBusyCluster(b, kind)
+	t := c.startTurn(b, apicluster.Scheduler{}, c.podWithGPUs(1))
+	defer t.stop()
+	alone := c.churn(t, "alone", everyNth(c.small, waitingJobChurn, 0))
+
+	withinRack := lab.Annotated(schema.AnnotationWithin, rackLabel)
+	job := objects.Job(lab.NewPod("job", lab.Packed, withinRack), waitingJobPods)
+	c.Create(job)
+	members := makePods(waitingJobPods, func(int) gpuPod { return c.podWithGPUs(1, withinRack, objects.OwnedBy(job)) })
+	t.create(members...)
+	t.watcher.Wait(namesOf(members), apicluster.Outcome.Decided, patience)
+	t.waitIdle()
+	beside := c.churn(t, "job", everyNth(c.small, waitingJobChurn, 1))
+	wantAtMost(b, ratio(beside.median, alone.median), 2, "x-wait-alone")
+
+	// The Job must start as soon as a rack has room.
+	deletePods(t.cluster, c.large[:nodesPerRack]...)
+	t.waitBound(members)
+	for _, pod := range members {
+		if node := t.watcher.Outcome(pod.Name).Node; node >= nodeName(nodesPerRack) {
+			b.Fatalf("%s went to %s, outside the only rack with room", pod.Name, node)
+		}
+	}
+}
+
+func measureWaitingGang(b *testing.B, kind nodeKind) {
+	b.Helper()
+	c := startBusyCluster(b, kind)
+	stock := apicluster.Scheduler{Stock: true, Flags: []string{"--feature-gates=GenericWorkload=true"}}
+	t := c.startTurn(b, stock, c.podWithGPUs(1))
+	defer t.stop()
+	alone := c.churn(t, "alone", everyNth(c.small, waitingJobChurn, 0))
+
+	gang := objects.Gang("gang", waitingJobPods)
+	c.Create(gang)
+	inGang := func(pod *corev1.Pod) { pod.Spec.SchedulingGroup = &corev1.PodSchedulingGroup{PodGroupName: &gang.Name} }
+	members := makePods(waitingJobPods, func(int) gpuPod { return c.podWithGPUs(1, inGang) })
+	t.create(members...)
+	t.watcher.Wait(namesOf(members), apicluster.Outcome.Decided, 10*time.Second)
+	beside := c.churn(t, "gang", everyNth(c.small, waitingJobChurn, 1))
+	report(b, ratio(beside.median, alone.median), "x-wait-alone")
+	if slices.ContainsFunc(members, func(pod gpuPod) bool { return t.watcher.Outcome(pod.Name).Bound() }) {
+		b.Error("the gang was to wait, but has pods that are bound")
+	}
+}
