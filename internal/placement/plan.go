@@ -124,6 +124,8 @@ type Strategy struct {
 	Policy allocator.Policy
 	// Forecast is only for allocator.Lookahead.
 	Forecast *allocator.Forecast
+	// Scarcity is only for allocator.BestFit. It changes a plan's cost, and never its devices.
+	Scarcity *allocator.Scarcity
 }
 
 // Plan says what the pod would get on a node. It may be called concurrently.

@@ -73,6 +73,7 @@ func (p *planner) finish() Plan {
 	}
 	plan, count := p.plan, p.wholeGPUs+p.parts
 	plan.UsesGPUs, plan.OnGPUNode = count > 0, count == 0 && p.node.OffersGPUs()
+	plan.Cost = p.Scarcity.Charge(plan.Cost, p.free, plan.GPUs)
 	// A resource that the node does not list may be one that the scheduler is set to ignore.
 	isListed := func(name corev1.ResourceName) bool {
 		_, listed := p.node.Object.Status.Allocatable[name]

@@ -39,7 +39,7 @@ type resolvedTrace struct {
 type request struct {
 	Pod
 	resolved *placement.Request
-	// shape is what lookahead learns from the pod.
+	// shape is what the policies learn from the pod.
 	shape *allocator.Request
 	// id numbers a trace's requests from 0.
 	id int

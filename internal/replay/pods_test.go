@@ -64,6 +64,17 @@ func TestOnlyPackingLeavesRoomForALargePod(t *testing.T) {
 	}
 }
 
+func TestBestFitSparesAModelThatOthersNeed(t *testing.T) {
+	nodes := []Node{
+		{CPU: 64_000, Memory: 1 << 38, GPUs: 4, Model: "T4"}, {CPU: 64_000, Memory: 1 << 38, GPUs: 8, Model: "H100"},
+	}
+	three := wholePods(1, 1, 1)
+	three[0].Models = []string{"T4"}
+	if got := inOrder(t, nodes, slices.Repeat(three, 4), BestFit).Results[0].Pods; got != (Tally{12, 12}) {
+		t.Errorf("placed %v, want all", got)
+	}
+}
+
 // ledger checks placements without any of the code that made them.
 type ledger struct {
 	nodes []Node

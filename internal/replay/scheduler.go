@@ -26,6 +26,7 @@ type Placement struct {
 type scheduler struct {
 	strategy placement.Strategy
 	mix      allocator.Mix
+	demand   placement.ModelDemand
 	// stock, if set, chooses in place of the strategy.
 	stock *stockScheduler
 
@@ -52,8 +53,13 @@ func newScheduler(trace *resolvedTrace, policy Policy, seed uint64) *scheduler {
 	return s
 }
 
-// observe shows lookahead a pod that has arrived.
+// observe shows the policy a pod that has arrived.
 func (s *scheduler) observe(r *request) {
+	if s.strategy.Policy == allocator.BestFit {
+		// The shape has the models, so no node selector need be matched.
+		s.demand.Observe(&corev1.Pod{}, r.shape)
+		s.strategy.Scarcity = s.demand.Scarcity(slices.Values(s.nodes))
+	}
 	if s.strategy.Policy != allocator.Lookahead {
 		return
 	}

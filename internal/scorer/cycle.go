@@ -152,6 +152,9 @@ func (p *planner) planKeyOf(ctx context.Context, pod *corev1.Pod, policy allocat
 	if policy == allocator.Lookahead {
 		key.strategy.Forecast = p.mix.forecast(p.plans.nodes)
 	}
+	if policy == allocator.BestFit && workload.AsksForDevices(pod) {
+		key.strategy.Scarcity = p.mix.scarcity(p.plans.nodes)
+	}
 	return key
 }
 

@@ -6,6 +6,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/utils/lru"
 
+	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/workload"
 	"github.com/gpupack/gpupack/pkg/allocator"
@@ -14,13 +15,14 @@ import (
 // rememberedPods bounds the UIDs that keep a pod from being counted twice.
 const rememberedPods = 1 << 16
 
-// podMix counts the shapes of pods, for which the lookahead policy keeps room. It observes
-// each pod to schedule and each pod on a GPU node, so after a restart the first cycle
-// recovers the mix from the running pods.
+// podMix counts the shapes of pods, for which lookahead keeps room, and the demand for GPU
+// models, by which best-fit spares the scarce ones. It observes each pod to schedule and each
+// pod on a GPU node, so after a restart the first cycle recovers both from the running pods.
 type podMix struct {
 	resolver *placement.Resolver
 
 	seen   *lru.Cache
+	demand placement.ModelDemand
 	shapes allocator.Mix
 	// latest is the last forecast, and stale is set if the shapes have changed since.
 	latest *allocator.Forecast
@@ -41,6 +43,7 @@ func (m *podMix) observe(ctx context.Context, pods ...*corev1.Pod) {
 			continue
 		}
 		if shape, ok := m.resolver.Shape(ctx, m.resolver.Request(ctx, pod)); ok {
+			m.demand.Observe(pod, shape)
 			changed := m.shapes.Observe(shape)
 			m.stale = m.stale || changed
 		}
@@ -59,4 +62,14 @@ func (m *podMix) forecast(nodes []*nodeState) *allocator.Forecast {
 		})
 	}
 	return m.latest
+}
+
+func (m *podMix) scarcity(nodes []*nodeState) *allocator.Scarcity {
+	return m.demand.Scarcity(func(yield func(*clusterstate.Node) bool) {
+		for _, n := range nodes {
+			if !yield(n.Node) {
+				return
+			}
+		}
+	})
 }

@@ -13,6 +13,8 @@ type Cost struct {
 	placed bool
 	// linkShortfall is in percent.
 	linkShortfall int8
+	// scarcity is the level of the GPUs' model, which Scarcity.Charge sets.
+	scarcity int8
 	// waste is Lookahead's estimate of the GPU that the placement makes unusable.
 	waste int64
 	// load is Spread's measure of a node: what it has free, negated.
@@ -41,6 +43,8 @@ func (c Cost) Compare(other Cost) int {
 		return compareBools(c.placed, other.placed)
 	case c.linkShortfall != other.linkShortfall:
 		return cmp.Compare(c.linkShortfall, other.linkShortfall)
+	case c.scarcity != other.scarcity:
+		return cmp.Compare(c.scarcity, other.scarcity)
 	case c.waste != other.waste:
 		return cmp.Compare(c.waste, other.waste)
 	case c.load != other.load:
@@ -75,6 +79,7 @@ func (c Cost) Add(other Cost) Cost {
 	return Cost{
 		placed:        c.placed || other.placed,
 		linkShortfall: max(c.linkShortfall, other.linkShortfall),
+		scarcity:      max(c.scarcity, other.scarcity),
 		waste:         c.waste + other.waste,
 		load:          min(c.load, other.load),
 		leftOver:      c.leftOver + other.leftOver,

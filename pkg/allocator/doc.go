@@ -15,5 +15,6 @@
 //	}
 //
 // The [Lookahead] policy also needs a [Forecast], which comes from a [Mix] of
-// the requests seen so far.
+// the requests seen so far. Where pods name GPU models, a [Scarcity] adds to the
+// costs of [BestFit].
 package allocator

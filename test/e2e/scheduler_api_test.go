@@ -39,6 +39,8 @@ func TestSchedulerOnAPINodes(t *testing.T) {
 		{"preferences win", apiNodes.preferencesWin},
 		{"stock scorers do not", apiNodes.stockScorersOnlyBreakTies},
 		{"lookahead recovers its mix", apiNodes.lookaheadRecovers},
+		{"scarce model by label", apiNodes.scarceModelByLabel},
+		{"scarce model by claim", apiNodes.scarceModelByClaim},
 		{"counting", apiNodes.counting},
 		{"best nodes refuse", apiNodes.bestNodesRefuse},
 		{"waking", apiNodes.waking},
