@@ -94,6 +94,7 @@ var grammar = map[string][]string{
 		"MAP.exists(k, k == 'ID')", "['a', 'b'].all(k, MAP[k] != TEXT)", "MAP == MAP", "{'k': ENTRY}.k == TEXT",
 		"[MAP][0].ID == TEXT", "has(device.attributes.pci)", "DOMAIN in device.attributes", "size(device.capacity) > 1",
 		"device.attributes[?DOMAIN].?ID.hasValue()", "[device][0].attributes.gpu.ID == TEXT", "has(device.driver)",
+		"device.attributes.?gpu.ID == optional.of(TEXT)", "device.attributes[?DOMAIN].orValue({}) == MAP", "MAP.size() == 2",
 		"device.driver == DOMAIN", "device.allowMultipleAllocations", "has(device.capacity[DOMAIN].ID)",
 		"device.capacity[DOMAIN].ID.compareTo(quantity('1Gi')) >= 0", "!has(device.attributes.gpu.ID.x)", "no such syntax",
 	},
@@ -192,6 +193,8 @@ func TestDevicesThatLookAlikeAreEvaluatedOnce(t *testing.T) {
 		"device.attributes['gpu'].profile.startsWith('1')":                           2,
 		"device.attributes['gpu'].uuid in ['GPU-0007', 'GPU-0008']":                  3,
 		"cel.bind(d, device.attributes.gpu, d.uuid != 'GPU-0007' && has(d.profile))": 2,
+		"'gpu' in device.attributes && device.attributes['gpu'].size() > 1":          1,
+		"device.attributes[?'gpu'].?profile.orValue('') == '1g'":                     2,
 		"device.attributes['gpu'].uuid.endsWith('7')":                                100,
 	} {
 		compiled := compile(source, cel.Options{})

@@ -9,6 +9,7 @@ import (
 
 	"github.com/google/cel-go/common/ast"
 	"github.com/google/cel-go/common/operators"
+	"github.com/google/cel-go/common/overloads"
 	"github.com/google/cel-go/common/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/dynamic-resource-allocation/cel"
@@ -27,7 +28,8 @@ type reads struct {
 
 // mapReads is what is read of device.attributes or device.capacity, in any domain.
 type mapReads struct {
-	all bool
+	// names is set if it matters which entries there are, and all if their values matter too.
+	names, all bool
 	// byID is indexed by the part of a name that follows its domain.
 	byID map[string]*entryReads
 }
@@ -66,7 +68,10 @@ func (r *reads) view(p *compact.Property) string {
 		id = after
 	}
 	entry := m.byID[id]
-	if entry == nil {
+	switch {
+	case entry == nil && m.names:
+		return partialView(p, "")
+	case entry == nil:
 		return ""
 	}
 	text, isText := p.Text()
@@ -75,7 +80,13 @@ func (r *reads) view(p *compact.Property) string {
 	}
 	// All strings that equal none of the literals give the same result, so a selector for one UUID
 	// is not run for each GPU. Their length still counts towards the limit on an evaluation's cost.
-	return "\x00" + string(p.Name) + "\x00" + strconv.Itoa(utf8.RuneCountInString(text)) + "\x00"
+	return partialView(p, strconv.Itoa(utf8.RuneCountInString(text)))
+}
+
+// partialView stands for a property of which only the name and one detail matter. Its first byte
+// starts no protobuf field, and its second tells an attribute from a capacity.
+func partialView(p *compact.Property, detail string) string {
+	return "\x00" + p.Encoded[:1] + string(p.Name) + "\x00" + detail + "\x00"
 }
 
 // path is a part of the device that a subexpression stands for. The zero path is any other value.
@@ -196,14 +207,27 @@ func (r *reads) testPresence(p path, name string) {
 	if p.depth == atDomain {
 		p.of.entry(name)
 	} else {
+		r.useNames(p)
+	}
+}
+
+// useNames notes that a path is counted, or searched for a key.
+func (r *reads) useNames(p path) {
+	if p.depth == atDomains || p.depth == atDomain {
+		p.of.names = true
+	} else {
 		r.use(p)
 	}
 }
 
 func (r *reads) visitCall(call ast.CallExpr, s scope) path {
-	args := call.Args()
+	function, args := call.FunctionName(), call.Args()
 	if call.IsMemberFunction() {
-		r.useAll(s, call.Target())
+		args = append([]ast.Expr{call.Target()}, args...)
+	}
+	if function == overloads.Size && len(args) == 1 {
+		r.useNames(r.visit(args[0], s))
+		return path{}
 	}
 	if len(args) != 2 {
 		r.useAll(s, args...)
@@ -212,7 +236,7 @@ func (r *reads) visitCall(call ast.CallExpr, s scope) path {
 	left, right := r.visit(args[0], s), r.visit(args[1], s)
 	leftText, leftIsText := textOf(args[0])
 	rightText, rightIsText := textOf(args[1])
-	function := call.FunctionName()
+	isOptional := function == operators.OptSelect || function == operators.OptIndex
 	isEquality := function == operators.Equals || function == operators.NotEquals
 	switch {
 	case function == operators.Index && rightIsText:
@@ -220,7 +244,10 @@ func (r *reads) visitCall(call ast.CallExpr, s scope) path {
 	case function == operators.Index && left.depth == atDomains:
 		r.use(right)
 		return r.step(left, "")
-	case (function == operators.OptSelect || function == operators.OptIndex) && rightIsText && left.depth == atDomain:
+	case isOptional && rightIsText && left.depth == atDomains:
+		r.useNames(left)
+		return r.step(left, rightText)
+	case isOptional && rightIsText && left.depth == atDomain:
 		r.use(r.step(left, rightText))
 	case isEquality && rightIsText:
 		r.compare(left, rightText)
