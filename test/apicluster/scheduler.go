@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"syscall"
+	"testing"
 
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
@@ -85,7 +86,8 @@ func (c *Cluster) start(s Scheduler) (pid int, stop func() Usage) {
 		if _, report, found := strings.Cut(string(text), "WARNING: DATA RACE"); found {
 			c.tb.Errorf("The scheduler has a data race:%.8000s", report)
 		}
-		if c.tb.Failed() && err == nil {
+		// The log of a benchmark that misses its target would only bury the figures.
+		if _, isBenchmark := c.tb.(*testing.B); c.tb.Failed() && !isBenchmark && err == nil {
 			const tail = 8000
 			c.tb.Logf("The scheduler's log ends:\n%s", text[max(len(text)-tail, 0):])
 		}

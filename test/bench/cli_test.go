@@ -44,7 +44,7 @@ func BenchmarkCLIDynamicMIG(b *testing.B) {
 		mostMiB               float64
 	}{
 		{"top", "", "2400 GPUs on 300 nodes", 1.65, 372},
-		{"why", waiting.Name, "1 pod", 1.85, 470},
+		{"why", waiting.Name, "It would fit on", 1.85, 470},
 	} {
 		_, usage := runCLI(b, c.Cluster, command.name+" "+command.arguments, command.want)
 		wantAtMost(b, usage.CPU.Seconds(), command.mostCPUSeconds, command.name+"-cpu-s")
