@@ -45,6 +45,8 @@ type server struct {
 	refused map[string]int
 	// tenant leaves the user the namespace "team" and the chart's role for tenants.
 	tenant bool
+	// onlyJSON sends even ResourceSlices as JSON, as a proxy might.
+	onlyJSON bool
 	// requests counts those that were answered.
 	requests atomic.Int64
 }
@@ -174,7 +176,7 @@ func (s *server) answer(
 			namespaced && object.GetNamespace() != testNamespace ||
 			byUID && isEvent && string(event.InvolvedObject.UID) != uid
 	})
-	if resource.Resource == "resourceslices" {
+	if resource.Resource == "resourceslices" && !s.onlyJSON {
 		s.answerWithSlices(w, items)
 		return
 	}
@@ -254,4 +256,15 @@ func (s *server) want(commandLine string, texts ...string) string {
 		}
 	}
 	return output
+}
+
+func TestSlicesReadAlikeInJSON(t *testing.T) {
+	s := newServer(t)
+	s.draNode("a", objects.Switched)
+	s.claiming("holder", "a", "gpu-3", "30Gi")
+	fromProtobuf := s.want("top", "!incomplete")
+	s.onlyJSON = true
+	if fromJSON := s.want("top"); fromJSON != fromProtobuf {
+		t.Errorf("from JSON:\n%s\nfrom protobuf:\n%s", fromJSON, fromProtobuf)
+	}
 }

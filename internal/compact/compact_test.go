@@ -1,6 +1,7 @@
 package compact_test
 
 import (
+	"bufio"
 	"bytes"
 	"fmt"
 	"testing"
@@ -11,6 +12,8 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	apivalidation "k8s.io/apimachinery/pkg/api/validation"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
 	"k8s.io/apimachinery/pkg/util/validation/field"
 	"sigs.k8s.io/randfill"
 
@@ -43,11 +46,15 @@ func encodeList(tb testing.TB, slices []*resourceapi.ResourceSlice) []byte {
 	for _, slice := range slices {
 		list.Items = append(list.Items, *slice)
 	}
-	encoded, err := list.Marshal()
+	encoded, err := runtime.Encode(protobuf.NewSerializer(nil, nil), &list)
 	if err != nil {
 		tb.Fatal(err)
 	}
 	return encoded
+}
+
+func decode(encoded []byte) ([]*resourceapi.ResourceSlice, error) {
+	return compact.Decode(bufio.NewReader(bytes.NewReader(encoded)))
 }
 
 func assertSame(t *testing.T, what string, want, got *resourceapi.ResourceSlice) {
@@ -59,7 +66,7 @@ func assertSame(t *testing.T, what string, want, got *resourceapi.ResourceSlice)
 
 func TestNothingIsLost(t *testing.T) {
 	all := samples(t)
-	decoded, err := compact.Decode(encodeList(t, all))
+	decoded, err := decode(encodeList(t, all))
 	if err != nil || len(decoded) != len(all) {
 		t.Fatalf("decoded %d of %d slices: %v", len(decoded), len(all), err)
 	}
@@ -114,13 +121,15 @@ func TestNoDriverCanPublishAPackedSlice(t *testing.T) {
 }
 
 func TestDecodeRefusesDamagedLists(t *testing.T) {
-	valid := encodeList(t, objects.Slices("node", objects.Machine(t, objects.Pairs), false))
-	for name, damaged := range map[string][]byte{
-		"cut short":    valid[:len(valid)/2],
-		"bad quantity": bytes.ReplaceAll(valid, []byte("1Mi"), []byte("one")),
-	} {
-		if decoded, err := compact.Decode(damaged); err == nil || decoded != nil {
-			t.Errorf("%s: got %d slices and the error %v", name, len(decoded), err)
+	valid := encodeList(t, []*resourceapi.ResourceSlice{objects.NICSlice("a"), objects.NICSlice("b")})
+	// The list itself starts after the prefix and its empty type, and two empty strings follow it.
+	for size := 11; size < len(valid)-4; size++ {
+		if decoded, err := decode(valid[:size]); err == nil || decoded != nil {
+			t.Errorf("%d of %d bytes: got %d slices and the error %v", size, len(valid), len(decoded), err)
 		}
+	}
+	valid = encodeList(t, objects.Slices("node", objects.Machine(t, objects.Pairs), false))
+	if _, err := decode(bytes.ReplaceAll(valid, []byte("1Mi"), []byte("one"))); err == nil {
+		t.Error("a bad quantity was accepted")
 	}
 }

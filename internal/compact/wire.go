@@ -1,11 +1,19 @@
 package compact
 
 import (
+	"bufio"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+
 	"google.golang.org/protobuf/encoding/protowire"
 )
 
-// The numbers of fields in the protobuf encoding of resource.k8s.io/v1, which never change.
+// The numbers of fields in the protobuf encoding of the API, which never change.
 const (
+	unknownRaw       protowire.Number = 2
 	listItems        protowire.Number = 2
 	sliceSpec        protowire.Number = 2
 	specDevices      protowire.Number = 6
@@ -41,4 +49,37 @@ func visitFields(message []byte, visit func(field) error) error {
 		message = message[size:]
 	}
 	return nil
+}
+
+// streamField reads a message to its end, and calls visit with the content of each field of one
+// number. All of its fields must be strings or messages.
+func streamField(message *bufio.Reader, wanted protowire.Number, visit func(io.Reader) error) error {
+	for {
+		tag, err := binary.ReadUvarint(message)
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		size, err := binary.ReadUvarint(message)
+		if err != nil {
+			return fmt.Errorf("reading the size of a protobuf field: %w", err)
+		}
+		number, kind := protowire.DecodeTag(tag)
+		if kind != protowire.BytesType || size > math.MaxInt64 {
+			return fmt.Errorf("protobuf field %d is not a message", number)
+		}
+		content := &io.LimitedReader{R: message, N: int64(size)}
+		if number == wanted {
+			err = visit(content)
+		} else {
+			_, err = io.Copy(io.Discard, content)
+		}
+		switch {
+		case err != nil:
+			return err
+		case content.N > 0:
+			return io.ErrUnexpectedEOF
+		}
+	}
 }

@@ -32,21 +32,24 @@ func BenchmarkCLI(b *testing.B) {
 }
 
 // BenchmarkCLIDynamicMIG measures the program on nodes of 208 devices each. One GPU of each is held, so
-// that none has room for a pod of eight.
+// that none has room for a pod of eight. A pod that fits costs `why` most, as every node's allocation is tried.
 func BenchmarkCLIDynamicMIG(b *testing.B) {
 	const nodes = 300
 	c := startCluster(b, migNodes, nodes)
 	waiting := c.podWithGPUs(gpusPerNode)
 	createPods(c.Cluster, append(makePods(nodes, func(node int) gpuPod { return c.holder(b, node, 0, 1) }), waiting)...)
+	fitting := c.podWithClaim([]objects.Request{objects.MIG("1g.10gb")})
+	createPods(c.Cluster, fitting)
 	for _, command := range []struct {
-		name, arguments, want string
-		mostCPUSeconds        float64
-		mostMiB               float64
+		name, line, want string
+		mostCPUSeconds   float64
+		mostMiB          float64
 	}{
-		{"top", "", "2400 GPUs on 300 nodes", 1.65, 372},
-		{"why", waiting.Name, "It would fit on", 1.85, 470},
+		{"top", "top", "2400 GPUs on 300 nodes", 1.65, 372},
+		{"why", "why " + waiting.Name, "It would fit on", 1.85, 470},
+		{"why-fitting", "why " + fitting.Name, "300 with room", 1.85, 470},
 	} {
-		_, usage := runCLI(b, c.Cluster, command.name+" "+command.arguments, command.want)
+		_, usage := runCLI(b, c.Cluster, command.line, command.want)
 		wantAtMost(b, usage.CPU.Seconds(), command.mostCPUSeconds, command.name+"-cpu-s")
 		wantAtMost(b, mebibytes(usage.PeakBytes), command.mostMiB, command.name+"-peak-MiB")
 	}

@@ -3,7 +3,9 @@
 package snapshot
 
 import (
+	"bufio"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"sync"
@@ -106,26 +108,33 @@ func (s source) request(options metav1.ListOptions) *rest.Request {
 
 // list asks for no pages, so that the API server answers from its cache.
 func (s source) list(ctx context.Context) ([]runtime.Object, error) {
-	result := s.request(metav1.ListOptions{}).Do(ctx)
-	var contentType string
-	result.ContentType(&contentType)
-	if s.resource == Slices && result.Error() == nil && contentType == runtime.ContentTypeProtobuf {
-		return decodePacked(result)
+	request := s.request(metav1.ListOptions{})
+	if s.resource == Slices {
+		return listSlices(ctx, request)
 	}
-	list, err := result.Get()
+	list, err := request.Do(ctx).Get()
 	if err != nil {
 		return nil, err
 	}
 	return meta.ExtractList(list)
 }
 
-// decodePacked reads a list of ResourceSlices. To decode them in full would take most of a command's time.
-func decodePacked(result rest.Result) ([]runtime.Object, error) {
-	var envelope runtime.Unknown
-	if err := result.Into(&envelope); err != nil {
+// listSlices packs the slices as they arrive. To decode them in full would take most of a command's time and memory.
+func listSlices(ctx context.Context, request *rest.Request) ([]runtime.Object, error) {
+	stream, err := request.Stream(ctx)
+	if err != nil {
 		return nil, err
 	}
-	slices, err := compact.Decode(envelope.Raw)
+	defer stream.Close()
+	body := bufio.NewReaderSize(stream, 64<<10)
+	if !compact.IsProtobuf(body) {
+		var list resourceapi.ResourceSliceList
+		if err := json.NewDecoder(body).Decode(&list); err != nil {
+			return nil, err
+		}
+		return meta.ExtractList(&list)
+	}
+	slices, err := compact.Decode(body)
 	objects := make([]runtime.Object, len(slices))
 	for i, slice := range slices {
 		objects[i] = slice
