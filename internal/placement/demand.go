@@ -37,7 +37,7 @@ type ModelDemand struct {
 	scarcity          *allocator.Scarcity
 }
 
-// podKind stands for the pods that need as many GPUs, and choose them in the same way.
+// podKind stands for the pods that have the same choice of GPUs.
 type podKind struct {
 	// Demand.Models has only what the claims select.
 	allocator.Demand
@@ -60,7 +60,11 @@ func (d *ModelDemand) Observe(pod *corev1.Pod, shape *allocator.Request) {
 	if slices.Equal(models, selectedModels(pod)) {
 		models = nil // The nodes tell, even where their label spells a model differently.
 	}
-	kind := d.kindOf(pod, models, gpus)
+	var size allocator.PodSize
+	if gpus > 1 {
+		size = allocator.PodSize{GPUs: gpus, CPU: shape.CPU, Memory: shape.Memory}
+	}
+	kind := d.kindOf(pod, models, size)
 	kind.pods++
 	if shape.ShareBytes > 0 {
 		kind.ShareBytes += float64(gpus) * float64(shape.ShareBytes)
@@ -74,10 +78,10 @@ func (d *ModelDemand) Observe(pod *corev1.Pod, shape *allocator.Request) {
 }
 
 // kindOf adds the pod's kind if it is new, in place of the rarest if there are too many.
-func (d *ModelDemand) kindOf(pod *corev1.Pod, models []string, gpus int) *podKind {
+func (d *ModelDemand) kindOf(pod *corev1.Pod, models []string, size allocator.PodSize) *podKind {
 	key := affinityKey(pod)
 	for _, kind := range d.kinds {
-		if kind.GPUsPerPod == gpus && kind.affinityKey == key && slices.Equal(kind.Models, models) {
+		if kind.Size == size && kind.affinityKey == key && slices.Equal(kind.Models, models) {
 			return kind
 		}
 	}
@@ -86,7 +90,7 @@ func (d *ModelDemand) kindOf(pod *corev1.Pod, models []string, gpus int) *podKin
 		d.kinds = slices.DeleteFunc(d.kinds, func(kind *podKind) bool { return kind == rarest })
 	}
 	kind := &podKind{
-		Demand:      allocator.Demand{Models: models, GPUsPerPod: gpus},
+		Demand:      allocator.Demand{Models: models, Size: size},
 		affinityKey: key, affinity: nodeaffinity.GetRequiredNodeAffinity(pod),
 	}
 	d.kinds = append(d.kinds, kind)

@@ -23,10 +23,20 @@ type Scarcity struct {
 type Demand struct {
 	// Models lists the models that will do. Empty allows any.
 	Models []string
-	// GPUsPerPod is how many GPUs each pod needs on one node.
-	GPUsPerPod int
+	Size   PodSize
 	// WholeGPUs sums the requests for whole GPUs, and ShareBytes those for shares.
 	WholeGPUs, ShareBytes float64
+}
+
+// PodSize is what a pod of several GPUs needs on one node. It is zero for a pod of one GPU.
+type PodSize struct {
+	GPUs int
+	// CPU is in millicores and Memory in bytes.
+	CPU, Memory int64
+}
+
+func (s PodSize) fits(room PodSize) bool {
+	return s.GPUs <= room.GPUs && s.CPU <= room.CPU && s.Memory <= room.Memory
 }
 
 // Update weighs the demand so far against what is free on the cluster's nodes. It returns s
@@ -81,8 +91,8 @@ type supply struct {
 	model       string
 	memoryBytes int64
 	freeShare   int
-	// nodesByUnused counts the nodes by how many of these GPUs they have unused.
-	nodesByUnused map[int]int
+	// rooms has the largest pod that fits each node with several of these GPUs unused.
+	rooms []PodSize
 }
 
 // supplyByModel leaves out the GPUs whose model is not known. The result is sorted by model.
@@ -93,12 +103,14 @@ func supplyByModel(nodes iter.Seq[*Node]) []*supply {
 			t, gpus := n.firstType(rest)
 			rest &^= gpus
 			if byModel[t.model] == nil {
-				byModel[t.model] = &supply{model: t.model, nodesByUnused: map[int]int{}}
+				byModel[t.model] = &supply{model: t.model}
 			}
 			s, free := byModel[t.model], n.capacityAfter(gpus, &Request{}, 0)
 			s.memoryBytes = max(s.memoryBytes, t.memory)
 			s.freeShare += free.freeShare
-			s.nodesByUnused[free.wholeGPUs]++
+			if free.wholeGPUs > 1 {
+				s.rooms = append(s.rooms, PodSize{free.wholeGPUs, max(n.CPU, 0), max(n.Memory, 0)})
+			}
 		}
 	}
 	delete(byModel, "")
@@ -109,15 +121,15 @@ func supplyByModel(nodes iter.Seq[*Node]) []*supply {
 	return supplies
 }
 
-// usableBy sums the free share that pods of so many GPUs could take.
-func (s *supply) usableBy(gpusPerPod int) int {
-	if gpusPerPod <= 1 {
+// usableBy sums the free share that pods of a size could take.
+func (s *supply) usableBy(size PodSize) int {
+	if size.GPUs == 0 {
 		return s.freeShare
 	}
 	usable := 0
-	for unused, nodes := range s.nodesByUnused {
-		if unused >= gpusPerPod {
-			usable += nodes * unused * Whole
+	for _, room := range s.rooms {
+		if size.fits(room) {
+			usable += room.GPUs * Whole
 		}
 	}
 	return usable
@@ -135,13 +147,15 @@ func loads(demands []Demand, supplies []*supply) map[string]float64 {
 		asked += gpus
 		namesModel = namesModel || confined
 		// A pod of several GPUs has a limited choice too. Pods that are turned away from small
-		// nodes of a scarce model must not take the last large ones.
-		if d.GPUsPerPod > 1 {
-			allowed = slices.DeleteFunc(allowed, func(s *supply) bool { return s.usableBy(d.GPUsPerPod) == 0 })
+		// nodes of a scarce model must not take the last large ones. Such demand comes in lumps,
+		// and strays from its mean by the root of their size, so it is given that much margin.
+		if d.Size.GPUs > 0 {
+			gpus *= math.Sqrt(float64(d.Size.GPUs))
+			allowed = slices.DeleteFunc(allowed, func(s *supply) bool { return s.usableBy(d.Size) == 0 })
 		} else if !confined {
 			continue
 		}
-		usable := usableOf(allowed, d.GPUsPerPod)
+		usable := usableOf(allowed, d.Size)
 		for _, s := range allowed {
 			byModel[s.model] += gpus / usable
 		}
@@ -149,7 +163,7 @@ func loads(demands []Demand, supplies []*supply) map[string]float64 {
 	if !namesModel || asked == 0 {
 		return nil
 	}
-	toCome := usableOf(supplies, 1) / asked
+	toCome := usableOf(supplies, PodSize{}) / asked
 	for model := range byModel {
 		byModel[model] *= toCome
 	}
@@ -157,10 +171,10 @@ func loads(demands []Demand, supplies []*supply) map[string]float64 {
 }
 
 // usableOf adds one GPU, so that ratios stay finite in a full cluster.
-func usableOf(supplies []*supply, gpusPerPod int) float64 {
+func usableOf(supplies []*supply, size PodSize) float64 {
 	usable := Whole
 	for _, s := range supplies {
-		usable += s.usableBy(gpusPerPod)
+		usable += s.usableBy(size)
 	}
 	return float64(usable) / Whole
 }

@@ -8,7 +8,7 @@ import (
 )
 
 func wholeDemand(gpus float64, models ...string) Demand {
-	return Demand{Models: models, GPUsPerPod: 1, WholeGPUs: gpus}
+	return Demand{Models: models, WholeGPUs: gpus}
 }
 
 // threeModels has 10 T4s and 10 L4s on small nodes, and 80 H100s on large ones.
@@ -26,9 +26,9 @@ func TestScarcityLevels(t *testing.T) {
 		demands []Demand
 		want    map[string]int
 	}{
-		"no pod names a model":     {[]Demand{wholeDemand(1), {GPUsPerPod: 8, WholeGPUs: 800}}, nil},
+		"no pod names a model":     {[]Demand{wholeDemand(1), {Size: PodSize{GPUs: 8}, WholeGPUs: 800}}, nil},
 		"pods allow every model":   {[]Demand{wholeDemand(100, "T4", "L4", "H100")}, nil},
-		"the model does not exist": {[]Demand{wholeDemand(100, "B200"), {GPUsPerPod: 8, WholeGPUs: 800}}, nil},
+		"the model does not exist": {[]Demand{wholeDemand(100, "B200"), {Size: PodSize{GPUs: 8}, WholeGPUs: 800}}, nil},
 		"there will be enough":     {[]Demand{wholeDemand(95), wholeDemand(5, "T4")}, nil},
 		"there will be too few":    {[]Demand{wholeDemand(85), wholeDemand(15, "T4")}, map[string]int{"T4": 1}},
 		"a second model will do":   {[]Demand{wholeDemand(85), wholeDemand(15, "T4", "L4")}, nil},
@@ -36,11 +36,14 @@ func TestScarcityLevels(t *testing.T) {
 			[]Demand{wholeDemand(35), wholeDemand(50, "T4"), wholeDemand(15, "L4")}, map[string]int{"T4": 3, "L4": 1},
 		},
 		"shares count by their size": {
-			[]Demand{wholeDemand(85), {Models: []string{"T4"}, GPUsPerPod: 1, ShareBytes: 15 * 16 << 30}},
+			[]Demand{wholeDemand(85), {Models: []string{"T4"}, ShareBytes: 15 * 16 << 30}},
 			map[string]int{"T4": 1},
 		},
 		"large pods need large nodes": {
-			[]Demand{wholeDemand(15, "T4"), {GPUsPerPod: 8, WholeGPUs: 85}}, map[string]int{"T4": 1, "H100": 1},
+			[]Demand{wholeDemand(15, "T4"), {Size: PodSize{GPUs: 8}, WholeGPUs: 85}}, map[string]int{"T4": 1, "H100": 2},
+		},
+		"a pod that fits no node spares none": {
+			[]Demand{wholeDemand(15, "T4"), {Size: PodSize{GPUs: 8, CPU: 1 << 40}, WholeGPUs: 85}}, map[string]int{"T4": 1},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

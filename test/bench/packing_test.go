@@ -18,7 +18,7 @@ var packingFloors = map[string]map[replay.Policy]packingFloor{
 	"default":     {replay.BestFit: {allocated: 94.2}, replay.Lookahead: {95.7, 99}},
 	"multigpu50":  {replay.BestFit: {allocated: 96.1}, replay.Lookahead: {97.3, 99}},
 	"gpushare100": {replay.BestFit: {allocated: 85.7}, replay.Lookahead: {allocated: 87.2}},
-	"gpuspec33":   {replay.BestFit: {92.5, 92}, replay.Lookahead: {92.5, 92}},
+	"gpuspec33":   {replay.BestFit: {93, 95}, replay.Lookahead: {92.5, 92}},
 	"cpu250":      {replay.BestFit: {allocated: 93.8}, replay.Lookahead: {94.3, 99}},
 }
 
