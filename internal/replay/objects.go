@@ -41,8 +41,6 @@ type request struct {
 	resolved *placement.Request
 	// shape is what the policies learn from the pod.
 	shape *allocator.Request
-	// id numbers a trace's requests from 0.
-	id int
 }
 
 func resolveNodes(nodes []Node) *resolvedTrace {
@@ -79,7 +77,7 @@ func (t *resolvedTrace) resolvePods(ctx context.Context, pods []Pod) []*request 
 		key := fmt.Sprintf("%d %d %d %d %q", p.CPU, p.Memory, p.GPUs, p.Share, p.Models)
 		if t.requests[key] == nil {
 			t.objects.claim = newClaim(&p)
-			r := &request{Pod: p, resolved: t.resolver.Request(ctx, newPod(&p)), id: len(t.requests)}
+			r := &request{Pod: p, resolved: t.resolver.Request(ctx, newPod(&p))}
 			r.shape, _ = t.resolver.Shape(ctx, r.resolved) // Any claim for whole or shared GPUs has a shape.
 			t.requests[key] = r
 		}

@@ -94,6 +94,7 @@ const (
 )
 
 // planCache keeps the plans of recent requests, since few nodes change between two pods that ask for the same.
+// The one used last comes first.
 type planCache []requestPlans
 
 type requestPlans struct {
@@ -114,7 +115,15 @@ type cachedPlan struct {
 
 // of returns a request's plans, indexed like the groups. The caller must check each one's node.
 func (c planCache) of(r *request, strategy placement.Strategy, groups int) []cachedPlan {
-	entry := &c[r.id%len(c)]
+	i := slices.IndexFunc(c, func(p requestPlans) bool { return p.request == r })
+	if i < 0 {
+		i = len(c) - 1
+	}
+	used := c[i]
+	copy(c[1:], c[:i])
+	c[0] = used
+
+	entry := &c[0]
 	if entry.request != r || entry.strategy != strategy {
 		entry.request, entry.strategy, entry.plans = r, strategy, entry.plans[:0]
 	}

@@ -183,6 +183,9 @@ func pack(
 		s.observe(pod)
 		result.Placements[i] = s.schedule(ctx, object, pod)
 		placed := result.Placements[i].Node != unplaced
+		if placed {
+			s.keepForever(result.Placements[i].Node)
+		}
 		result.Pods.count(placed)
 		if pod.GPUs >= largeGPUs && asked*100 < total*largeBefore {
 			result.LargePods.count(placed)

@@ -124,6 +124,12 @@ func (s *scheduler) schedule(ctx context.Context, pod *corev1.Pod, r *request) P
 	return Placement{Node: unplaced}
 }
 
+// keepForever drops the lists by which a node's pods could be removed, and leaves what they hold
+// taken. Each new pod would copy those lists, which is slow once a node has thousands.
+func (s *scheduler) keepForever(node int) {
+	s.nodes[node].Pods, s.nodes[node].Allocations = nil, nil
+}
+
 // remove frees what a pod holds.
 func (s *scheduler) remove(pod *corev1.Pod, node int) {
 	clear(s.unschedulable)
