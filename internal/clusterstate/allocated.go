@@ -1,6 +1,7 @@
 package clusterstate
 
 import (
+	"hash/maphash"
 	"maps"
 	"slices"
 
@@ -13,6 +14,14 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
+// allocatedShards has what is allocated, divided by a hash of the pool's name. A change then
+// copies one shard rather than the whole cluster's allocations. No shard is changed in place.
+type allocatedShards [256]*schedulerapi.AllocatedState
+
+var shardSeed = maphash.MakeSeed()
+
+func shardOf(pool string) uint8 { return uint8(maphash.String(shardSeed, pool)) }
+
 // allocatedIndex keeps what claims hold of every driver's devices, in the form that Kubernetes'
 // allocator takes.
 //
@@ -23,15 +32,19 @@ type allocatedIndex struct {
 	withoutShares bool
 	results       map[schedulerapi.DeviceID][]*Result
 	// latest is the last state given out, and changed has the devices that differ from it.
-	latest  *schedulerapi.AllocatedState
+	latest  *allocatedShards
 	changed sets.Set[schedulerapi.DeviceID]
 }
 
 func newAllocatedIndex(withoutShares bool) *allocatedIndex {
+	shards, empty := &allocatedShards{}, newAllocatedState()
+	for i := range shards {
+		shards[i] = empty
+	}
 	return &allocatedIndex{
 		withoutShares: withoutShares,
 		results:       map[schedulerapi.DeviceID][]*Result{},
-		latest:        newAllocatedState(),
+		latest:        shards,
 		changed:       sets.New[schedulerapi.DeviceID](),
 	}
 }
@@ -65,7 +78,8 @@ func (x *allocatedIndex) forgetIfFree(id schedulerapi.DeviceID) {
 		return
 	}
 	delete(x.results, id)
-	if _, shared := x.latest.AggregatedCapacity[id]; !shared && !x.latest.AllocatedDevices.Has(id) {
+	shard := x.latest[shardOf(id.Pool.String())]
+	if _, shared := shard.AggregatedCapacity[id]; !shared && !shard.AllocatedDevices.Has(id) {
 		x.changed.Delete(id)
 	}
 }
@@ -91,18 +105,28 @@ func deviceID(result *Result) schedulerapi.DeviceID {
 //
 // It lists no share IDs. The allocator would scan them all for each device that it
 // tries, only to learn what the device's entry in AggregatedCapacity tells as well.
-func (x *allocatedIndex) state() *schedulerapi.AllocatedState {
+func (x *allocatedIndex) state() *allocatedShards {
 	if len(x.changed) == 0 {
 		return x.latest
 	}
-	state := &schedulerapi.AllocatedState{
-		AllocatedDevices:   maps.Clone(x.latest.AllocatedDevices),
-		AggregatedCapacity: maps.Clone(x.latest.AggregatedCapacity),
-	}
+	shards := *x.latest
 	for id := range x.changed {
-		x.recount(state, id)
+		i := shardOf(id.Pool.String())
+		if shards[i] == x.latest[i] {
+			shards[i] = merged(shards[i])
+		}
+		x.recount(shards[i], id)
 	}
-	x.latest, x.changed = state, sets.New[schedulerapi.DeviceID]()
+	x.latest, x.changed = &shards, sets.New[schedulerapi.DeviceID]()
+	return x.latest
+}
+
+func merged(shards ...*schedulerapi.AllocatedState) *schedulerapi.AllocatedState {
+	state := newAllocatedState()
+	for _, shard := range shards {
+		maps.Copy(state.AllocatedDevices, shard.AllocatedDevices)
+		maps.Copy(state.AggregatedCapacity, shard.AggregatedCapacity)
+	}
 	return state
 }
 
@@ -123,11 +147,26 @@ func (x *allocatedIndex) recount(state *schedulerapi.AllocatedState, id schedule
 	}
 }
 
+// Allocated returns what is allocated of all drivers' devices.
+func (s *Snapshot) Allocated() *schedulerapi.AllocatedState { return merged(s.allocated[:]...) }
+
+// AllocatedFor returns what is allocated of the devices that a node can draw on, and perhaps of
+// others. It must not be changed.
+func (s *Snapshot) AllocatedFor(n *Node) *schedulerapi.AllocatedState {
+	shards := sets.New[*schedulerapi.AllocatedState]()
+	for _, id := range slices.Concat(s.nonLocal.poolIDs(), n.Pool.poolIDs()) {
+		shards.Insert(s.allocated[shardOf(id.name)])
+	}
+	if len(shards) == 1 {
+		return shards.UnsortedList()[0]
+	}
+	return merged(shards.UnsortedList()...)
+}
+
 // AllocatorInput returns the slices that Kubernetes' allocator could draw on for a node, and what
 // is allocated of them. The node may be a what-if version of one of the snapshot's.
 func (s *Snapshot) AllocatorInput(n *Node) ([]*resourceapi.ResourceSlice, *schedulerapi.AllocatedState) {
-	state, cluster := newAllocatedState(), s.allocated
-	usable := slices.Concat(s.NonLocalPool().Slices(), n.Pool.Slices())
+	usable, cluster, state := s.SlicesFor(n), s.AllocatedFor(n), newAllocatedState()
 	copyFromCluster := func(id schedulerapi.DeviceID) {
 		if cluster.AllocatedDevices.Has(id) {
 			state.AllocatedDevices.Insert(id)

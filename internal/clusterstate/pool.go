@@ -85,6 +85,21 @@ func NewPool(node string, nodeSlices []*resourceapi.ResourceSlice) *Pool {
 	return p
 }
 
+// poolID names a pool as the API means it: the slices of one driver that have the same pool name.
+type poolID struct{ driver, name string }
+
+// poolIDs has that of each slice.
+func (p *Pool) poolIDs() []poolID {
+	if p == nil {
+		return nil
+	}
+	ids := make([]poolID, len(p.slices))
+	for i, slice := range p.slices {
+		ids[i] = poolID{slice.Stored.Spec.Driver, slice.Stored.Spec.Pool.Name}
+	}
+	return ids
+}
+
 func newPublishedDevice(api *compact.Device, parsed schema.SliceDevice) *Device {
 	return &Device{
 		API: api, UUID: api.StringAttribute(schema.AttributeUUID),

@@ -2,12 +2,12 @@ package clusterstate
 
 import (
 	"cmp"
+	"iter"
 	"slices"
 	"sync"
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
-	"k8s.io/dynamic-resource-allocation/structured/schedulerapi"
 
 	"github.com/gpupack/gpupack/internal/compact"
 )
@@ -17,7 +17,7 @@ type Snapshot struct {
 	// nodes is sorted by name, and positions says where each is. Snapshots with the same names share the map.
 	nodes     []*snapshotNode
 	positions map[string]int
-	allocated *schedulerapi.AllocatedState
+	allocated *allocatedShards
 	nonLocal  *Pool
 	// published is shared by snapshots with the same slices.
 	published func() *published
@@ -37,16 +37,18 @@ type published struct {
 	// pools has those with GPUs, and samples one whole GPU of each model.
 	pools   []*Pool
 	samples map[string]*compact.Device
+	// poolsSpanNodes is set if some pool has a slice of one node, and another that is not that node's.
+	poolsSpanNodes bool
 }
 
-func newEmptySnapshot(allocated *schedulerapi.AllocatedState) *Snapshot {
+func newEmptySnapshot(allocated *allocatedShards) *Snapshot {
 	s := &Snapshot{allocated: allocated, nonLocal: NewPool("", nil)}
 	s.published = sync.OnceValue(s.gatherPublished)
 	return s
 }
 
 // with returns a snapshot in which some nodes are replaced, or for nil removed.
-func (s *Snapshot) with(changes map[string]*snapshotNode, allocated *schedulerapi.AllocatedState) *Snapshot {
+func (s *Snapshot) with(changes map[string]*snapshotNode, allocated *allocatedShards) *Snapshot {
 	next := *s
 	next.nodes, next.allocated = slices.Clone(s.nodes), allocated
 	namesChanged, poolsChanged := false, false
@@ -100,6 +102,7 @@ func (s *Snapshot) gatherPublished() *published {
 			}
 		}
 	}
+	p.poolsSpanNodes = s.poolsSpanNodes()
 	return p
 }
 
@@ -109,6 +112,22 @@ func (s *Snapshot) gatherSlices() []*resourceapi.ResourceSlice {
 		all = append(all, node.pool().Slices()...)
 	}
 	return all
+}
+
+func (s *Snapshot) poolsSpanNodes() bool {
+	nodes := make(map[poolID]string, len(s.nodes))
+	for _, id := range s.nonLocal.poolIDs() {
+		nodes[id] = ""
+	}
+	for _, node := range s.nodes {
+		for _, id := range node.pool().poolIDs() {
+			if other, seen := nodes[id]; seen && other != node.name {
+				return true
+			}
+			nodes[id] = node.name
+		}
+	}
+	return false
 }
 
 // Nodes builds all nodes, in order of name. It includes those without GPUs.
@@ -144,8 +163,35 @@ func (s *Snapshot) Inventory(node string) *Inventory {
 // Slices lists the ResourceSlices of all drivers.
 func (s *Snapshot) Slices() []*resourceapi.ResourceSlice { return s.published().slices() }
 
-// Allocated returns what is allocated of all drivers' devices.
-func (s *Snapshot) Allocated() *schedulerapi.AllocatedState { return s.allocated }
+// SlicesFor lists the slices that Kubernetes' allocator needs in order to allocate on a node.
+func (s *Snapshot) SlicesFor(n *Node) []*resourceapi.ResourceSlice {
+	if s.published().poolsSpanNodes {
+		// The allocator counts a pool's slices on other nodes too, to see whether it is complete.
+		return s.Slices()
+	}
+	return slices.Concat(s.nonLocal.Slices(), n.Pool.Slices())
+}
+
+// ChangedSince yields the names of the nodes whose Inventory is not that of an earlier snapshot.
+func (s *Snapshot) ChangedSince(earlier *Snapshot) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		if s == earlier {
+			return
+		}
+		for i, node := range s.nodes {
+			unchanged := i < len(earlier.nodes) && node == earlier.nodes[i] || node.inventory == earlier.Inventory(node.name)
+			if !unchanged && !yield(node.name) {
+				return
+			}
+		}
+		for i, node := range earlier.nodes {
+			listed := i < len(s.nodes) && node == s.nodes[i] || s.Inventory(node.name) != nil
+			if !listed && !yield(node.name) {
+				return
+			}
+		}
+	}
+}
 
 // NonLocalPool returns the slices that belong to no single node. It has the same address in
 // every snapshot until they change.

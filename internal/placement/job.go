@@ -58,6 +58,20 @@ func (j *Job) Room(ctx context.Context, hosts []*Host) int {
 	return held
 }
 
+// Shortfall counts the waiting pods for which the roomiest domain of a node label has no room.
+// It does not ask Feasible.
+func (j *Job) Shortfall(ctx context.Context, hosts []*Host, key string) int {
+	t := newTrial(j)
+	shortfall := t.size
+	for _, d := range groupByDomain(hosts, []string{key}) {
+		if d.name.key == key && shortfall > 0 {
+			held, _ := t.run(ctx, d.hosts, nil)
+			shortfall = min(shortfall, t.size-held)
+		}
+	}
+	return shortfall
+}
+
 // DomainsWithRoom returns the values of a node label whose nodes would hold all
 // waiting pods.
 func (j *Job) DomainsWithRoom(ctx context.Context, hosts []*Host, key string) sets.Set[string] {

@@ -1,6 +1,7 @@
 package placement
 
 import (
+	"hash/maphash"
 	"reflect"
 	"slices"
 
@@ -81,6 +82,40 @@ func (r *Request) Equal(other *Request) bool {
 	return other != nil && r.nonLocal == other.nonLocal && reflect.DeepEqual(r, other)
 }
 
+// Hash is the same for equal requests of one Resolver, and seldom for others.
+func (r *Request) Hash(seed maphash.Seed) uint64 {
+	var h maphash.Hash
+	h.SetSeed(seed)
+	maphash.WriteComparable(&h, [...]int64{r.resources.MilliCPU, r.resources.Memory})
+	maphash.WriteComparable(&h, r.nvlink)
+	writeEach(&h, r.resources.Other)
+	writeEach(&h, r.models)
+	for _, l := range r.resources.Extended {
+		maphash.WriteComparable(&h, l.Name)
+		writeEach(&h, l.Containers)
+	}
+	for _, claim := range r.claims {
+		maphash.WriteComparable(&h, claim.pool)
+		maphash.WriteComparable(&h, len(claim.constraints))
+		writeEach(&h, claim.held)
+		for _, alternatives := range claim.requests {
+			for i := range alternatives {
+				maphash.WriteComparable(&h, alternatives[i].name)
+				maphash.WriteComparable(&h, alternatives[i].selector)
+				writeEach(&h, alternatives[i].counts)
+				writeEach(&h, alternatives[i].capacities)
+			}
+		}
+	}
+	return h.Sum64()
+}
+
+func writeEach[T comparable](h *maphash.Hash, values []T) {
+	for _, value := range values {
+		maphash.WriteComparable(h, value)
+	}
+}
+
 // Resources returns what the pod takes of a node's allocatable resources.
 func (r *Request) Resources() *workload.Requests { return &r.resources }
 
@@ -97,6 +132,11 @@ func (r *Request) HasAlternatives() bool {
 // HasAllocatedClaim reports whether a claim already has its devices.
 func (r *Request) HasAllocatedClaim() bool {
 	return slices.ContainsFunc(r.claims, func(c claimRequest) bool { return c.allocated })
+}
+
+// HasUnallocatedClaim reports whether a claim has yet to get its devices.
+func (r *Request) HasUnallocatedClaim() bool {
+	return slices.ContainsFunc(r.claims, func(c claimRequest) bool { return !c.allocated })
 }
 
 // isServedByDRA reports whether a limit goes to DRA on the node, as it does where no device plugin offers it.

@@ -3,8 +3,8 @@ package scorer
 import (
 	"context"
 	"errors"
-	"fmt"
-	"slices"
+	"hash/maphash"
+	"sync"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -12,6 +12,7 @@ import (
 	"k8s.io/dynamic-resource-allocation/cel"
 	"k8s.io/dynamic-resource-allocation/structured"
 	fwk "k8s.io/kube-scheduler/framework"
+	"k8s.io/utils/lru"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/placement"
@@ -35,8 +36,12 @@ type planner struct {
 	watcher  *watcher
 	objects  draObjects
 	resolver *placement.Resolver
+	nodes    *nodeCache
 	plans    planCache
 	mix      *podMix
+	// requests has the latest *placement.Request with each hash, and screens a *screen for each shapeKey.
+	requests, screens *lru.Cache
+	seed              maphash.Seed
 
 	latest *cycle
 	// preemption is set from a gang's failure until the queue is asked for the next pod.
@@ -49,9 +54,11 @@ func newPlanner(upstream Upstream, watcher *watcher, handle fwk.Handle) *planner
 		EnableConsumableCapacity: features.ConsumableCapacity,
 		EnableListTypeAttributes: features.ListTypeAttributes,
 	})
+	nodes := newNodeCache()
 	return &planner{
 		upstream: upstream, watcher: watcher, objects: objects, resolver: resolver,
-		plans: planCache{parallelizer: handle.Parallelizer()}, mix: newPodMix(resolver),
+		nodes: nodes, plans: planCache{parallelizer: handle.Parallelizer(), nodes: nodes}, mix: newPodMix(resolver),
+		requests: lru.New(maxRequests), screens: lru.New(maxRequests), seed: maphash.MakeSeed(),
 	}
 }
 
@@ -60,9 +67,11 @@ type cycle struct {
 	planKey
 	planner *planner
 	pod     *corev1.Pod
-	// snapshot and allocated are the DRA state that the pod was planned on.
-	snapshot  *clusterstate.Snapshot
-	allocated *structured.AllocatedState
+	inGang  bool
+	// snapshot is the DRA state that the pod was planned on.
+	snapshot *clusterstate.Snapshot
+	// plans holds only as long as the cycle is the latest.
+	plans *planTable
 
 	// usesGPUs is set if the pod would get a GPU, or part of one, on any node.
 	usesGPUs bool
@@ -70,6 +79,8 @@ type cycle struct {
 	timedOut bool
 	// failedNodes names those on which a pod of the same workload has lately failed to start.
 	failedNodes sets.Set[string]
+	// onlyNodeOfReplicas is the node that has all other pods of the pod's owner, if one has.
+	onlyNodeOfReplicas *nodeState
 	// preemption is set in the dry run of a gang's preemption.
 	preemption *gangPreemption
 
@@ -93,6 +104,12 @@ type cycle struct {
 
 	// extended has the pod's limits that DRA could serve.
 	extended extendedResources
+	// checksDevices is set if Filter rejects a node whose plan is ClaimsUnsatisfiable.
+	checksDevices bool
+	// allAllocated is set if upstream's PreFilter was given the whole cluster's devices.
+	allAllocated *structured.AllocatedState
+	// allocations has the fwk.StateData that Filter has allocated on each *clusterstate.Node.
+	allocations sync.Map
 	// reserved is set once the pod's DRA devices have been chosen.
 	reserved bool
 }
@@ -108,19 +125,15 @@ func readCycle(state fwk.CycleState) *cycle {
 
 // startCycle plans a pod on all nodes.
 func (p *planner) startCycle(
-	ctx context.Context, pod *corev1.Pod, policy allocator.Policy, nodes []fwk.NodeInfo,
-) (*cycle, error) {
+	ctx context.Context, pod *corev1.Pod, policy allocator.Policy, nodes []fwk.NodeInfo, inGang bool,
+) *cycle {
 	start := time.Now()
-	snapshot := p.watcher.cache.Snapshot()
-	allocated, err := p.upstream.AllocatedState(ctx, snapshot.Allocated())
-	if err != nil {
-		observeCall(callPlan, start, err)
-		return nil, fmt.Errorf("gathering the allocated devices: %w", err)
-	}
 	ctx, cancel := context.WithTimeout(ctx, planTimeout)
 	defer cancel()
+	p.watcher.backlog.forget(pod)
+	snapshot := p.watcher.cache.Snapshot()
 	p.resolver.Snapshot = snapshot
-	for _, n := range p.plans.update(nodes, snapshot) {
+	for _, n := range p.nodes.update(nodes, snapshot, inGang) {
 		if n.OffersGPUs() {
 			p.mix.observe(ctx, n.Pods...)
 		}
@@ -128,19 +141,18 @@ func (p *planner) startCycle(
 	p.mix.observe(ctx, pod)
 
 	c := &cycle{
-		planKey: p.planKeyOf(ctx, pod, policy), planner: p, pod: pod, snapshot: snapshot, allocated: allocated,
+		planKey: p.planKeyOf(ctx, pod, policy), planner: p, pod: pod, inGang: inGang, snapshot: snapshot,
 		failedNodes: p.watcher.startFailures.nodes(pod), preemption: p.preemption,
 	}
 	if c.preemption != nil {
 		c.preemption.startCycle(nodes)
 	}
-	p.plans.planAll(ctx, c.planKey)
-	c.timedOut = ctx.Err() != nil
-	c.usesGPUs = slices.ContainsFunc(c.nodes(), func(n *nodeState) bool { return n.Plan.UsesGPUs })
-	c.setPenalties()
+	c.plans = p.plans.tableFor(ctx, c.planKey)
+	c.timedOut, c.usesGPUs = ctx.Err() != nil, c.plans.usingGPUs > 0
+	c.onlyNodeOfReplicas = c.findOnlyNodeOfReplicas()
 	p.latest = c
 	observeCall(callPlan, start, ctx.Err())
-	return c, nil
+	return c
 }
 
 func (p *planner) planKeyOf(ctx context.Context, pod *corev1.Pod, policy allocator.Policy) planKey {
@@ -150,33 +162,50 @@ func (p *planner) planKeyOf(ctx context.Context, pod *corev1.Pod, policy allocat
 		key.replicaOwner = workload.ReplicaOwner(pod)
 	}
 	if policy == allocator.Lookahead {
-		key.strategy.Forecast = p.mix.forecast(p.plans.nodes)
+		key.strategy.Forecast = p.mix.forecast(p.nodes.nodes)
 	}
 	if policy == allocator.BestFit && workload.AsksForDevices(pod) {
-		key.strategy.Scarcity = p.mix.scarcity(p.plans.nodes)
+		key.strategy.Scarcity = p.mix.scarcity(p.nodes.nodes)
 	}
 	return key
 }
 
-// requestOf returns the latest cycle's request in place of an equal one, since plans are
-// cached by its address.
+// requestOf returns an earlier request in place of an equal one, since plans are cached by its address.
 func (p *planner) requestOf(ctx context.Context, pod *corev1.Pod) *placement.Request {
 	request := p.resolver.Request(ctx, pod)
-	if p.latest != nil && !p.latest.timedOut && request.Equal(p.latest.request) {
-		return p.latest.request
+	hash := request.Hash(p.seed)
+	cached, _ := p.requests.Get(hash) // Nil when absent.
+	if earlier, _ := cached.(*placement.Request); request.Equal(earlier) {
+		return earlier
 	}
+	p.requests.Add(hash, request)
 	return request
 }
 
-// isLatest reports whether the plan cache is still as this cycle left it. Preemption runs
+// isLatest reports whether the caches are still as this cycle left them. Preemption runs
 // the filters of a gang's pods again after later cycles have begun.
 func (c *cycle) isLatest() bool { return c.planner.latest == c }
 
-func (c *cycle) nodes() []*nodeState { return c.planner.plans.nodes }
+func (c *cycle) nodes() []*nodeState { return c.planner.nodes.nodes }
 
 // node returns nil for a node that was not in the scheduler's snapshot.
-func (c *cycle) node(name string) *nodeState { return c.planner.plans.byName[name] }
+func (c *cycle) node(name string) *nodeState { return c.planner.nodes.byName[name] }
 
+// planOf may be called only on the latest cycle.
+func (c *cycle) planOf(n *nodeState) *placement.Plan { return &c.plans.plans[n.index] }
+
+// planOn says what the pod would get on a node. The node may be a copy from which
+// preemption has removed pods, or to which nominated pods were added.
 func (c *cycle) planOn(ctx context.Context, info fwk.NodeInfo) (*clusterstate.Node, placement.Plan) {
-	return c.planner.plans.planOn(ctx, info, c.planKey)
+	n := c.node(info.Node().Name)
+	switch {
+	case n == nil:
+		return newNode(info, nil), placement.Plan{Reason: placement.NoPlacementFound}
+	case !n.isBuiltFrom(info):
+		node := newNode(info, n.inventory)
+		return node, c.plan(ctx, n, node)
+	case !c.isLatest():
+		return n.Node, c.plan(ctx, n, n.Node)
+	}
+	return n.Node, *c.planOf(n)
 }

@@ -2,11 +2,11 @@ package scorer
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/dynamic-resource-allocation/structured"
 	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
 
@@ -14,12 +14,13 @@ import (
 	"github.com/gpupack/gpupack/internal/placement"
 )
 
-var errNotSteerable = errors.New("the node's ResourceSlices cannot be put in the order of the pod's plan")
+const reasonNotSteerable = "the node's ResourceSlices cannot be put in the order of the pod's plan"
 
 // devicesPlugin is upstream's DynamicResources plugin, made to take the devices
 // of the pod's plan rather than the first that fit.
 type devicesPlugin struct {
 	DRAPlugin
+	upstream Upstream
 	manager  fwk.SharedDRAManager
 	features Features
 }
@@ -31,7 +32,8 @@ func (p *devicesPlugin) EventsToRegister(ctx context.Context) ([]fwk.ClusterEven
 	return append(events, devicesEvents...), err
 }
 
-// PreFilter is upstream's, on the slices and allocations that the cycle has planned with.
+// PreFilter is upstream's. Most pods get no devices here, since gathering the whole cluster's
+// would cost more than the pod does: Filter gives upstream's allocator those of one node.
 func (p *devicesPlugin) PreFilter(
 	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, nodes []fwk.NodeInfo,
 ) (*fwk.PreFilterResult, *fwk.Status) {
@@ -40,66 +42,96 @@ func (p *devicesPlugin) PreFilter(
 		return p.DRAPlugin.PreFilter(ctx, state, pod, nodes)
 	}
 	c.extended = extendedResourcesOf(pod, p.manager.DeviceClassResolver())
-	return p.PreFilterOn(ctx, state, pod, c.allDevices())
+	source := DeviceSource{Allocated: &structured.AllocatedState{}}
+	if p.needsAllDevices(c) {
+		source.Slices = c.snapshot.Slices()
+		var err error
+		if source.Allocated, err = p.upstream.AllocatedState(ctx, c.snapshot.Allocated()); err != nil {
+			return nil, fwk.AsStatus(fmt.Errorf("gathering the allocated devices: %w", err))
+		}
+		c.allAllocated = source.Allocated
+	}
+	result, status := p.PreFilterOn(ctx, state, pod, source)
+	// Upstream's Filter must see a claim that is allocated, so that PostFilter can free it.
+	c.checksDevices = status.IsSuccess() && len(c.snapshot.GPUPools()) > 0 && !c.request.HasAllocatedClaim()
+	return result, status
 }
 
-// allDevices returns the whole cluster as a source.
-func (c *cycle) allDevices() DeviceSource {
-	return DeviceSource{Slices: c.snapshot.Slices(), Allocated: c.allocated}
+// needsAllDevices reports whether the pod's devices cannot be allocated one node at a time.
+// Upstream's Score and PostFilter read what its Filter has left in the cycle's one state.
+func (p *devicesPlugin) needsAllDevices(c *cycle) bool {
+	readsFilterResults := c.request.HasAlternatives() || c.request.HasAllocatedClaim()
+	return c.mayAllocate() && (readsFilterResults || !p.upstream.ObservesAllAllocations())
 }
 
-// Filter is upstream's, skipped on nodes that plainly lack the devices. It also holds a
-// pod that needs NVLink to a linked set, and lets admin access reach GPUs in use.
+func (c *cycle) mayAllocate() bool { return c.request.HasUnallocatedClaim() || len(c.extended) > 0 }
+
+// devicesOn returns the devices that a node can draw on.
+func (c *cycle) devicesOn(node *clusterstate.Node) DeviceSource {
+	return DeviceSource{Slices: c.snapshot.SlicesFor(node), Allocated: c.allocatedFor(node)}
+}
+
+func (c *cycle) allocatedFor(node *clusterstate.Node) *structured.AllocatedState {
+	if c.allAllocated != nil {
+		return c.allAllocated
+	}
+	return c.snapshot.AllocatedFor(node)
+}
+
+func statusNoDevices() *fwk.Status {
+	return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonNoDevices)
+}
+
+// Filter is upstream's, made to follow the plan, and skipped on nodes that plainly lack the devices.
+// It also holds a pod that needs NVLink to a linked set, and lets admin access reach GPUs in use.
 func (p *devicesPlugin) Filter(
 	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo,
 ) *fwk.Status {
 	c := readCycle(state)
-	if c == nil || !c.isLatest() || c.reserved {
+	if c == nil || c.reserved {
 		return p.DRAPlugin.Filter(ctx, state, pod, info)
 	}
 	node, plan := c.planOn(ctx, info)
-	// Upstream's Filter must see a claim that is allocated, so that PostFilter can free it.
-	if plan.Reason == placement.ClaimsUnsatisfiable && len(c.snapshot.GPUPools()) > 0 && !c.request.HasAllocatedClaim() {
-		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonNoDevices)
+	if c.checksDevices && plan.Reason == placement.ClaimsUnsatisfiable {
+		return statusNoDevices()
 	}
-	status := p.DRAPlugin.Filter(ctx, state, pod, info)
-	admin := c.request.NeedsAdminAccess(ctx, node)
-	if admin {
-		_, status = p.allocateWithAdminAccess(ctx, state, pod, info, node, &plan)
+	allocates := c.request.HasUnallocatedClaim() || c.extended.needDRAOn(info)
+	var status *fwk.Status
+	if !allocates || c.allAllocated != nil {
+		status = p.DRAPlugin.Filter(ctx, state, pod, info)
+	}
+	// With all devices, upstream has answered for most pods. Reserve then allocates by the plan.
+	isAnswered := c.allAllocated != nil && !c.request.NeedsAdminAccess(ctx, node) &&
+		(!status.IsSuccess() || !c.request.NeedsNVLink())
+	if allocates && !isAnswered {
+		_, status = p.allocate(ctx, state, pod, info, node, &plan)
 	}
 	switch {
 	case !status.IsSuccess():
 		return status
 	case c.extended.needDRAOn(info) && !p.features.ExtendedResourcesForced && lacksExtendedResources(info.Node()):
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonOldKubelet)
-	case !c.request.NeedsNVLink() || !plan.UsesDRA:
-		return nil
-	case !plan.HasGPUs():
+	case c.request.NeedsNVLink() && plan.UsesDRA && !plan.HasGPUs():
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonUnlinked)
-	case plan.Allocates() && !admin:
-		if _, err := p.steer(ctx, state, pod, info, node, &plan); err != nil {
-			return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonUnlinked)
-		}
 	}
 	return nil
 }
 
-// Reserve allocates on the winning node once more, now by the plan.
+// Reserve is upstream's, with the allocation that follows the plan.
 func (p *devicesPlugin) Reserve(
 	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, nodeName string,
 ) *fwk.Status {
 	if c := readCycle(state); c != nil && c.isLatest() && !c.reserved {
 		c.reserved = true
 		// The node's state is from before the pod was assumed on it.
-		if n := c.node(nodeName); n != nil {
-			allocation, err := p.reallocate(ctx, state, pod, n)
-			if err != nil {
-				return fwk.AsStatus(err)
+		if n := c.node(nodeName); n != nil && c.mayAllocate() {
+			allocation, status := p.allocate(ctx, state, pod, n.info, n.Node, c.planOf(n))
+			if !status.IsSuccess() {
+				return fwk.AsStatus(fmt.Errorf("allocating devices: %w", status.AsError()))
 			}
-			if allocation != nil {
-				p.UseAllocation(state, allocation)
-			}
+			p.UseAllocation(state, allocation)
 		}
+		c.allocations.Clear()
 	}
 	return p.DRAPlugin.Reserve(ctx, state, pod, nodeName)
 }
@@ -116,64 +148,80 @@ func (p *devicesPlugin) Unreserve(ctx context.Context, state fwk.CycleState, pod
 	}
 }
 
-// reallocate returns the allocation to bind the pod with, or nil if Filter's will do.
-func (p *devicesPlugin) reallocate(
-	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, n *nodeState,
-) (fwk.StateData, error) {
+// allocate runs upstream's allocator on one node, once in a cycle.
+func (p *devicesPlugin) allocate(
+	ctx context.Context, state fwk.CycleState, pod *corev1.Pod,
+	info fwk.NodeInfo, node *clusterstate.Node, plan *placement.Plan,
+) (fwk.StateData, *fwk.Status) {
 	c := readCycle(state)
+	known, _ := c.allocations.Load(node) // Nil when absent.
+	if allocation, ok := known.(fwk.StateData); ok {
+		return allocation, nil
+	}
 	// If a pod has a claim of its own, upstream makes another for its limits even where
 	// device plugins serve them all. That claim is empty, and fails every binding.
-	hideLimits := len(c.extended) > 0 && len(pod.Spec.ResourceClaims) > 0 && !c.extended.needDRAOn(n.info)
-	if hideLimits {
+	if len(c.extended) > 0 && len(pod.Spec.ResourceClaims) > 0 && !c.extended.needDRAOn(info) {
 		pod = c.extended.removeFrom(pod)
 	}
-	if c.request.NeedsAdminAccess(ctx, n.Node) {
-		allocation, status := p.allocateWithAdminAccess(ctx, state, pod, n.info, n.Node, &n.Plan)
-		return allocation, status.AsError()
+	allocate := p.allocateByPlan
+	if c.request.NeedsAdminAccess(ctx, node) {
+		allocate = p.allocateWithAdminAccess
 	}
-	if n.Plan.Allocates() {
-		start := time.Now()
-		allocation, err := p.steer(ctx, state, pod, n.info, n.Node, &n.Plan)
-		observeCall(callSteer, start, err)
-		switch {
-		case err == nil:
-			return allocation, nil
-		case c.request.NeedsNVLink():
-			return nil, fmt.Errorf("allocating NVLinked GPUs: %w", err)
-		}
-		klog.FromContext(ctx).V(2).Info("Taking the first devices that fit",
-			"pod", klog.KObj(pod), "node", n.name, "reason", err)
+	allocation, status := allocate(ctx, state, pod, info, node, plan)
+	if status.IsSuccess() {
+		c.allocations.Store(node, allocation)
 	}
-	if !hideLimits {
-		return nil, nil
+	return allocation, status
+}
+
+// allocateByPlan takes the first devices that fit only if upstream's allocator refuses the plan's.
+func (p *devicesPlugin) allocateByPlan(
+	ctx context.Context, state fwk.CycleState, pod *corev1.Pod,
+	info fwk.NodeInfo, node *clusterstate.Node, plan *placement.Plan,
+) (fwk.StateData, *fwk.Status) {
+	c := readCycle(state)
+	if !plan.Allocates() {
+		return p.Allocate(ctx, state, pod, info, c.devicesOn(node))
 	}
-	allocation, status := p.Allocate(ctx, state, pod, n.info, c.allDevices())
-	return allocation, status.AsError()
+	start := time.Now()
+	steered, refusal := p.steer(ctx, state, pod, info, node, plan)
+	if !refusal.IsRejected() {
+		observeCall(callSteer, start, refusal.AsError())
+		return steered, refusal
+	}
+	allocation, status := p.Allocate(ctx, state, pod, info, c.devicesOn(node))
+	if !status.IsSuccess() {
+		return nil, status // The node is infeasible, as for another driver's devices.
+	}
+	observeCall(callSteer, start, refusal.AsError())
+	if c.request.NeedsNVLink() {
+		return nil, fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonUnlinked)
+	}
+	klog.FromContext(ctx).V(2).Info("Taking the first devices that fit",
+		"pod", klog.KObj(pod), "node", node.Name, "reason", refusal.Message())
+	return allocation, nil
 }
 
 // steer allocates from one node's devices, best first.
 func (p *devicesPlugin) steer(
 	ctx context.Context, state fwk.CycleState, pod *corev1.Pod,
 	info fwk.NodeInfo, node *clusterstate.Node, plan *placement.Plan,
-) (fwk.StateData, error) {
+) (fwk.StateData, *fwk.Status) {
 	c := readCycle(state)
 	ordered, ok := c.request.OrderedSlices(node, plan)
 	if !ok {
-		return nil, errNotSteerable
+		return nil, fwk.NewStatus(fwk.Unschedulable, reasonNotSteerable)
 	}
-	source := c.allDevices()
-	source.Slices = ordered
-	allocation, status := p.Allocate(ctx, state, pod, info, source)
-	return allocation, status.AsError()
+	return p.Allocate(ctx, state, pod, info, DeviceSource{Slices: ordered, Allocated: c.allocatedFor(node)})
 }
 
-// allocateWithAdminAccess is steer for a pod that asks for admin access to the node's devices.
+// allocateWithAdminAccess is allocateByPlan for a pod that asks for admin access to the node's devices.
 func (p *devicesPlugin) allocateWithAdminAccess(
 	ctx context.Context, state fwk.CycleState, pod *corev1.Pod,
 	info fwk.NodeInfo, node *clusterstate.Node, plan *placement.Plan,
 ) (fwk.StateData, *fwk.Status) {
 	c := readCycle(state)
-	source := c.allDevices()
+	source := c.devicesOn(node)
 	source.Slices, source.Allocated = c.request.SlicesForAdminAccess(node, plan, source.Allocated)
 	for name := range c.request.AdminClaims() {
 		claim, err := p.manager.ResourceClaims().Get(pod.Namespace, name)

@@ -18,8 +18,8 @@ func TestUpstreamsFilterIsSkippedWhereDevicesAreLacking(t *testing.T) {
 	h.bindWithClaim("holder", "busy", "gpu-0", "")
 	h.addClaim("four", objects.GPUs(4))
 	h.wantReasons(newPod("pod", lab.Claim("four")), map[string]string{"busy": reasonNoDevices})
-	if !slices.Equal(h.dra.filtered, []string{"free"}) {
-		t.Errorf("upstream filtered %v, want only the free node", h.dra.filtered)
+	if !slices.Equal(h.dra.allocated, []string{"free"}) {
+		t.Errorf("upstream allocated on %v, want only the free node, once", h.dra.allocated)
 	}
 }
 
@@ -59,9 +59,25 @@ func TestPlansFollowPendingAllocationsAndDeletedSlices(t *testing.T) {
 	for _, slice := range objects.Slices("a", objects.Machine(t, objects.OneBridge), false) {
 		observer.SliceChanged(slice, nil)
 	}
-	if c := readCycle(h.try(pod).state); len(c.allDevices().Slices) > 0 || c.node("a").Plan.HasGPUs() {
-		t.Errorf("after the slices were deleted, %d are left and the plan is %v",
-			len(c.allDevices().Slices), c.node("a").Plan.Reason)
+	c := readCycle(h.try(pod).state)
+	if n := c.node("a"); len(c.devicesOn(n.Node).Slices) > 0 || c.planOf(n).HasGPUs() {
+		t.Errorf("after the slices were deleted, %d are left and the plan is %v", len(c.devicesOn(n.Node).Slices), c.planOf(n).Reason)
+	}
+}
+
+func TestUpstreamIsShownOneNodesDevicesUnlessAPoolSpansNodes(t *testing.T) {
+	for pool, want := range map[string]int{"b": 1, "a": 2} {
+		h := newHarness(t)
+		h.setNode(objects.Node("a", 0))
+		other := objects.NICSlice("b")
+		other.Spec.Pool.Name = pool
+		h.plugins.DRAObserver().SliceChanged(nil, objects.NICSlice("a"))
+		h.plugins.DRAObserver().SliceChanged(nil, other)
+		h.addClaim("nic", objects.Devices(objects.NICDriver, 1))
+		h.wantPlaced(newPod("pod", lab.Claim("nic")), "a")
+		if got := len(h.dra.used.source.Slices); got != want {
+			t.Errorf("with another node's slice in pool %s, upstream is shown %d slices, want %d", pool, got, want)
+		}
 	}
 }
 

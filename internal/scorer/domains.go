@@ -6,6 +6,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 	fwk "k8s.io/kube-scheduler/framework"
 
@@ -20,6 +21,9 @@ type domainRequirement struct {
 	reason string
 	// unplaced is the job, if none of its pods has a node, so that its domain is yet to be chosen.
 	unplaced *placement.Job
+	// shortfall counts the pods of an unplaced job that even the roomiest domain cannot hold. It
+	// is 0 if that is not known.
+	shortfall int
 }
 
 func newDomainRequirement(label string, job *placement.Job) *domainRequirement {
@@ -41,6 +45,26 @@ func (r *domainRequirement) domainOf(node *corev1.Node) (value string, allowed b
 	return value, set && (r.values == nil || r.values.Has(value))
 }
 
+func (r *domainRequirement) allowsNone() bool {
+	return r != nil && r.values != nil && len(r.values) == 0
+}
+
+// filter returns nil for a node that the pod may go to.
+func (r *domainRequirement) filter(node *corev1.Node) *fwk.Status {
+	switch _, allowed := r.domainOf(node); {
+	case allowed:
+		return nil
+	case !metav1.HasLabel(node.ObjectMeta, r.label):
+		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, fmt.Sprintf(reasonNoLabel, r.label))
+	}
+	return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, r.reason)
+}
+
+// String is equal for requirements whose filter says the same.
+func (r *domainRequirement) String() string {
+	return fmt.Sprintf("%s %s %q", r.label, r.reason, sets.List(r.values))
+}
+
 // ChooseDomains limits a job's first pod to the domains that have room for the whole job.
 func (c *cycle) ChooseDomains(ctx context.Context, feasible FeasibleFunc) {
 	if c.within == nil || c.within.unplaced == nil {
@@ -48,6 +72,13 @@ func (c *cycle) ChooseDomains(ctx context.Context, feasible FeasibleFunc) {
 	}
 	job := *c.within.unplaced
 	c.simulateJob(ctx, job, feasible, func(ctx context.Context, job *placement.Job, hosts []*placement.Host) {
+		// Room on one node adds to a domain's only if the pods are alike.
+		if len(job.Waiting) == 1 {
+			if shortfall := job.Shortfall(ctx, hosts, c.within.label); shortfall > 0 && ctx.Err() == nil {
+				c.within.values, c.within.shortfall = sets.New[string](), shortfall
+				return
+			}
+		}
 		c.within.values = job.DomainsWithRoom(ctx, hosts, c.within.label)
 	})
 	if c.preemption != nil {
@@ -82,7 +113,7 @@ func (c *cycle) simulateJob(
 	defer cancel()
 	hosts := make([]*placement.Host, len(c.nodes()))
 	for i, n := range c.nodes() {
-		hosts[i] = &n.Host
+		n.Plan, hosts[i] = *c.planOf(n), &n.Host
 	}
 	results := map[*placement.Host]bool{}
 	job.Feasible = func(host *placement.Host) bool {

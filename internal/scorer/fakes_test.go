@@ -92,8 +92,21 @@ func (p fakePodInfo) CalculateResource() fwk.PodResource {
 
 type fakeNodeInfo struct {
 	fwk.NodeInfo
-	node *corev1.Node
-	pods []fwk.PodInfo
+	node       *corev1.Node
+	pods       []fwk.PodInfo
+	generation int64
+}
+
+func (n *fakeNodeInfo) GetGeneration() int64 { return n.generation }
+
+func (n *fakeNodeInfo) Snapshot() fwk.NodeInfo {
+	return &fakeNodeInfo{node: n.node, pods: slices.Clone(n.pods), generation: n.generation}
+}
+
+func (n *fakeNodeInfo) RemovePod(_ klog.Logger, pod *corev1.Pod) error {
+	n.pods = slices.DeleteFunc(n.pods, func(info fwk.PodInfo) bool { return info.GetPod().UID == pod.UID })
+	n.generation++
+	return nil
 }
 
 func (n *fakeNodeInfo) Node() *corev1.Node     { return n.node }
@@ -243,7 +256,20 @@ func (c fakeClasses) GetDeviceClass(name corev1.ResourceName) *resourceapi.Devic
 // protectedLabel marks the pods that fakeUpstream takes to be under an exhausted budget.
 const protectedLabel = "protected"
 
-type fakeUpstream struct{ dra *fakeDRAPlugin }
+type fakeUpstream struct{ *harness }
+
+func (fakeUpstream) ObservesAllAllocations() bool { return true }
+
+func (u fakeUpstream) LatestNodeInfo(name string) fwk.NodeInfo {
+	if info := u.info(name); info != nil {
+		return info.Snapshot()
+	}
+	return nil
+}
+
+func (u fakeUpstream) ActivateByPriority(logger klog.Logger, pods map[string]*corev1.Pod) {
+	u.handle.Activate(logger, pods)
+}
 
 func (fakeUpstream) Features() Features                       { return Features{ConsumableCapacity: true} }
 func (fakeUpstream) PodRequests(pod *corev1.Pod) fwk.Resource { return requested(pod) }
@@ -271,7 +297,8 @@ func (fakeUpstream) ReprieveOrder(pods []fwk.PodInfo, _ fwk.PodGroupLister, _ []
 // fakeDRAPlugin accepts every node, and records what it is asked.
 type fakeDRAPlugin struct {
 	DRAPlugin
-	filtered []string
+	// allocated has the node of each call of Allocate.
+	allocated []string
 	// used is the allocation that replaced Filter's.
 	used  fakeAllocation
 	woken int
@@ -302,14 +329,14 @@ func (*fakeDRAPlugin) PreFilterOn(
 	return nil, nil
 }
 
-func (p *fakeDRAPlugin) Filter(_ context.Context, _ fwk.CycleState, _ *corev1.Pod, node fwk.NodeInfo) *fwk.Status {
-	p.filtered = append(p.filtered, node.Node().Name)
+func (*fakeDRAPlugin) Filter(context.Context, fwk.CycleState, *corev1.Pod, fwk.NodeInfo) *fwk.Status {
 	return nil
 }
 
-func (*fakeDRAPlugin) Allocate(
-	_ context.Context, _ fwk.CycleState, pod *corev1.Pod, _ fwk.NodeInfo, source DeviceSource,
+func (p *fakeDRAPlugin) Allocate(
+	_ context.Context, _ fwk.CycleState, pod *corev1.Pod, node fwk.NodeInfo, source DeviceSource,
 ) (fwk.StateData, *fwk.Status) {
+	p.allocated = append(p.allocated, node.Node().Name)
 	return fakeAllocation{pod, source}, nil
 }
 

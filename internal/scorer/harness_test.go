@@ -44,6 +44,8 @@ type harness struct {
 	handle  *fakeHandle
 	dra     *fakeDRAPlugin
 	metrics *prometheus.Registry
+	// filtered counts the nodes that upstream's filters have seen since the last screening began.
+	filtered int
 
 	plugins *Plugins
 	pack    *packPlugin
@@ -70,7 +72,7 @@ func newStandby(t *testing.T, jobs ...runtime.Object) *harness {
 	h.handle.snapshot = fakeSnapshot{groups: fakePodGroups{}, unscheduled: map[string]*corev1.Pod{}}
 	h.handle.dra.claims.byName = map[string]*resourceapi.ResourceClaim{}
 	gpuNodes := cache.NewSharedInformer(&cache.ListWatch{}, &v1alpha1.GPUNode{}, 0)
-	h.plugins = New(Options{Upstream: fakeUpstream{h.dra}, GPUNodes: gpuNodes, Clock: h.clock, Metrics: h.metrics})
+	h.plugins = New(Options{Upstream: fakeUpstream{h}, GPUNodes: gpuNodes, Clock: h.clock, Metrics: h.metrics})
 	h.pack = newPlugin[*packPlugin](h, h.plugins.NewPack)
 	h.jobs = newPlugin[*jobsPlugin](h, h.plugins.NewJobs)
 	h.devices = newPlugin[*devicesPlugin](h, h.plugins.NewDynamicResources)
@@ -108,6 +110,7 @@ func (h *harness) setNode(node *corev1.Node) {
 		h.handle.snapshot.nodes = append(h.handle.snapshot.nodes, &fakeNodeInfo{node: node})
 	}
 	h.info(node.Name).node = node
+	h.info(node.Name).generation++
 	h.must(h.handle.factory.Core().V1().Nodes().Informer().GetStore().Add(node))
 	h.plugins.watcher.nodeChanged(nil, node)
 }
@@ -215,6 +218,7 @@ func (h *harness) bind(pod *corev1.Pod, node string) *corev1.Pod {
 	pod = pod.DeepCopy()
 	pod.Spec.NodeName = node
 	h.info(node).pods = append(h.info(node).pods, fakePodInfo{pod: pod})
+	h.info(node).generation++
 	delete(h.handle.snapshot.unscheduled, pod.Name)
 	return h.addPod(pod)
 }
@@ -240,10 +244,12 @@ type attempt struct {
 	// winners has the nodes with the highest score.
 	winners []string
 	// reasons says why each infeasible node is. A failure of PreFilter is under "".
-	reasons map[string]string
+	reasons   map[string]string
+	screening *Screening
 }
 
-// try runs a cycle. It also checks that narrowing the search would give what scoring does.
+// try runs a cycle. It also checks that narrowing the search would give what scoring does, and that
+// screening would leave out no feasible node.
 func (h *harness) try(pod *corev1.Pod) attempt {
 	h.t.Helper()
 	ctx, nodes := h.t.Context(), h.handle.snapshot.nodes
@@ -261,10 +267,17 @@ func (h *harness) try(pod *corev1.Pod) attempt {
 			return a
 		}
 	}
-	filter := func(node fwk.NodeInfo) *fwk.Status {
+	upstreams := func(node fwk.NodeInfo) *fwk.Status {
+		h.filtered++
 		selected, _ := nodeaffinity.GetRequiredNodeAffinity(pod).Match(node.Node())
 		if !selected || !freeOn(node).fits(resourcesOf(requested(pod), 1)) {
 			return fwk.NewStatus(fwk.Unschedulable, reasonUpstream)
+		}
+		return nil
+	}
+	filter := func(node fwk.NodeInfo) *fwk.Status {
+		if status := upstreams(node); status != nil {
+			return status
 		}
 		for _, plugin := range filters {
 			if status := plugin.Filter(ctx, a.state, pod, node); !status.IsSuccess() {
@@ -295,7 +308,27 @@ func (h *harness) try(pod *corev1.Pod) attempt {
 			break
 		}
 	}
+	h.filtered = 0
+	if a.screening = ranker.Screen(upstreams); a.screening != nil {
+		h.checkScreening(a, feasible)
+	}
 	return a
+}
+
+func (h *harness) checkScreening(a attempt, feasible []fwk.NodeInfo) {
+	h.t.Helper()
+	for _, node := range feasible {
+		if !a.screening.Open.Has(node.Node().Name) {
+			h.t.Errorf("screening rejects the feasible node %s", node.Node().Name)
+		}
+	}
+	counted := a.screening.Open.Len()
+	for _, rejection := range a.screening.Rejections {
+		counted += rejection.Nodes
+	}
+	if all := len(h.handle.snapshot.nodes); counted != all {
+		h.t.Errorf("screening counts %d of %d nodes", counted, all)
+	}
 }
 
 func (h *harness) topScoring(state fwk.CycleState, pod *corev1.Pod, nodes []fwk.NodeInfo) []string {

@@ -3,7 +3,6 @@ package scorer
 import (
 	"context"
 	"errors"
-	"fmt"
 	"iter"
 
 	corev1 "k8s.io/api/core/v1"
@@ -85,9 +84,9 @@ func (*jobsPlugin) PreFilterExtensions() fwk.PreFilterExtensions { return nil }
 // PodGroup's unscheduled pods.
 func (p *jobsPlugin) members(c *cycle, key workload.GroupKey) iter.Seq[*corev1.Pod] {
 	return func(yield func(*corev1.Pod) bool) {
-		for _, n := range c.nodes() {
-			for i := range n.groups {
-				if n.groups[i] == key && !yield(n.Pods[i]) {
+		for n := range c.planner.nodes.ofGroup[key] {
+			for _, pod := range n.Pods {
+				if workload.GroupKeyOf(pod) == key && !yield(pod) {
 					return
 				}
 			}
@@ -110,7 +109,7 @@ type gangJobBuilder struct{ *placement.JobBuilder }
 func (b gangJobBuilder) Clone() fwk.StateData { return b }
 
 func jobBuilderFor(state fwk.CycleState, p *planner) *placement.JobBuilder {
-	fresh := placement.NewJobBuilder(p.requestOf, p.plans.nodeObject)
+	fresh := placement.NewJobBuilder(p.requestOf, p.nodes.nodeObject)
 	if !state.IsPodGroupSchedulingCycle() {
 		return fresh
 	}
@@ -129,11 +128,5 @@ func (*jobsPlugin) Filter(_ context.Context, state fwk.CycleState, _ *corev1.Pod
 	if c == nil || c.within == nil {
 		return fwk.AsStatus(errNoCycle)
 	}
-	switch _, allowed := c.within.domainOf(node.Node()); {
-	case !metav1.HasLabel(node.Node().ObjectMeta, c.within.label):
-		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, fmt.Sprintf(reasonNoLabel, c.within.label))
-	case !allowed:
-		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, c.within.reason)
-	}
-	return nil
+	return c.within.filter(node.Node())
 }

@@ -54,10 +54,7 @@ func (p *packPlugin) PreFilter(
 	_, err = workload.ParseLinks(pod)
 	warnOfAnnotation(ctx, p.handle, pod, schema.AnnotationLinks, err)
 
-	c, err := p.planner.startCycle(ctx, pod, policy, nodes)
-	if err != nil {
-		return nil, fwk.AsStatus(err)
-	}
+	c := p.planner.startCycle(ctx, pod, policy, nodes, state.IsPodGroupSchedulingCycle())
 	if err := c.request.Invalid(); err != nil {
 		return nil, fwk.NewStatus(fwk.UnschedulableAndUnresolvable, err.Error())
 	}
@@ -66,8 +63,7 @@ func (p *packPlugin) PreFilter(
 	}
 	c.domainLabels = p.domainLabels
 	state.Write(cycleKey, c)
-	overstated := slices.ContainsFunc(c.nodes(), func(n *nodeState) bool { return n.overstated })
-	if !overstated && !c.request.NeedsNVLink() && pod.Status.ExtendedResourceClaimStatus == nil {
+	if p.planner.nodes.overstated == 0 && !c.request.NeedsNVLink() && pod.Status.ExtendedResourceClaimStatus == nil {
 		return nil, fwk.NewStatus(fwk.Skip)
 	}
 	return nil, nil
@@ -148,12 +144,14 @@ func (p *packPlugin) Reserve(_ context.Context, state fwk.CycleState, pod *corev
 	if c == nil || !c.isLatest() {
 		return nil
 	}
-	if n := c.node(nodeName); n != nil && n.Plan.GPUs != 0 && !n.Plan.UsesDRA && n.Wiring() != nil {
-		p.planner.watcher.predictions.expect(pod, n.Plan.GPUs)
+	if n := c.node(nodeName); n != nil && c.planOf(n).GPUs != 0 && !c.planOf(n).UsesDRA && n.Wiring() != nil {
+		p.planner.watcher.predictions.expect(pod, c.planOf(n).GPUs)
 		c.admitFirst = podsToAdmitFirst(pod, n.Node)
 	}
 	return nil
 }
 
-// Unreserve has nothing to undo: a later attempt replaces the prediction.
-func (*packPlugin) Unreserve(context.Context, fwk.CycleState, *corev1.Pod, string) {}
+// Unreserve tells the backlog. The prediction is left for a later attempt to replace.
+func (p *packPlugin) Unreserve(_ context.Context, _ fwk.CycleState, _ *corev1.Pod, nodeName string) {
+	p.planner.watcher.backlog.noteUnreserved(nodeName)
+}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
@@ -35,55 +36,47 @@ func (p *penalties) set(part int, applies bool) {
 	}
 }
 
-func (p *penalties) compare(other *penalties) int { return slices.Compare(p[:], other[:]) }
+func (p penalties) compare(other penalties) int { return slices.Compare(p[:], other[:]) }
 
-// setPenalties must be called after the pod has been planned on all nodes.
-func (c *cycle) setPenalties() {
-	only := c.onlyNodeOfReplicas()
-	for _, n := range c.nodes() {
-		n.penalties = penalties{}
-		if !c.usesGPUs {
-			continue
-		}
-		n.penalties.set(noPlan, !n.Plan.HasGPUs())
-		n.penalties.set(failedToStart, c.failedNodes.Has(n.name))
-		n.penalties.set(repeatsDevice, n.Plan.RepeatsDevice)
-		n.penalties.set(besideReplica, n.Plan.BesideReplica)
-		if only != nil {
-			n.penalties[linkShortfall] = int8(n.Plan.Cost.LinkShortfall())
-			n.penalties.set(noSecondNode, n == only || len(n.Allocations) == 0)
-		}
-	}
+// penaltiesOfPlan has those that follow from the plan alone.
+func penaltiesOfPlan(plan *placement.Plan) penalties {
+	var p penalties
+	p.set(noPlan, !plan.HasGPUs())
+	p.set(repeatsDevice, plan.RepeatsDevice)
+	p.set(besideReplica, plan.BesideReplica)
+	return p
 }
 
-// onlyNodeOfReplicas returns the node that has all other pods of the pod's owner, or nil.
-func (c *cycle) onlyNodeOfReplicas() *nodeState {
+func (c *cycle) penaltiesOf(n *nodeState) penalties {
+	if !c.usesGPUs {
+		return penalties{}
+	}
+	p := penaltiesOfPlan(c.planOf(n))
+	p.set(failedToStart, c.failedNodes.Has(n.name))
+	if c.onlyNodeOfReplicas != nil {
+		p[linkShortfall] = int8(c.planOf(n).Cost.LinkShortfall())
+		p.set(noSecondNode, n == c.onlyNodeOfReplicas || len(n.Allocations) == 0)
+	}
+	return p
+}
+
+// addsPenalties reports whether some node may have more penalties than its plan has.
+func (c *cycle) addsPenalties() bool { return len(c.failedNodes) > 0 || c.onlyNodeOfReplicas != nil }
+
+func (c *cycle) findOnlyNodeOfReplicas() *nodeState {
 	// Spread takes the emptiest node in any case.
-	if c.replicaOwner == "" || c.strategy.Policy == allocator.Spread {
-		return nil
+	if nodes := c.planner.nodes.ofOwner[c.replicaOwner]; len(nodes) == 1 && c.strategy.Policy != allocator.Spread {
+		return nodes.UnsortedList()[0]
 	}
-	var only *nodeState
-	for _, n := range c.nodes() {
-		if !slices.Contains(n.replicaOwners, c.replicaOwner) {
-			continue
-		}
-		if only != nil {
-			return nil
-		}
-		only = n
-	}
-	return only
+	return nil
 }
 
 // compareNodes orders nodes as BeforePacking and NormalizeScore together do, the best first.
-func compareNodes(a, b *nodeState) int {
-	if a.penalties != b.penalties {
-		return a.penalties.compare(&b.penalties)
+func (c *cycle) compareNodes(a, b *nodeState) int {
+	if pa, pb := c.penaltiesOf(a), c.penaltiesOf(b); pa != pb {
+		return pa.compare(pb)
 	}
-	if order := a.Plan.Compare(&b.Plan); order != 0 {
-		return order
-	}
-	return cmp.Compare(a.name, b.name)
+	return cmp.Or(c.planOf(a).Compare(c.planOf(b)), cmp.Compare(a.index, b.index))
 }
 
 // keepLeast returns the items whose key is the least, in their order.

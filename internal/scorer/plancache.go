@@ -1,52 +1,36 @@
 package scorer
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	fwk "k8s.io/kube-scheduler/framework"
+	"k8s.io/utils/lru"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/placement"
-	"github.com/gpupack/gpupack/internal/workload"
+	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
-// parallelFrom is the number of nodes to plan from which goroutines are faster.
-const parallelFrom = 64
+const (
+	// parallelFrom is the number of nodes to plan from which goroutines are faster.
+	parallelFrom = 64
+	// maxRequests bounds the different requests that are remembered, and maxPlans their plans on
+	// all nodes together, to about 30 MiB. A pod whose request is forgotten is planned on every node.
+	maxRequests = 512
+	maxPlans    = 1 << 18
+)
 
-// planCache has the model of each node in the scheduler's snapshot, and its plan for the
-// latest pod. A cycle rebuilds only the nodes that have changed. If its pod asks for the
-// same as the last, it also plans only those.
-//
-// Only the start of a cycle writes to the cache, and cycles do not overlap.
+// planCache has the plans of the latest requests on all nodes. A pod that asks for the same as
+// an earlier one is planned only on the nodes that have changed since.
 type planCache struct {
 	parallelizer fwk.Parallelizer
-	// nodes is in the order of the scheduler's snapshot.
-	nodes  []*nodeState
-	byName map[string]*nodeState
-}
-
-// nodeState is one node of a planCache.
-type nodeState struct {
-	name string
-	// info, podInfos and inventory are what Host.Node was built from.
-	info      fwk.NodeInfo
-	podInfos  []fwk.PodInfo
-	inventory *clusterstate.Inventory
-
-	placement.Host
-	// overstated, groups and replicaOwners are read from Host.Node once, since each cycle needs them.
-	overstated bool
-	// groups has the group of each pod.
-	groups []workload.GroupKey
-	// replicaOwners has the ReplicaSets and StatefulSets that have GPU pods here.
-	replicaOwners []types.UID
-
-	// plannedFor is what Host.Plan was made for.
-	plannedFor planKey
-	penalties  penalties
+	nodes        *nodeCache
+	// tables has a *planTable for each tableKey. It was made at this version of the nodes.
+	tables *lru.Cache
+	madeAt int64
 }
 
 // planKey is all that a plan depends on, apart from the node.
@@ -57,118 +41,138 @@ type planKey struct {
 	replicaOwner types.UID
 }
 
-// on returns the key for one node. Most nodes have none of the owner's pods, and their
-// plans then serve the next workload too.
-func (k planKey) on(n *nodeState) planKey {
-	if k.replicaOwner != "" && !slices.Contains(n.replicaOwners, k.replicaOwner) {
-		k.replicaOwner = ""
-	}
-	return k
+// tableKey leaves out what a strategy learns of the pods, since a table for its earlier state is of no more use.
+type tableKey struct {
+	request      *placement.Request
+	policy       allocator.Policy
+	replicaOwner types.UID
 }
 
-func (k planKey) plan(ctx context.Context, node *clusterstate.Node) placement.Plan {
-	if k.replicaOwner == "" {
-		return k.request.Plan(ctx, node, k.strategy)
+func (k planKey) tableKey() tableKey { return tableKey{k.request, k.strategy.Policy, k.replicaOwner} }
+
+// plan says what the pod would get on a node, which may be a what-if version of n.
+func (k planKey) plan(ctx context.Context, n *nodeState, node *clusterstate.Node) placement.Plan {
+	var plan placement.Plan
+	if slices.Contains(n.replicaOwners, k.replicaOwner) {
+		plan = k.request.PlanReplica(ctx, node, k.strategy, k.replicaOwner)
+	} else {
+		plan = k.request.Plan(ctx, node, k.strategy)
 	}
-	return k.request.PlanReplica(ctx, node, k.strategy, k.replicaOwner)
+	plan.Shortage = nil // The scheduler does not read it, and it would double a table's size.
+	return plan
 }
 
-// update follows the scheduler's nodes, and returns those that it had to rebuild. The pods
-// are the scheduler's rather than the snapshot's, because they include assumed ones.
-func (p *planCache) update(infos []fwk.NodeInfo, snapshot *clusterstate.Snapshot) (rebuilt []*nodeState) {
-	if !slices.EqualFunc(p.nodes, infos, func(n *nodeState, info fwk.NodeInfo) bool { return n.info == info }) {
-		p.relist(infos)
-	}
-	for _, n := range p.nodes {
-		if inventory := snapshot.Inventory(n.name); inventory != n.inventory || !n.isBuiltFrom(n.info) {
-			n.rebuild(inventory)
-			rebuilt = append(rebuilt, n)
-		}
-	}
-	return rebuilt
+// planTable has the plans for one planKey.
+type planTable struct {
+	key planKey
+	// version is that of the nodes when they were planned.
+	version int64
+	// plans is by the index of the node. fitting has the indexes at which the pod fits, the best first.
+	plans   []placement.Plan
+	fitting []int32
+	// usingGPUs counts the plans that use a GPU, and undecided those whose search gave up.
+	usingGPUs, undecided int
 }
 
-func (p *planCache) relist(infos []fwk.NodeInfo) {
-	known := p.byName
-	p.nodes, p.byName = make([]*nodeState, len(infos)), make(map[string]*nodeState, len(infos))
-	for i, info := range infos {
-		name := info.Node().Name
-		n := known[name]
-		if n == nil {
-			n = &nodeState{name: name}
-		}
-		n.info, p.nodes[i], p.byName[name] = info, n, n
-	}
-}
-
-// isBuiltFrom compares the objects themselves. A NodeInfo's generation cannot tell, since
-// a gang's cycle restores it after adding a pod.
-func (n *nodeState) isBuiltFrom(info fwk.NodeInfo) bool {
-	return n.Node != nil && n.Object == info.Node() && slices.Equal(n.podInfos, info.GetPods())
-}
-
-func (n *nodeState) rebuild(inventory *clusterstate.Inventory) {
-	n.podInfos, n.inventory = slices.Clone(n.info.GetPods()), inventory
-	n.Host, n.plannedFor = placement.Host{Node: newNode(n.info, inventory)}, planKey{}
-	n.overstated, n.groups, n.replicaOwners = n.Overstated(), n.groups[:0], n.replicaOwners[:0]
-	for _, pod := range n.Pods {
-		n.groups = append(n.groups, workload.GroupKeyOf(pod))
-		owner := workload.ReplicaOwner(pod)
-		if owner != "" && !slices.Contains(n.replicaOwners, owner) && workload.AsksForDevices(pod) {
-			n.replicaOwners = append(n.replicaOwners, owner)
-		}
-	}
-}
-
-func newNode(info fwk.NodeInfo, inventory *clusterstate.Inventory) *clusterstate.Node {
-	pods := make([]*corev1.Pod, len(info.GetPods()))
-	for i, pod := range info.GetPods() {
-		pods[i] = pod.GetPod()
-	}
-	return clusterstate.NewNode(info.Node(), pods, inventory)
-}
-
-// planAll gives every node a plan for the key. Those that it does not reach before the
+// tableFor returns the key's plans on all nodes. Those that it does not reach before the
 // context ends get NoPlacementFound.
-func (p *planCache) planAll(ctx context.Context, key planKey) {
-	var stale []*nodeState
-	for _, n := range p.nodes {
-		if key := key.on(n); n.plannedFor != key {
-			stale = append(stale, n)
-			n.plannedFor, n.Plan = key, placement.Plan{Reason: placement.NoPlacementFound}
-		}
+func (p *planCache) tableFor(ctx context.Context, key planKey) *planTable {
+	if p.tables == nil || !p.nodes.hasIndexesOf(p.madeAt) {
+		p.tables, p.madeAt = lru.New(min(maxRequests, maxPlans/(len(p.nodes.nodes)+1)+1)), p.nodes.version
 	}
-	plan := func(i int) { stale[i].Plan = stale[i].plannedFor.plan(ctx, stale[i].Node) }
+	owned := p.nodes.ofOwner[key.replicaOwner]
+	if len(owned) == 0 {
+		key.replicaOwner = ""
+	}
+	cached, _ := p.tables.Get(key.tableKey()) // Nil when absent.
+	t, _ := cached.(*planTable)
+	switch {
+	case t != nil && t.key == key:
+		p.replan(ctx, t, p.nodes.changedSince(t.version))
+	case key.replicaOwner != "":
+		// Only the nodes with the owner's pods differ from the plans that all workloads share.
+		t = p.tableFor(ctx, planKey{request: key.request, strategy: key.strategy}).clone()
+		t.key = key
+		p.replan(ctx, t, owned.UnsortedList())
+	default:
+		t = &planTable{key: key, plans: make([]placement.Plan, len(p.nodes.nodes))}
+		p.replanMany(ctx, t, p.nodes.nodes)
+	}
+	t.version = p.nodes.version
+	if ctx.Err() == nil {
+		p.tables.Add(key.tableKey(), t)
+	} else {
+		p.tables.Remove(key.tableKey())
+	}
+	return t
+}
+
+func (p *planCache) replan(ctx context.Context, t *planTable, stale []*nodeState) {
 	if len(stale) >= parallelFrom {
-		p.parallelizer.Until(ctx, len(stale), plan, PackName)
+		p.replanMany(ctx, t, stale)
 		return
 	}
-	for i := range stale {
-		plan(i)
+	for _, n := range stale {
+		t.remove(int32(n.index))
+		t.plans[n.index] = t.key.plan(ctx, n, n.Node)
+		t.insert(int32(n.index))
 	}
 }
 
-// planOn says what a pod would get on a node. The node may be a copy from which
-// preemption has removed pods, or to which nominated pods were added.
-func (p *planCache) planOn(ctx context.Context, info fwk.NodeInfo, key planKey) (*clusterstate.Node, placement.Plan) {
-	n := p.byName[info.Node().Name]
-	if n == nil {
-		return newNode(info, nil), placement.Plan{Reason: placement.NoPlacementFound}
+func (p *planCache) replanMany(ctx context.Context, t *planTable, stale []*nodeState) {
+	for _, n := range stale {
+		t.plans[n.index] = placement.Plan{Reason: placement.NoPlacementFound}
 	}
-	node := n.Node
-	key = key.on(n)
-	if !n.isBuiltFrom(info) {
-		node = newNode(info, n.inventory)
-	} else if n.plannedFor == key {
-		return node, n.Plan
+	p.parallelizer.Until(ctx, len(stale), func(i int) {
+		n := stale[i]
+		t.plans[n.index] = t.key.plan(ctx, n, n.Node)
+	}, PackName)
+	t.fitting, t.usingGPUs, t.undecided = t.fitting[:0], 0, 0
+	for i := range t.plans {
+		t.count(&t.plans[i], 1)
+		if t.plans[i].Reason == placement.Fits {
+			t.fitting = append(t.fitting, int32(i))
+		}
 	}
-	return node, key.plan(ctx, node)
+	slices.SortFunc(t.fitting, t.compare)
 }
 
-// nodeObject returns the named Node, or nil.
-func (p *planCache) nodeObject(name string) *corev1.Node {
-	if n := p.byName[name]; n != nil {
-		return n.Object
+func (t *planTable) clone() *planTable {
+	clone := *t
+	clone.plans, clone.fitting = slices.Clone(t.plans), slices.Clone(t.fitting)
+	return &clone
+}
+
+// compare orders two nodes at which the pod fits, as [cycle.compareNodes] does if the cycle adds no penalty.
+func (t *planTable) compare(i, j int32) int {
+	a, b := &t.plans[i], &t.plans[j]
+	if pa, pb := penaltiesOfPlan(a), penaltiesOfPlan(b); pa != pb {
+		return pa.compare(pb)
 	}
-	return nil
+	return cmp.Or(a.Compare(b), cmp.Compare(i, j))
+}
+
+func (t *planTable) remove(index int32) {
+	t.count(&t.plans[index], -1)
+	if t.plans[index].Reason == placement.Fits {
+		at, _ := slices.BinarySearchFunc(t.fitting, index, t.compare)
+		t.fitting = slices.Delete(t.fitting, at, at+1)
+	}
+}
+
+func (t *planTable) insert(index int32) {
+	t.count(&t.plans[index], 1)
+	if t.plans[index].Reason == placement.Fits {
+		at, _ := slices.BinarySearchFunc(t.fitting, index, t.compare)
+		t.fitting = slices.Insert(t.fitting, at, index)
+	}
+}
+
+func (t *planTable) count(plan *placement.Plan, sign int) {
+	if plan.UsesGPUs {
+		t.usingGPUs += sign
+	}
+	if plan.Reason == placement.NoPlacementFound {
+		t.undecided += sign
+	}
 }

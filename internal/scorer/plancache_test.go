@@ -18,16 +18,15 @@ import (
 // replanned runs a cycle's planning, and returns the nodes that got a new plan.
 func (h *harness) replanned(ctx context.Context, pod *corev1.Pod) []string {
 	h.t.Helper()
-	for _, n := range h.plugins.planner.plans.nodes {
-		n.Plan.Err = errNotFound // A new plan overwrites this.
-	}
 	_, status := h.pack.PreFilter(ctx, &fakeState{}, pod, h.handle.snapshot.nodes)
 	h.must(status.AsError())
+	c := h.plugins.planner.latest
 	var names []string
-	for _, n := range h.plugins.planner.plans.nodes {
-		if n.Plan.Err == nil {
+	for _, n := range c.nodes() {
+		if c.planOf(n).Err == nil {
 			names = append(names, n.name)
 		}
+		c.planOf(n).Err = errNotFound // A new plan overwrites this.
 	}
 	return names
 }
@@ -39,11 +38,13 @@ func TestOnlyChangedNodesArePlannedAgain(t *testing.T) {
 		next   lab.PodOption
 		want   []string
 	}{
-		"nothing":      {},
-		"a bound pod":  {change: func(h *harness) { h.bind(newPod("new"), "a") }, want: []string{"a"}},
-		"a Node":       {change: func(h *harness) { h.setNode(h.info("b").node.DeepCopy()) }, want: []string{"b"}},
-		"another node": {change: func(h *harness) { h.setNode(objects.Node("c", 0)) }, want: []string{"c"}},
-		"a node fewer": {change: func(h *harness) { h.handle.snapshot.nodes = h.handle.snapshot.nodes[1:] }},
+		"nothing":                 {},
+		"a bound pod":             {change: func(h *harness) { h.bind(newPod("new"), "a") }, want: []string{"a"}},
+		"a Node":                  {change: func(h *harness) { h.setNode(h.info("b").node.DeepCopy()) }, want: []string{"b"}},
+		"another node":            {change: func(h *harness) { h.setNode(objects.Node("c", 0)) }, want: []string{"a", "b", "c", "dra"}},
+		"a node fewer":            {change: func(h *harness) { h.handle.snapshot.nodes = h.handle.snapshot.nodes[1:] }, want: all[1:]},
+		"the nodes' order":        {change: func(h *harness) { slices.Reverse(h.handle.snapshot.nodes) }},
+		"another request between": {change: func(h *harness) { h.replanned(h.t.Context(), newPod("between", lab.GPUs(2))) }},
 		"a GPUNode": {
 			change: func(h *harness) { h.setGPUNode("a", objects.Pairs, v1alpha1.ModeDevicePlugin, faulty(0)) },
 			want:   []string{"a"},
@@ -96,7 +97,7 @@ func TestPlansOfATimedOutCycleAreNotReused(t *testing.T) {
 	cancel()
 	pod := newPod("pod", lab.GPUs(1))
 	h.replanned(ended, pod)
-	if reason := h.plugins.planner.plans.nodes[0].Plan.Reason; reason != placement.NoPlacementFound {
+	if reason := h.plugins.planner.latest.plans.plans[0].Reason; reason != placement.NoPlacementFound {
 		t.Fatalf("a node that was not reached has the plan %v", reason)
 	}
 	if got := h.replanned(t.Context(), pod); len(got) != parallelFrom {

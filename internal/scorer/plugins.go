@@ -40,11 +40,14 @@ type Options struct {
 
 // New must be called after the feature gates have been set.
 func New(options Options) *Plugins {
-	return &Plugins{options: options, watcher: newWatcher(options.Clock, options.Upstream.Features())}
+	return &Plugins{options: options, watcher: newWatcher(options.Clock, options.Upstream)}
 }
 
 // DRAObserver returns the observer that must be told of claims and slices.
 func (p *Plugins) DRAObserver() DRAObserver { return p.watcher }
+
+// Backlog returns the backlog, which must be told of the queue's events.
+func (p *Plugins) Backlog() Backlog { return p.watcher.backlog }
 
 // NewPack makes the GPUPack plugin.
 func (p *Plugins) NewPack(ctx context.Context, args runtime.Object, handle fwk.Handle) (fwk.Plugin, error) {
@@ -87,12 +90,13 @@ func (p *Plugins) NewDynamicResources(
 			return nil, err
 		}
 	}
-	upstream, err := p.options.Upstream.NewDRAPlugin(ctx, &args, handle)
+	plugin, err := p.options.Upstream.NewDRAPlugin(ctx, &args, handle)
 	if err != nil {
 		return nil, err
 	}
-	features := p.options.Upstream.Features()
-	return &devicesPlugin{DRAPlugin: upstream, manager: handle.SharedDRAManager(), features: features}, nil
+	return &devicesPlugin{
+		DRAPlugin: plugin, upstream: p.options.Upstream, manager: handle.SharedDRAManager(), features: p.options.Upstream.Features(),
+	}, nil
 }
 
 // BeforeNextPod must be called in the scheduling goroutine before each pod or pod group
@@ -101,5 +105,6 @@ func (p *Plugins) BeforeNextPod(ctx context.Context) {
 	if p.planner != nil {
 		p.watcher.startLeading(ctx)
 		p.planner.preemption = nil
+		p.watcher.backlog.retryForUnreserved(ctx)
 	}
 }

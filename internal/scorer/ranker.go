@@ -13,28 +13,52 @@ import (
 
 var _ Ranker = (*cycle)(nil)
 
-// BestFirst sorts the nodes only if the first is infeasible, since most pods take that one.
+// packingDecides is false if victims or a claim's firstAvailable order outrank packing.
+func (c *cycle) packingDecides() bool { return c.preemption == nil && !c.request.HasAlternatives() }
+
+// Candidates implements [Ranker].
+func (c *cycle) Candidates() []fwk.NodeInfo {
+	// The filters may pass a node on which the planner has given up, and the pod may prefer that one.
+	if !c.packingDecides() || c.plans.undecided > 0 {
+		return nil
+	}
+	nodes := make([]fwk.NodeInfo, 0, len(c.plans.fitting))
+	for _, i := range c.plans.fitting {
+		n := c.nodes()[i]
+		if _, allowed := c.within.domainOf(n.Object); allowed {
+			nodes = append(nodes, n.info)
+		}
+	}
+	return nodes
+}
+
+// BestFirst takes the order that the plans are kept in, unless the pod's job or workload changes it.
 func (c *cycle) BestFirst(ctx context.Context, feasible FeasibleFunc) iter.Seq[fwk.NodeInfo] {
 	return func(yield func(fwk.NodeInfo) bool) {
-		// Victims and a claim's firstAvailable order outrank packing.
-		if c.preemption != nil || c.request.HasAlternatives() {
-			return
-		}
-		nodes := c.nodesNearJob(ctx, feasible)
-		fitting := make([]*nodeState, 0, len(nodes))
-		for _, n := range nodes {
-			if n.Plan.Reason == placement.Fits {
-				fitting = append(fitting, n)
+		switch {
+		case !c.packingDecides() || len(c.plans.fitting) == 0 || c.within.allowsNone():
+		case c.together != nil || c.addsPenalties():
+			c.yieldSorted(c.nodesNearJob(ctx, feasible), yield)
+		default:
+			for _, i := range c.plans.fitting {
+				if !yield(c.nodes()[i].info) {
+					return
+				}
 			}
 		}
-		if len(fitting) == 0 || !yield(slices.MinFunc(fitting, compareNodes).info) {
+	}
+}
+
+// yieldSorted sorts the nodes only if the first is infeasible, since most pods take that one.
+func (c *cycle) yieldSorted(nodes []*nodeState, yield func(fwk.NodeInfo) bool) {
+	fitting := slices.DeleteFunc(slices.Clone(nodes), func(n *nodeState) bool { return c.planOf(n).Reason != placement.Fits })
+	if len(fitting) == 0 || !yield(slices.MinFunc(fitting, c.compareNodes).info) {
+		return
+	}
+	slices.SortFunc(fitting, c.compareNodes)
+	for _, n := range fitting[1:] {
+		if !yield(n.info) {
 			return
-		}
-		slices.SortFunc(fitting, compareNodes)
-		for _, n := range fitting[1:] {
-			if !yield(n.info) {
-				return
-			}
 		}
 	}
 }
@@ -46,9 +70,13 @@ func (c *cycle) TiedWith(info fwk.NodeInfo) sets.Set[string] {
 	if c.usesGPUs {
 		return names
 	}
-	for _, n := range c.nodes() {
-		if n.Plan.Reason == placement.Fits && n.Plan.Compare(&best.Plan) == 0 {
-			names.Insert(n.name)
+	for _, i := range c.plans.fitting {
+		order := c.plans.plans[i].Compare(c.planOf(best))
+		if order > 0 {
+			break
+		}
+		if order == 0 {
+			names.Insert(c.nodes()[i].name)
 		}
 	}
 	return names
@@ -76,6 +104,6 @@ func (c *cycle) BeforePacking(ctx context.Context, nodes []fwk.NodeInfo) []fwk.N
 			nodes = slices.DeleteFunc(slices.Clone(nodes), func(node fwk.NodeInfo) bool { return !near.Has(node) })
 		}
 	}
-	penaltiesOf := func(node fwk.NodeInfo) *penalties { return &c.node(node.Node().Name).penalties }
-	return keepLeast(nodes, penaltiesOf, (*penalties).compare)
+	penaltiesOf := func(node fwk.NodeInfo) penalties { return c.penaltiesOf(c.node(node.Node().Name)) }
+	return keepLeast(nodes, penaltiesOf, penalties.compare)
 }

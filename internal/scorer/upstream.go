@@ -21,9 +21,15 @@ type Upstream interface {
 	Features() Features
 	// NewDRAPlugin returns upstream's DynamicResources plugin for one profile.
 	NewDRAPlugin(ctx context.Context, args *configv1.DynamicResourcesArgs, handle fwk.Handle) (DRAPlugin, error)
+	// ObservesAllAllocations reports whether the [DRAObserver] is told of every profile's pending allocations.
+	ObservesAllAllocations() bool
 	// AllocatedState returns the allocated devices in the form that upstream's allocator
 	// takes. known is what the [DRAObserver] has been told, and is not modified.
 	AllocatedState(ctx context.Context, known *structured.AllocatedState) (*structured.AllocatedState, error)
+	// LatestNodeInfo returns a copy of a node as the next cycle would see it, or nil. It may be called at any time.
+	LatestNodeInfo(name string) fwk.NodeInfo
+	// ActivateByPriority has pods tried again at once, but after all waiting pods of higher priority.
+	ActivateByPriority(logger klog.Logger, pods map[string]*corev1.Pod)
 	// PodRequests returns a pod's requests as kube-scheduler counts them.
 	PodRequests(pod *corev1.Pod) fwk.Resource
 	// ReprieveOrder returns victims in the order in which preemption tries to spare them.
@@ -103,6 +109,33 @@ type DRAObserver interface {
 	AllocationSettled(claim types.UID)
 }
 
+// Backlog takes the place of the queueing hints for the pods that no node has room for.
+type Backlog interface {
+	// Observe gets each of the queue's events first, once the scheduler's cache and the
+	// [DRAObserver] have it. It activates the pods that the event may help.
+	Observe(ctx context.Context, event fwk.ClusterEvent, oldObject, newObject any)
+	// Has reports whether the queue's events must leave a pod waiting.
+	Has(pod *corev1.Pod) bool
+}
+
+// NodeFilter runs those of upstream's filters that read only one node, and of the pod only its
+// requests, node selectors and tolerations. It may be called at any time, also after the cycle.
+type NodeFilter func(fwk.NodeInfo) *fwk.Status
+
+// Screening tells the nodes that the filters must be run on from those that are known to fail them.
+type Screening struct {
+	Open       sets.Set[string]
+	Rejections []Rejection
+	// Preemptible has the status of each rejected node that evicting pods might make feasible.
+	Preemptible map[string]*fwk.Status
+}
+
+// Rejection is a status that some nodes have.
+type Rejection struct {
+	Status *fwk.Status
+	Nodes  int
+}
+
 // FeasibleFunc reports whether a node passes all filters for the pod being scheduled.
 type FeasibleFunc func(fwk.NodeInfo) bool
 
@@ -111,6 +144,13 @@ type FeasibleFunc func(fwk.NodeInfo) bool
 type Ranker interface {
 	// ChooseDomains runs after PreFilter. It decides which domains Filter lets a job's first pod enter.
 	ChooseDomains(ctx context.Context, feasible FeasibleFunc)
+	// IsKnownUnfit reports whether an earlier pod's screening shows that this one fits no node.
+	IsKnownUnfit() bool
+	// Screen says which nodes could be feasible, or returns nil if it cannot tell. If none could, nor
+	// after a preemption, it adds the pod to the [Backlog].
+	Screen(filter NodeFilter) *Screening
+	// Candidates lists the nodes that the pod is expected to fit. It returns nil if only the filters can tell.
+	Candidates() []fwk.NodeInfo
 	// BestFirst yields the nodes that the pod is expected to fit, in the order in which
 	// packing would score them. It yields none if only scoring can tell.
 	BestFirst(ctx context.Context, feasible FeasibleFunc) iter.Seq[fwk.NodeInfo]

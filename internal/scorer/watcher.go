@@ -23,6 +23,7 @@ import (
 // GPUNode may help.
 type watcher struct {
 	cache         *clusterstate.Cache
+	backlog       *backlog
 	rejectedPods  *rejectedPods
 	startFailures *startFailures
 	predictions   predictions
@@ -39,11 +40,12 @@ type watcher struct {
 
 var _ DRAObserver = (*watcher)(nil)
 
-func newWatcher(clock clock.PassiveClock, features Features) *watcher {
+func newWatcher(clock clock.PassiveClock, upstream Upstream) *watcher {
 	w := &watcher{rejectedPods: newRejectedPods(), startFailures: newStartFailures(clock), predictions: newPredictions()}
 	w.cache = clusterstate.NewCache(clusterstate.Options{
-		Clock: clock, WithoutShares: !features.ConsumableCapacity, OnStatusChange: w.statusChanged,
+		Clock: clock, WithoutShares: !upstream.Features().ConsumableCapacity, OnStatusChange: w.statusChanged,
 	})
+	w.backlog = newBacklog(upstream, w.cache)
 	return w
 }
 
@@ -52,6 +54,7 @@ func (w *watcher) watch(logger klog.Logger, handle fwk.Handle, gpuNodes cache.Sh
 	core := handle.SharedInformerFactory().Core().V1()
 	w.logger, w.activator = logger, handle
 	w.nodes, w.pods = core.Nodes().Lister(), core.Pods().Informer().GetIndexer()
+	w.backlog.pods = core.Pods().Lister()
 	add := func(source cache.SharedInformer, handler cache.ResourceEventHandler) error {
 		registration, err := source.AddEventHandler(handler)
 		// GPUNodes may never be listed, and are then not waited for.
@@ -92,6 +95,7 @@ func (w *watcher) AllocationSettled(claim types.UID) { w.cache.SetClaimInFlight(
 func (w *watcher) podChanged(old, pod *corev1.Pod) {
 	w.cache.UpdatePod(old, pod)
 	w.startFailures.podChanged(old, pod)
+	w.backlog.podChanged(w.logger, old, pod)
 }
 
 // nodeChanged retries pods even for a heartbeat, which can show that another plugin has taken over.

@@ -164,8 +164,9 @@ func run(ctx context.Context, restConfig *rest.Config, opts *options.Options, re
 		return err
 	}
 	startRecovery := sync.OnceFunc(func() { go controller.Run(ctx) })
-	hooks.Install(scheduler, upstreamhooks.Callbacks{
+	hooks.Install(ctx, scheduler, upstreamhooks.Callbacks{
 		DRA:      plugins.DRAObserver(),
+		Backlog:  plugins.Backlog(),
 		RankerOf: scorer.RankerOf,
 		BeforeNextPod: func() {
 			startRecovery()

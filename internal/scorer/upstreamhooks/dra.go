@@ -49,7 +49,7 @@ func (h *Hooks) NewDRAPlugin(
 	if err != nil {
 		return nil, err
 	}
-	preFilter, err := newSourcePreFilter(ctx, args, handle)
+	preFilter, err := newSourcePreFilter(ctx, args, handle, &h.extendedClaims)
 	if err != nil {
 		return nil, err
 	}
@@ -138,5 +138,5 @@ func (p *draPlugin) WakeWaitingPods(logger klog.Logger) {
 	event := fwk.ClusterEvent{Resource: fwk.ResourceClaim, ActionType: fwk.Delete}
 	freed := &resourceapi.ResourceClaim{}
 	freed.Status.Allocation = &resourceapi.AllocationResult{}
-	p.hooks.queue.MoveAllToActiveOrBackoffQueue(logger, event, freed, nil, nil)
+	p.hooks.requeue(logger, event, freed, nil, nil)
 }

@@ -29,9 +29,9 @@ type sourcePreFilter struct {
 }
 
 func newSourcePreFilter(
-	ctx context.Context, args *config.DynamicResourcesArgs, handle fwk.Handle,
+	ctx context.Context, args *config.DynamicResourcesArgs, handle fwk.Handle, extended *extendedClaims,
 ) (*sourcePreFilter, error) {
-	manager := &sourceManager{SharedDRAManager: handle.SharedDRAManager()}
+	manager := &sourceManager{SharedDRAManager: handle.SharedDRAManager(), extended: extended}
 	// The plugin adds an index to the pod informer, which only its queueing hints read. A
 	// second index would conflict, so this instance gets a factory that is never started.
 	unused := informers.NewSharedInformerFactory(handle.ClientSet(), 0)
@@ -47,7 +47,7 @@ func (s *sourcePreFilter) run(
 ) (*fwk.PreFilterResult, *fwk.Status) {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
-	s.manager.source, s.manager.claims = source, claims
+	s.manager.pod, s.manager.source, s.manager.claims = pod, source, claims
 	return s.plugin.PreFilter(ctx, state, pod, nil)
 }
 
@@ -65,6 +65,9 @@ func (h pluginHandle) SharedInformerFactory() informers.SharedInformerFactory { 
 // sourceManager answers from a DeviceSource, and from the cluster for everything else.
 type sourceManager struct {
 	fwk.SharedDRAManager
+	extended *extendedClaims
+
+	pod    *corev1.Pod
 	source scorer.DeviceSource
 	claims []*resourceapi.ResourceClaim
 }
@@ -72,7 +75,7 @@ type sourceManager struct {
 func (m *sourceManager) ResourceSlices() fwk.ResourceSliceLister { return sliceList(m.source.Slices) }
 
 func (m *sourceManager) ResourceClaims() fwk.ResourceClaimTracker {
-	return sourceTracker{m.SharedDRAManager.ResourceClaims(), m.source.Allocated, m.claims}
+	return sourceTracker{m.SharedDRAManager.ResourceClaims(), m}
 }
 
 type sliceList []*resourceapi.ResourceSlice
@@ -81,12 +84,22 @@ func (l sliceList) ListWithDeviceTaintRules() ([]*resourceapi.ResourceSlice, err
 
 type sourceTracker struct {
 	fwk.ResourceClaimTracker
-	allocated *structured.AllocatedState
-	claims    []*resourceapi.ResourceClaim
+	manager *sourceManager
+}
+
+// List has only the claims for the pod's limits, since PreFilter looks for nothing else.
+func (t sourceTracker) List() ([]*resourceapi.ResourceClaim, error) {
+	var claims []*resourceapi.ResourceClaim
+	for _, name := range t.manager.extended.of(t.manager.pod.UID) {
+		if claim, err := t.Get(t.manager.pod.Namespace, name); err == nil {
+			claims = append(claims, claim)
+		}
+	}
+	return claims, nil
 }
 
 func (t sourceTracker) Get(namespace, name string) (*resourceapi.ResourceClaim, error) {
-	for _, claim := range t.claims {
+	for _, claim := range t.manager.claims {
 		if claim.Namespace == namespace && claim.Name == name {
 			return claim, nil
 		}
@@ -95,9 +108,9 @@ func (t sourceTracker) Get(namespace, name string) (*resourceapi.ResourceClaim, 
 }
 
 func (t sourceTracker) GatherAllocatedState() (*structured.AllocatedState, error) {
-	return t.allocated, nil
+	return t.manager.source.Allocated, nil
 }
 
 func (t sourceTracker) ListAllAllocatedDevices() (sets.Set[structured.DeviceID], error) {
-	return t.allocated.AllocatedDevices, nil
+	return t.manager.source.Allocated.AllocatedDevices, nil
 }

@@ -41,7 +41,11 @@ import (
 	"github.com/gpupack/gpupack/test/objects"
 )
 
-const namespace = "default"
+const (
+	namespace = "default"
+	// backlogged is the name of the one pod that the probe has in its backlog.
+	backlogged = "backlogged"
+)
 
 var podResource = corev1.SchemeGroupVersion.WithResource("pods")
 
@@ -63,6 +67,8 @@ type harness struct {
 	tiedWith []string
 	// steer changes the source from which Reserve allocates.
 	steer func(*scorer.DeviceSource)
+	// screen stands in for Ranker.Screen.
+	screen func(scorer.NodeFilter) *scorer.Screening
 	// onPreFilter sees each pod's nodes.
 	onPreFilter func([]fwk.NodeInfo)
 
@@ -167,7 +173,8 @@ func (h *harness) sync() {
 	h.must(err)
 	h.handle = h.sched.Profiles["gpupack"]
 	h.must(PackSlices(klog.FromContext(h.ctx), h.sched, internal.Profiles, factory))
-	h.hooks.Install(h.sched, Callbacks{
+	h.hooks.Install(h.ctx, h.sched, Callbacks{
+		Backlog:       probe{h},
 		DRA:           probe{h},
 		RankerOf:      func(fwk.CycleState) scorer.Ranker { return probe{h} },
 		BeforeNextPod: func() { h.log("next") },
@@ -285,7 +292,7 @@ func (h *harness) createGang(priority int32, members ...*corev1.Pod) {
 	}
 }
 
-// probe is the GPUPack plugin, the Ranker and the DRAObserver.
+// probe is the GPUPack plugin, the Ranker, the DRAObserver and the Backlog.
 type probe struct{ *harness }
 
 func (probe) Name() string { return scorer.PackName }
@@ -352,6 +359,23 @@ func (p probe) TiedWith(node fwk.NodeInfo) sets.Set[string] {
 	}
 	return sets.New(node.Node().Name)
 }
+
+func (p probe) Candidates() []fwk.NodeInfo { return slices.Collect(p.BestFirst(p.ctx, nil)) }
+
+func (probe) IsKnownUnfit() bool { return false }
+
+func (p probe) Screen(filter scorer.NodeFilter) *scorer.Screening {
+	if p.screen == nil {
+		return nil
+	}
+	return p.screen(filter)
+}
+
+func (p probe) Observe(_ context.Context, event fwk.ClusterEvent, _, _ any) {
+	p.log("event %s", event.Label())
+}
+
+func (p probe) Has(pod *corev1.Pod) bool { return pod.Name == backlogged }
 
 func (probe) NeedsAllNodes() bool { return true }
 

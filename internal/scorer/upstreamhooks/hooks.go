@@ -2,7 +2,7 @@
 // internals, which Kubernetes may change in any release.
 //
 //   - [RegisterDefaults] adds a defaulter to upstream's global config scheme.
-//   - [Hooks.Install] replaces the scheduler's SchedulePod and NextEntity, and wraps its queue.
+//   - [Hooks.Install] replaces the scheduler's SchedulePod, FailureHandler and NextEntity, and wraps its queue.
 //   - [Hooks.NewDRAPlugin] steers upstream's DynamicResources plugin, and swaps its private cycle state.
 //   - [PackSlices] changes what upstream's informer stores of ResourceSlices, if no plugin of upstream's reads them.
 //
@@ -11,6 +11,7 @@
 package upstreamhooks
 
 import (
+	"context"
 	"slices"
 	"sync"
 
@@ -24,6 +25,7 @@ import (
 	"k8s.io/kubernetes/pkg/scheduler/apis/config"
 	"k8s.io/kubernetes/pkg/scheduler/apis/config/scheme"
 	upstreamv1 "k8s.io/kubernetes/pkg/scheduler/apis/config/v1"
+	internalcache "k8s.io/kubernetes/pkg/scheduler/backend/cache"
 	"k8s.io/kubernetes/pkg/scheduler/backend/queue"
 	"k8s.io/kubernetes/pkg/scheduler/framework"
 	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/names"
@@ -46,20 +48,24 @@ func RegisterDefaults(setDefaults func(*configv1.KubeSchedulerConfiguration)) {
 // given to the plugins. Call Install once the scheduler has been made.
 type Hooks struct {
 	observer scorer.DRAObserver
+	backlog  scorer.Backlog
+	cache    internalcache.Cache
 	// queue is upstream's own, whose events the observer does not see.
 	queue queue.SchedulingQueue
 	// unobserved is set if a profile has the unwrapped DynamicResources plugin, whose
 	// pending allocations the observer is not told of.
 	unobserved fwk.SharedDRAManager
 	// pendingMutex makes the observer see pending allocations change in the order in which they do.
-	pendingMutex sync.Mutex
+	pendingMutex   sync.Mutex
+	extendedClaims extendedClaims
 }
 
 var _ scorer.Upstream = (*Hooks)(nil)
 
 // Callbacks are the calls that the hooks make.
 type Callbacks struct {
-	DRA scorer.DRAObserver
+	DRA     scorer.DRAObserver
+	Backlog scorer.Backlog
 	// RankerOf is called after PreFilter. Where it returns nil, the pod is scheduled as upstream would.
 	RankerOf func(fwk.CycleState) scorer.Ranker
 	// BeforeNextPod is called in the scheduling goroutine before each pod or pod group is
@@ -68,9 +74,9 @@ type Callbacks struct {
 }
 
 // Install patches the scheduler. It must be called before the informers are started.
-func (h *Hooks) Install(sched *scheduler.Scheduler, callbacks Callbacks) {
-	h.observer, h.queue = callbacks.DRA, sched.SchedulingQueue
-	sched.SchedulingQueue = observedQueue{h.queue, h.observer}
+func (h *Hooks) Install(ctx context.Context, sched *scheduler.Scheduler, callbacks Callbacks) {
+	h.observer, h.backlog, h.queue, h.cache = callbacks.DRA, callbacks.Backlog, sched.SchedulingQueue, sched.Cache
+	sched.SchedulingQueue = observedQueue{h.queue, h}
 	isUnwrapped := func(plugin config.Plugin) bool { return plugin.Name == names.DynamicResources }
 	for _, profile := range sched.Profiles {
 		if slices.ContainsFunc(profile.ListPlugins().Reserve.Enabled, isUnwrapped) {
@@ -79,6 +85,7 @@ func (h *Hooks) Install(sched *scheduler.Scheduler, callbacks Callbacks) {
 	}
 
 	wrapProfiles(sched, callbacks.RankerOf)
+	wrapFailureHandler(ctx, sched)
 
 	next := sched.NextEntity
 	sched.NextEntity = func(logger klog.Logger) (framework.QueuedEntityInfo, error) {

@@ -10,48 +10,11 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/dynamic-resource-allocation/structured"
-	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
-	"k8s.io/kubernetes/pkg/scheduler/backend/queue"
-	schedulerutil "k8s.io/kubernetes/pkg/scheduler/util"
-
-	"github.com/gpupack/gpupack/internal/scorer"
 )
 
 // gatherTimeout is how long upstream's DRA plugin tries to read the allocations.
 const gatherTimeout = 5 * time.Second
-
-// observedQueue passes the events of the scheduler's claim cache and slice tracker to the observer.
-//
-// An informer handler would run beside the scheduler's own, and at times behind it. Here
-// the observer has each change before any pod is woken for it, and has a stored
-// allocation before PreBind ends the pending one.
-type observedQueue struct {
-	queue.SchedulingQueue
-	observer scorer.DRAObserver
-}
-
-func (q observedQueue) MoveAllToActiveOrBackoffQueue(
-	logger klog.Logger, event fwk.ClusterEvent, oldObject, newObject any, preCheck queue.PreEnqueueCheck,
-) {
-	switch event.Resource {
-	case fwk.ResourceClaim:
-		notify(logger, q.observer.ClaimChanged, oldObject, newObject)
-	case fwk.ResourceSlice:
-		notify(logger, q.observer.SliceChanged, oldObject, newObject)
-	default:
-	}
-	q.SchedulingQueue.MoveAllToActiveOrBackoffQueue(logger, event, oldObject, newObject, preCheck)
-}
-
-func notify[T any](logger klog.Logger, changed func(old, current *T), oldObject, newObject any) {
-	old, current, err := schedulerutil.As[*T](oldObject, newObject)
-	if err != nil {
-		logger.Error(err, "Ignoring a DRA event")
-		return
-	}
-	changed(old, current)
-}
 
 // observedTracker passes pending allocations to the observer.
 type observedTracker struct {
@@ -84,6 +47,9 @@ func (t observedTracker) MaybeRemoveClaimPendingAllocation(uid types.UID, force 
 // AssumedClaimRestore does nothing. A claim is assumed only as the API server has
 // stored it, so going back after a failed binding would show its devices as free.
 func (observedTracker) AssumedClaimRestore(_, _ string) {}
+
+// ObservesAllAllocations implements [scorer.Upstream].
+func (h *Hooks) ObservesAllAllocations() bool { return h.unobserved == nil }
 
 // AllocatedState returns known, unless some profile's pending allocations are missing from it.
 //

@@ -132,7 +132,7 @@ func TestFrameworkDecidesThePercentageOfNodes(t *testing.T) {
 }
 
 // A new scorer must be judged: if it scores what a pod asks for, RunScorePlugins must
-// count it as a preference, and mayPreferAnother must notice when it applies.
+// count it as a preference, and hasPreferences must notice when it applies.
 func TestEveryUpstreamScorerHasItsRound(t *testing.T) {
 	h := newHarness(t)
 	h.sync()

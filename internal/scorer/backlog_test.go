@@ -1,0 +1,328 @@
+package scorer
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/klog/v2"
+	fwk "k8s.io/kube-scheduler/framework"
+
+	"github.com/gpupack/gpupack/internal/placement"
+	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/objects"
+)
+
+func (h *harness) observe(resource fwk.EventResource, action fwk.ActionType, old, current any) {
+	h.plugins.Backlog().Observe(h.t.Context(), fwk.ClusterEvent{Resource: resource, ActionType: action}, old, current)
+}
+
+// remove deletes a bound pod, and then the claim of its name if there is one.
+func (h *harness) remove(name, node string) {
+	h.t.Helper()
+	info := h.info(node)
+	pod := info.pods[slices.IndexFunc(info.pods, func(p fwk.PodInfo) bool { return p.GetPod().Name == name })].GetPod()
+	h.must(info.RemovePod(klog.Logger{}, pod))
+	h.plugins.watcher.podChanged(pod, nil)
+	h.observe(fwk.AssignedPod, fwk.Delete, pod, nil)
+	if claim := h.handle.dra.claims.byName[name]; claim != nil {
+		h.plugins.DRAObserver().ClaimChanged(claim, nil)
+		h.observe(fwk.ResourceClaim, fwk.Delete, claim, nil)
+	}
+}
+
+func (h *harness) wantBacklogged(pods ...*corev1.Pod) {
+	h.t.Helper()
+	for _, pod := range pods {
+		if h.try(h.addPod(pod)); !h.plugins.Backlog().Has(pod) {
+			h.t.Fatalf("pod %s is not in the backlog", pod.Name)
+		}
+	}
+}
+
+func atPriority(priority int32) lab.PodOption {
+	return func(pod *corev1.Pod) { pod.Spec.Priority = &priority }
+}
+
+func selecting(key, value string) lab.PodOption {
+	return func(pod *corev1.Pod) { pod.Spec.NodeSelector = map[string]string{key: value} }
+}
+
+func TestScreenJudgesOnlyTheNodesThatChanged(t *testing.T) {
+	h := newHarness(t)
+	h.addRacks()
+	for i, want := range []int{3, 0, 1} {
+		if i == 2 {
+			h.bind(newPod("small", lab.GPUs(1)), "b")
+		}
+		if h.try(newPod(fmt.Sprint("pod-", i), lab.GPUs(9))); h.filtered != want {
+			t.Errorf("for pod %d, %d nodes were judged, want %d", i, h.filtered, want)
+		}
+	}
+}
+
+func TestBacklogWakesOnlyTheShapesThatFit(t *testing.T) {
+	h := newHarness(t)
+	h.addPluginNode("a", objects.Pairs)
+	h.addDRANode("b", objects.Pairs)
+	for i := range 4 {
+		h.bind(newPod(fmt.Sprint("a", i), lab.GPUs(1)), "a")
+		h.bindWithClaim(fmt.Sprint("b", i), "b", fmt.Sprint("gpu-", i), "")
+	}
+	h.addClaim("two", objects.GPUs(2))
+	onPlugin := selecting(corev1.LabelHostname, "a")
+	h.wantBacklogged(newPod("two-x", lab.GPUs(2), onPlugin), newPod("two-y", lab.GPUs(2), onPlugin),
+		newPod("three", lab.GPUs(3), onPlugin), newPod("claim", lab.Claim("two")), newPod("elsewhere", lab.GPUs(1), selecting(labelRack, "none")))
+	for _, step := range []struct {
+		pod, node string
+		want      []string
+	}{
+		{"a0", "a", nil}, {"b0", "b", nil},
+		{"a1", "a", []string{"two-x", "two-y"}}, {"b1", "b", []string{"claim"}}, {"a2", "a", []string{"three"}},
+	} {
+		h.remove(step.pod, step.node)
+		h.wantActivated(step.want...)
+	}
+}
+
+func TestBacklogLeavesOutPodsThatCouldPreempt(t *testing.T) {
+	h := newHarness(t)
+	h.addPluginNode("a", objects.Pairs)
+	h.bind(newPod("low", lab.GPUs(2)), "a")
+	h.bind(newPod("high", lab.GPUs(2), atPriority(9)), "a")
+
+	pair := h.addPod(newPod("pair", lab.GPUs(2), atPriority(5)))
+	if got := h.try(pair).screening.Preemptible; got["a"] == nil || h.plugins.Backlog().Has(pair) {
+		t.Errorf("the preemptible nodes are %v, want node a, and the pod left to upstream", got)
+	}
+	polite := newPod("polite", lab.GPUs(3), atPriority(5))
+	polite.Spec.PreemptionPolicy = new(corev1.PreemptNever)
+	h.wantBacklogged(polite, newPod("three", lab.GPUs(3), atPriority(5)))
+	h.remove("high", "a")
+	h.wantActivated("three")
+}
+
+func TestBacklogWakesAPodThatMayNeedLessNow(t *testing.T) {
+	for name, change := range map[string]func(*harness, *corev1.Pod){
+		"its spec": func(h *harness, pod *corev1.Pod) {
+			changed := pod.DeepCopy()
+			changed.Generation++
+			h.plugins.watcher.podChanged(pod, changed)
+		},
+		"its claim": func(h *harness, _ *corev1.Pod) {
+			h.observe(fwk.ResourceClaim, fwk.Delete, h.handle.dra.claims.byName["nine"], nil)
+		},
+		"a class": func(h *harness, _ *corev1.Pod) { h.observe(fwk.DeviceClass, fwk.Update, nil, nil) },
+		"devices of no one node": func(h *harness, _ *corev1.Pod) {
+			slice := objects.NICSlice("fabric")
+			slice.Spec.NodeName, slice.Spec.AllNodes = nil, new(true)
+			h.plugins.DRAObserver().SliceChanged(nil, slice)
+			h.observe(fwk.ResourceSlice, fwk.Add, nil, slice)
+		},
+		"another reason for its message": func(h *harness, _ *corev1.Pod) {
+			node := h.info("a").node.DeepCopy()
+			node.Status.Allocatable[corev1.ResourcePods] = objects.Count(1)
+			h.bind(newPod("other"), "a")
+			h.setNode(node)
+			h.observe(fwk.Node, fwk.UpdateNodeAllocatable, nil, node)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			h := newHarness(t)
+			h.addDRANode("a", objects.Pairs)
+			h.addClaim("nine", objects.GPUs(9))
+			pod := newPod("pod", lab.Claim("nine"))
+			h.wantBacklogged(pod)
+			h.observe(fwk.Node, fwk.UpdateNodeCondition, nil, h.info("a").node)
+			h.wantActivated()
+			change(h, pod)
+			h.wantActivated("pod")
+		})
+	}
+}
+
+func TestBacklogForgetsADeletedPod(t *testing.T) {
+	h := newHarness(t)
+	h.addPluginNode("a", objects.Pairs)
+	pod := newPod("pod", lab.GPUs(9))
+	h.wantBacklogged(pod)
+	h.must(h.handle.factory.Core().V1().Pods().Informer().GetStore().Delete(pod))
+	h.plugins.watcher.podChanged(pod, nil)
+	h.try(pod) // An attempt that was under way.
+	if b := h.plugins.watcher.backlog; len(b.byPod)+len(b.shapes) > 0 {
+		t.Errorf("the backlog still has %d pods in %d shapes", len(b.byPod), len(b.shapes))
+	}
+}
+
+// A gang's trial takes devices and gives them back, and the queue gets no event for either.
+func TestBacklogWakesPodsForRoomThatAReservationHid(t *testing.T) {
+	h := newHarness(t)
+	h.addDRANode("a", objects.Pairs)
+	h.bindWithClaim("holder", "a", "gpu-0", "")
+	h.addClaim("four", objects.GPUs(4))
+	h.wantBacklogged(newPod("pod", lab.Claim("four")))
+
+	member, pending := newPod("member", objects.BoundTo("a")), h.addClaim("member", objects.GPUs(1))
+	objects.Allocate(pending, member, "gpu-1", "")
+	h.plugins.DRAObserver().AllocationPending(pending)
+	h.remove("holder", "a")
+	h.wantActivated()
+
+	h.pack.Unreserve(t.Context(), &fakeState{}, member, "a")
+	h.plugins.DRAObserver().AllocationSettled(pending.UID)
+	h.plugins.BeforeNextPod(t.Context())
+	h.wantActivated("pod")
+}
+
+func TestJobWaitsUntilADomainMayHaveRoom(t *testing.T) {
+	job := newJob(3)
+	h := newHarness(t, job)
+	h.addRacks()
+	for _, node := range []string{"a", "b", "c"} {
+		h.bind(newPod(node+"0", lab.GPUs(4)), node)
+		h.bind(newPod(node+"1", lab.GPUs(3)), node)
+		h.bind(newPod(node+"2", lab.GPUs(1)), node)
+	}
+	h.wantBacklogged(workers(2, lab.GPUs(4), objects.OwnedBy(job))...)
+	for _, pod := range []string{"b0", "b1", "b2"} {
+		h.remove(pod, "b")
+		h.wantActivated()
+	}
+	h.remove("c0", "c")
+	h.wantActivated("worker-0", "worker-1")
+}
+
+func TestJobWaitsInItsDomainUntilItsLastPodHasLeft(t *testing.T) {
+	job := newJob(2)
+	h := newHarness(t, job)
+	h.addRacks()
+	h.bind(newPod("first", lab.GPUs(1), objects.OwnedBy(job)), "a")
+	h.bind(newPod("other", lab.GPUs(4)), "a")
+	h.bind(newPod("outside", lab.GPUs(4)), "b")
+	h.wantBacklogged(newPod("second", lab.GPUs(8), objects.OwnedBy(job)))
+	h.remove("outside", "b")
+	h.wantActivated()
+	h.remove("first", "a")
+	h.wantActivated("second")
+}
+
+// Each attempt also compares the shortcuts with a pass over all nodes: see [harness.try].
+func TestCachesAndBacklogFollowRandomChanges(t *testing.T) {
+	for seed := range uint64(8) {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			c := &randomCluster{harness: newHarness(t), random: rand.New(rand.NewPCG(seed, 0))}
+			c.addNode()
+			for range 150 {
+				c.step()
+				c.checkBacklog()
+			}
+		})
+	}
+}
+
+type randomCluster struct {
+	*harness
+	random  *rand.Rand
+	names   int
+	bound   []*corev1.Pod
+	pending []*corev1.Pod
+}
+
+func (c *randomCluster) name() string {
+	c.names++
+	return fmt.Sprint(c.random.IntN(10), "-", c.names)
+}
+
+func (c *randomCluster) addNode() {
+	name := c.name()
+	if c.random.IntN(2) == 0 {
+		c.addPluginNode(name, objects.Pairs, labelRack, fmt.Sprint(c.random.IntN(2)))
+	} else {
+		c.addDRANode(name, objects.Pairs)
+	}
+	c.observe(fwk.Node, fwk.Add, nil, c.info(name).node)
+}
+
+func (c *randomCluster) step() {
+	switch draw := c.random.IntN(40); {
+	case draw == 0:
+		c.addNode()
+	case draw == 1:
+		node := c.handle.snapshot.nodes[c.random.IntN(len(c.handle.snapshot.nodes))].Node().DeepCopy()
+		node.Labels[labelRack] = fmt.Sprint(c.random.IntN(2))
+		c.setNode(node)
+		c.observe(fwk.Node, fwk.UpdateNodeLabel, nil, node)
+	case draw < 16 && len(c.bound) > 0:
+		i := c.random.IntN(len(c.bound))
+		c.remove(c.bound[i].Name, c.bound[i].Spec.NodeName)
+		c.bound = slices.Delete(c.bound, i, i+1)
+	default:
+		c.pending = append(c.pending, c.addPod(c.randomPod()))
+	}
+}
+
+func (c *randomCluster) randomPod() *corev1.Pod {
+	name, gpus := c.name(), 1+c.random.IntN(4)
+	options := []lab.PodOption{cpus(1 + 30*c.random.IntN(2))}
+	if c.random.IntN(2) == 0 {
+		options = append(options, lab.GPUs(gpus))
+	} else {
+		c.addClaim(name, objects.GPUs(gpus))
+		options = append(options, lab.Claim(name))
+	}
+	extras := []lab.PodOption{
+		selecting(labelRack, "0"), replicaOf("web"), lab.Annotated(schema.AnnotationPolicy, "spread"), func(*corev1.Pod) {},
+	}
+	return newPod(name, append(options, extras[c.random.IntN(len(extras))])...)
+}
+
+// checkBacklog tries the pods that the backlog has let go, and then checks that none of the others fits.
+func (c *randomCluster) checkBacklog() {
+	c.t.Helper()
+	c.pending = slices.DeleteFunc(c.pending, func(pod *corev1.Pod) bool { return !c.plugins.Backlog().Has(pod) && c.place(pod) })
+	if len(c.pending) == 0 {
+		return
+	}
+	// A copy leaves the pod's own entry as it is.
+	twin := c.pending[c.random.IntN(len(c.pending))].DeepCopy()
+	twin.Name, twin.UID = "twin", "twin"
+	if winners := c.try(twin).winners; len(winners) > 0 {
+		c.t.Fatalf("a pod waits although it fits %v", winners)
+	}
+}
+
+func (c *randomCluster) place(pod *corev1.Pod) bool {
+	c.t.Helper()
+	a := c.try(pod)
+	cycle := readCycle(a.state)
+	for _, n := range cycle.nodes() {
+		fresh := cycle.plan(c.t.Context(), n, newNode(n.info, cycle.snapshot.Inventory(n.name)))
+		if cached := cycle.planOf(n); cached.Reason != fresh.Reason || cached.Cost != fresh.Cost || cached.GPUs != fresh.GPUs {
+			c.t.Fatalf("on node %s the cached plan is %+v, want %+v", n.name, cached, fresh)
+		}
+	}
+	if len(a.winners) == 0 {
+		return false
+	}
+	plan := *cycle.planOf(cycle.node(a.winners[0]))
+	bound := c.bind(pod, a.winners[0])
+	c.bound = append(c.bound, bound)
+	c.allocate(bound, &plan)
+	return true
+}
+
+func (c *randomCluster) allocate(pod *corev1.Pod, plan *placement.Plan) {
+	claim := c.handle.dra.claims.byName[pod.Name]
+	if claim == nil {
+		return
+	}
+	var devices []string
+	for gpu := range plan.GPUs.All() {
+		devices = append(devices, fmt.Sprint("gpu-", gpu))
+	}
+	objects.AllocateEach(claim, pod, devices, "")
+	c.plugins.DRAObserver().ClaimChanged(nil, claim)
+}

@@ -1,0 +1,111 @@
+package scorer
+
+import (
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+	schedulinghelpers "k8s.io/component-helpers/scheduling/corev1"
+	"k8s.io/klog/v2"
+	fwk "k8s.io/kube-scheduler/framework"
+	"k8s.io/utils/ptr"
+
+	"github.com/gpupack/gpupack/internal/placement"
+	"github.com/gpupack/gpupack/internal/workload"
+)
+
+// shape is what pods have in common if the same nodes have no room for them. It covers the
+// filters that read nothing but the pod and one node. The others can only reject more nodes.
+type shape struct {
+	shapeKey
+	filter NodeFilter
+	// within is nil unless the pods are held to a domain.
+	within *domainRequirement
+}
+
+// shapeKey is equal for the pods of one shape.
+type shapeKey struct {
+	request *placement.Request
+	// spec is the encoding of the other fields that a NodeFilter reads, with the profile's name.
+	spec string
+	// mayPreempt is set if the pods may evict those below their priority.
+	mayPreempt bool
+	priority   int32
+	// checksDevices is set if GPUPackDynamicResources rejects the nodes that plainly lack the devices.
+	checksDevices bool
+	// group and domains are set for pods that are held to a domain.
+	group   workload.GroupKey
+	domains string
+}
+
+func (c *cycle) shapeKey() (shapeKey, error) {
+	pod := &c.pod.Spec
+	read := corev1.PodSpec{
+		SchedulerName: pod.SchedulerName, NodeSelector: pod.NodeSelector, Tolerations: pod.Tolerations, Overhead: pod.Overhead,
+	}
+	if pod.Affinity != nil {
+		read.Affinity = &corev1.Affinity{NodeAffinity: pod.Affinity.NodeAffinity}
+	}
+	spec, err := read.Marshal()
+	if err != nil {
+		return shapeKey{}, fmt.Errorf("encoding the pod's node selectors: %w", err)
+	}
+	key := shapeKey{
+		request: c.request, spec: string(spec), checksDevices: c.checksDevices,
+		mayPreempt: ptr.Deref(pod.PreemptionPolicy, "") != corev1.PreemptNever, priority: schedulinghelpers.PodPriority(c.pod),
+	}
+	if c.within != nil {
+		key.group, key.domains = workload.GroupKeyOf(c.pod), c.within.String()
+	}
+	return key, nil
+}
+
+// verdict is what a shape's filters say of one node.
+type verdict struct {
+	// status is nil if the node is open: only the other filters can tell whether a pod fits.
+	status *fwk.Status
+	// preemptible is set if evicting pods of lower priority might open the node.
+	preemptible bool
+}
+
+// judge runs the filters in the order of the profile. It calls plan only if that decides.
+func (s *shape) judge(info fwk.NodeInfo, plan func() placement.Reason) verdict {
+	status := s.filter(info)
+	switch {
+	case status.IsSuccess():
+		return verdict{status: s.ownRejection(info.Node(), plan)}
+	case !status.IsRejected():
+		return verdict{} // The pass over the open nodes reports the error.
+	case status.Code() != fwk.Unschedulable || !s.mayPreempt:
+		return verdict{status: status}
+	}
+	emptied := s.withoutVictims(info)
+	return verdict{status, emptied != nil && !s.filter(emptied).IsRejected() && s.ownRejection(info.Node(), plan) == nil}
+}
+
+// ownRejection is what gpupack's filters say whichever pods preemption takes off the node.
+func (s *shape) ownRejection(node *corev1.Node, plan func() placement.Reason) *fwk.Status {
+	if status := s.within.filter(node); status != nil {
+		return status.WithPlugin(JobsName)
+	}
+	if s.checksDevices && plan() == placement.ClaimsUnsatisfiable {
+		return statusNoDevices().WithPlugin(DynamicResourcesName)
+	}
+	return nil
+}
+
+// withoutVictims returns a copy of the node without the pods that preemption may evict, or nil
+// if it has none. Those of a PodGroup are among them, since the group's priority counts for them.
+func (s *shape) withoutVictims(info fwk.NodeInfo) fwk.NodeInfo {
+	var emptied fwk.NodeInfo
+	for _, podInfo := range info.GetPods() {
+		pod := podInfo.GetPod()
+		if schedulinghelpers.PodPriority(pod) >= s.priority && pod.Spec.SchedulingGroup == nil {
+			continue
+		}
+		if emptied == nil {
+			emptied = info.Snapshot()
+		}
+		_ = emptied.RemovePod(klog.Logger{}, pod) // It fails only for a pod that the node does not have.
+	}
+	return emptied
+}

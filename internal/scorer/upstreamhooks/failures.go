@@ -1,0 +1,168 @@
+package upstreamhooks
+
+import (
+	"context"
+	"encoding/json"
+	"slices"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	corev1apply "k8s.io/client-go/applyconfigurations/core/v1"
+	"k8s.io/client-go/tools/events"
+	"k8s.io/client-go/util/flowcontrol"
+	"k8s.io/client-go/util/workqueue"
+	"k8s.io/klog/v2"
+	fwk "k8s.io/kube-scheduler/framework"
+	"k8s.io/kubernetes/pkg/scheduler"
+	"k8s.io/kubernetes/pkg/scheduler/framework"
+)
+
+// reportsPerSecond limits the reports of pods that were known to be unschedulable already.
+const reportsPerSecond = 10
+
+// failureReporter takes over the Event and the condition of a pod that is unschedulable once more.
+//
+// Upstream writes both before it goes on to the next pod. The counts of nodes in the message change
+// all the time, so each pass over a backlog would wait for the API server once for each pod. The
+// reporter writes in the background, and only each pod's latest message.
+type failureReporter struct {
+	queue   workqueue.TypedInterface[types.UID]
+	limiter flowcontrol.RateLimiter
+	// pending has the *failureReport that is still to be sent for each pod's UID.
+	pending sync.Map
+}
+
+// failureReport is the profile as upstream's failure handler sees it. It keeps what that would have sent.
+type failureReport struct {
+	framework.Framework
+	pod           *corev1.Pod
+	note, message string
+}
+
+// wrapFailureHandler starts a reporter, which runs until the context ends.
+func wrapFailureHandler(ctx context.Context, sched *scheduler.Scheduler) {
+	r := &failureReporter{
+		queue:   workqueue.NewTyped[types.UID](),
+		limiter: flowcontrol.NewTokenBucketRateLimiter(reportsPerSecond, reportsPerSecond),
+	}
+	context.AfterFunc(ctx, r.queue.ShutDown)
+	go r.run(ctx)
+
+	handleFailure := sched.FailureHandler
+	sched.FailureHandler = func(
+		ctx context.Context, profile framework.Framework, info *framework.QueuedPodInfo,
+		status *fwk.Status, nominating *fwk.NominatingInfo, start time.Time,
+	) {
+		pod := info.Pod
+		nominates := pod.Status.NominatedNodeName != "" ||
+			nominating.Mode() == fwk.ModeOverride && nominating.NominatedNodeName != ""
+		if !status.IsRejected() || nominates || unschedulableCondition(pod) == nil {
+			r.pending.Delete(pod.UID)
+			handleFailure(ctx, profile, info, status, nominating, start)
+			return
+		}
+		report := &failureReport{Framework: profile, pod: pod, message: status.Message()}
+		handleFailure(ctx, report, info, status, nominating, start)
+		r.pending.Store(pod.UID, report)
+		r.queue.Add(pod.UID)
+	}
+}
+
+// unschedulableCondition returns nil unless the pod is marked unschedulable for its present spec.
+// The generation is 0 on a cluster that does not track it.
+func unschedulableCondition(pod *corev1.Pod) *corev1.PodCondition {
+	i := slices.IndexFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Type == corev1.PodScheduled && c.Reason == corev1.PodReasonUnschedulable &&
+			(c.ObservedGeneration == 0 || c.ObservedGeneration == pod.Generation)
+	})
+	if i < 0 || pod.Spec.NodeName != "" {
+		return nil
+	}
+	return &pod.Status.Conditions[i]
+}
+
+func (r *failureReporter) run(ctx context.Context) {
+	for {
+		uid, shutDown := r.queue.Get()
+		if shutDown || ctx.Err() != nil {
+			return
+		}
+		pending, _ := r.pending.Load(uid) // Nil when absent.
+		if report, ok := pending.(*failureReport); ok {
+			r.process(ctx, report)
+		}
+		r.queue.Done(uid)
+	}
+}
+
+func (r *failureReporter) process(ctx context.Context, report *failureReport) {
+	var err error
+	if pod := report.podIfUnschedulable(); pod != nil {
+		err = report.send(ctx, pod)
+		_ = r.limiter.Wait(ctx) // It fails only when the context ends.
+	}
+	if apierrors.IsConflict(err) {
+		r.queue.Add(report.pod.UID)
+		return
+	}
+	// The queue retries an unschedulable pod every five minutes, which reports it again.
+	if err != nil && !apierrors.IsNotFound(err) {
+		klog.FromContext(ctx).Error(err, "Cannot update why a pod is unschedulable", "pod", klog.KObj(report.pod))
+	}
+	r.pending.CompareAndDelete(report.pod.UID, report)
+}
+
+// podIfUnschedulable returns the latest version of the pod, or nil if the report is out of date.
+func (f *failureReport) podIfUnschedulable() *corev1.Pod {
+	pod, err := f.SharedInformerFactory().Core().V1().Pods().Lister().Pods(f.pod.Namespace).Get(f.pod.Name)
+	if err != nil || pod.UID != f.pod.UID || pod.Status.NominatedNodeName != "" || unschedulableCondition(pod) == nil {
+		return nil
+	}
+	return pod
+}
+
+func (f *failureReport) send(ctx context.Context, pod *corev1.Pod) error {
+	if unschedulableCondition(pod).Message != f.message {
+		if err := f.patchMessage(ctx, pod); err != nil {
+			return err
+		}
+	}
+	if f.note != "" {
+		recorder := f.Framework.EventRecorder().WithLogger(klog.FromContext(ctx))
+		recorder.Eventf(pod, nil, corev1.EventTypeWarning, "FailedScheduling", "Scheduling", "%s", f.note)
+	}
+	return nil
+}
+
+// patchMessage names the pod's version, so that it cannot undo a binding.
+func (f *failureReport) patchMessage(ctx context.Context, pod *corev1.Pod) error {
+	condition := corev1apply.PodCondition().WithType(corev1.PodScheduled).WithMessage(f.message)
+	patch, err := json.Marshal(corev1apply.Pod(pod.Name, pod.Namespace).WithResourceVersion(pod.ResourceVersion).
+		WithStatus(corev1apply.PodStatus().WithConditions(condition)))
+	if err != nil {
+		return err
+	}
+	pods := f.ClientSet().CoreV1().Pods(pod.Namespace)
+	_, err = pods.Patch(ctx, pod.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status")
+	return err
+}
+
+func (f *failureReport) EventRecorder() events.EventRecorderLogger         { return f }
+func (f *failureReport) WithLogger(klog.Logger) events.EventRecorderLogger { return f }
+
+// Eventf gets the message, shortened to what an Event can hold.
+func (f *failureReport) Eventf(_, _ runtime.Object, _, _, _, note string, _ ...any) { f.note = note }
+
+// APICacher returns one that drops the update, since upstream's handler leaves the API call to that.
+func (*failureReport) APICacher() fwk.APICacher { return droppingCacher{} }
+
+type droppingCacher struct{ fwk.APICacher }
+
+func (droppingCacher) PatchPodStatus(*corev1.Pod, []*corev1.PodCondition, *fwk.NominatingInfo) (<-chan error, error) {
+	return nil, nil
+}
