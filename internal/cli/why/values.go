@@ -173,7 +173,7 @@ func republish(
 	}
 	ofDevices, ofCounters := &resourceapi.ResourceSlice{Spec: spec}, &resourceapi.ResourceSlice{Spec: spec}
 	ofDevices.Name, ofDevices.Spec.Devices = "devices", devices
-	ofCounters.Name, ofCounters.Spec.SharedCounters = "counters", append(sets, n.Pool.CounterSets()...)
+	ofCounters.Name, ofCounters.Spec.SharedCounters = "counters", slices.Concat(sets, n.Pool.CounterSets())
 	return append(n.Pool.OtherSlices(), ofDevices, ofCounters)
 }
 
