@@ -55,7 +55,7 @@ func TestEveryAnswerAgrees(t *testing.T) {
 	// A generator that never made one of these would prove nothing about it.
 	for _, kind := range []string{
 		"free", "used", "shared", "sliced", "sick", "unavailable", "full of MIG devices", "victims",
-		"Fits", "InsufficientGPUs", "ClaimsUnsatisfiable", "ConstraintsUnsatisfiable",
+		"Fits", "InsufficientGPUs", "ClaimsUnsatisfiable", "unsatisfiable together",
 	} {
 		if seen[kind] == 0 && !t.Failed() {
 			t.Errorf("no cluster had the case %q: %v", kind, seen)
@@ -218,6 +218,9 @@ func (c *agreement) checkPod(name string, a ask) {
 		node, want := cluster.Node(n.object.Name).Model, n.fits(a)
 		plan := request.Plan(ctx, node, placement.Strategy{})
 		c.seen[plan.Reason.String()]++
+		if plan.Reason == placement.ClaimsUnsatisfiable && plan.Shortage == nil {
+			c.seen["unsatisfiable together"]++
+		}
 		feasible, err := cluster.Resolver.Feasible(ctx, pod, request, node)
 		if (plan.Reason == placement.Fits) != want || feasible != want || err != nil ||
 			plan.Reason == placement.NoPlacementFound {

@@ -147,14 +147,15 @@ func (p *Pool) addCounters() {
 	shared := map[counterName]int{}
 	for _, set := range p.CounterSets() {
 		for name, counter := range set.Counters {
-			shared[counterName{set.Name, name}] = p.set.addCounter(clampedValue(counter.Value))
+			shared[counterName{set.Name, name}] = p.set.addCounter(name, clampedValue(counter.Value))
 		}
 	}
 	for _, d := range p.set.devices {
 		for property := range d.API.Properties() {
 			if capacity := property.Capacity; capacity != nil && d.Shareable {
 				size := Capacity{property.Name, clampedValue(capacity.Value)}
-				d.capacities = append(d.capacities, consumable{size, p.set.addCounter(size.Value), capacity.RequestPolicy})
+				counter := p.set.addCounter(string(size.Name), size.Value)
+				d.capacities = append(d.capacities, consumable{size, counter, capacity.RequestPolicy})
 			}
 			if property.Consumes == nil {
 				continue
@@ -164,7 +165,7 @@ func (p *Pool) addCounters() {
 				key := counterName{property.Consumes.CounterSet, name}
 				counter, published := shared[key]
 				if !published {
-					counter = p.set.addCounter(0)
+					counter = p.set.addCounter(name, 0)
 					shared[key] = counter
 				}
 				d.consumes = append(d.consumes, counterAmount{counter, clampedValue(amount.Value)})

@@ -15,6 +15,8 @@ type deviceSet struct {
 	// capacity has the size of each counter. The first ones, one for each device, limit its
 	// holders. Consumable capacities and the counters that devices share follow them.
 	capacity []int64
+	// names has what the slices call each counter.
+	names []string
 }
 
 // add must be called for all devices before addCounter is for any.
@@ -24,12 +26,12 @@ func (s *deviceSet) add(d *Device) {
 	if d.Shareable {
 		holders = maxValue
 	}
-	d.counter, s.devices = s.addCounter(holders), append(s.devices, d)
+	d.counter, s.devices = s.addCounter("", holders), append(s.devices, d)
 	s.gpus[d.GPU].Devices = append(s.gpus[d.GPU].Devices, d)
 }
 
-func (s *deviceSet) addCounter(capacity int64) int {
-	s.capacity = append(s.capacity, capacity)
+func (s *deviceSet) addCounter(name string, capacity int64) int {
+	s.names, s.capacity = append(s.names, name), append(s.capacity, capacity)
 	return len(s.capacity) - 1
 }
 

@@ -59,7 +59,7 @@ func request(t *testing.T, p *corev1.Pod) *placement.Request {
 
 // draNode allocates with Kubernetes' own allocator, steered as in the scheduler.
 type draNode struct {
-	t        *testing.T
+	t        testing.TB
 	slices   []*resourceapi.ResourceSlice
 	report   *clusterstate.AgentStatus
 	claims   []*resourceapi.ResourceClaim
@@ -67,12 +67,12 @@ type draNode struct {
 	policy   allocator.Policy
 }
 
-func newDRANode(t *testing.T, machine string) *draNode {
-	t.Helper()
+func newDRANode(tb testing.TB, machine string) *draNode {
+	tb.Helper()
 	return &draNode{
-		t:        t,
-		slices:   append(objects.Slices("node", objects.Machine(t, machine), true), objects.NICSlice("node")),
-		report:   report(t, machine, v1alpha1.ModeDRA, nil),
+		t:        tb,
+		slices:   append(objects.Slices("node", objects.Machine(tb, machine), true), objects.NICSlice("node")),
+		report:   report(tb, machine, v1alpha1.ModeDRA, nil),
 		celCache: cel.NewCache(10, celFeatures),
 		policy:   allocator.BestFit,
 	}
@@ -92,6 +92,8 @@ func (n *draNode) snapshot() *clusterstate.Snapshot {
 }
 
 func (n *draNode) node() *clusterstate.Node { return n.snapshot().Nodes()[0] }
+
+func (n *draNode) allocated() *structured.AllocatedState { return n.snapshot().Allocated() }
 
 func (n *draNode) resolver(objs store) *placement.Resolver {
 	return placement.NewResolver(n.snapshot(), objs, celFeatures)
@@ -134,7 +136,7 @@ func (n *draNode) place(claim *resourceapi.ResourceClaim, options ...lab.PodOpti
 	if plan.Reason == placement.NotNVLinked || plan.Reason == placement.InvalidClaim {
 		return plan, nil
 	}
-	results := n.try(view, n.snapshot().Allocated(), claim)
+	results := n.try(view, n.allocated(), claim)
 	allocated := claim.DeepCopy()
 	allocated.Name = fmt.Sprint("claim-", len(n.claims))
 	allocated.Status.Allocation = &resourceapi.AllocationResult{
@@ -167,7 +169,7 @@ func firstAvailable(requests ...objects.Request) *resourceapi.ResourceClaim {
 	for i, r := range requests {
 		options = append(options, resourceapi.DeviceSubRequest{
 			Name: fmt.Sprint("o", i), DeviceClassName: r.DeviceClassName, Selectors: r.Selectors,
-			AllocationMode: r.AllocationMode, Count: r.Count,
+			AllocationMode: r.AllocationMode, Count: r.Count, Capacity: r.Capacity, Tolerations: r.Tolerations,
 		})
 	}
 	c := claim()
@@ -245,13 +247,13 @@ func TestChosenDevices(t *testing.T) {
 			claim: claim(objects.GPUs(1), objects.GPUs(1, on(0))), want: []string{"gpu-1", "gpu-0"},
 		},
 		"two requests for one GPU": {
-			claim: claim(objects.GPUs(1, on(0)), objects.Share("1Gi", on(0))), reason: placement.ConstraintsUnsatisfiable,
+			claim: claim(objects.GPUs(1, on(0)), objects.Share("1Gi", on(0))), reason: placement.ClaimsUnsatisfiable,
 		},
 		"distinct groups": {
 			claim: distinct("gpupack.io/nvlinkGroup", claim(objects.GPUs(2))), want: []string{"gpu-0", "gpu-1"},
 		},
 		"too few distinct groups": {
-			claim: distinct("gpupack.io/nvlinkGroup", claim(objects.GPUs(3))), reason: placement.ConstraintsUnsatisfiable,
+			claim: distinct("gpupack.io/nvlinkGroup", claim(objects.GPUs(3))), reason: placement.ClaimsUnsatisfiable,
 		},
 		"shares on distinct GPUs": {
 			claim: distinct("gpu.nvidia.com/uuid", claim(objects.Share("1Gi"), objects.Share("1Gi"))),
@@ -329,8 +331,8 @@ func TestRepeatedConstraintsEnd(t *testing.T) {
 	repeated := matching("gpu.nvidia.com/uuid", claim()).Spec.Devices.Constraints
 	c.Spec.Devices.Constraints = append(slices.Repeat(repeated, 31), c.Spec.Devices.Constraints...)
 	if plan, _ := newDRANode(t, objects.Pairs).plan(pod("p", lab.Claim("c")),
-		store{claim: c}); plan.Reason != placement.ConstraintsUnsatisfiable {
-		t.Errorf("reason %v, want ConstraintsUnsatisfiable", plan.Reason)
+		store{claim: c}); plan.Reason != placement.ClaimsUnsatisfiable {
+		t.Errorf("reason %v, want ClaimsUnsatisfiable", plan.Reason)
 	}
 }
 
@@ -454,7 +456,7 @@ func TestPlansAgreeWithKubernetes(t *testing.T) {
 		node.policy = []allocator.Policy{allocator.BestFit, allocator.Spread}[seed%2]
 		for range 14 {
 			c := claim(choices[random.IntN(len(choices))])
-			fits := len(node.try(node.slices, node.snapshot().Allocated(), c)) > 0
+			fits := len(node.try(node.slices, node.allocated(), c)) > 0
 			plan, devices := node.place(c)
 			var got allocator.Set
 			for _, name := range devices {

@@ -25,6 +25,8 @@ type attributeValue struct {
 	text   string
 	number int64
 	flag   bool
+	// isList is set for a list of any type, whose items are left out.
+	isList bool
 }
 
 // constraintsOn yields the constraints of an option's claim that apply to it.
@@ -111,5 +113,6 @@ func valueOf(constraint *resourceapi.DeviceConstraint, d *clusterstate.Device) (
 		text:   ptr.Deref(attribute.StringValue, ptr.Deref(attribute.VersionValue, "")),
 		number: ptr.Deref(attribute.IntValue, 0),
 		flag:   ptr.Deref(attribute.BoolValue, false),
+		isList: len(attribute.IntValues)+len(attribute.BoolValues)+len(attribute.StringValues)+len(attribute.VersionValues) > 0,
 	}, has
 }

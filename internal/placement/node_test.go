@@ -60,16 +60,16 @@ func notReady(reason string) func(*v1alpha1.GPUNodeStatus) {
 }
 
 func report(
-	t *testing.T, machine string, mode v1alpha1.Mode, edit func(*v1alpha1.GPUNodeStatus),
+	tb testing.TB, machine string, mode v1alpha1.Mode, edit func(*v1alpha1.GPUNodeStatus),
 ) *clusterstate.AgentStatus {
-	t.Helper()
-	gpuNode := objects.GPUNode("node", objects.Machine(t, machine), mode)
+	tb.Helper()
+	gpuNode := objects.GPUNode("node", objects.Machine(tb, machine), mode)
 	if edit != nil {
 		edit(&gpuNode.Status)
 	}
 	r, err := clusterstate.NewAgentStatus(gpuNode)
 	if err != nil {
-		t.Fatal(err)
+		tb.Fatal(err)
 	}
 	return r
 }

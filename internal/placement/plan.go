@@ -29,10 +29,9 @@ const (
 	DevicesWithdrawn
 	// AgentNotServing means that Kubernetes offers the GPUs, but no agent would give them to the pod.
 	AgentNotServing
-	// ClaimsUnsatisfiable means that a request has too few devices, so that Kubernetes' allocator must fail.
+	// ClaimsUnsatisfiable means that no choice of devices serves all requests, so that Kubernetes' allocator must
+	// fail. The plan has no Shortage if each request by itself has enough devices.
 	ClaimsUnsatisfiable
-	// ConstraintsUnsatisfiable means that each request has enough devices, but no choice serves them all.
-	ConstraintsUnsatisfiable
 	// AllocatedElsewhere means that a claim has been allocated devices of another node.
 	AllocatedElsewhere
 	// InvalidClaim means that a claim is invalid, or that its selector fails on some device. The plan has the Err.
@@ -43,7 +42,7 @@ const (
 
 var reasonNames = [...]string{
 	"Fits", "InsufficientResources", "NotNVLinked", "InsufficientGPUs", "DevicesWithdrawn", "AgentNotServing",
-	"ClaimsUnsatisfiable", "ConstraintsUnsatisfiable", "AllocatedElsewhere", "InvalidClaim", "NoPlacementFound",
+	"ClaimsUnsatisfiable", "AllocatedElsewhere", "InvalidClaim", "NoPlacementFound",
 }
 
 func (r Reason) String() string { return reasonNames[r] }

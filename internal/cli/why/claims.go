@@ -151,7 +151,7 @@ func (s *survey) unmetConstraints(nodes []*candidate) Cause {
 	for _, n := range nodes {
 		if short := n.shortage(); short != nil {
 			c.detailf("%s has too few %s: %d free, %d needed.", n.Name, nounOf(short), short.Free, short.Needed)
-		} else if n.now.Reason != placement.ConstraintsUnsatisfiable {
+		} else if n.now.Reason != placement.ClaimsUnsatisfiable {
 			c.detailf("On %s, Kubernetes' allocator finds no devices for its claims. "+
 				"Those of another driver may be short.", n.Name)
 		}
