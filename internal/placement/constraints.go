@@ -11,6 +11,7 @@ import (
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
 // boundValue is the value that a chosen device has of a constraint's attribute. Under
@@ -69,6 +70,11 @@ func (p *planner) canUse(o *option, d *clusterstate.Device) bool {
 	return true
 }
 
+// usable returns those of some devices that an option can use.
+func (p *planner) usable(o *option, devices []*clusterstate.Device) []*clusterstate.Device {
+	return slices.DeleteFunc(slices.Clone(devices), func(d *clusterstate.Device) bool { return !p.canUse(o, d) })
+}
+
 // allocate adds DRA devices to the plan. It reports false if they exclude each other.
 func (p *planner) allocate(o *option, devices ...*clusterstate.Device) bool {
 	// Copies of the planner share the usage and the arrays.
@@ -80,6 +86,9 @@ func (p *planner) allocate(o *option, devices ...*clusterstate.Device) bool {
 		amount := d.AmountFor(o.capacities)
 		p.usage.Allocate(d, amount)
 		p.plan.claimed = append(p.plan.claimed, clusterstate.ClaimedDevice{Device: d, Amount: amount})
+		if p.pinsShares && d.Shareable && len(o.capacities) > 0 {
+			p.addPin(pin{claim: o.claim, request: o.name, gpus: allocator.SetOf(d.GPU)})
+		}
 		for constraint := range p.constraintsOn(o) {
 			value, _ := valueOf(constraint, d) // canUse has found it.
 			p.values = append(p.values, boundValue{constraint, value})

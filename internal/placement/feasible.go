@@ -56,12 +56,27 @@ func (rs *Resolver) Feasible(ctx context.Context, pod *corev1.Pod, r *Request, n
 		return true, nil
 	}
 
-	slices, allocated := rs.Snapshot.AllocatorInput(n)
+	published, allocated := rs.Snapshot.AllocatorInput(n)
 	if r.NeedsAdminAccess(ctx, n) {
-		slices, allocated = r.SlicesForAdminAccess(n, &plan, allocated)
-	} else if ordered, ok := r.OrderedSlices(n, &plan); ok {
-		slices = ordered
+		rewritten, allocated := r.SlicesForAdminAccess(n, &plan, allocated)
+		return rs.allocates(ctx, n, claims, rewritten, allocated)
 	}
+	// As in the scheduler, the published order is the last resort. It can succeed where the plan's does
+	// not, since the allocator gives up as soon as a request for all devices breaks a constraint.
+	if ordered, ok := r.OrderedSlices(n, &plan); ok {
+		fits, err := rs.allocates(ctx, n, withSpecs(claims, rs.PinnedSpecs(pod, &plan)), ordered, allocated)
+		if fits || r.nvlink {
+			return fits, err
+		}
+	}
+	return rs.allocates(ctx, n, claims, published, allocated)
+}
+
+// allocates asks Kubernetes' allocator.
+func (rs *Resolver) allocates(
+	ctx context.Context, n *clusterstate.Node, claims []*resourceapi.ResourceClaim,
+	slices []*resourceapi.ResourceSlice, allocated *structured.AllocatedState,
+) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, allocatorTimeout)
 	defer cancel()
 	classes := classLister{rs.objects}
@@ -71,6 +86,20 @@ func (rs *Resolver) Feasible(ctx context.Context, pod *corev1.Pod, r *Request, n
 	}
 	results, err := upstream.Allocate(ctx, n.Object, claims)
 	return len(results) == len(claims), err
+}
+
+// withSpecs returns the claims, with copies in place of those that have a new spec under their name.
+func withSpecs(
+	claims []*resourceapi.ResourceClaim, specs map[string]resourceapi.ResourceClaimSpec,
+) []*resourceapi.ResourceClaim {
+	replaced := make([]*resourceapi.ResourceClaim, len(claims))
+	for i, claim := range claims {
+		replaced[i] = claim
+		if spec, has := specs[claim.Name]; has {
+			replaced[i] = &resourceapi.ResourceClaim{ObjectMeta: claim.ObjectMeta, Spec: spec}
+		}
+	}
+	return replaced
 }
 
 // claimForLimits returns the claim that a scheduler would make for the limits that DRA serves on a node, or nil.

@@ -14,11 +14,12 @@ import (
 const maxValueAttempts = 256
 
 // placeClaims gives each request in turn the devices that the policy likes best. If that leaves
-// a later request none, it tries the other choices.
+// a later request none, it searches the other choices.
 func (p *planner) placeClaims(steps []step) Reason {
 	if len(steps) == 0 {
 		return Fits
 	}
+	p.pinsShares = len(steps) > 1 && p.node.Pool.IsOurs()
 	start, matching, attempts := *p, p.matchingConstraints(steps), maxValueAttempts
 	if !p.placeBestValues(steps, matching, &attempts) {
 		*p = start
@@ -188,9 +189,16 @@ func (p *planner) splitAmongRequests(o *option, gpus allocator.Set) []*clusterst
 }
 
 func (p *planner) placeMIGDevices(o *option) bool {
-	first := len(p.plan.claimed)
+	candidates, first := o.MIGDevices, len(p.plan.claimed)
+	if o.needed() > 1 {
+		// A constraint may rule out most of them, which need be found only once.
+		candidates = p.usable(o, candidates)
+	}
+	if len(candidates) < o.needed() {
+		return false
+	}
 	for range o.needed() {
-		d := p.bestMIGDevice(o, p.plan.claimed[first:])
+		d := p.bestMIGDevice(o, candidates, p.plan.claimed[first:])
 		if d == nil || !p.placeDevice(o, d) {
 			return false
 		}
@@ -223,7 +231,9 @@ func (p *planner) placeDevice(o *option, d *clusterstate.Device) bool {
 
 // bestMIGDevice returns the MIG device that keeps the most other placements possible, or nil.
 // Spread first takes the emptiest GPU. One request never gets a device twice.
-func (p *planner) bestMIGDevice(o *option, chosen []clusterstate.ClaimedDevice) *clusterstate.Device {
+func (p *planner) bestMIGDevice(
+	o *option, candidates []*clusterstate.Device, chosen []clusterstate.ClaimedDevice,
+) *clusterstate.Device {
 	var (
 		best     *clusterstate.Device
 		bestRank [2]int64
@@ -232,7 +242,7 @@ func (p *planner) bestMIGDevice(o *option, chosen []clusterstate.ClaimedDevice) 
 		free  int64
 		used  []gpu.Placement
 	)
-	for _, d := range o.MIGDevices {
+	for _, d := range candidates {
 		if !p.canUse(o, d) || positionOf(chosen, d) >= 0 {
 			continue
 		}

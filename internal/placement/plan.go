@@ -89,6 +89,7 @@ type Plan struct {
 
 	// claimed has the DRA devices to allocate, in the order of the requests.
 	claimed []clusterstate.ClaimedDevice
+	pins    []pin
 }
 
 // HasGPUs reports whether the plan has all the GPUs that the pod needs, which may be none.

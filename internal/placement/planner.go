@@ -31,7 +31,9 @@ type planner struct {
 	notFirst, avoid allocator.Set
 	// values has the attribute values to which the claims' constraints are bound so far.
 	values []boundValue
-	plan   Plan
+	// pinsShares is set if the plan must say which request gets a share of which GPU.
+	pinsShares bool
+	plan       Plan
 }
 
 func newPlanner(r *Request, n *clusterstate.Node, strategy Strategy) planner {

@@ -157,9 +157,7 @@ func (p *planner) newProblem(steps []step) *problem {
 
 func (b *problemBuilder) newDemand(o *option) *demand {
 	d := &demand{id: len(b.demands), count: o.needed(), leastBytes: math.MaxInt64}
-	devices := slices.DeleteFunc(slices.Concat(o.WholeGPUs, o.MIGDevices), func(device *clusterstate.Device) bool {
-		return !b.planner.canUse(o, device)
-	})
+	devices := b.planner.usable(o, slices.Concat(o.WholeGPUs, o.MIGDevices))
 	slices.SortStableFunc(devices, func(a, b *clusterstate.Device) int { return cmp.Compare(a.GPU, b.GPU) })
 	d.candidates = make([]candidate, len(devices))
 	for i, device := range devices {

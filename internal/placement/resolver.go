@@ -27,8 +27,8 @@ type Objects interface {
 	ClassOfResource(name corev1.ResourceName) *resourceapi.DeviceClass
 }
 
-// Resolver reads pods' requests, and caches their compiled selectors. Only Feasible may be
-// called concurrently.
+// Resolver reads pods' requests, and caches their compiled selectors. Only Feasible and
+// PinnedSpecs may be called concurrently.
 type Resolver struct {
 	// Snapshot is the cluster that requests are made for. The caller replaces it as the cluster changes.
 	Snapshot *clusterstate.Snapshot

@@ -38,8 +38,13 @@ func mayUseOtherDevices(s step) bool {
 
 // placeSolution adds the devices that a search has found to the plan, in the order of the requests.
 func (p *planner) placeSolution(steps []step, s *search) Reason {
+	sawAllChoices := !slices.ContainsFunc(steps, mayUseOtherDevices)
 	for request, chosen := range s.chosen {
-		o := &steps[request][slices.Index(s.alternatives[request], chosen)]
+		alternative := slices.Index(s.alternatives[request], chosen)
+		o := &steps[request][alternative]
+		if alternative > 0 && sawAllChoices {
+			p.addPin(pin{claim: o.claim, request: o.name, isFirstPossible: true})
+		}
 		for _, i := range s.picks[request] {
 			if !p.placeDevice(o, chosen.candidates[i].device) {
 				return NoPlacementFound

@@ -12,6 +12,7 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/dynamic-resource-allocation/structured"
 
+	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
@@ -169,13 +170,39 @@ func TestHardPodsAreDecided(t *testing.T) {
 			for count, want := range map[int]placement.Reason{
 				test.most: placement.Fits, test.most + 1: placement.ClaimsUnsatisfiable,
 			} {
-				_, r, _ := node.ask(test.claims(count))
+				p, r, resolver := node.ask(test.claims(count))
 				if got := r.Plan(t.Context(), node.node(), placement.Strategy{}).Reason; got != want {
-					t.Errorf("with %d the reason is %v, want %v", count, got, want)
+					t.Fatalf("with %d the reason is %v, want %v", count, got, want)
+				}
+				// Kubernetes' allocator would time out unless it is made to follow the plan.
+				if fits, err := resolver.Feasible(t.Context(), p, r, node.node()); fits != (count == test.most) {
+					t.Errorf("with %d Feasible says %t, %v", count, fits, err)
 				}
 			}
 		})
 	}
+}
+
+// Kubernetes' allocator ends in an error on this claim if the first two devices that it sees are free.
+func TestFeasibleWithAllDevicesUnderAConstraint(t *testing.T) {
+	node := newDRANode(t, "model: H100-80GB\ncount: 1\n")
+	node.place(claim(objects.MIG("1g.10gb")))
+	all := objects.MIG("1g.10gb")
+	all.AllocationMode, all.Count = resourceapi.DeviceAllocationModeAll, 0
+	node.claims[0].Status.Allocation.Devices.Results[0].Device = firstOfProfile(node, "1g.10gb")
+	claims := podClaims{distinct(byParent, firstAvailable(all, objects.MIG("1g.10gb")))}
+	p, r, resolver := node.ask(claims)
+	if fits, err := node.kubernetesAllocates(claims); !fits {
+		t.Fatalf("Kubernetes finds no allocation: %v", err)
+	}
+	if fits, err := resolver.Feasible(t.Context(), p, r, node.node()); !fits {
+		t.Errorf("Feasible says no: %v", err)
+	}
+}
+
+func firstOfProfile(n *draNode, profile string) string {
+	devices := n.node().Pool.Devices()
+	return devices[slices.IndexFunc(devices, func(d *clusterstate.Device) bool { return d.Profile == profile })].API.Name
 }
 
 func BenchmarkHardPods(b *testing.B) {
