@@ -73,10 +73,16 @@ func (p *planner) checkClaims(ctx context.Context) ([]step, Reason) {
 	if reason != Fits {
 		return nil, reason
 	}
-	if !p.countAllocated() {
-		return nil, AllocatedElsewhere
+	steps, reason = p.merge(steps)
+	isHere := p.countAllocated()
+	if isHere || reason == ClaimsUnsatisfiable {
+		return steps, reason
 	}
-	return p.merge(steps)
+	// Kubernetes searches such a node for the other claims all the same, unless that is known to be in vain.
+	if len(steps) > 1 && p.search(steps) == ClaimsUnsatisfiable {
+		return nil, ClaimsUnsatisfiable
+	}
+	return nil, AllocatedElsewhere
 }
 
 // newStep returns no step for a request that another driver would serve.

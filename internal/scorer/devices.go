@@ -52,16 +52,16 @@ func (p *devicesPlugin) PreFilter(
 		c.allAllocated = source.Allocated
 	}
 	result, status := p.PreFilterOn(ctx, state, pod, source)
-	// Upstream's Filter must see a claim that is allocated, so that PostFilter can free it.
-	c.checksDevices = status.IsSuccess() && len(c.snapshot.GPUPools()) > 0 && !c.request.HasAllocatedClaim()
+	// PostFilter misses nothing by this. Upstream's Filter marks an allocated claim for release
+	// only on a node where it can allocate the others.
+	c.checksDevices = status.IsSuccess() && len(c.snapshot.GPUPools()) > 0
 	return result, status
 }
 
 // needsAllDevices reports whether the pod's devices cannot be allocated one node at a time.
-// Upstream's Score and PostFilter read what its Filter has left in the cycle's one state.
+// Upstream's PostFilter reads what its Filter has left in the cycle's one state.
 func (p *devicesPlugin) needsAllDevices(c *cycle) bool {
-	readsFilterResults := c.request.HasAlternatives() || c.request.HasAllocatedClaim()
-	return c.mayAllocate() && (readsFilterResults || !p.upstream.ObservesAllAllocations())
+	return c.mayAllocate() && (c.request.HasAllocatedClaim() || !p.upstream.ObservesAllAllocations())
 }
 
 func (c *cycle) mayAllocate() bool { return c.request.HasUnallocatedClaim() || len(c.extended) > 0 }
@@ -115,6 +115,20 @@ func (p *devicesPlugin) Filter(
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonUnlinked)
 	}
 	return nil
+}
+
+// Score is upstream's, which ranks the alternatives that Filter has allocated on the node.
+func (p *devicesPlugin) Score(
+	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo,
+) (int64, *fwk.Status) {
+	if c := readCycle(state); c != nil && c.request.HasAlternatives() && c.mayAllocate() && c.allAllocated == nil {
+		node, plan := c.planOn(ctx, info)
+		if allocation, status := p.allocate(ctx, state, pod, info, node, &plan); status.IsSuccess() {
+			state = state.Clone()
+			p.UseAllocation(state, allocation)
+		}
+	}
+	return p.DRAPlugin.Score(ctx, state, pod, info)
 }
 
 // Reserve is upstream's, with the allocation that follows the plan.
@@ -185,7 +199,9 @@ func (p *devicesPlugin) allocateByPlan(
 	}
 	start := time.Now()
 	steered, refusal := p.steer(ctx, state, pod, info, node, plan)
-	if !refusal.IsRejected() {
+	// An alternative for all devices that breaks a constraint is an error in some orders only.
+	tryAgain := refusal.IsRejected() || !refusal.IsSuccess() && c.request.HasAlternatives()
+	if !tryAgain {
 		observeCall(callSteer, start, refusal.AsError())
 		return steered, refusal
 	}
@@ -212,7 +228,15 @@ func (p *devicesPlugin) steer(
 	if !ok {
 		return nil, fwk.NewStatus(fwk.Unschedulable, reasonNotSteerable)
 	}
-	return p.Allocate(ctx, state, pod, info, DeviceSource{Slices: ordered, Allocated: c.allocatedFor(node)})
+	source := DeviceSource{Slices: ordered, Allocated: c.allocatedFor(node)}
+	for name, spec := range c.planner.resolver.PinnedSpecs(pod, plan) {
+		claim, err := p.manager.ResourceClaims().Get(pod.Namespace, name)
+		if err != nil {
+			return nil, fwk.NewStatus(fwk.UnschedulableAndUnresolvable, err.Error())
+		}
+		source.Overrides = append(source.Overrides, ClaimOverride{claim, spec})
+	}
+	return p.Allocate(ctx, state, pod, info, source)
 }
 
 // allocateWithAdminAccess is allocateByPlan for a pod that asks for admin access to the node's devices.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -45,6 +46,7 @@ func TestSchedulerAllocatesClaims(t *testing.T) {
 		{"gang with a shared claim", apiNodes.gangWithSharedClaim},
 		{"linked gang with a stale claim", apiNodes.linkedGangWithStaleClaim},
 		{"claim left by the last leader", apiNodes.claimLeftByLastLeader},
+		{"many requests", apiNodes.manyRequests},
 		{"no memory", apiNodes.noMemory},
 		{"admin access", apiNodes.adminAccess},
 		{"old kubelets", apiNodes.oldKubelets},
@@ -307,6 +309,33 @@ func (c apiNodes) linkedGangWithStaleClaim() {
 	}
 	c.WaitBound("stale")
 	c.wantDevices("stale-pair", "stale-new/gpu-1", "stale-new/gpu-3")
+}
+
+// Kubernetes' allocator, left to itself, times out on each of these pods.
+func (c apiNodes) manyRequests() {
+	c.addDRANodes(objects.Switched, "many-1", "many-2")
+	shares := func(count int, memory string) []objects.Request {
+		return slices.Repeat([]objects.Request{objects.Share(memory)}, count)
+	}
+	twoOrOne := objects.Claim("many-alternatives")
+	for i := range 8 {
+		twoOrOne.Spec.Devices.Requests = append(twoOrOne.Spec.Devices.Requests, resourceapi.DeviceRequest{
+			Name: fmt.Sprint("r", i), FirstAvailable: []resourceapi.DeviceSubRequest{
+				{Name: "two", DeviceClassName: schema.ClassGPU, Count: 2},
+				{Name: "one", DeviceClassName: schema.ClassGPU, Count: 1},
+			},
+		})
+	}
+	tight := objects.Claim("many-tight", slices.Concat(shares(8, "30Gi"), shares(8, "45Gi"))...)
+	c.Create(objects.Claim("many-unfit", shares(17, "30Gi")...), tight, twoOrOne)
+	c.Create(objects.NICSlice("many-1"))
+	c.createAllocated("many-nic", objects.NICDriver, "many-1", "nic-0")
+	c.Run(apicluster.Scheduler{})
+
+	c.wantPending("cannot allocate all claims", "unfit", lab.Claim("many-unfit"))
+	c.wantPending("cannot allocate all claims", "unfit-with-nic", lab.Claim("many-nic"), lab.Claim("many-unfit"))
+	c.want("many-1", "tight", lab.Claim(tight.Name))
+	c.want("many-2", "alternatives", lab.Claim(twoOrOne.Name))
 }
 
 func (c apiNodes) noMemory() {
