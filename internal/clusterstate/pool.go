@@ -88,6 +88,10 @@ func NewPool(node string, nodeSlices []*resourceapi.ResourceSlice) *Pool {
 // poolID names a pool as the API means it: the slices of one driver that have the same pool name.
 type poolID struct{ driver, name string }
 
+func poolIDOf(slice *compact.Slice) poolID {
+	return poolID{slice.Stored.Spec.Driver, slice.Stored.Spec.Pool.Name}
+}
+
 // poolIDs has that of each slice.
 func (p *Pool) poolIDs() []poolID {
 	if p == nil {
@@ -95,7 +99,7 @@ func (p *Pool) poolIDs() []poolID {
 	}
 	ids := make([]poolID, len(p.slices))
 	for i, slice := range p.slices {
-		ids[i] = poolID{slice.Stored.Spec.Driver, slice.Stored.Spec.Pool.Name}
+		ids[i] = poolIDOf(slice)
 	}
 	return ids
 }

@@ -5,6 +5,7 @@ import (
 
 	resourceapi "k8s.io/api/resource/v1"
 
+	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
@@ -14,9 +15,13 @@ func (p *Pool) Slices() []*resourceapi.ResourceSlice {
 	if p == nil {
 		return nil
 	}
-	expanded := make([]*resourceapi.ResourceSlice, len(p.slices))
-	for i, slice := range p.slices {
-		expanded[i] = slice.Expand()
+	return expandAll(p.slices, (*compact.Slice).Expand)
+}
+
+func expandAll(all []*compact.Slice, expand func(*compact.Slice) *resourceapi.ResourceSlice) []*resourceapi.ResourceSlice {
+	expanded := make([]*resourceapi.ResourceSlice, len(all))
+	for i, slice := range all {
+		expanded[i] = expand(slice)
 	}
 	return expanded
 }

@@ -8,6 +8,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/ptr"
 
 	"github.com/gpupack/gpupack/internal/compact"
 )
@@ -33,12 +35,12 @@ type snapshotNode struct {
 
 // published is what follows from all of the cluster's slices.
 type published struct {
-	slices func() []*resourceapi.ResourceSlice
+	slices []*compact.Slice
 	// pools has those with GPUs, and samples one whole GPU of each model.
 	pools   []*Pool
 	samples map[string]*compact.Device
-	// poolsSpanNodes is set if some pool has a slice of one node, and another that is not that node's.
-	poolsSpanNodes bool
+	// spanning has the slices of one node whose pool also has a slice that is not that node's.
+	spanning []*compact.Slice
 }
 
 func newEmptySnapshot(allocated *allocatedShards) *Snapshot {
@@ -87,12 +89,13 @@ func (n *snapshotNode) pool() *Pool {
 }
 
 func (s *Snapshot) gatherPublished() *published {
-	p := &published{slices: sync.OnceValue(s.gatherSlices), samples: map[string]*compact.Device{}}
+	p := &published{slices: slices.Clone(s.nonLocal.slices), samples: map[string]*compact.Device{}}
 	for _, node := range s.nodes {
 		pool := node.pool()
 		if pool == nil {
 			continue
 		}
+		p.slices = append(p.slices, pool.slices...)
 		if pool.HasGPUs() {
 			p.pools = append(p.pools, pool)
 		}
@@ -102,33 +105,29 @@ func (s *Snapshot) gatherPublished() *published {
 			}
 		}
 	}
-	p.poolsSpanNodes = s.poolsSpanNodes()
+	p.spanning = spanningSlices(p.slices)
 	return p
 }
 
-func (s *Snapshot) gatherSlices() []*resourceapi.ResourceSlice {
-	all := s.nonLocal.Slices()
-	for _, node := range s.nodes {
-		all = append(all, node.pool().Slices()...)
+func spanningSlices(all []*compact.Slice) []*compact.Slice {
+	nodes, spans := make(map[poolID]string, len(all)), sets.New[poolID]()
+	for _, slice := range all {
+		id := poolIDOf(slice)
+		if other, seen := nodes[id]; seen && other != nodeOf(slice) {
+			spans.Insert(id)
+		}
+		nodes[id] = nodeOf(slice)
 	}
-	return all
-}
-
-func (s *Snapshot) poolsSpanNodes() bool {
-	nodes := make(map[poolID]string, len(s.nodes))
-	for _, id := range s.nonLocal.poolIDs() {
-		nodes[id] = ""
-	}
-	for _, node := range s.nodes {
-		for _, id := range node.pool().poolIDs() {
-			if other, seen := nodes[id]; seen && other != node.name {
-				return true
-			}
-			nodes[id] = node.name
+	var spanning []*compact.Slice
+	for _, slice := range all {
+		if spans.Has(poolIDOf(slice)) && nodeOf(slice) != "" {
+			spanning = append(spanning, slice)
 		}
 	}
-	return false
+	return spanning
 }
+
+func nodeOf(slice *compact.Slice) string { return ptr.Deref(slice.Stored.Spec.NodeName, "") }
 
 // Nodes builds all nodes, in order of name. It includes those without GPUs.
 func (s *Snapshot) Nodes() []*Node {
@@ -160,16 +159,26 @@ func (s *Snapshot) Inventory(node string) *Inventory {
 	return nil
 }
 
-// Slices lists the ResourceSlices of all drivers.
-func (s *Snapshot) Slices() []*resourceapi.ResourceSlice { return s.published().slices() }
+// Slices lists the ResourceSlices of all drivers. It expands every node's, which takes much time and memory.
+func (s *Snapshot) Slices() []*resourceapi.ResourceSlice {
+	return expandAll(s.published().slices, (*compact.Slice).Expand)
+}
+
+// AbridgedSlices is like Slices, but far smaller, as it may leave out the attributes that are not read.
+func (s *Snapshot) AbridgedSlices(isRead func(attribute *compact.Property) bool) []*resourceapi.ResourceSlice {
+	return expandAll(s.published().slices, compact.NewAbridger(isRead).Expand)
+}
 
 // SlicesFor lists the slices that Kubernetes' allocator needs in order to allocate on a node.
 func (s *Snapshot) SlicesFor(n *Node) []*resourceapi.ResourceSlice {
-	if s.published().poolsSpanNodes {
-		// The allocator counts a pool's slices on other nodes too, to see whether it is complete.
-		return s.Slices()
+	needed := slices.Concat(s.nonLocal.Slices(), n.Pool.Slices())
+	// The allocator counts a pool's slices on other nodes too, to see whether it is complete.
+	for _, slice := range s.published().spanning {
+		if nodeOf(slice) != n.Name {
+			needed = append(needed, slice.Expand())
+		}
 	}
-	return slices.Concat(s.nonLocal.Slices(), n.Pool.Slices())
+	return needed
 }
 
 // ChangedSince yields the names of the nodes whose Inventory is not that of an earlier snapshot.

@@ -84,17 +84,23 @@ func (s *Slice) Expand() *resourceapi.ResourceSlice {
 	if expanded := s.expanded.Value(); expanded != nil {
 		return expanded
 	}
-	expanded := *s.Stored
-	expanded.Annotations, expanded.Spec.Devices = maps.Clone(expanded.Annotations), slices.Clone(expanded.Spec.Devices)
-	delete(expanded.Annotations, annotation)
-	if len(expanded.Annotations) == 0 {
-		expanded.Annotations = nil
-	}
+	expanded := s.withoutTable()
 	for i := range s.Devices {
 		s.Devices[i].addProperties(&expanded.Spec.Devices[i])
 	}
-	s.expanded = weak.Make(&expanded)
-	return &expanded
+	s.expanded = weak.Make(expanded)
+	return expanded
+}
+
+// withoutTable returns a copy of the stored slice to whose devices properties can be added.
+func (s *Slice) withoutTable() *resourceapi.ResourceSlice {
+	bare := *s.Stored
+	bare.Annotations, bare.Spec.Devices = maps.Clone(bare.Annotations), slices.Clone(bare.Spec.Devices)
+	delete(bare.Annotations, annotation)
+	if len(bare.Annotations) == 0 {
+		bare.Annotations = nil
+	}
+	return &bare
 }
 
 func (d *Device) addProperties(api *resourceapi.Device) {

@@ -42,6 +42,9 @@ func New(compiled cel.CompilationResult) *Expression {
 	return &Expression{compiled: compiled, reads: readsOf(&compiled), results: map[string]result{}}
 }
 
+// Reads reports whether the result may depend on a property.
+func (e *Expression) Reads(property *compact.Property) bool { return e.reads.view(property) != "" }
+
 // Matcher evaluates an expression on one device after another. It is not safe for concurrent use.
 type Matcher struct {
 	expression *Expression

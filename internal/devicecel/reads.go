@@ -11,6 +11,7 @@ import (
 	"github.com/google/cel-go/common/operators"
 	"github.com/google/cel-go/common/overloads"
 	"github.com/google/cel-go/common/types"
+	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/dynamic-resource-allocation/cel"
 
@@ -30,8 +31,7 @@ type reads struct {
 type mapReads struct {
 	// names is set if it matters which entries there are, and all if their values matter too.
 	names, all bool
-	// byID is indexed by the part of a name that follows its domain.
-	byID map[string]*entryReads
+	byID       map[string]*entryReads
 }
 
 type entryReads struct {
@@ -50,6 +50,14 @@ func (m *mapReads) entry(id string) *entryReads {
 	return m.byID[id]
 }
 
+// ID returns the part of an attribute's or capacity's name that follows its domain, if it has one.
+func ID(name resourceapi.QualifiedName) string {
+	if _, id, qualified := strings.Cut(string(name), "/"); qualified {
+		return id
+	}
+	return string(name)
+}
+
 // view returns all that the expression can learn from a property, or "" if that is nothing.
 // No two lists of views join to the same string.
 func (r *reads) view(p *compact.Property) string {
@@ -63,11 +71,7 @@ func (r *reads) view(p *compact.Property) string {
 	if m.all || p.Malformed {
 		return p.Encoded
 	}
-	id := string(p.Name)
-	if _, after, qualified := strings.Cut(id, "/"); qualified {
-		id = after
-	}
-	entry := m.byID[id]
+	entry := m.byID[ID(p.Name)]
 	switch {
 	case entry == nil && m.names:
 		return partialView(p, "")

@@ -41,6 +41,8 @@ type claimRequest struct {
 	// requests has each request's alternatives, the most wanted first.
 	requests    [][]deviceRequest
 	constraints []resourceapi.DeviceConstraint
+	// derivesAttributes is set if a request has derived attributes. The constraints on those are left out.
+	derivesAttributes bool
 	// allocated is set once the claim has its devices. Those of the GPU driver are then
 	// named in held, and are in the pool of that name.
 	allocated bool

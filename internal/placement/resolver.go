@@ -125,7 +125,7 @@ func (rs *Resolver) claimRequest(ctx context.Context, claim *resourceapi.Resourc
 				options = append(options, rs.deviceRequest(ctx, class, option))
 			}
 			for _, derived := range option.DerivedAttributes {
-				c.constraints = withoutConstraintsOn(derived.Name, c.constraints)
+				c.constraints, c.derivesAttributes = withoutConstraintsOn(derived.Name, c.constraints), true
 			}
 		}
 		if len(options) > 0 {

@@ -2,6 +2,7 @@ package placement
 
 import (
 	"context"
+	"slices"
 	"strconv"
 	"sync/atomic"
 
@@ -22,7 +23,7 @@ const maxSelectors = 256
 type selector struct {
 	// serial comes first, so that a deep comparison of two selectors ends there.
 	serial      uint64
-	parent      clusterstate.Selector
+	parent      *selector
 	expressions []*devicecel.Expression
 }
 
@@ -34,7 +35,7 @@ type selectorCache struct {
 
 // selectorKey has the sources of a selector's expressions, each after its length.
 type selectorKey struct {
-	parent  clusterstate.Selector
+	parent  *selector
 	sources string
 }
 
@@ -52,7 +53,7 @@ func (rs *Resolver) selector(class *resourceapi.DeviceClass, own []resourceapi.D
 	return rs.selectors.get(ofClass, own)
 }
 
-func (c *selectorCache) get(parent clusterstate.Selector, selectors []resourceapi.DeviceSelector) *selector {
+func (c *selectorCache) get(parent *selector, selectors []resourceapi.DeviceSelector) *selector {
 	key := selectorKey{parent: parent}
 	var sources []string
 	for _, s := range selectors {
@@ -83,7 +84,20 @@ func getOrAdd[T any](cache *lru.Cache, key lru.Key, create func() *T) *T {
 }
 
 // Parent implements [clusterstate.Selector].
-func (s *selector) Parent() clusterstate.Selector { return s.parent }
+func (s *selector) Parent() clusterstate.Selector {
+	if s.parent == nil {
+		return nil
+	}
+	return s.parent
+}
+
+// allExpressions includes the parent's.
+func (s *selector) allExpressions() []*devicecel.Expression {
+	if s.parent == nil {
+		return s.expressions
+	}
+	return slices.Concat(s.parent.allExpressions(), s.expressions)
+}
 
 // NewMatcher implements [clusterstate.Selector].
 func (s *selector) NewMatcher() clusterstate.Matcher {

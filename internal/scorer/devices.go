@@ -44,7 +44,7 @@ func (p *devicesPlugin) PreFilter(
 	c.extended = extendedResourcesOf(pod, p.manager.DeviceClassResolver())
 	source := DeviceSource{Allocated: &structured.AllocatedState{}}
 	if p.needsAllDevices(c) {
-		source.Slices = c.snapshot.Slices()
+		source.Slices = c.request.AllSlices(c.snapshot)
 		var err error
 		if source.Allocated, err = p.upstream.AllocatedState(ctx, c.snapshot.Allocated()); err != nil {
 			return nil, fwk.AsStatus(fmt.Errorf("gathering the allocated devices: %w", err))
