@@ -15,6 +15,7 @@ import (
 
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/gpupack/gpupack/test/lab"
 )
@@ -39,13 +40,30 @@ func (c *Cluster) Monitor(s Scheduler) *Monitor {
 	host, port, err := net.SplitHostPort(m.address)
 	c.Must(err)
 	s.Flags = slices.Concat(s.Flags, []string{"--bind-address=" + host, "--secure-port=" + port,
-		"--authorization-always-allow-paths=/livez,/metrics,/debug/pprof/*"})
+		"--authorization-always-allow-paths=/livez,/readyz,/metrics,/debug/pprof/*"})
 	m.pid, m.Stop = c.start(s)
 	c.Must(lab.Poll(c.tb.Context(), "the scheduler to serve", func(ctx context.Context) error {
 		_, err := m.Get(ctx, "/livez")
 		return err
 	}))
 	return m
+}
+
+// WaitReady returns a moment just before the scheduler had filled its caches, and began to schedule.
+// It is zero if the scheduler was ready when first asked.
+func (m *Monitor) WaitReady() time.Time {
+	m.cluster.tb.Helper()
+	var notYet time.Time
+	isReady := func(ctx context.Context) (bool, error) {
+		asked := time.Now()
+		_, err := m.Get(ctx, "/readyz")
+		if err != nil {
+			notYet = asked
+		}
+		return err == nil, nil
+	}
+	m.cluster.Must(wait.PollUntilContextTimeout(m.cluster.tb.Context(), 20*time.Millisecond, time.Minute, true, isReady))
+	return notYet
 }
 
 // CPU returns the CPU time that the scheduler has used so far.

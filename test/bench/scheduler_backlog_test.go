@@ -25,20 +25,26 @@ const (
 func BenchmarkSchedulerBacklog(b *testing.B) {
 	for _, kind := range []nodeKind{pluginNodes, draNodes} {
 		b.Run(string(kind), func(b *testing.B) {
-			compare(b, func(b *testing.B, scheduler apicluster.Scheduler) waits {
+			compare(b, func(b *testing.B, scheduler apicluster.Scheduler) backlogWaits {
 				b.Helper()
 				return measureBacklog(b, kind, scheduler)
-			}, func(b *testing.B, ours, stock waits) {
+			}, func(b *testing.B, ours, stock backlogWaits) {
 				b.Helper()
-				wantAtMost(b, ratio(ours.median, stock.median), 0.1, "x-stock-wait")
-				wantAtMost(b, ratio(ours.perAttempt(), stock.perAttempt()), 0.2, "x-stock-cpu/attempt")
-				report(b, ratio(ours.cpu, stock.cpu), "x-stock-cpu")
+				wantAtMost(b, ratio(ours.churn.median, stock.churn.median), 0.1, "churn-x-stock-wait")
+				wantAtMost(b, ratio(ours.turnover.median, stock.turnover.median), 0.1, "turnover-x-stock-wait")
+				wantAtMost(b, ratio(ours.turnover.perAttempt(), stock.turnover.perAttempt()), 0.2, "turnover-x-stock-cpu/attempt")
+				// In the churn gpupack tries only the small pods, so all of its work falls on those few attempts.
+				wantAtMost(b, ratio(ours.churn.cpu, stock.churn.cpu), 0.2, "churn-x-stock-cpu")
+				report(b, ratio(ours.churn.perAttempt(), stock.churn.perAttempt()), "churn-x-stock-cpu/attempt")
 			})
 		})
 	}
 }
 
-func measureBacklog(b *testing.B, kind nodeKind, scheduler apicluster.Scheduler) waits {
+// backlogWaits has the waits while the pods that leave make no room for the backlog, and while they do.
+type backlogWaits struct{ churn, turnover waits }
+
+func measureBacklog(b *testing.B, kind nodeKind, scheduler apicluster.Scheduler) backlogWaits {
 	b.Helper()
 	c := startBusyCluster(b, kind)
 	t := c.startTurn(b, scheduler, c.podWithGPUs(1))
@@ -59,15 +65,12 @@ func measureBacklog(b *testing.B, kind nodeKind, scheduler apicluster.Scheduler)
 	report(b, float64(firstPass.attempts), "first-pass-attempts")
 	report(b, milliseconds(firstPass.perAttempt()), "first-pass-cpu-ms/attempt")
 
-	// One free GPU on a node is no room for any pod of the backlog.
-	small := everyNth(c.small, 30, 0)
-	result := c.churn(t, "churn", small)
+	// One free GPU on a node is no room for any pod of the backlog. Seven are.
+	small, large := everyNth(c.small, 30, 0), everyNth(c.large, 20, 1)
+	result := backlogWaits{churn: c.churn(t, "churn", small), turnover: c.churn(t, "turnover", large)}
 	if scheduler.Stock {
 		return result
 	}
-	// Seven are.
-	large := everyNth(c.large, 20, 1)
-	c.churn(t, "turnover", large)
 
 	gone := slices.Concat(namesOf(small), namesOf(large))
 	pods := slices.DeleteFunc(slices.Concat(c.large, c.small, t.pods), func(pod gpuPod) bool {

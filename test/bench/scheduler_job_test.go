@@ -6,6 +6,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/apicluster"
@@ -37,11 +38,15 @@ func measureWaitingJob(b *testing.B, kind nodeKind) {
 	job := objects.Job(lab.NewPod("job", lab.Packed, withinRack), waitingJobPods)
 	c.Create(job)
 	members := makePods(waitingJobPods, func(int) gpuPod { return c.podWithGPUs(1, withinRack, objects.OwnedBy(job)) })
-	t.create(members...)
+	t.createFromTemplate(members)
 	t.watcher.Wait(namesOf(members), apicluster.Outcome.Decided, patience)
 	t.waitIdle()
 	beside := c.churn(t, "job", everyNth(c.small, waitingJobChurn, 1))
 	wantAtMost(b, ratio(beside.median, alone.median), 2, "x-wait-alone")
+
+	if slices.ContainsFunc(members, func(pod gpuPod) bool { return t.watcher.Outcome(pod.Name).Bound() }) {
+		b.Fatal("the Job was to wait, but has pods that are bound")
+	}
 
 	// The Job must start as soon as a rack has room.
 	deletePods(t.cluster, c.large[:nodesPerRack]...)
@@ -51,6 +56,31 @@ func measureWaitingJob(b *testing.B, kind nodeKind) {
 			b.Fatalf("%s went to %s, outside the only rack with room", pod.Name, node)
 		}
 	}
+}
+
+// createFromTemplate creates pods, and does for their claims what the controller of ResourceClaimTemplates
+// would. A claim that a Job's pod names would be that of all its pods.
+func (t *turn) createFromTemplate(pods []gpuPod) {
+	t.b.Helper()
+	if pods[0].claim == nil {
+		t.create(pods...)
+		return
+	}
+	for _, pod := range pods {
+		own := &pod.Spec.ResourceClaims[0]
+		own.ResourceClaimName, own.ResourceClaimTemplateName = nil, new("template")
+	}
+	podObjects, claims := objectsOf(pods)
+	t.cluster.Create(podObjects...)
+	for _, pod := range pods {
+		pod.claim.OwnerReferences = []metav1.OwnerReference{*metav1.NewControllerRef(pod, corev1.SchemeGroupVersion.WithKind("Pod"))}
+		pod.Status.ResourceClaimStatuses = []corev1.PodResourceClaimStatus{
+			{Name: pod.Spec.ResourceClaims[0].Name, ResourceClaimName: &pod.claim.Name},
+		}
+	}
+	t.cluster.Create(claims...)
+	t.cluster.UpdateStatus(podObjects...)
+	t.pods = append(t.pods, pods...)
 }
 
 func measureWaitingGang(b *testing.B, kind nodeKind) {

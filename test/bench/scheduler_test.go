@@ -43,7 +43,8 @@ func (s speedCase) compare(b *testing.B) {
 }
 
 // measure starts a scheduler on a new control plane with a full queue, and returns the pods per
-// second from its first binding to its last. CPU time and profiles include start-up.
+// second from when it is ready to its last binding. The first binding would be no fair start, since
+// many run at once. CPU time and profiles include start-up.
 func (s speedCase) measure(b *testing.B, scheduler apicluster.Scheduler) float64 {
 	b.Helper()
 	c := startCluster(b, s.kind, s.nodes)
@@ -52,6 +53,10 @@ func (s speedCase) measure(b *testing.B, scheduler apicluster.Scheduler) float64
 	started := time.Now()
 	monitor := c.Monitor(scheduler)
 	stopProfile := startProfile(b, monitor, "queue")
+	ready := monitor.WaitReady()
+	if ready.IsZero() {
+		ready = started
+	}
 	outcomes := slices.SortedFunc(maps.Values(wait()), func(x, y apicluster.Outcome) int { return x.At.Compare(y.At) })
 	stopProfile()
 	usage := monitor.Stop()
@@ -67,8 +72,9 @@ func (s speedCase) measure(b *testing.B, scheduler apicluster.Scheduler) float64
 	if most := s.pods/s.podsPerNode + 1; !scheduler.Stock && len(used) > most {
 		b.Errorf("the pods took %d nodes, want at most %d", len(used), most)
 	}
-	speed := float64(s.pods-1) / outcomes[s.pods-1].At.Sub(outcomes[0].At).Seconds()
+	speed := float64(s.pods) / outcomes[s.pods-1].At.Sub(ready).Seconds()
 	report(b, speed, "pods/s")
+	report(b, ready.Sub(started).Seconds(), "s-to-ready")
 	report(b, outcomes[0].At.Sub(started).Seconds(), "s-to-first-pod")
 	report(b, usage.CPU.Seconds(), "cpu-s")
 	report(b, mebibytes(usage.PeakBytes), "peak-MiB")

@@ -173,6 +173,9 @@ func run(ctx context.Context, restConfig *rest.Config, opts *options.Options, re
 			plugins.BeforeNextPod(ctx)
 		},
 	})
+	if err := upstreamhooks.PaceWrites(ctx, scheduler, config.Client); err != nil {
+		return err
+	}
 	if err := gpuNodes.Start(ctx); err != nil {
 		return err
 	}

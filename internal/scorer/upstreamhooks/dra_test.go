@@ -309,3 +309,15 @@ func TestUpstreamMakesAnEmptyClaimForADevicePluginsLimit(t *testing.T) {
 	h.start()
 	h.waitForCall("allocation pending with 0 devices")
 }
+
+func TestPreFilterFindsTheClaimThatAnEarlierAttemptMadeForLimits(t *testing.T) {
+	h := newHarness(t)
+	pod, leftover := newPod("pod", lab.Limit(nicResource, 1)), nicClaim("leftover")
+	h.create(objects.Node("a", 0), objects.NICSlice("a"), pod)
+	leftover.Annotations = map[string]string{resourceapi.ExtendedResourceClaimAnnotation: "true"}
+	leftover.OwnerReferences = []metav1.OwnerReference{*metav1.NewControllerRef(pod, corev1.SchemeGroupVersion.WithKind("Pod"))}
+	h.create(leftover)
+	h.start()
+	h.waitForCall("claim leftover deleted")
+	h.waitFor("the index to forget it", func() bool { return len(h.hooks.extendedClaims.of(pod.UID)) == 0 })
+}

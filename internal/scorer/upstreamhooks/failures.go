@@ -59,14 +59,14 @@ func wrapFailureHandler(ctx context.Context, sched *scheduler.Scheduler) {
 		status *fwk.Status, nominating *fwk.NominatingInfo, start time.Time,
 	) {
 		pod := info.Pod
+		report := &failureReport{Framework: profile, pod: pod, message: status.Message()}
 		nominates := pod.Status.NominatedNodeName != "" ||
 			nominating.Mode() == fwk.ModeOverride && nominating.NominatedNodeName != ""
-		if !status.IsRejected() || nominates || unschedulableCondition(pod) == nil {
+		if !status.IsRejected() || nominates || report.podIfUnschedulable() == nil {
 			r.pending.Delete(pod.UID)
 			handleFailure(ctx, profile, info, status, nominating, start)
 			return
 		}
-		report := &failureReport{Framework: profile, pod: pod, message: status.Message()}
 		handleFailure(ctx, report, info, status, nominating, start)
 		r.pending.Store(pod.UID, report)
 		r.queue.Add(pod.UID)
@@ -117,7 +117,7 @@ func (r *failureReporter) process(ctx context.Context, report *failureReport) {
 	r.pending.CompareAndDelete(report.pod.UID, report)
 }
 
-// podIfUnschedulable returns the latest version of the pod, or nil if the report is out of date.
+// podIfUnschedulable returns the latest version of the pod, unless that is gone, nominated or not marked unschedulable.
 func (f *failureReport) podIfUnschedulable() *corev1.Pod {
 	pod, err := f.SharedInformerFactory().Core().V1().Pods().Lister().Pods(f.pod.Namespace).Get(f.pod.Name)
 	if err != nil || pod.UID != f.pod.UID || pod.Status.NominatedNodeName != "" || unschedulableCondition(pod) == nil {

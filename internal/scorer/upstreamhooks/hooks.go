@@ -2,8 +2,9 @@
 // internals, which Kubernetes may change in any release.
 //
 //   - [RegisterDefaults] adds a defaulter to upstream's global config scheme.
-//   - [Hooks.Install] replaces the scheduler's SchedulePod, FailureHandler and NextEntity, and wraps its queue.
+//   - [Hooks.Install] replaces the scheduler's SchedulePod, FailureHandler and NextEntity, and wraps its queue and profiles.
 //   - [Hooks.NewDRAPlugin] steers upstream's DynamicResources plugin, and swaps its private cycle state.
+//   - [PaceWrites] wraps the transport of the scheduler's client, and NextEntity once more.
 //   - [PackSlices] changes what upstream's informer stores of ResourceSlices, if no plugin of upstream's reads them.
 //
 // Each assumption about upstream has a contract test here, which runs upstream's code.
@@ -86,6 +87,7 @@ func (h *Hooks) Install(ctx context.Context, sched *scheduler.Scheduler, callbac
 
 	wrapProfiles(sched, callbacks.RankerOf)
 	wrapFailureHandler(ctx, sched)
+	wrapBindings(sched)
 
 	next := sched.NextEntity
 	sched.NextEntity = func(logger klog.Logger) (framework.QueuedEntityInfo, error) {

@@ -230,11 +230,26 @@ func TestPreferencesOutrankPackingAndOtherScorersDoNot(t *testing.T) {
 			if node := h.waitBound("pod"); node != test.want {
 				t.Errorf("the pod went to %s, want %s", node, test.want)
 			}
+			if calls := h.logged(startsWith("filter")); !test.scoresAll && name != "a soft taint" && len(calls) != 1 {
+				t.Errorf("the filters got the calls %q, want one for the preferred node", calls)
+			}
 		})
 	}
 }
 
-// The plan cache compares these pointers to find the nodes that have changed.
+// The node cache looks only at the nodes with a new generation.
+func TestSnapshotGivesAChangedNodeANewGeneration(t *testing.T) {
+	seen := make(chan int64, 2)
+	h := newHarness(t)
+	h.onPreFilter = func(nodes []fwk.NodeInfo) { seen <- nodes[0].GetGeneration() }
+	h.create(objects.Node("a", 0), newPod("first"), newPod("second"))
+	h.start()
+	if first, second := <-seen, <-seen; first == second {
+		t.Errorf("the node kept generation %d when it got a pod", first)
+	}
+}
+
+// The node cache compares these pointers to find the nodes that have changed.
 func TestSnapshotKeepsThePointersOfAnUnchangedNode(t *testing.T) {
 	type pointers struct {
 		info fwk.NodeInfo
