@@ -13,7 +13,11 @@
 // every node. Nothing is stored: a [clusterstate.Cache] follows the API objects, and a
 // restart rebuilds it.
 //
+// Three caches keep a pod's cost from growing with the cluster. A nodeCache has each node's model,
+// and says which have changed. A planTable has one request's plans, and a screen has the
+// verdicts for one shape of pod. The backlog wakes the pods of a shape when a node opens for it.
+//
 // This package uses only the public scheduling framework. What else it needs of
-// kube-scheduler is declared in [Upstream], [DRAObserver] and [Ranker], and connected by
-// package upstreamhooks.
+// kube-scheduler is declared in [Upstream], [DRAObserver], [Backlog] and [Ranker], and
+// connected by package upstreamhooks.
 package scorer
