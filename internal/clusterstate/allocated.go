@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/dynamic-resource-allocation/structured/schedulerapi"
 
+	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
@@ -165,8 +166,10 @@ func (s *Snapshot) AllocatedFor(n *Node) *schedulerapi.AllocatedState {
 
 // AllocatorInput returns the slices that Kubernetes' allocator could draw on for a node, and what
 // is allocated of them. The node may be a what-if version of one of the snapshot's.
-func (s *Snapshot) AllocatorInput(n *Node) ([]*resourceapi.ResourceSlice, *schedulerapi.AllocatedState) {
-	usable, cluster, state := s.SlicesFor(n), s.AllocatedFor(n), newAllocatedState()
+func (s *Snapshot) AllocatorInput(
+	n *Node, expand compact.Expander,
+) ([]*resourceapi.ResourceSlice, *schedulerapi.AllocatedState) {
+	usable, cluster, state := s.SlicesFor(n, expand), s.AllocatedFor(n), newAllocatedState()
 	copyFromCluster := func(id schedulerapi.DeviceID) {
 		if cluster.AllocatedDevices.Has(id) {
 			state.AllocatedDevices.Insert(id)

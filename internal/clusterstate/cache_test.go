@@ -17,6 +17,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/objects"
@@ -31,7 +32,7 @@ func describe(s *clusterstate.Snapshot) []string {
 			lines = append(lines, fmt.Sprint(n.Name, a.Device.GPU, a.Amount, a.Claim, a.Pods))
 		}
 	}
-	for _, slice := range s.Slices() {
+	for _, slice := range s.Slices((*compact.Slice).Expand) {
 		lines = append(lines, slice.Name)
 	}
 	for id := range s.Allocated().AllocatedDevices {
@@ -243,7 +244,7 @@ func TestAllocatorInputBesideOutdatedSlices(t *testing.T) {
 	snapshot := cache.Snapshot()
 	node, before := snapshot.Nodes()[0], describe(snapshot)
 
-	_, state := snapshot.AllocatorInput(node)
+	_, state := snapshot.AllocatorInput(node, (*compact.Slice).Expand)
 	consumed := state.AggregatedCapacity[schedulerapi.MakeDeviceID(schema.DriverName, "node", "gpu-0")]
 	if got := consumed[schema.CapacityMemory]; got == nil || got.Value() != 10<<30 {
 		t.Errorf("%v of the shared GPU is consumed, want 10Gi", got)
@@ -251,7 +252,7 @@ func TestAllocatorInputBesideOutdatedSlices(t *testing.T) {
 	if diff := cmp.Diff(before, describe(snapshot)); diff != "" {
 		t.Errorf("the snapshot has changed:\n%s", diff)
 	}
-	_, state = snapshot.AllocatorInput(node.Without(sharer, holder))
+	_, state = snapshot.AllocatorInput(node.Without(sharer, holder), (*compact.Slice).Expand)
 	if len(state.AllocatedDevices)+len(state.AggregatedCapacity) > 0 {
 		t.Errorf("without the pods, %v is still allocated", state)
 	}

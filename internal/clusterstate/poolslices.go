@@ -9,16 +9,15 @@ import (
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
-// Slices returns the slices of all drivers as the API has them. Those of the GPU driver may have
-// to be expanded to many times their size, so a caller should ask for few nodes' and not keep them.
-func (p *Pool) Slices() []*resourceapi.ResourceSlice {
+// Slices returns the slices of all drivers, for Kubernetes' allocator.
+func (p *Pool) Slices(expand compact.Expander) []*resourceapi.ResourceSlice {
 	if p == nil {
 		return nil
 	}
-	return expandAll(p.slices, (*compact.Slice).Expand)
+	return expandAll(p.slices, expand)
 }
 
-func expandAll(all []*compact.Slice, expand func(*compact.Slice) *resourceapi.ResourceSlice) []*resourceapi.ResourceSlice {
+func expandAll(all []*compact.Slice, expand compact.Expander) []*resourceapi.ResourceSlice {
 	expanded := make([]*resourceapi.ResourceSlice, len(all))
 	for i, slice := range all {
 		expanded[i] = expand(slice)
@@ -44,15 +43,16 @@ func (p *Pool) OtherSlices() []*resourceapi.ResourceSlice {
 //
 // Allocators sort slices by name but keep the order within one. So the first slice gets all of
 // the pool's devices, and the rest stay to complete the count.
-func (p *Pool) SlicesInOrder(order []*Device) []*resourceapi.ResourceSlice {
-	ordered := p.Slices()
+func (p *Pool) SlicesInOrder(order []*Device, expand compact.Expander) []*resourceapi.ResourceSlice {
+	ordered := p.Slices(expand)
 	devices := make([]resourceapi.Device, 0, len(order))
+	add := func(d *compact.Device) { devices = append(devices, d.In(ordered[slices.Index(p.slices, d.Slice)])) }
 	for _, d := range order {
-		devices = append(devices, d.API.Expand())
+		add(d.API)
 	}
 	for _, other := range p.Others {
 		if other.InCurrent {
-			devices = append(devices, other.API.Expand())
+			add(other.API)
 		}
 	}
 	for i, slice := range p.slices {

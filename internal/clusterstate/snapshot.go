@@ -159,23 +159,18 @@ func (s *Snapshot) Inventory(node string) *Inventory {
 	return nil
 }
 
-// Slices lists the ResourceSlices of all drivers. It expands every node's, which takes much time and memory.
-func (s *Snapshot) Slices() []*resourceapi.ResourceSlice {
-	return expandAll(s.published().slices, (*compact.Slice).Expand)
-}
-
-// AbridgedSlices is like Slices, but far smaller, as it may leave out the attributes that are not read.
-func (s *Snapshot) AbridgedSlices(isRead func(attribute *compact.Property) bool) []*resourceapi.ResourceSlice {
-	return expandAll(s.published().slices, compact.NewAbridger(isRead).Expand)
+// Slices lists the ResourceSlices of all nodes and drivers.
+func (s *Snapshot) Slices(expand compact.Expander) []*resourceapi.ResourceSlice {
+	return expandAll(s.published().slices, expand)
 }
 
 // SlicesFor lists the slices that Kubernetes' allocator needs in order to allocate on a node.
-func (s *Snapshot) SlicesFor(n *Node) []*resourceapi.ResourceSlice {
-	needed := slices.Concat(s.nonLocal.Slices(), n.Pool.Slices())
+func (s *Snapshot) SlicesFor(n *Node, expand compact.Expander) []*resourceapi.ResourceSlice {
+	needed := slices.Concat(s.nonLocal.Slices(expand), n.Pool.Slices(expand))
 	// The allocator counts a pool's slices on other nodes too, to see whether it is complete.
 	for _, slice := range s.published().spanning {
 		if nodeOf(slice) != n.Name {
-			needed = append(needed, slice.Expand())
+			needed = append(needed, expand(slice))
 		}
 	}
 	return needed

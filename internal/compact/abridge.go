@@ -6,22 +6,24 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 )
 
-// Abridger expands slices for an allocator that is known to read only some attributes. Devices that
-// then look alike share their maps, so a whole cluster takes little memory. It is not safe for concurrent use.
-type Abridger struct {
+// Expander turns a Slice into one for Kubernetes' allocator. [Slice.Expand] is the one that leaves out nothing.
+type Expander func(*Slice) *resourceapi.ResourceSlice
+
+// Abridging returns an Expander that leaves the attributes that are not read out of packed slices.
+// Devices that then look alike share their maps, which saves most of the time and memory.
+// It is not safe for concurrent use.
+func Abridging(isRead func(attribute *Property) bool) Expander {
+	return (&abridger{isRead: isRead, shared: map[string]*resourceapi.Device{}}).expand
+}
+
+type abridger struct {
 	isRead func(attribute *Property) bool
 	// shared has a device with the maps for each list of encoded properties.
 	shared map[string]*resourceapi.Device
 	key    []byte
 }
 
-// NewAbridger returns one that leaves out the attributes that are not read.
-func NewAbridger(isRead func(attribute *Property) bool) *Abridger {
-	return &Abridger{isRead: isRead, shared: map[string]*resourceapi.Device{}}
-}
-
-// Expand is like [Slice.Expand]. It returns a slice that is not packed as it is.
-func (a *Abridger) Expand(s *Slice) *resourceapi.ResourceSlice {
+func (a *abridger) expand(s *Slice) *resourceapi.ResourceSlice {
 	if !isPacked(s.Stored) {
 		return s.Stored
 	}
@@ -47,7 +49,7 @@ func (a *Abridger) Expand(s *Slice) *resourceapi.ResourceSlice {
 	return expanded
 }
 
-func (a *Abridger) sharedFor(d *Device, isShared []bool) *resourceapi.Device {
+func (a *abridger) sharedFor(d *Device, isShared []bool) *resourceapi.Device {
 	a.key = a.key[:0]
 	for _, position := range d.Positions {
 		if isShared[position] {

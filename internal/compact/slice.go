@@ -120,7 +120,12 @@ func (d *Device) addProperties(api *resourceapi.Device) {
 }
 
 // Expand returns the device as the API has it. Its maps are shared, and must not be changed.
-func (d *Device) Expand() resourceapi.Device { return d.Slice.Expand().Spec.Devices[d.index] }
+func (d *Device) Expand() resourceapi.Device { return d.In(d.Slice.Expand()) }
+
+// In finds the device in what an [Expander] has made of its slice.
+func (d *Device) In(expanded *resourceapi.ResourceSlice) resourceapi.Device {
+	return expanded.Spec.Devices[d.index]
+}
 
 // Driver names the driver that publishes the device.
 func (d *Device) Driver() string { return d.Slice.Stored.Spec.Driver }

@@ -38,6 +38,8 @@ type entryReads struct {
 	// anyUse is set unless the entry is only tested for presence, or for being one of literals.
 	anyUse   bool
 	literals sets.Set[string]
+	// longest is the most characters in any of literals.
+	longest int
 }
 
 func (m *mapReads) entry(id string) *entryReads {
@@ -83,8 +85,9 @@ func (r *reads) view(p *compact.Property) string {
 		return p.Encoded
 	}
 	// All strings that equal none of the literals give the same result, so a selector for one UUID
-	// is not run for each GPU. Their length still counts towards the limit on an evaluation's cost.
-	return partialView(p, strconv.Itoa(utf8.RuneCountInString(text)))
+	// is not run for each GPU. An evaluation's cost is limited, though, and that of a comparison is
+	// the length of the shorter string.
+	return partialView(p, strconv.Itoa(min(utf8.RuneCountInString(text), entry.longest)))
 }
 
 // partialView stands for a property of which only the name and one detail matter. Its first byte
@@ -274,7 +277,9 @@ func (r *reads) visitCall(call ast.CallExpr, s scope) path {
 // compare notes that a path is tested for being equal to a literal.
 func (r *reads) compare(p path, literal string) {
 	if p.depth == atEntry {
-		p.of.entry(p.id).literals.Insert(literal)
+		entry := p.of.entry(p.id)
+		entry.literals.Insert(literal)
+		entry.longest = max(entry.longest, utf8.RuneCountInString(literal))
 	} else {
 		r.use(p)
 	}

@@ -6,17 +6,17 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 
-	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/internal/devicecel"
+	"github.com/gpupack/gpupack/internal/schema"
 )
 
-// AllSlices returns the whole cluster's slices, for an allocator that is given no claims but the pod's.
-// Their devices may lack the attributes that those do not read.
-func (r *Request) AllSlices(snapshot *clusterstate.Snapshot) []*resourceapi.ResourceSlice {
+// Expander returns what makes slices for an allocator that is given no claims but the pod's. It leaves
+// out the attributes that those do not read. The result is not safe for concurrent use.
+func (r *Request) Expander() compact.Expander {
 	derives := func(c claimRequest) bool { return c.derivesAttributes }
 	if r.invalid != nil || len(r.admin) > 0 || slices.ContainsFunc(r.claims, derives) {
-		return snapshot.Slices()
+		return (*compact.Slice).Expand
 	}
 	var expressions []*devicecel.Expression
 	add := func(request *deviceRequest) { expressions = append(expressions, request.selector.allExpressions()...) }
@@ -34,8 +34,10 @@ func (r *Request) AllSlices(snapshot *clusterstate.Snapshot) []*resourceapi.Reso
 			add(l.viaDRA)
 		}
 	}
-	return snapshot.AbridgedSlices(func(attribute *compact.Property) bool {
+	return compact.Abridging(func(attribute *compact.Property) bool {
 		reads := func(e *devicecel.Expression) bool { return e.Reads(attribute) }
-		return constrained.Has(devicecel.ID(attribute.Name)) || slices.ContainsFunc(expressions, reads)
+		// PinnedSpecs adds selectors on the index.
+		return attribute.Name == schema.AttributeIndex || constrained.Has(devicecel.ID(attribute.Name)) ||
+			slices.ContainsFunc(expressions, reads)
 	})
 }

@@ -8,19 +8,13 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
-	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/objects"
 )
 
-func TestAllSlicesAreAllocatedAsTheRealOnes(t *testing.T) {
+func TestAbridgedSlicesAreAllocatedAsTheRealOnes(t *testing.T) {
 	n := newDRANode(t, objects.Switched)
-	published := n.slices
-	n.slices = nil
-	for _, slice := range published {
-		n.slices = append(n.slices, compact.Pack(slice))
-	}
 	n.place(claim(objects.Share("30Gi")))
 	n.place(claim(objects.MIG("4g.40gb")))
 
@@ -33,13 +27,13 @@ func TestAllSlicesAreAllocatedAsTheRealOnes(t *testing.T) {
 		"a capacity": claim(objects.Devices(schema.ClassMIG, 1,
 			"device.capacity['gpu.nvidia.com'].memory.isGreaterThan(quantity('20Gi'))")),
 		"matchAttribute":    matching("gpu.nvidia.com/parentUUID", claim(objects.MIG("4g.40gb"), small)),
-		"distinctAttribute": distinct("gpupack.io/index", claim(small, small)),
+		"distinctAttribute": distinct("gpu.nvidia.com/parentUUID", claim(small, small)),
 		"another driver":    claim(objects.Devices(objects.NICDriver, 1)),
 	} {
 		t.Run(name, func(t *testing.T) {
 			resolver := n.resolver(store{claim: c})
-			abridged := resolver.Request(t.Context(), pod("p", lab.Claim("c"))).AllSlices(resolver.Snapshot)
-			want, got := n.try(published, resolver.Snapshot.Allocated(), c), n.try(abridged, resolver.Snapshot.Allocated(), c)
+			abridged := resolver.Snapshot.Slices(resolver.Request(t.Context(), pod("p", lab.Claim("c"))).Expander())
+			want, got := n.try(n.slices, resolver.Snapshot.Allocated(), c), n.try(abridged, resolver.Snapshot.Allocated(), c)
 			if diff := cmp.Diff(want, got, cmpopts.IgnoreFields(clusterstate.Result{}, "ShareID")); diff != "" || len(want) == 0 {
 				t.Errorf("%d devices were allocated (-want +got):\n%s", len(want), diff)
 			}

@@ -119,7 +119,7 @@ func (r *Request) SlicesForAdminAccess(
 	anyLinks.nvlink = false
 	all, ordered := anyLinks.OrderedSlices(n, plan)
 	if !ordered {
-		all = slices.Concat(r.nonLocal.Slices(), n.Pool.Slices())
+		all = slices.Concat(r.nonLocal.Slices(r.Expander()), n.Pool.Slices(r.Expander()))
 	}
 
 	sliced, heldWhole := slicedAndWhole(n, plan)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
@@ -83,7 +84,7 @@ func (n *draNode) snapshot() *clusterstate.Snapshot {
 	cache.UpdateNode(nil, objects.Node("node", 0))
 	cache.SetAgentStatus("node", n.report)
 	for _, slice := range n.slices {
-		cache.UpdateSlice(nil, slice)
+		cache.UpdateSlice(nil, compact.Pack(slice))
 	}
 	for _, c := range n.claims {
 		cache.UpdateClaim(nil, c)
@@ -165,16 +166,7 @@ func distinct(attribute resourceapi.FullyQualifiedName, c *resourceapi.ResourceC
 }
 
 func firstAvailable(requests ...objects.Request) *resourceapi.ResourceClaim {
-	var options []resourceapi.DeviceSubRequest
-	for i, r := range requests {
-		options = append(options, resourceapi.DeviceSubRequest{
-			Name: fmt.Sprint("o", i), DeviceClassName: r.DeviceClassName, Selectors: r.Selectors,
-			AllocationMode: r.AllocationMode, Count: r.Count, Capacity: r.Capacity, Tolerations: r.Tolerations,
-		})
-	}
-	c := claim()
-	c.Spec.Devices.Requests = []resourceapi.DeviceRequest{{Name: "r", FirstAvailable: options}}
-	return c
+	return objects.FirstAvailable("c", requests...)
 }
 
 func TestChosenDevices(t *testing.T) {

@@ -56,7 +56,7 @@ func (rs *Resolver) Feasible(ctx context.Context, pod *corev1.Pod, r *Request, n
 		return true, nil
 	}
 
-	published, allocated := rs.Snapshot.AllocatorInput(n)
+	published, allocated := rs.Snapshot.AllocatorInput(n, r.Expander())
 	if r.NeedsAdminAccess(ctx, n) {
 		rewritten, allocated := r.SlicesForAdminAccess(n, &plan, allocated)
 		return rs.allocates(ctx, n, claims, rewritten, allocated)

@@ -17,7 +17,8 @@ func (r *Request) OrderedSlices(n *clusterstate.Node, plan *Plan) ([]*resourceap
 	if !plan.Allocates() || !n.Pool.IsComplete() {
 		return nil, false
 	}
-	return slices.Concat(r.nonLocal.Slices(), n.Pool.SlicesInOrder(r.devicesBestFirst(n, plan))), true
+	expand := r.Expander()
+	return slices.Concat(r.nonLocal.Slices(expand), n.Pool.SlicesInOrder(r.devicesBestFirst(n, plan), expand)), true
 }
 
 // devicesBestFirst puts the plan's devices first, and then the rest, the fullest GPU's first.

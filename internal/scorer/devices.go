@@ -44,7 +44,7 @@ func (p *devicesPlugin) PreFilter(
 	c.extended = extendedResourcesOf(pod, p.manager.DeviceClassResolver())
 	source := DeviceSource{Allocated: &structured.AllocatedState{}}
 	if p.needsAllDevices(c) {
-		source.Slices = c.request.AllSlices(c.snapshot)
+		source.Slices = c.snapshot.Slices(c.request.Expander())
 		var err error
 		if source.Allocated, err = p.upstream.AllocatedState(ctx, c.snapshot.Allocated()); err != nil {
 			return nil, fwk.AsStatus(fmt.Errorf("gathering the allocated devices: %w", err))
@@ -68,7 +68,7 @@ func (c *cycle) mayAllocate() bool { return c.request.HasUnallocatedClaim() || l
 
 // devicesOn returns the devices that a node can draw on.
 func (c *cycle) devicesOn(node *clusterstate.Node) DeviceSource {
-	return DeviceSource{Slices: c.snapshot.SlicesFor(node), Allocated: c.allocatedFor(node)}
+	return DeviceSource{Slices: c.snapshot.SlicesFor(node, c.request.Expander()), Allocated: c.allocatedFor(node)}
 }
 
 func (c *cycle) allocatedFor(node *clusterstate.Node) *structured.AllocatedState {

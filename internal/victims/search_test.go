@@ -17,6 +17,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/compact"
 	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/internal/victims"
@@ -181,7 +182,7 @@ func TestAnAlternativeMayNeedFewerVictims(t *testing.T) {
 	cache := clusterstate.NewCache(clusterstate.Options{})
 	cache.UpdateNode(nil, objects.Node("node", 0))
 	for _, slice := range objects.Slices("node", objects.Machine(t, "model: H100-80GB\ncount: 2\n"), true) {
-		cache.UpdateSlice(nil, slice)
+		cache.UpdateSlice(nil, compact.Pack(slice))
 	}
 	for _, name := range []string{"gpu-0", "gpu-1"} {
 		holder, claim := pod(name, 0, lab.Claim(name), objects.BoundTo("node")), objects.Claim(name, objects.GPUs(1))

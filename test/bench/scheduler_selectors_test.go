@@ -17,7 +17,7 @@ var repeatedSelectors = []int{30, 36, 100}
 
 // selectorCosts is the CPU time for a pod, by the selectors that the pods have.
 type selectorCosts struct {
-	own, ownUUID time.Duration
+	own, ownUUID, ownSuffix time.Duration
 	// repeated is indexed as repeatedSelectors is.
 	repeated []time.Duration
 	peakMiB  float64
@@ -33,6 +33,7 @@ func BenchmarkSchedulerSelectors(b *testing.B) {
 		b.Helper()
 		wantAtMost(b, ratio(ours.own, stock.own), 1, "x-stock/own-pod")
 		wantAtMost(b, ratio(ours.ownUUID, stock.ownUUID), 1, "x-stock/own-uuid-pod")
+		wantAtMost(b, ratio(ours.ownSuffix, stock.ownSuffix), 1.5, "x-stock/own-suffix-pod")
 		for i, count := range repeatedSelectors {
 			wantAtMost(b, ratio(ours.repeated[i], stock.repeated[i]), 1, fmt.Sprintf("x-stock/of-%d-pod", count))
 		}
@@ -42,12 +43,14 @@ func BenchmarkSchedulerSelectors(b *testing.B) {
 
 func measureSelectors(b *testing.B, c *gpuCluster, scheduler apicluster.Scheduler) selectorCosts {
 	b.Helper()
-	// excluding asks for a 1g.10gb device, unless an attribute has a value that none has.
-	excluding := func(attribute, value string) gpuPod {
-		const format = "device.attributes['%[1]s'].profile == '1g.10gb' && device.attributes['%[1]s'].%s != '%s'"
-		expression := fmt.Sprintf(format, schema.DriverName, attribute, value)
+	// smallWith asks for a 1g.10gb device whose attributes pass a test.
+	smallWith := func(test string) gpuPod {
+		const format = "device.attributes['%[1]s'].profile == '1g.10gb' && device.attributes['%[1]s'].%s"
+		expression := fmt.Sprintf(format, schema.DriverName, test)
 		return c.podWithClaim([]objects.Request{objects.Devices(schema.ClassMIG, 1, expression)})
 	}
+	// No device has the value that is excluded.
+	excluding := func(attribute, value string) gpuPod { return smallWith(fmt.Sprintf("%s != '%s'", attribute, value)) }
 	product, parent := string(schema.AttributeProductName), string(schema.AttributeParentUUID)
 	t := c.startTurn(b, scheduler, c.typicalPod(0))
 
@@ -64,9 +67,18 @@ func measureSelectors(b *testing.B, c *gpuCluster, scheduler apicluster.Schedule
 	costs.own = t.cpuPerPod("own-pod", selectorPods, func(i int) gpuPod {
 		return excluding(product, fmt.Sprint("own-", i))
 	})
-	// No two GPUs look alike to this selector.
 	costs.ownUUID = t.cpuPerPod("own-uuid-pod", selectorPods, func(i int) gpuPod {
 		return excluding(parent, fmt.Sprint("GPU-", i))
+	})
+	// No two GPUs look alike to this selector.
+	costs.ownSuffix = t.cpuPerPod("own-suffix-pod", selectorPods, func(i int) gpuPod {
+		return smallWith(fmt.Sprintf("%s.endsWith('x%d') == false", parent, i))
+	})
+	// These count towards the peak, since Kubernetes' allocator is shown all nodes at once for them.
+	t.cpuPerPod("alternatives-pod", selectorPods, func(int) gpuPod {
+		pod := c.podWithClaim(nil)
+		pod.claim.Spec = objects.FirstAvailable(pod.Name, objects.MIG("1g.10gb"), objects.MIG("2g.20gb")).Spec
+		return pod
 	})
 	costs.peakMiB = t.end()
 	return costs

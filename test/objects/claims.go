@@ -24,6 +24,20 @@ func Claim(name string, requests ...Request) *resourceapi.ResourceClaim {
 	return claim
 }
 
+// FirstAvailable returns a claim with one request, r, whose alternatives are named o0, o1 and so on.
+func FirstAvailable(name string, alternatives ...Request) *resourceapi.ResourceClaim {
+	request := resourceapi.DeviceRequest{Name: "r"}
+	for i, r := range alternatives {
+		request.FirstAvailable = append(request.FirstAvailable, resourceapi.DeviceSubRequest{
+			Name: fmt.Sprint("o", i), DeviceClassName: r.DeviceClassName, Selectors: r.Selectors,
+			AllocationMode: r.AllocationMode, Count: r.Count,
+		})
+	}
+	claim := Claim(name)
+	claim.Spec.Devices.Requests = []resourceapi.DeviceRequest{request}
+	return claim
+}
+
 // Devices asks for devices of a class that meet the CEL expressions.
 func Devices(class string, count int, expressions ...string) Request {
 	return Request{
