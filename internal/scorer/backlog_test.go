@@ -3,6 +3,7 @@ package scorer
 import (
 	"fmt"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"testing"
 
@@ -74,17 +75,72 @@ func TestBacklogWakesOnlyTheShapesThatFit(t *testing.T) {
 	}
 	h.addClaim("two", objects.GPUs(2))
 	onPlugin := selecting(corev1.LabelHostname, "a")
-	h.wantBacklogged(newPod("two-x", lab.GPUs(2), onPlugin), newPod("two-y", lab.GPUs(2), onPlugin),
-		newPod("three", lab.GPUs(3), onPlugin), newPod("claim", lab.Claim("two")), newPod("elsewhere", lab.GPUs(1), selecting(labelRack, "none")))
+	two, three := newPod("two", lab.GPUs(2), onPlugin), newPod("three", lab.GPUs(3), onPlugin)
+	claim := newPod("claim", lab.Claim("two"))
+	h.wantBacklogged(newPod("elsewhere", lab.GPUs(1), selecting(labelRack, "none")), three, two, claim)
 	for _, step := range []struct {
 		pod, node string
-		want      []string
-	}{
-		{"a0", "a", nil}, {"b0", "b", nil},
-		{"a1", "a", []string{"two-x", "two-y"}}, {"b1", "b", []string{"claim"}}, {"a2", "a", []string{"three"}},
-	} {
+		want      *corev1.Pod
+	}{{"a0", "a", nil}, {"b0", "b", nil}, {"a1", "a", two}, {"b1", "b", claim}, {"a2", "a", three}} {
 		h.remove(step.pod, step.node)
-		h.wantActivated(step.want...)
+		if step.want != nil {
+			h.wantNext(step.want)
+		}
+		h.wantActivated()
+	}
+}
+
+// wantNext checks that only this pod was activated. It takes the pod from the queue and goes on to the next.
+func (h *harness) wantNext(pod *corev1.Pod, node ...string) {
+	h.t.Helper()
+	h.wantActivated(pod.Name)
+	h.plugins.Backlog().Popped(pod)
+	for _, name := range node {
+		h.wantPlaced(pod, name)
+	}
+	h.plugins.BeforeNextPod(h.t.Context())
+}
+
+func TestBacklogWakesByPriorityAndAgeWhileThereIsRoom(t *testing.T) {
+	h := newHarness(t)
+	h.addPluginNode("a", objects.Switched)
+	h.bind(newPod("holder", lab.GPUs(8), atPriority(9)), "a")
+	old, tooLarge, young := newPod("old", lab.GPUs(2)), newPod("too-large", lab.GPUs(4)), newPod("young", lab.GPUs(2))
+	high := newPod("high", lab.GPUs(4), atPriority(1))
+	h.wantBacklogged(old, tooLarge, young, newPod("youngest", lab.GPUs(2)), high)
+	h.wantBacklogged(old) // Another attempt does not cost a pod its turn.
+	h.remove("holder", "a")
+	for _, pod := range []*corev1.Pod{high, old, young} {
+		h.wantNext(pod, "a")
+	}
+	h.wantActivated()
+}
+
+func TestBacklogGoesOnIfAWokenPodDoesNotTakeTheRoom(t *testing.T) {
+	for name, fail := range map[string]func(*harness, *corev1.Pod){
+		"another filter rejects it": func(h *harness, pod *corev1.Pod) {
+			h.plugins.Backlog().Popped(pod)
+			h.plugins.BeforeNextPod(h.t.Context())
+		},
+		"it is deleted": func(h *harness, pod *corev1.Pod) { h.plugins.watcher.podChanged(pod, nil) },
+		"the queue never gives it out": func(h *harness, _ *corev1.Pod) {
+			for !h.handle.hasActivated() {
+				h.clock.Step(stallPeriod)
+				runtime.Gosched()
+			}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			h := newHarness(t)
+			h.addPluginNode("a", objects.Pairs)
+			h.bind(newPod("holder", lab.GPUs(4)), "a")
+			pods := workers(2, lab.GPUs(4))
+			h.wantBacklogged(pods...)
+			h.remove("holder", "a")
+			h.wantActivated("worker-0")
+			fail(h, pods[0])
+			h.wantActivated("worker-1")
+		})
 	}
 }
 
@@ -152,7 +208,7 @@ func TestBacklogForgetsADeletedPod(t *testing.T) {
 	h.must(h.handle.factory.Core().V1().Pods().Informer().GetStore().Delete(pod))
 	h.plugins.watcher.podChanged(pod, nil)
 	h.try(pod) // An attempt that was under way.
-	if b := h.plugins.watcher.backlog; len(b.byPod)+len(b.shapes) > 0 {
+	if b := h.plugins.watcher.backlog; len(b.byPod)+len(b.shapes)+len(b.turns) > 0 {
 		t.Errorf("the backlog still has %d pods in %d shapes", len(b.byPod), len(b.shapes))
 	}
 }
@@ -186,13 +242,34 @@ func TestJobWaitsUntilADomainMayHaveRoom(t *testing.T) {
 		h.bind(newPod(node+"1", lab.GPUs(3)), node)
 		h.bind(newPod(node+"2", lab.GPUs(1)), node)
 	}
-	h.wantBacklogged(workers(2, lab.GPUs(4), objects.OwnedBy(job))...)
+	pods := workers(2, lab.GPUs(4), objects.OwnedBy(job))
+	h.wantBacklogged(pods...)
 	for _, pod := range []string{"b0", "b1", "b2"} {
 		h.remove(pod, "b")
 		h.wantActivated()
 	}
 	h.remove("c0", "c")
-	h.wantActivated("worker-0", "worker-1")
+	h.wantNext(pods[0], "c")
+	h.wantNext(pods[1], "b")
+}
+
+func TestOnlyOnePodIsTriedForRoomInSeveralDomains(t *testing.T) {
+	job := newJob(3)
+	h := newHarness(t, job)
+	h.addRacks()
+	for _, node := range []string{"a", "b", "c"} {
+		h.bind(newPod(node, lab.GPUs(8)), node)
+	}
+	pods := workers(3, lab.GPUs(4), objects.OwnedBy(job))
+	h.wantBacklogged(pods...)
+	h.remove("a", "a")
+	h.remove("b", "b")
+	h.wantActivated("worker-0")
+	h.wantBacklogged(pods[0])
+	h.plugins.BeforeNextPod(t.Context())
+	h.wantActivated()
+	h.remove("c", "c")
+	h.wantActivated("worker-0")
 }
 
 func TestJobWaitsInItsDomainUntilItsLastPodHasLeft(t *testing.T) {
@@ -282,7 +359,13 @@ func (c *randomCluster) randomPod() *corev1.Pod {
 // checkBacklog tries the pods that the backlog has let go, and then checks that none of the others fits.
 func (c *randomCluster) checkBacklog() {
 	c.t.Helper()
-	c.pending = slices.DeleteFunc(c.pending, func(pod *corev1.Pod) bool { return !c.plugins.Backlog().Has(pod) && c.place(pod) })
+	for again := true; again; again = c.handle.hasActivated() {
+		c.handle.activated = nil
+		c.pending = slices.DeleteFunc(c.pending, func(pod *corev1.Pod) bool {
+			return !c.plugins.Backlog().Has(pod) && c.place(pod)
+		})
+		c.plugins.BeforeNextPod(c.t.Context())
+	}
 	if len(c.pending) == 0 {
 		return
 	}

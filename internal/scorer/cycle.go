@@ -130,7 +130,6 @@ func (p *planner) startCycle(
 	start := time.Now()
 	ctx, cancel := context.WithTimeout(ctx, planTimeout)
 	defer cancel()
-	p.watcher.backlog.forget(pod)
 	snapshot := p.watcher.cache.Snapshot()
 	p.resolver.Snapshot = snapshot
 	for _, n := range p.nodes.update(nodes, snapshot, inGang) {

@@ -61,7 +61,8 @@ func TestPlansFollowPendingAllocationsAndDeletedSlices(t *testing.T) {
 	}
 	c := readCycle(h.try(pod).state)
 	if n := c.node("a"); len(c.devicesOn(n.Node).Slices) > 0 || c.planOf(n).HasGPUs() {
-		t.Errorf("after the slices were deleted, %d are left and the plan is %v", len(c.devicesOn(n.Node).Slices), c.planOf(n).Reason)
+		t.Errorf("after the slices were deleted, %d are left and the plan is %v",
+			len(c.devicesOn(n.Node).Slices), c.planOf(n).Reason)
 	}
 }
 

@@ -156,6 +156,12 @@ func (h *fakeHandle) Activate(_ klog.Logger, pods map[string]*corev1.Pod) {
 	}
 }
 
+func (h *fakeHandle) hasActivated() bool {
+	h.mutex.Lock()
+	defer h.mutex.Unlock()
+	return len(h.activated) > 0
+}
+
 type fakeParallelizer struct{}
 
 func (fakeParallelizer) Until(ctx context.Context, pieces int, work workqueue.DoWorkPieceFunc, _ string) {

@@ -254,6 +254,7 @@ func (h *harness) try(pod *corev1.Pod) attempt {
 	h.t.Helper()
 	ctx, nodes := h.t.Context(), h.handle.snapshot.nodes
 	a := attempt{state: &fakeState{}, reasons: map[string]string{}}
+	h.plugins.Backlog().Popped(pod)
 	var filters []fwk.FilterPlugin
 	for _, plugin := range []interface {
 		fwk.PreFilterPlugin

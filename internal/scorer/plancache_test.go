@@ -38,11 +38,13 @@ func TestOnlyChangedNodesArePlannedAgain(t *testing.T) {
 		next   lab.PodOption
 		want   []string
 	}{
-		"nothing":                 {},
-		"a bound pod":             {change: func(h *harness) { h.bind(newPod("new"), "a") }, want: []string{"a"}},
-		"a Node":                  {change: func(h *harness) { h.setNode(h.info("b").node.DeepCopy()) }, want: []string{"b"}},
-		"another node":            {change: func(h *harness) { h.setNode(objects.Node("c", 0)) }, want: []string{"a", "b", "c", "dra"}},
-		"a node fewer":            {change: func(h *harness) { h.handle.snapshot.nodes = h.handle.snapshot.nodes[1:] }, want: all[1:]},
+		"nothing":      {},
+		"a bound pod":  {change: func(h *harness) { h.bind(newPod("new"), "a") }, want: []string{"a"}},
+		"a Node":       {change: func(h *harness) { h.setNode(h.info("b").node.DeepCopy()) }, want: []string{"b"}},
+		"another node": {change: func(h *harness) { h.setNode(objects.Node("e", 0)) }, want: append(all, "e")},
+		"a node fewer": {
+			change: func(h *harness) { h.handle.snapshot.nodes = h.handle.snapshot.nodes[1:] }, want: all[1:],
+		},
 		"the nodes' order":        {change: func(h *harness) { slices.Reverse(h.handle.snapshot.nodes) }},
 		"another request between": {change: func(h *harness) { h.replanned(h.t.Context(), newPod("between", lab.GPUs(2))) }},
 		"a GPUNode": {

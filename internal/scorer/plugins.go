@@ -60,6 +60,7 @@ func (p *Plugins) NewPack(ctx context.Context, args runtime.Object, handle fwk.H
 			return nil, err
 		}
 		p.planner = newPlanner(p.options.Upstream, p.watcher, handle)
+		go p.watcher.backlog.endStalls(ctx, p.options.Clock)
 		registerMetrics(p.options.Metrics, clusterCollector{p.watcher, p.options.Clock})
 	}
 	factory := handle.SharedInformerFactory()
@@ -95,16 +96,18 @@ func (p *Plugins) NewDynamicResources(
 		return nil, err
 	}
 	return &devicesPlugin{
-		DRAPlugin: plugin, upstream: p.options.Upstream, manager: handle.SharedDRAManager(), features: p.options.Upstream.Features(),
+		DRAPlugin: plugin, manager: handle.SharedDRAManager(),
+		upstream: p.options.Upstream, features: p.options.Upstream.Features(),
 	}, nil
 }
 
 // BeforeNextPod must be called in the scheduling goroutine before each pod or pod group
-// is taken from the queue. That ends a gang's preemption, and shows that this replica leads.
+// is taken from the queue. That ends a gang's preemption, shows that this replica leads, and
+// lets the backlog's next pod into the queue.
 func (p *Plugins) BeforeNextPod(ctx context.Context) {
 	if p.planner != nil {
 		p.watcher.startLeading(ctx)
 		p.planner.preemption = nil
-		p.watcher.backlog.retryForUnreserved(ctx)
+		p.watcher.backlog.beforeNextPod(ctx)
 	}
 }

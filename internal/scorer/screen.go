@@ -44,7 +44,9 @@ func (s *screen) set(index int, v verdict) {
 	if old := s.byNode[index]; old != nil {
 		old.nodes--
 	}
-	i := slices.IndexFunc(s.tallies, func(t *tally) bool { return t.preemptible == v.preemptible && sameStatus(t.status, v.status) })
+	i := slices.IndexFunc(s.tallies, func(t *tally) bool {
+		return t.preemptible == v.preemptible && sameStatus(t.status, v.status)
+	})
 	if i < 0 {
 		i, s.tallies = len(s.tallies), append(s.tallies, &tally{verdict: v})
 	}

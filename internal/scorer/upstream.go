@@ -116,6 +116,8 @@ type Backlog interface {
 	Observe(ctx context.Context, event fwk.ClusterEvent, oldObject, newObject any)
 	// Has reports whether the queue's events must leave a pod waiting.
 	Has(pod *corev1.Pod) bool
+	// Popped is called for each pod that is taken from the queue, before it is tried.
+	Popped(pod *corev1.Pod)
 }
 
 // NodeFilter runs those of upstream's filters that read only one node, and of the pod only its

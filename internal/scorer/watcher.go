@@ -54,7 +54,7 @@ func (w *watcher) watch(logger klog.Logger, handle fwk.Handle, gpuNodes cache.Sh
 	core := handle.SharedInformerFactory().Core().V1()
 	w.logger, w.activator = logger, handle
 	w.nodes, w.pods = core.Nodes().Lister(), core.Pods().Informer().GetIndexer()
-	w.backlog.pods = core.Pods().Lister()
+	w.backlog.pods, w.backlog.activator = core.Pods().Lister(), handle
 	add := func(source cache.SharedInformer, handler cache.ResourceEventHandler) error {
 		registration, err := source.AddEventHandler(handler)
 		// GPUNodes may never be listed, and are then not waited for.

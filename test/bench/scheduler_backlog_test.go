@@ -25,26 +25,30 @@ const (
 func BenchmarkSchedulerBacklog(b *testing.B) {
 	for _, kind := range []nodeKind{pluginNodes, draNodes} {
 		b.Run(string(kind), func(b *testing.B) {
-			compare(b, func(b *testing.B, scheduler apicluster.Scheduler) backlogWaits {
+			compare(b, func(b *testing.B, scheduler apicluster.Scheduler) backlogResult {
 				b.Helper()
 				return measureBacklog(b, kind, scheduler)
-			}, func(b *testing.B, ours, stock backlogWaits) {
+			}, func(b *testing.B, ours, stock backlogResult) {
 				b.Helper()
 				wantAtMost(b, ratio(ours.churn.median, stock.churn.median), 0.1, "churn-x-stock-wait")
 				wantAtMost(b, ratio(ours.turnover.median, stock.turnover.median), 0.1, "turnover-x-stock-wait")
-				wantAtMost(b, ratio(ours.turnover.perAttempt(), stock.turnover.perAttempt()), 0.2, "turnover-x-stock-cpu/attempt")
-				// In the churn gpupack tries only the small pods, so all of its work falls on those few attempts.
+				wantAtMost(b, ratio(ours.firstPass.perAttempt(), stock.firstPass.perAttempt()), 0.2, "first-pass-x-stock-cpu/attempt")
+				// From then on gpupack tries only the pods that fit, so all of its work falls on a few attempts.
 				wantAtMost(b, ratio(ours.churn.cpu, stock.churn.cpu), 0.2, "churn-x-stock-cpu")
-				report(b, ratio(ours.churn.perAttempt(), stock.churn.perAttempt()), "churn-x-stock-cpu/attempt")
+				wantAtMost(b, ratio(ours.turnover.cpu, stock.turnover.cpu), 0.2, "turnover-x-stock-cpu")
 			})
 		})
 	}
 }
 
-// backlogWaits has the waits while the pods that leave make no room for the backlog, and while they do.
-type backlogWaits struct{ churn, turnover waits }
+type backlogResult struct {
+	// firstPass is the cost of turning the backlog down.
+	firstPass cost
+	// churn is while the pods that leave make no room for the backlog, and turnover while they do.
+	churn, turnover waits
+}
 
-func measureBacklog(b *testing.B, kind nodeKind, scheduler apicluster.Scheduler) backlogWaits {
+func measureBacklog(b *testing.B, kind nodeKind, scheduler apicluster.Scheduler) backlogResult {
 	b.Helper()
 	c := startBusyCluster(b, kind)
 	t := c.startTurn(b, scheduler, c.podWithGPUs(1))
@@ -67,7 +71,7 @@ func measureBacklog(b *testing.B, kind nodeKind, scheduler apicluster.Scheduler)
 
 	// One free GPU on a node is no room for any pod of the backlog. Seven are.
 	small, large := everyNth(c.small, 30, 0), everyNth(c.large, 20, 1)
-	result := backlogWaits{churn: c.churn(t, "churn", small), turnover: c.churn(t, "turnover", large)}
+	result := backlogResult{firstPass, c.churn(t, "churn", small), c.churn(t, "turnover", large)}
 	if scheduler.Stock {
 		return result
 	}

@@ -73,7 +73,8 @@ func (t *turn) createFromTemplate(pods []gpuPod) {
 	podObjects, claims := objectsOf(pods)
 	t.cluster.Create(podObjects...)
 	for _, pod := range pods {
-		pod.claim.OwnerReferences = []metav1.OwnerReference{*metav1.NewControllerRef(pod, corev1.SchemeGroupVersion.WithKind("Pod"))}
+		owner := metav1.NewControllerRef(pod, corev1.SchemeGroupVersion.WithKind("Pod"))
+		pod.claim.OwnerReferences = []metav1.OwnerReference{*owner}
 		pod.Status.ResourceClaimStatuses = []corev1.PodResourceClaimStatus{
 			{Name: pod.Spec.ResourceClaims[0].Name, ResourceClaimName: &pod.claim.Name},
 		}

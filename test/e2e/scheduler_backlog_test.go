@@ -64,7 +64,8 @@ func (c apiNodes) backlogWakes() {
 	c.waitReason("tolerant", "untolerated taint")
 	c.remove("tainted-4")
 	tolerant := c.pod("tolerant")
-	tolerant.Spec.Tolerations = append(tolerant.Spec.Tolerations, corev1.Toleration{Key: "repair", Operator: corev1.TolerationOpExists})
+	tolerant.Spec.Tolerations = append(tolerant.Spec.Tolerations,
+		corev1.Toleration{Key: "repair", Operator: corev1.TolerationOpExists})
 	c.Must(c.Client.Update(c.t.Context(), tolerant))
 	c.WaitBound("tolerant")
 

@@ -377,6 +377,8 @@ func (p probe) Observe(_ context.Context, event fwk.ClusterEvent, _, _ any) {
 
 func (p probe) Has(pod *corev1.Pod) bool { return pod.Name == backlogged }
 
+func (probe) Popped(*corev1.Pod) {}
+
 func (probe) NeedsAllNodes() bool { return true }
 
 func (probe) BeforePreferences(_ context.Context, nodes []fwk.NodeInfo) []fwk.NodeInfo { return nodes }

@@ -92,7 +92,11 @@ func (h *Hooks) Install(ctx context.Context, sched *scheduler.Scheduler, callbac
 	next := sched.NextEntity
 	sched.NextEntity = func(logger klog.Logger) (framework.QueuedEntityInfo, error) {
 		callbacks.BeforeNextPod()
-		return next(logger)
+		entity, err := next(logger)
+		if pod, ok := entity.(*framework.QueuedPodInfo); ok && pod.Pod != nil {
+			h.backlog.Popped(pod.Pod)
+		}
+		return entity, err
 	}
 }
 

@@ -1,0 +1,189 @@
+package scorer
+
+import (
+	"context"
+	"math"
+	"slices"
+	"sync"
+
+	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/klog/v2"
+	fwk "k8s.io/kube-scheduler/framework"
+
+	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/informer"
+	"github.com/gpupack/gpupack/internal/placement"
+	"github.com/gpupack/gpupack/internal/workload"
+)
+
+// Observe implements [Backlog].
+func (b *backlog) Observe(ctx context.Context, event fwk.ClusterEvent, oldObject, newObject any) {
+	b.update(ctx, func(u *backlogUpdate) {
+		nodes := sets.New[string]()
+		switch event.Resource {
+		case fwk.AssignedPod:
+			old := informer.As[corev1.Pod](oldObject)
+			if old != nil && event.ActionType&(fwk.Delete|fwk.UpdatePodScaleDown) != 0 {
+				nodes.Insert(old.Spec.NodeName)
+				u.memberLeft(workload.GroupKeyOf(old))
+			}
+		case fwk.Node:
+			if node := informer.As[corev1.Node](newObject); node != nil {
+				nodes.Insert(node.Name)
+			}
+		case fwk.ResourceClaim:
+			if old := informer.As[resourceapi.ResourceClaim](oldObject); old != nil {
+				u.claimChanged(old)
+			}
+		case fwk.DeviceClass:
+			for _, w := range b.shapes {
+				u.release(w.pods...)
+			}
+		default:
+		}
+		u.judgeChanges(nodes)
+	})
+}
+
+func (b *backlog) podChanged(logger klog.Logger, old, pod *corev1.Pod) {
+	if old == nil || old.Spec.NodeName != "" {
+		return
+	}
+	ended := pod == nil || pod.UID != old.UID || pod.Spec.NodeName != ""
+	b.mutex.Lock()
+	wasActivated := b.activated != nil && b.activated.UID == old.UID
+	if ended {
+		b.remove(old.UID)
+		delete(b.turns, old.UID)
+	}
+	waiting := b.byPod[old.UID]
+	b.mutex.Unlock()
+	if ended && wasActivated || waiting != nil && !waitsAlike(waiting.Pod, pod) {
+		b.update(klog.NewContext(context.Background(), logger), func(u *backlogUpdate) {
+			if waiting := b.byPod[old.UID]; waiting != nil {
+				u.release(waiting)
+			}
+		})
+	}
+}
+
+// noteUnreserved is called before the pod is taken off the node. An event that came meanwhile has
+// found the room taken.
+func (b *backlog) noteUnreserved(node string) {
+	b.mutex.Lock()
+	defer b.mutex.Unlock()
+	if len(b.byPod) > 0 {
+		b.unreserved.Insert(node)
+	}
+}
+
+// beforeNextPod puts the backlog's next pod in the queue, if one may fit.
+func (b *backlog) beforeNextPod(ctx context.Context) {
+	b.update(ctx, func(u *backlogUpdate) {
+		if len(b.unreserved) > 0 {
+			u.judgeChanges(b.unreserved)
+			b.unreserved = sets.New[string]()
+		}
+	})
+}
+
+// memberLeft notes that a job whose last pod has left its domain may choose another.
+func (u *backlogUpdate) memberLeft(group workload.GroupKey) {
+	for _, w := range u.shapes {
+		if w.within != nil && w.group == group {
+			u.open(w, openings{needsAttempt: true})
+		}
+	}
+}
+
+// claimChanged releases the claim's pods, which may have another shape now.
+func (u *backlogUpdate) claimChanged(claim *resourceapi.ResourceClaim) {
+	for _, pod := range u.byPod {
+		if slices.Contains(pod.claims, claim.Name) && pod.Namespace == claim.Namespace {
+			u.release(pod)
+		}
+	}
+}
+
+// judgeChanges judges the named nodes for every shape, and those whose devices or claims have changed.
+func (u *backlogUpdate) judgeChanges(named sets.Set[string]) {
+	snapshot := u.snapshot()
+	changedSince := map[*clusterstate.Snapshot]sets.Set[string]{}
+	for _, w := range u.shapes {
+		judged := w.judged
+		w.judged = snapshot
+		if judged.NonLocalPool() != snapshot.NonLocalPool() || w.checksDevices && len(snapshot.GPUPools()) == 0 {
+			u.release(w.pods...) // They have another shape now.
+			continue
+		}
+		if changedSince[judged] == nil {
+			changedSince[judged] = named.Clone().Insert(slices.Collect(snapshot.ChangedSince(judged))...)
+		}
+		for name := range changedSince[judged] {
+			if n := u.node(name); n != nil && len(w.pods) > 0 {
+				u.judge(w, n)
+			}
+		}
+	}
+}
+
+func (u *backlogUpdate) judge(w *waitingShape, n *latestNode) {
+	name := n.info.Node().Name
+	if job := w.job; job != nil {
+		if gained := job.Room(u.ctx, []*placement.Host{{Node: n.model()}}) - job.room[name]; gained > 0 {
+			job.room[name] += gained
+			job.shortfall -= gained
+		}
+		if job.shortfall <= 0 || u.ctx.Err() != nil {
+			u.open(w, openings{needsAttempt: true})
+		}
+		return
+	}
+	switch v := u.verdictOn(w, n); {
+	case v.status == nil || v.preemptible:
+		u.open(w, openings{nodes: sets.New(name)})
+	case !w.reasons.HasAll(v.status.Reasons()...):
+		u.release(w.pods...)
+	}
+}
+
+func (u *backlogUpdate) verdictOn(w *waitingShape, n *latestNode) verdict {
+	return w.judge(n.info, func() placement.Reason { return w.request.Plan(u.ctx, n.model(), placement.Strategy{}).Reason })
+}
+
+func (u *backlogUpdate) open(w *waitingShape, o openings) {
+	w.untried.add(o)
+	u.due.Insert(w)
+	u.servedAbove = math.MaxInt64
+}
+
+func (o *openings) add(other openings) {
+	if o.nodes == nil {
+		o.nodes = sets.New[string]()
+	}
+	for name := range other.nodes {
+		o.nodes.Insert(name)
+	}
+	o.needsAttempt = o.needsAttempt || other.needsAttempt
+}
+
+// latestNode is a node as it is now. Its model is built only if some shape needs it.
+type latestNode struct {
+	info  fwk.NodeInfo
+	model func() *clusterstate.Node
+}
+
+// node returns nil for a node that is gone.
+func (u *backlogUpdate) node(name string) *latestNode {
+	n, known := u.nodes[name]
+	if known {
+		return n
+	}
+	if info := u.upstream.LatestNodeInfo(name); info != nil {
+		n = &latestNode{info, sync.OnceValue(func() *clusterstate.Node { return newNode(info, u.snapshot().Inventory(name)) })}
+	}
+	u.nodes[name] = n
+	return n
+}

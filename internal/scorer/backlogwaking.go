@@ -1,0 +1,113 @@
+package scorer
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/klog/v2"
+	"k8s.io/utils/clock"
+
+	"github.com/gpupack/gpupack/internal/clusterstate"
+)
+
+// stallPeriod is how long an activated pod that the queue does not give out, as when a plugin
+// gates it, can hold up the pods after it.
+const stallPeriod = time.Second
+
+// backlogUpdate is one change of the backlog, made under its lock.
+type backlogUpdate struct {
+	*backlog
+	ctx context.Context
+	// snapshot and nodes are read when they are first needed.
+	snapshot func() *clusterstate.Snapshot
+	nodes    map[string]*latestNode
+	// released has the pods that leave the backlog whether or not they fit.
+	released podsByUID
+}
+
+// update applies a change, and then activates the pods that it has released and the next that may fit.
+func (b *backlog) update(ctx context.Context, change func(*backlogUpdate)) {
+	b.mutex.Lock()
+	if len(b.byPod) == 0 {
+		b.mutex.Unlock()
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, planTimeout)
+	defer cancel()
+	u := &backlogUpdate{
+		backlog: b, ctx: ctx, snapshot: sync.OnceValue(b.cache.Snapshot), nodes: map[string]*latestNode{}, released: podsByUID{},
+	}
+	change(u)
+	pods, byPriority := u.released, len(u.released) > 0
+	if next := u.takeNext(); next != nil {
+		pods[string(next.UID)] = next.Pod
+		if priority := int64(next.shape.priority); priority < b.servedAbove {
+			b.servedAbove, byPriority = priority, true
+		}
+	}
+	// The queue asks the backlog while it holds its own lock.
+	b.mutex.Unlock()
+	if byPriority {
+		b.upstream.ActivateByPriority(klog.FromContext(ctx), pods)
+	} else if len(pods) > 0 {
+		b.activator.Activate(klog.FromContext(ctx), pods)
+	}
+}
+
+func (u *backlogUpdate) release(pods ...*waitingPod) {
+	// Removing from the end moves no other pod.
+	for _, pod := range slices.Backward(pods) {
+		u.released[string(pod.UID)] = pod.Pod
+		u.remove(pod.UID)
+	}
+}
+
+// takeNext takes out the first pod of those that may fit. While one is in the queue, only a pod of
+// higher priority follows it, since the first may use up the room.
+func (u *backlogUpdate) takeNext() *waitingPod {
+	due := u.due.UnsortedList()
+	slices.SortFunc(due, func(a, b *waitingShape) int { return compareTurns(a.pods[0], b.pods[0]) })
+	for _, w := range due {
+		if u.activated != nil && u.activated.shape.priority >= w.priority {
+			break
+		}
+		w.tried.add(w.untried)
+		w.untried = openings{}
+		if !u.isStillOpen(w) {
+			u.due.Delete(w)
+			continue
+		}
+		pod := w.pods[0]
+		u.remove(pod.UID)
+		u.activated, w.triedBy = pod, pod.UID
+		return pod
+	}
+	return nil
+}
+
+// isStillOpen drops the shape's opened nodes that have closed again, until it finds one that has not.
+func (u *backlogUpdate) isStillOpen(w *waitingShape) bool {
+	for name := range w.tried.nodes {
+		if n := u.node(name); n != nil {
+			if v := u.verdictOn(w, n); v.status == nil || v.preemptible {
+				return true
+			}
+		}
+		w.tried.nodes.Delete(name)
+	}
+	return w.tried.needsAttempt
+}
+
+// endStalls runs until the context ends.
+func (b *backlog) endStalls(ctx context.Context, clock clock.Clock) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-clock.After(stallPeriod):
+			b.update(ctx, func(*backlogUpdate) { b.activated = nil })
+		}
+	}
+}
