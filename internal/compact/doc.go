@@ -7,5 +7,5 @@
 // There are two forms. [Pack] and [Decode] give a ResourceSlice that an informer can store. Its
 // devices keep their names and taints, which is all that Kubernetes' tracker of DeviceTaintRules
 // needs, and the rest moves to an annotation. [Read] turns such a slice, or an ordinary one, into
-// a [Slice] that can be queried, and expanded again for Kubernetes' allocator.
+// a [Slice] that can be queried, and expanded again for Kubernetes' allocator, in full or [Abridging].
 package compact

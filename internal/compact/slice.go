@@ -9,6 +9,7 @@ import (
 
 	"google.golang.org/protobuf/encoding/protowire"
 	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/utils/ptr"
 )
 
 // Slice is a ResourceSlice whose devices can be queried without being expanded.
@@ -28,7 +29,10 @@ type Slice struct {
 type Device struct {
 	Name   string
 	Taints []resourceapi.DeviceTaint
-	Slice  *Slice
+	// AllowsMultipleAllocations is set if several claims can share the device.
+	AllowsMultipleAllocations bool
+
+	Slice *Slice
 	// Positions says where the device's properties are among its slice's.
 	Positions []uint32
 
@@ -51,7 +55,8 @@ func Read(stored *resourceapi.ResourceSlice) *Slice {
 		index := len(s.Devices)
 		api := &stored.Spec.Devices[index]
 		s.Devices = append(s.Devices, Device{
-			Name: api.Name, Taints: api.Taints, Slice: s, Positions: decodePositions(f.content), index: index,
+			Name: api.Name, Taints: api.Taints, AllowsMultipleAllocations: ptr.Deref(api.AllowMultipleAllocations, false),
+			Slice: s, Positions: decodePositions(f.content), index: index,
 		})
 		return nil
 	})
@@ -129,12 +134,6 @@ func (d *Device) In(expanded *resourceapi.ResourceSlice) resourceapi.Device {
 
 // Driver names the driver that publishes the device.
 func (d *Device) Driver() string { return d.Slice.Stored.Spec.Driver }
-
-// AllowsMultipleAllocations reports whether several claims can share the device.
-func (d *Device) AllowsMultipleAllocations() bool {
-	allows := d.Slice.Stored.Spec.Devices[d.index].AllowMultipleAllocations
-	return allows != nil && *allows
-}
 
 // Properties yields the device's attributes, its capacities and the counters that it consumes.
 func (d *Device) Properties() iter.Seq[*Property] {

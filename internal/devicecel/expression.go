@@ -91,7 +91,7 @@ func (m *Matcher) setKey(device *compact.Device) {
 	}
 	// No driver's name has a slash.
 	m.key = append(append(m.key[:0], device.Driver()...), '/')
-	m.key = strconv.AppendBool(m.key, device.AllowsMultipleAllocations())
+	m.key = strconv.AppendBool(m.key, device.AllowsMultipleAllocations)
 	for _, position := range device.Positions {
 		if seen := m.seen[position]; seen != "" {
 			m.key = append(m.key, seen...)
@@ -110,7 +110,7 @@ func (m *Matcher) evaluate(ctx context.Context, device *compact.Device) result {
 		}
 	}
 	matches, _, err := m.expression.compiled.DeviceMatches(ctx, cel.Device{
-		Driver: device.Driver(), AllowMultipleAllocations: new(device.AllowsMultipleAllocations()),
+		Driver: device.Driver(), AllowMultipleAllocations: new(device.AllowsMultipleAllocations),
 		Attributes: shown.Attributes, Capacity: shown.Capacity,
 	})
 	return result{matches, err}

@@ -12,7 +12,7 @@ import (
 )
 
 // Expander returns what makes slices for an allocator that is given no claims but the pod's. It leaves
-// out the attributes that those do not read. The result is not safe for concurrent use.
+// out the attributes that those do not read.
 func (r *Request) Expander() compact.Expander {
 	derives := func(c claimRequest) bool { return c.derivesAttributes }
 	if r.invalid != nil || len(r.admin) > 0 || slices.ContainsFunc(r.claims, derives) {

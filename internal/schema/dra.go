@@ -84,7 +84,7 @@ type SliceDevice struct {
 // returns false for one that is neither a GPU nor a MIG device.
 func ParseSliceDevice(device *compact.Device) (SliceDevice, bool) {
 	memory, _ := device.Capacity(CapacityMemory)
-	parsed := SliceDevice{MemoryBytes: memory.Value.Value(), Shareable: device.AllowsMultipleAllocations()}
+	parsed := SliceDevice{MemoryBytes: memory.Value.Value(), Shareable: device.AllowsMultipleAllocations}
 	switch device.StringAttribute(AttributeType) {
 	case TypeGPU:
 		parsed.GPU = device.StringAttribute(AttributeUUID)
