@@ -205,6 +205,18 @@ func firstOfProfile(n *draNode, profile string) string {
 	return devices[slices.IndexFunc(devices, func(d *clusterstate.Device) bool { return d.Profile == profile })].API.Name
 }
 
+// Once the request has a share of the first GPU, the second looks the same, and is its only choice.
+func TestSearchTakesTheTwinOfAGPUThatTheRequestHas(t *testing.T) {
+	node := newDRANode(t, "model: T4\ncount: 2\n")
+	node.place(claim(objects.Share("5Gi", objects.Index(1))))
+	twice := gibibytes(5)
+	twice.Count = 2
+	_, r, _ := node.ask(podClaims{claim(twice)})
+	if reason := r.PlanBySearch(t.Context(), node.node()).Reason; reason != placement.Fits {
+		t.Errorf("the reason is %v, want Fits", reason)
+	}
+}
+
 func BenchmarkHardPods(b *testing.B) {
 	node := newDRANode(b, objects.Switched)
 	model := node.node()
