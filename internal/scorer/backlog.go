@@ -37,6 +37,8 @@ type backlog struct {
 	// turns numbers the pods as they first come. A pod keeps its turn until it is bound or deleted.
 	turns    map[types.UID]int64
 	lastTurn int64
+	// joins counts the times that a pod has been added.
+	joins int64
 	// unreserved names the nodes on which a reservation was undone, of which the queue gets no event.
 	unreserved sets.Set[string]
 
@@ -55,6 +57,8 @@ type waitingPod struct {
 	shape  *waitingShape
 	turn   int64
 	claims []string
+	// join is the backlog's count of joins, with this one.
+	join int64
 }
 
 type waitingShape struct {
@@ -136,7 +140,8 @@ func (b *backlog) insert(pod *waitingPod) {
 		b.lastTurn++
 		b.turns[pod.UID] = b.lastTurn
 	}
-	pod.turn = b.turns[pod.UID]
+	b.joins++
+	pod.turn, pod.join = b.turns[pod.UID], b.joins
 	at, _ := slices.BinarySearchFunc(pod.shape.pods, pod, compareTurns)
 	pod.shape.pods, b.byPod[pod.UID] = slices.Insert(pod.shape.pods, at, pod), pod
 }

@@ -17,8 +17,8 @@ import (
 	"github.com/gpupack/gpupack/test/objects"
 )
 
-func (h *harness) observe(resource fwk.EventResource, action fwk.ActionType, old, current any) {
-	h.plugins.Backlog().Observe(h.t.Context(), fwk.ClusterEvent{Resource: resource, ActionType: action}, old, current)
+func (h *harness) observe(resource fwk.EventResource, action fwk.ActionType, old, current any) func(*corev1.Pod) bool {
+	return h.plugins.Backlog().Observe(h.t.Context(), fwk.ClusterEvent{Resource: resource, ActionType: action}, old, current)
 }
 
 // remove deletes a bound pod, and then the claim of its name if there is one.
@@ -197,6 +197,18 @@ func TestBacklogWakesAPodThatMayNeedLessNow(t *testing.T) {
 			change(h, pod)
 			h.wantActivated("pod")
 		})
+	}
+}
+
+func TestEventLeavesWaitingOnlyThePodsThatItHasJudged(t *testing.T) {
+	h := newHarness(t)
+	h.addPluginNode("a", objects.Pairs)
+	early, late := newPod("early", lab.GPUs(9)), newPod("late", lab.GPUs(9))
+	h.wantBacklogged(early)
+	waits := h.observe(fwk.Node, fwk.UpdateNodeCondition, nil, h.info("a").node)
+	h.wantBacklogged(late)
+	if !waits(early) || waits(late) {
+		t.Errorf("the pod from before the event waits: %t, and the one from after it: %t", waits(early), waits(late))
 	}
 }
 

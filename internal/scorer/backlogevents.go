@@ -19,8 +19,10 @@ import (
 )
 
 // Observe implements [Backlog].
-func (b *backlog) Observe(ctx context.Context, event fwk.ClusterEvent, oldObject, newObject any) {
+func (b *backlog) Observe(ctx context.Context, event fwk.ClusterEvent, oldObject, newObject any) func(*corev1.Pod) bool {
+	var joins int64
 	b.update(ctx, func(u *backlogUpdate) {
+		joins = b.joins
 		nodes := sets.New[string]()
 		switch event.Resource {
 		case fwk.AssignedPod:
@@ -45,6 +47,12 @@ func (b *backlog) Observe(ctx context.Context, event fwk.ClusterEvent, oldObject
 		}
 		u.judgeChanges(nodes)
 	})
+	return func(pod *corev1.Pod) bool {
+		b.mutex.RLock()
+		defer b.mutex.RUnlock()
+		waiting := b.byPod[pod.UID]
+		return waiting != nil && waiting.join <= joins
+	}
 }
 
 func (b *backlog) podChanged(logger klog.Logger, old, pod *corev1.Pod) {

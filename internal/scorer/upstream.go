@@ -112,9 +112,10 @@ type DRAObserver interface {
 // Backlog takes the place of the queueing hints for the pods that no node has room for.
 type Backlog interface {
 	// Observe gets each of the queue's events first, once the scheduler's cache and the
-	// [DRAObserver] have it. It activates the pods that the event may help.
-	Observe(ctx context.Context, event fwk.ClusterEvent, oldObject, newObject any)
-	// Has reports whether the queue's events must leave a pod waiting.
+	// [DRAObserver] have it. It activates the pods that the event may help, and returns a test for
+	// those that it has left waiting. A pod that joins later has not been judged by the event.
+	Observe(ctx context.Context, event fwk.ClusterEvent, oldObject, newObject any) (waits func(*corev1.Pod) bool)
+	// Has reports whether the backlog decides when a pod is tried again.
 	Has(pod *corev1.Pod) bool
 	// Popped is called for each pod that is taken from the queue, before it is tried.
 	Popped(pod *corev1.Pod)

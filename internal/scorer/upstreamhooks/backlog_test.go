@@ -143,6 +143,33 @@ func TestEventsLeaveTheBacklogWaitingUntilItIsActivated(t *testing.T) {
 	}
 }
 
+// The pod's whole failure falls between the backlog's turn at the event and the queue's.
+func TestEventReachesAPodThatJoinsTheBacklogMeanwhile(t *testing.T) {
+	h := newHarness(t)
+	observed, failed := make(chan struct{}), make(chan struct{})
+	await := func(done chan struct{}) {
+		select {
+		case <-done:
+		case <-h.ctx.Done():
+		}
+	}
+	h.onPreFilter = func([]fwk.NodeInfo) { await(observed) }
+	h.onEvent = func(event fwk.ClusterEvent) func(*corev1.Pod) bool {
+		if event.Resource == fwk.AssignedPod && event.ActionType == fwk.Delete {
+			close(observed)
+			await(failed)
+		}
+		return func(*corev1.Pod) bool { return false }
+	}
+	h.create(objects.Node("a", 1), newPod("holder", lab.GPUs(1), objects.BoundTo("a")), newPod(backlogged, lab.GPUs(1)))
+	h.start()
+	h.waitForCall("attempt " + backlogged + " beside 1 pods")
+	h.deletePod("holder")
+	h.waitUnschedulable(backlogged, "")
+	close(failed)
+	h.waitBound(backlogged)
+}
+
 func TestOnlyTheFirstFailureIsWrittenByUpstream(t *testing.T) {
 	h := newHarness(t)
 	pod := newPod("pod", lab.GPUs(9))

@@ -71,6 +71,8 @@ type harness struct {
 	screen func(scorer.NodeFilter) *scorer.Screening
 	// onPreFilter sees each pod's nodes.
 	onPreFilter func([]fwk.NodeInfo)
+	// onEvent stands in for Backlog.Observe.
+	onEvent func(fwk.ClusterEvent) func(*corev1.Pod) bool
 
 	hooks  Hooks
 	sched  *scheduler.Scheduler
@@ -371,8 +373,12 @@ func (p probe) Screen(filter scorer.NodeFilter) *scorer.Screening {
 	return p.screen(filter)
 }
 
-func (p probe) Observe(_ context.Context, event fwk.ClusterEvent, _, _ any) {
+func (p probe) Observe(_ context.Context, event fwk.ClusterEvent, _, _ any) func(*corev1.Pod) bool {
 	p.log("event %s", event.Label())
+	if p.onEvent != nil {
+		return p.onEvent(event)
+	}
+	return p.Has
 }
 
 func (p probe) Has(pod *corev1.Pod) bool { return pod.Name == backlogged }

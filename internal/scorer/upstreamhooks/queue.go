@@ -48,9 +48,9 @@ func notify[T any](logger klog.Logger, changed func(old, current *T), oldObject,
 
 // requeue gives an event to the backlog for its pods, and to the queueing hints for all others.
 func (h *Hooks) requeue(logger klog.Logger, event fwk.ClusterEvent, oldObject, newObject any, preCheck queue.PreEnqueueCheck) {
-	h.backlog.Observe(klog.NewContext(context.Background(), logger), event, oldObject, newObject)
+	waits := h.backlog.Observe(klog.NewContext(context.Background(), logger), event, oldObject, newObject)
 	h.queue.MoveAllToActiveOrBackoffQueue(logger, event, oldObject, newObject, func(pod *corev1.Pod) bool {
-		return !h.backlog.Has(pod) && (preCheck == nil || preCheck(pod))
+		return !waits(pod) && (preCheck == nil || preCheck(pod))
 	})
 }
 
