@@ -298,6 +298,41 @@ func TestJobWaitsInItsDomainUntilItsLastPodHasLeft(t *testing.T) {
 	h.wantActivated("second")
 }
 
+func TestJobFollowsItsNodeIntoAnotherDomain(t *testing.T) {
+	job := newJob(2)
+	h := newHarness(t, job)
+	h.addRacks()
+	h.bind(newPod("first", lab.GPUs(8), objects.OwnedBy(job)), "a")
+	second := newPod("second", lab.GPUs(8), objects.OwnedBy(job))
+	h.wantBacklogged(second)
+	relabel := func(key, value string) {
+		old := h.info("a").node
+		node := old.DeepCopy()
+		node.Labels[key] = value
+		h.setNode(node)
+		h.observe(fwk.Node, fwk.UpdateNodeLabel, old, node)
+	}
+	relabel("other", "large")
+	h.wantActivated()
+	relabel(labelRack, "large")
+	h.wantActivated("second")
+	h.wantWinners(second, "b")
+}
+
+// A webhook can make a Job's pods differ, so that only some find a domain for all.
+func TestJobWaitsForNoDomainOnceOnePodHasANode(t *testing.T) {
+	job := newJob(3)
+	h := newHarness(t, job)
+	h.addRacks()
+	large := newPod("large", lab.GPUs(8), objects.OwnedBy(job))
+	h.wantBacklogged(large)
+	h.observe(fwk.AssignedPod, fwk.Add, nil, h.bind(newPod("other", lab.GPUs(1)), "a"))
+	h.wantActivated()
+	h.observe(fwk.AssignedPod, fwk.Add, nil, h.bind(newPod("small", lab.GPUs(1), objects.OwnedBy(job)), "b"))
+	h.wantActivated("large")
+	h.wantWinners(large, "c")
+}
+
 // Each attempt also compares the shortcuts with a pass over all nodes: see [harness.try].
 func TestCachesAndBacklogFollowRandomChanges(t *testing.T) {
 	for seed := range uint64(8) {

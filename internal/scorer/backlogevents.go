@@ -31,9 +31,13 @@ func (b *backlog) Observe(ctx context.Context, event fwk.ClusterEvent, oldObject
 				nodes.Insert(old.Spec.NodeName)
 				u.memberLeft(workload.GroupKeyOf(old))
 			}
+			if pod := informer.As[corev1.Pod](newObject); pod != nil && old == nil {
+				u.memberPlaced(workload.GroupKeyOf(pod))
+			}
 		case fwk.Node:
 			if node := informer.As[corev1.Node](newObject); node != nil {
 				nodes.Insert(node.Name)
+				u.nodeChanged(informer.As[corev1.Node](oldObject), node)
 			}
 		case fwk.ResourceClaim:
 			if old := informer.As[resourceapi.ResourceClaim](oldObject); old != nil {
@@ -101,6 +105,28 @@ func (b *backlog) beforeNextPod(ctx context.Context) {
 func (u *backlogUpdate) memberLeft(group workload.GroupKey) {
 	for _, w := range u.shapes {
 		if w.within != nil && w.group == group {
+			u.open(w, openings{needsAttempt: true})
+		}
+	}
+}
+
+// memberPlaced notes that a job's first pod has settled its domain. The others then need room only for themselves.
+func (u *backlogUpdate) memberPlaced(group workload.GroupKey) {
+	for _, w := range u.shapes {
+		if w.job != nil && w.group == group {
+			u.open(w, openings{needsAttempt: true})
+		}
+	}
+}
+
+// nodeChanged notes that a node which leaves a job's domain may take the job's pods along. The old node may be nil.
+func (u *backlogUpdate) nodeChanged(old, node *corev1.Node) {
+	if old == nil {
+		return
+	}
+	for _, w := range u.shapes {
+		before, wasAllowed := w.within.domainOf(old)
+		if after, _ := w.within.domainOf(node); wasAllowed && after != before {
 			u.open(w, openings{needsAttempt: true})
 		}
 	}
