@@ -39,8 +39,8 @@ type backlog struct {
 	lastTurn int64
 	// joins counts the times that a pod has been added.
 	joins int64
-	// unreserved names the nodes on which a reservation was undone, of which the queue gets no event.
-	unreserved sets.Set[string]
+	// noted names the nodes with a change of which the queue gets no event.
+	noted sets.Set[string]
 
 	// due has the shapes that have an opening.
 	due sets.Set[*waitingShape]
@@ -96,7 +96,7 @@ func newBacklog(upstream Upstream, cache *clusterstate.Cache) *backlog {
 	return &backlog{
 		upstream: upstream, cache: cache,
 		shapes: map[shapeKey]*waitingShape{}, byPod: map[types.UID]*waitingPod{}, turns: map[types.UID]int64{},
-		unreserved: sets.New[string](), due: sets.New[*waitingShape](), servedAbove: math.MaxInt64,
+		noted: sets.New[string](), due: sets.New[*waitingShape](), servedAbove: math.MaxInt64,
 	}
 }
 
@@ -169,6 +169,7 @@ func (b *backlog) Popped(pod *corev1.Pod) {
 	b.mutex.Lock()
 	defer b.mutex.Unlock()
 	b.remove(pod.UID)
+	clear(b.noted) // The attempt will see those changes, and the other pods have been judged by them.
 }
 
 func (b *backlog) remove(uid types.UID) {

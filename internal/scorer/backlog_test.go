@@ -11,6 +11,7 @@ import (
 	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
@@ -331,6 +332,38 @@ func TestJobWaitsForNoDomainOnceOnePodHasANode(t *testing.T) {
 	h.observe(fwk.AssignedPod, fwk.Add, nil, h.bind(newPod("small", lab.GPUs(1), objects.OwnedBy(job)), "b"))
 	h.wantActivated("large")
 	h.wantWinners(large, "c")
+}
+
+// The queue gets no event for a GPUNode.
+func TestJobWakesWhenAFaultIsCleared(t *testing.T) {
+	for name, duringAttempt := range map[string]bool{"while it waits": false, "while it is tried": true} {
+		t.Run(name, func(t *testing.T) {
+			job := newJob(2)
+			h := newHarness(t, job)
+			h.addRacks()
+			h.setGPUNode("b", objects.Switched, v1alpha1.ModeDevicePlugin, faulty(0))
+			clearFault := func() { h.setGPUNode("b", objects.Switched, v1alpha1.ModeDevicePlugin) }
+
+			// The harness's own attempt would run the filters, which the screening spares the pod.
+			ctx, state, pod := t.Context(), &fakeState{}, h.addPod(newPod("pod", lab.GPUs(8), objects.OwnedBy(job)))
+			h.plugins.BeforeNextPod(ctx)
+			for _, plugin := range []fwk.PreFilterPlugin{h.pack, h.jobs} {
+				_, status := plugin.PreFilter(ctx, state, pod, h.handle.snapshot.nodes)
+				h.must(status.AsError())
+			}
+			if duringAttempt {
+				clearFault()
+			}
+			RankerOf(state).ChooseDomains(ctx, func(fwk.NodeInfo) bool { return true })
+			RankerOf(state).Screen(func(fwk.NodeInfo) *fwk.Status { return nil })
+			h.plugins.BeforeNextPod(ctx)
+			if !duringAttempt {
+				h.wantActivated()
+				clearFault()
+			}
+			h.wantActivated("pod")
+		})
+	}
 }
 
 // Each attempt also compares the shortcuts with a pass over all nodes: see [harness.try].

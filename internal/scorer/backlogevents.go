@@ -81,22 +81,29 @@ func (b *backlog) podChanged(logger klog.Logger, old, pod *corev1.Pod) {
 	}
 }
 
-// noteUnreserved is called before the pod is taken off the node. An event that came meanwhile has
-// found the room taken.
-func (b *backlog) noteUnreserved(node string) {
+// note has a node judged again before the next pod is tried. It is for a change of which the
+// queue gets no event, and so does not retry the pod that is being tried.
+func (b *backlog) note(node string) {
 	b.mutex.Lock()
 	defer b.mutex.Unlock()
-	if len(b.byPod) > 0 {
-		b.unreserved.Insert(node)
-	}
+	b.noted.Insert(node)
+}
+
+// offerChanged takes a change of what a node's agent offers, which the room for a job depends on.
+func (b *backlog) offerChanged(logger klog.Logger, node string) {
+	b.note(node)
+	b.update(klog.NewContext(context.Background(), logger), func(u *backlogUpdate) { u.judgeChanges(sets.New(node)) })
 }
 
 // beforeNextPod puts the backlog's next pod in the queue, if one may fit.
 func (b *backlog) beforeNextPod(ctx context.Context) {
+	b.mutex.Lock()
+	noted := b.noted
+	b.noted = sets.New[string]()
+	b.mutex.Unlock()
 	b.update(ctx, func(u *backlogUpdate) {
-		if len(b.unreserved) > 0 {
-			u.judgeChanges(b.unreserved)
-			b.unreserved = sets.New[string]()
+		if len(noted) > 0 {
+			u.judgeChanges(noted)
 		}
 	})
 }

@@ -151,7 +151,8 @@ func (p *packPlugin) Reserve(_ context.Context, state fwk.CycleState, pod *corev
 	return nil
 }
 
-// Unreserve tells the backlog. The prediction is left for a later attempt to replace.
+// Unreserve tells the backlog, since an event that came meanwhile has found the room taken. The
+// prediction is left for a later attempt to replace.
 func (p *packPlugin) Unreserve(_ context.Context, _ fwk.CycleState, _ *corev1.Pod, nodeName string) {
-	p.planner.watcher.backlog.noteUnreserved(nodeName)
+	p.planner.watcher.backlog.note(nodeName)
 }

@@ -118,6 +118,7 @@ func (w *watcher) statusChanged(node string, old, status *clusterstate.AgentStat
 		return
 	}
 	if status == nil || !status.OffersAlike(old) {
+		w.backlog.offerChanged(w.logger, node)
 		w.retryRejectedPods(node)
 	}
 	if status == nil {
