@@ -366,6 +366,21 @@ func TestJobWakesWhenAFaultIsCleared(t *testing.T) {
 	}
 }
 
+func TestBacklogTakesAPodBesideAGangOfItsPriority(t *testing.T) {
+	h := newHarness(t)
+	h.addPluginNode("a", objects.Pairs)
+	h.handle.snapshot.groups["gang"] = objects.Gang("gang", 1)
+	h.handle.snapshot.groups["gang"].Spec.Priority = new(int32(5))
+	member := newPod("member", lab.GPUs(4), atPriority(9))
+	member.Spec.SchedulingGroup = &corev1.PodSchedulingGroup{PodGroupName: new("gang")}
+	h.bind(member, "a")
+
+	if got := h.try(newPod("higher", lab.GPUs(4), atPriority(6))).screening.Preemptible; got["a"] == nil {
+		t.Errorf("the preemptible nodes are %v, want node a, since the group's priority counts", got)
+	}
+	h.wantBacklogged(newPod("equal", lab.GPUs(4), atPriority(5)))
+}
+
 // Each attempt also compares the shortcuts with a pass over all nodes: see [harness.try].
 func TestCachesAndBacklogFollowRandomChanges(t *testing.T) {
 	for seed := range uint64(8) {

@@ -277,6 +277,13 @@ func (u fakeUpstream) ActivateByPriority(logger klog.Logger, pods map[string]*co
 	u.handle.Activate(logger, pods)
 }
 
+func (u fakeUpstream) VictimPriority(pod *corev1.Pod) int32 {
+	if group := u.handle.snapshot.groups[workload.PodGroupName(pod)]; group != nil && group.Spec.Priority != nil {
+		return *group.Spec.Priority
+	}
+	return schedulinghelpers.PodPriority(pod)
+}
+
 func (fakeUpstream) Features() Features                       { return Features{ConsumableCapacity: true} }
 func (fakeUpstream) PodRequests(pod *corev1.Pod) fwk.Resource { return requested(pod) }
 

@@ -128,7 +128,9 @@ func (c *cycle) screenOfShape(filter NodeFilter) *screen {
 		if filter == nil {
 			return nil
 		}
-		s = &screen{shape: &shape{shapeKey: key, filter: filter, within: c.within}}
+		s = &screen{shape: &shape{
+			shapeKey: key, filter: filter, victimPriority: c.planner.upstream.VictimPriority, within: c.within,
+		}}
 		c.planner.screens.Add(key, s)
 	}
 	s.update(c.planner.nodes, c.plans)

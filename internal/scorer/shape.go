@@ -17,7 +17,8 @@ import (
 // filters that read nothing but the pod and one node. The others can only reject more nodes.
 type shape struct {
 	shapeKey
-	filter NodeFilter
+	filter         NodeFilter
+	victimPriority func(*corev1.Pod) int32
 	// within is nil unless the pods are held to a domain.
 	within *domainRequirement
 }
@@ -94,12 +95,12 @@ func (s *shape) ownRejection(node *corev1.Node, plan func() placement.Reason) *f
 }
 
 // withoutVictims returns a copy of the node without the pods that preemption may evict, or nil
-// if it has none. Those of a PodGroup are among them, since the group's priority counts for them.
+// if it has none.
 func (s *shape) withoutVictims(info fwk.NodeInfo) fwk.NodeInfo {
 	var emptied fwk.NodeInfo
 	for _, podInfo := range info.GetPods() {
 		pod := podInfo.GetPod()
-		if schedulinghelpers.PodPriority(pod) >= s.priority && pod.Spec.SchedulingGroup == nil {
+		if s.victimPriority(pod) >= s.priority {
 			continue
 		}
 		if emptied == nil {

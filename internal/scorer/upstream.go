@@ -32,6 +32,9 @@ type Upstream interface {
 	ActivateByPriority(logger klog.Logger, pods map[string]*corev1.Pod)
 	// PodRequests returns a pod's requests as kube-scheduler counts them.
 	PodRequests(pod *corev1.Pod) fwk.Resource
+	// VictimPriority returns the priority by which preemption judges a pod: its PodGroup's, or else
+	// its own. It may be called at any time.
+	VictimPriority(pod *corev1.Pod) int32
 	// ReprieveOrder returns victims in the order in which preemption tries to spare them.
 	ReprieveOrder(pods []fwk.PodInfo, groups fwk.PodGroupLister, budgets []*policyv1.PodDisruptionBudget) []Victim
 }

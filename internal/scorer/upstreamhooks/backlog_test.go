@@ -12,6 +12,7 @@ import (
 	clienttesting "k8s.io/client-go/testing"
 	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
+	"k8s.io/kubernetes/pkg/features"
 	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/names"
 
 	"github.com/gpupack/gpupack/internal/scorer"
@@ -121,6 +122,20 @@ func TestScreenedPodGetsUpstreamsMessageAndPreemptsOnlyWhereTold(t *testing.T) {
 	if diff := cmp.Diff(messages[false], messages[true]); diff != "" {
 		t.Errorf("message (-upstream +screened):\n%s", diff)
 	}
+}
+
+func TestVictimPriorityIsTheOneThatPreemptionGoesBy(t *testing.T) {
+	h := newHarness(t, features.GenericWorkload)
+	member, alone := newPod("member", lab.GPUs(1), objects.BoundTo("a")), newPod("alone", atPriority(7))
+	member.Spec.SchedulingGroup, member.Spec.Priority = &corev1.PodSchedulingGroup{PodGroupName: new("gang")}, new(int32(9))
+	h.createGang(5)
+	h.create(objects.Node("a", 1), member, newPod("preemptor", lab.GPUs(1), atPriority(6)))
+	h.sync()
+	if ofMember, ofAlone := h.hooks.VictimPriority(member), h.hooks.VictimPriority(alone); ofMember != 5 || ofAlone != 7 {
+		t.Errorf("the priorities are %d and %d, want the group's 5 and the pod's 7", ofMember, ofAlone)
+	}
+	h.run()
+	h.waitBound("preemptor")
 }
 
 func TestEventsLeaveTheBacklogWaitingUntilItIsActivated(t *testing.T) {

@@ -3,12 +3,18 @@ package upstreamhooks
 import (
 	"slices"
 
+	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
 	fwk "k8s.io/kube-scheduler/framework"
 	"k8s.io/kubernetes/pkg/scheduler/framework/preemption"
 
 	"github.com/gpupack/gpupack/internal/scorer"
 )
+
+// VictimPriority implements [scorer.Upstream].
+func (h *Hooks) VictimPriority(pod *corev1.Pod) int32 {
+	return preemption.GetPodPriority(pod, h.cache.PodGroups(), h.cache.CompositePodGroups())
+}
 
 // ReprieveOrder puts the pods that a budget protects first, and then the more important.
 func (*Hooks) ReprieveOrder(
