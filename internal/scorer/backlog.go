@@ -127,6 +127,7 @@ func (b *backlog) add(c *cycle, s *shape, rejections []Rejection) {
 		w.job = &waitingJob{Job: c.within.unplaced, shortfall: c.within.shortfall, room: map[string]int{}}
 	default:
 		w.job.shortfall = min(w.job.shortfall, c.within.shortfall)
+		clear(w.job.room) // What was counted may have been taken again before this attempt.
 	}
 	// This cycle began after the pod was activated, and so has seen those openings.
 	if c.pod.UID == w.triedBy {

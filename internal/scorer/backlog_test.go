@@ -381,6 +381,28 @@ func TestBacklogTakesAPodBesideAGangOfItsPriority(t *testing.T) {
 	h.wantBacklogged(newPod("equal", lab.GPUs(4), atPriority(5)))
 }
 
+func TestJobCountsRoomAfreshFromItsLatestAttempt(t *testing.T) {
+	job := newJob(4)
+	h := newHarness(t, job)
+	h.addRacks()
+	for _, node := range []string{"a", "b", "c"} {
+		h.bind(newPod(node+"0", lab.GPUs(4)), node)
+		h.bind(newPod(node+"1", lab.GPUs(4)), node)
+	}
+	pod := newPod("pod", lab.GPUs(4), objects.OwnedBy(job))
+	other := newPod("other", lab.GPUs(4), objects.OwnedBy(job))
+	h.wantBacklogged(pod)
+	// The backlog hears nothing of room that came free during the attempt.
+	h.info("b").pods = nil
+	h.info("b").generation++
+	h.remove("c0", "c")
+	h.bind(newPod("c0", lab.GPUs(4)), "c")
+	h.wantBacklogged(other)
+	h.remove("c0", "c")
+	h.remove("c1", "c")
+	h.wantActivated("pod")
+}
+
 // Each attempt also compares the shortcuts with a pass over all nodes: see [harness.try].
 func TestCachesAndBacklogFollowRandomChanges(t *testing.T) {
 	for seed := range uint64(8) {
