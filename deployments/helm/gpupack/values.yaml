@@ -192,11 +192,12 @@ scheduler:
   extraArgs: []  # @type names
   # Its priority class.
   priorityClassName: system-cluster-critical  # @type name
-  # Each replica's requests and limits.
+  # Each replica's requests and limits. The memory suits 1,000 DRA nodes without
+  # dynamic MIG. For more, see "Memory" in docs/scheduling.md.
   resources:  # @type resources
     requests:
       cpu: 100m
-      memory: 128Mi
+      memory: 256Mi
   # Further annotations of its pods.
   podAnnotations: {}  # @type labels
   # Where it runs.
