@@ -14,6 +14,7 @@ import (
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/pkg/allocator"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/objects"
 )
@@ -45,6 +46,19 @@ func (h *harness) wantBacklogged(pods ...*corev1.Pod) {
 	}
 }
 
+// preFilter begins the attempt of a pod that is held to a domain.
+func (h *harness) preFilter(state fwk.CycleState, pod *corev1.Pod) {
+	h.t.Helper()
+	for _, plugin := range []fwk.PreFilterPlugin{h.pack, h.jobs} {
+		_, status := plugin.PreFilter(h.t.Context(), state, pod, h.handle.snapshot.nodes)
+		h.must(status.AsError())
+	}
+}
+
+func (h *harness) startGangCycle(pod *corev1.Pod) *cycle {
+	return h.plugins.planner.startCycle(h.t.Context(), pod, allocator.BestFit, h.handle.snapshot.nodes, true)
+}
+
 func atPriority(priority int32) lab.PodOption {
 	return func(pod *corev1.Pod) { pod.Spec.Priority = &priority }
 }
@@ -64,6 +78,78 @@ func TestScreenJudgesOnlyTheNodesThatChanged(t *testing.T) {
 			t.Errorf("for pod %d, %d nodes were judged, want %d", i, h.filtered, want)
 		}
 	}
+}
+
+func TestPodsThatFiltersTellApartShareNoVerdicts(t *testing.T) {
+	for name, differ := range map[string]lab.PodOption{
+		"requests":      cpus(3),
+		"node selector": selecting(labelRack, "small"),
+		"priority":      atPriority(1),
+		"profile":       func(pod *corev1.Pod) { pod.Spec.SchedulerName = "other" },
+		"preemption":    func(pod *corev1.Pod) { pod.Spec.PreemptionPolicy = new(corev1.PreemptNever) },
+		"tolerations":   func(pod *corev1.Pod) { pod.Spec.Tolerations = []corev1.Toleration{{Key: "repair"}} },
+		"node affinity": func(pod *corev1.Pod) {
+			required := &corev1.NodeAffinity{RequiredDuringSchedulingIgnoredDuringExecution: &corev1.NodeSelector{}}
+			pod.Spec.Affinity = &corev1.Affinity{NodeAffinity: required}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			h := newHarness(t)
+			h.addPluginNode("a", objects.Pairs)
+			h.try(newPod("first", lab.GPUs(9)))
+			if h.try(newPod("second", lab.GPUs(9), differ)); h.filtered == 0 {
+				t.Error("the second pod got the first one's verdict")
+			}
+		})
+	}
+}
+
+func TestUpstreamKeepsThePodsThatItMustSeeFail(t *testing.T) {
+	job := newJob(2)
+	h := newHarness(t, job)
+	h.addDRANode("a", objects.Pairs)
+	h.addPluginNode("b", objects.Pairs, labelRack, "small")
+	h.bindWithClaim("holder", "a", "gpu-0", "")
+	if h.try(newPod("sharer", lab.Claim("holder"), cpus(999))).screening != nil {
+		t.Error("a pod with an allocated claim was screened")
+	}
+	member := h.startGangCycle(newPod("member", lab.GPUs(9)))
+	if member.Screen(func(fwk.NodeInfo) *fwk.Status { return nil }) != nil {
+		t.Error("a gang's pod was screened")
+	}
+
+	// The rack has room for the Job, but some filter rejects its node.
+	ctx, state, worker := t.Context(), &fakeState{}, h.addPod(newPod("worker", lab.GPUs(1), objects.OwnedBy(job)))
+	h.preFilter(state, worker)
+	RankerOf(state).ChooseDomains(ctx, func(fwk.NodeInfo) bool { return false })
+	screening := RankerOf(state).Screen(func(fwk.NodeInfo) *fwk.Status { return nil })
+	if screening.Open.Len() > 0 || h.plugins.Backlog().Has(worker) {
+		t.Errorf("the open nodes are %v, want none, and the pod left to upstream", screening.Open)
+	}
+}
+
+// A gang's cycle adds and removes pods without giving the node a new generation.
+func TestPodAfterAGangDoesNotSeeItsTrial(t *testing.T) {
+	h := newHarness(t)
+	h.addPluginNode("a", objects.Pairs)
+	info := h.info("a")
+	info.pods = []fwk.PodInfo{fakePodInfo{pod: newPod("first", lab.GPUs(4), objects.BoundTo("a"))}}
+	h.startGangCycle(newPod("second", lab.GPUs(4)))
+	info.pods = nil
+	c := readCycle(h.try(newPod("pod", lab.GPUs(4))).state)
+	if reason := c.planOf(c.node("a")).Reason; reason != placement.Fits {
+		t.Errorf("the plan on the empty node is %v", reason)
+	}
+}
+
+func TestBacklogWakesAPodWhenAnotherShrinks(t *testing.T) {
+	h := newHarness(t)
+	h.addPluginNode("a", objects.Pairs)
+	large := h.bind(newPod("large", cpus(60)), "a")
+	h.wantBacklogged(newPod("pod", cpus(10)))
+	h.must(h.info("a").RemovePod(klog.Logger{}, large))
+	h.observe(fwk.AssignedPod, fwk.UpdatePodScaleDown, large, h.bind(newPod("large", cpus(1)), "a"))
+	h.wantActivated("pod")
 }
 
 func TestBacklogWakesOnlyTheShapesThatFit(t *testing.T) {
@@ -168,6 +254,17 @@ func TestBacklogWakesAPodThatMayNeedLessNow(t *testing.T) {
 			changed := pod.DeepCopy()
 			changed.Generation++
 			h.plugins.watcher.podChanged(pod, changed)
+		},
+		"its annotations": func(h *harness, pod *corev1.Pod) {
+			changed := pod.DeepCopy()
+			needsNVLink(changed)
+			h.plugins.watcher.podChanged(pod, changed)
+		},
+		"the last GPU slices": func(h *harness, _ *corev1.Pod) {
+			for _, slice := range objects.Slices("a", objects.Machine(h.t, objects.Pairs), false) {
+				h.plugins.DRAObserver().SliceChanged(slice, nil)
+				h.observe(fwk.ResourceSlice, fwk.Delete, slice, nil)
+			}
 		},
 		"its claim": func(h *harness, _ *corev1.Pod) {
 			h.observe(fwk.ResourceClaim, fwk.Delete, h.handle.dra.claims.byName["nine"], nil)
@@ -347,10 +444,7 @@ func TestJobWakesWhenAFaultIsCleared(t *testing.T) {
 			// The harness's own attempt would run the filters, which the screening spares the pod.
 			ctx, state, pod := t.Context(), &fakeState{}, h.addPod(newPod("pod", lab.GPUs(8), objects.OwnedBy(job)))
 			h.plugins.BeforeNextPod(ctx)
-			for _, plugin := range []fwk.PreFilterPlugin{h.pack, h.jobs} {
-				_, status := plugin.PreFilter(ctx, state, pod, h.handle.snapshot.nodes)
-				h.must(status.AsError())
-			}
+			h.preFilter(state, pod)
 			if duringAttempt {
 				clearFault()
 			}

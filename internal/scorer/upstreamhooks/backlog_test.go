@@ -124,6 +124,38 @@ func TestScreenedPodGetsUpstreamsMessageAndPreemptsOnlyWhereTold(t *testing.T) {
 	}
 }
 
+// The queue asks the hints of these plugins about the events that came during the attempt.
+func TestScreenedPodIsRejectedByThePluginsOfItsVerdicts(t *testing.T) {
+	h := newHarness(t)
+	h.screen = func(filter scorer.NodeFilter) *scorer.Screening {
+		rejection := scorer.Rejection{Status: filter(h.hooks.LatestNodeInfo("a")), Nodes: 1}
+		return &scorer.Screening{Open: sets.New[string](), Rejections: []scorer.Rejection{rejection}}
+	}
+	h.create(objects.Node("a", 1), newPod(backlogged, lab.GPUs(9)))
+	h.start()
+	h.waitUnschedulable(backlogged, "")
+	info, queued := h.sched.SchedulingQueue.GetPod(backlogged, namespace, nil)
+	if !queued || !info.UnschedulablePlugins.Has(names.NodeResourcesFit) {
+		t.Errorf("the queue has %+v, want the pod as rejected by %s", info, names.NodeResourcesFit)
+	}
+}
+
+func TestNominationOfAPodThatWasUnschedulableIsWritten(t *testing.T) {
+	h := newHarness(t)
+	h.create(objects.Node("a", 2), newPod("preemptor", lab.GPUs(2), atPriority(1)),
+		newPod("low", lab.GPUs(1), objects.BoundTo("a")), newPod("high", lab.GPUs(1), objects.BoundTo("a"), atPriority(2)))
+	h.start()
+	h.waitUnschedulable("preemptor", "")
+	h.deletePod("high")
+	h.waitBound("preemptor")
+	if !slices.ContainsFunc(h.client.Actions(), func(action clienttesting.Action) bool {
+		patch, ok := action.(clienttesting.PatchAction)
+		return ok && strings.Contains(string(patch.GetPatch()), `"nominatedNodeName":"a"`)
+	}) {
+		t.Error("the pod was bound without ever showing its nominated node")
+	}
+}
+
 func TestVictimPriorityIsTheOneThatPreemptionGoesBy(t *testing.T) {
 	h := newHarness(t, features.GenericWorkload)
 	member, alone := newPod("member", lab.GPUs(1), objects.BoundTo("a")), newPod("alone", atPriority(7))
