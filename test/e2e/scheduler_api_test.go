@@ -50,6 +50,7 @@ func TestSchedulerOnAPINodes(t *testing.T) {
 		{"gangs", apiNodes.gangs},
 		{"priority", apiNodes.priority},
 		{"backlog wakes", apiNodes.backlogWakes},
+		{"backlog wakes a Job", apiNodes.backlogWakesForJobs},
 		{"backlog keeps priority", apiNodes.backlogKeepsPriority},
 		{"backlog under churn", apiNodes.backlogUnderChurn},
 		{"tightest domain", apiNodes.tightestDomain},

@@ -95,6 +95,32 @@ func (c apiNodes) backlogWakes() {
 	c.backlogWakesForClaims()
 }
 
+// No pod ends here, so nothing else would wake the Job.
+func (c apiNodes) backlogWakesForJobs() {
+	moveTo := func(rack, node string) {
+		c.patch(objects.Node(node, 0), fmt.Sprintf(`{"metadata": {"labels": {%q: %q}}}`, rackLabel, rack))
+	}
+	c.addPluginNodes(objects.Switched, "faulty", "spare")
+	moveTo("first", "faulty")
+	moveTo("second", "spare")
+	c.occupy("spare", 1)
+	c.patchGPUNode("faulty", `[{"op": "add", "path": "/status/gpus/0/fault",
+		"value": {"reason": "XID", "message": "", "since": "2026-01-01T00:00:00Z"}}]`)
+	c.Run(apicluster.Scheduler{})
+
+	job := objects.Job(lab.NewPod("racked"), 2)
+	c.Create(job)
+	member := []lab.PodOption{lab.GPUs(4), withinRack, objects.OwnedBy(job)}
+	c.wantPending("no room for the job's 2 pods", "racked-0", member...)
+	c.patchGPUNode("faulty", `[{"op": "remove", "path": "/status/gpus/0/fault"}]`)
+	c.WaitBound("racked-0")
+
+	c.occupy("faulty", 4)
+	c.wantPending("outside the job's", "racked-1", member...)
+	moveTo("second", "faulty")
+	c.WaitBound("racked-1")
+}
+
 func (c apiNodes) backlogWakesForClaims() {
 	const lacksDevices = "cannot allocate all claims"
 	claims := map[string]*resourceapi.ResourceClaim{}
