@@ -6,6 +6,8 @@ import (
 	"testing"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/gpupack/gpupack/test/apicluster"
 )
 
@@ -58,6 +60,7 @@ func (s speedCase) measure(b *testing.B, scheduler apicluster.Scheduler) float64
 		ready = started
 	}
 	outcomes := slices.SortedFunc(maps.Values(wait()), func(x, y apicluster.Outcome) int { return x.At.Compare(y.At) })
+	eventsDone := waitForScheduledEvents(b, c.Cluster, monitor, s.pods)
 	stopProfile()
 	usage := monitor.Stop()
 
@@ -74,10 +77,25 @@ func (s speedCase) measure(b *testing.B, scheduler apicluster.Scheduler) float64
 	}
 	speed := float64(s.pods) / outcomes[s.pods-1].At.Sub(ready).Seconds()
 	report(b, speed, "pods/s")
+	report(b, eventsDone.Sub(outcomes[s.pods-1].At).Seconds(), "s-to-last-event-at-most")
 	report(b, ready.Sub(started).Seconds(), "s-to-ready")
 	report(b, outcomes[0].At.Sub(started).Seconds(), "s-to-first-pod")
 	report(b, usage.CPU.Seconds(), "cpu-s")
 	report(b, mebibytes(usage.PeakBytes), "peak-MiB")
 	report(b, float64(len(used)), "nodes-used")
 	return speed
+}
+
+// waitForScheduledEvents returns when the scheduler came to rest, having sent the Events that follow the bindings.
+func waitForScheduledEvents(b *testing.B, cluster *apicluster.Cluster, monitor *apicluster.Monitor, pods int) time.Time {
+	b.Helper()
+	monitor.WaitIdle(patience)
+	idle := time.Now()
+	list, err := cluster.Kube.CoreV1().Events(apicluster.Namespace).List(b.Context(),
+		metav1.ListOptions{FieldSelector: "reason=Scheduled"})
+	cluster.Must(err)
+	if len(list.Items) != pods {
+		b.Errorf("%d of %d pods have an Event", len(list.Items), pods)
+	}
+	return idle
 }

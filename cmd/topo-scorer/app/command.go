@@ -173,7 +173,7 @@ func run(ctx context.Context, restConfig *rest.Config, opts *options.Options, re
 			plugins.BeforeNextPod(ctx)
 		},
 	})
-	if err := upstreamhooks.PaceWrites(ctx, scheduler, config.Client); err != nil {
+	if err := upstreamhooks.PaceWrites(ctx, scheduler, config.Client, config.KubeConfig); err != nil {
 		return err
 	}
 	if err := gpuNodes.Start(ctx); err != nil {

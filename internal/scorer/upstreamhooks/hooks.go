@@ -4,7 +4,7 @@
 //   - [RegisterDefaults] adds a defaulter to upstream's global config scheme.
 //   - [Hooks.Install] replaces the scheduler's SchedulePod, FailureHandler and NextEntity, and wraps its queue and profiles.
 //   - [Hooks.NewDRAPlugin] steers upstream's DynamicResources plugin, and swaps its private cycle state.
-//   - [PaceWrites] wraps the transport of the scheduler's client, and NextEntity once more.
+//   - [PaceWrites] wraps the transport of the scheduler's client and NextEntity, and replaces its Event recorder.
 //   - [PackSlices] changes what upstream's informer stores of ResourceSlices, if no plugin of upstream's reads them.
 //
 // Each assumption about upstream has a contract test here, which runs upstream's code.

@@ -8,12 +8,12 @@ import (
 	"time"
 
 	"golang.org/x/sync/semaphore"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/klog/v2"
 	"k8s.io/kubernetes/pkg/scheduler"
 	"k8s.io/kubernetes/pkg/scheduler/framework"
-	"k8s.io/utils/clock"
 )
 
 const (
@@ -21,7 +21,8 @@ const (
 	// allows on one connection. Past those, client-go opens a connection for each request.
 	maxWrites = 32
 	// slowWrite is how long a write counts. One that waits for a webhook must not hold up other pods.
-	slowWrite = 250 * time.Millisecond
+	slowWrite        = 250 * time.Millisecond
+	lullPollInterval = 20 * time.Millisecond
 )
 
 // PaceWrites keeps the scheduler from placing pods faster than the API server binds them. It must be
@@ -29,13 +30,13 @@ const (
 //
 // Upstream starts each binding in a goroutine and goes on. A full queue would then become thousands
 // of requests at once, and a pod of higher priority that arrives meanwhile would wait for them all.
-func PaceWrites(ctx context.Context, sched *scheduler.Scheduler, client kubernetes.Interface) error {
+func PaceWrites(ctx context.Context, sched *scheduler.Scheduler, client kubernetes.Interface, config *rest.Config) error {
 	restClient, ok := client.CoreV1().RESTClient().(*rest.RESTClient)
 	if !ok || restClient.Client == nil {
 		return errors.New("the scheduler's client has no HTTP client whose writes could be paced")
 	}
 	// The clientset's groups share this client.
-	writes := newWriteLimiter(restClient.Client.Transport, clock.RealClock{})
+	writes := newWriteLimiter(restClient.Client.Transport)
 	restClient.Client.Transport = writes
 
 	next := sched.NextEntity
@@ -43,18 +44,17 @@ func PaceWrites(ctx context.Context, sched *scheduler.Scheduler, client kubernet
 		writes.waitForTurn(ctx)
 		return next(logger)
 	}
-	return nil
+	return recordEventsAfter(ctx, writes, sched, config)
 }
 
 // writeLimiter sends at most maxWrites writes at a time, in the order in which they come.
 type writeLimiter struct {
 	next  http.RoundTripper
-	clock clock.WithDelayedExecution
 	slots *semaphore.Weighted
 }
 
-func newWriteLimiter(next http.RoundTripper, clock clock.WithDelayedExecution) *writeLimiter {
-	return &writeLimiter{next: next, clock: clock, slots: semaphore.NewWeighted(maxWrites)}
+func newWriteLimiter(next http.RoundTripper) *writeLimiter {
+	return &writeLimiter{next: next, slots: semaphore.NewWeighted(maxWrites)}
 }
 
 func (l *writeLimiter) RoundTrip(request *http.Request) (*http.Response, error) {
@@ -64,7 +64,7 @@ func (l *writeLimiter) RoundTrip(request *http.Request) (*http.Response, error) 
 	}
 	release := sync.OnceFunc(func() { l.slots.Release(1) })
 	defer release()
-	defer l.clock.AfterFunc(slowWrite, release).Stop()
+	defer time.AfterFunc(slowWrite, release).Stop()
 	return l.next.RoundTrip(request)
 }
 
@@ -76,4 +76,15 @@ func (l *writeLimiter) waitForTurn(ctx context.Context) {
 	if l.slots.Acquire(ctx, 1) == nil {
 		l.slots.Release(1)
 	}
+}
+
+// waitForLull returns once at most half of the slots are in use, or after a time.
+func (l *writeLimiter) waitForLull(ctx context.Context, limit time.Duration) {
+	_ = wait.PollUntilContextTimeout(ctx, lullPollInterval, limit, true, func(context.Context) (bool, error) {
+		if !l.slots.TryAcquire(maxWrites / 2) {
+			return false, nil
+		}
+		l.slots.Release(maxWrites / 2)
+		return true, nil
+	}) // It fails only when the time is up.
 }

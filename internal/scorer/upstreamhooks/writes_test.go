@@ -8,6 +8,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -34,7 +35,8 @@ func TestWritesOfAllGroupsHoldBackTheNextPodButNotForLong(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ctx, server := t.Context(), &stalledServer{answer: make(chan struct{})}
 		defer close(server.answer)
-		client, err := kubernetes.NewForConfig(&rest.Config{Transport: server, QPS: -1})
+		config := &rest.Config{Transport: server, QPS: -1}
+		client, err := kubernetes.NewForConfig(config)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -43,7 +45,7 @@ func TestWritesOfAllGroupsHoldBackTheNextPodButNotForLong(t *testing.T) {
 			popped.Store(true)
 			return &framework.QueuedPodInfo{}, nil
 		}}
-		if err := PaceWrites(ctx, sched, client); err != nil {
+		if err := PaceWrites(ctx, sched, client, config); err != nil {
 			t.Fatal(err)
 		}
 		want := func(when string, received int32, wantPopped bool) {
@@ -68,5 +70,35 @@ func TestWritesOfAllGroupsHoldBackTheNextPodButNotForLong(t *testing.T) {
 		want("after one answer", maxWrites+2, false)
 		time.Sleep(slowWrite)
 		want("once the writes count as slow", maxWrites+2, true)
+	})
+}
+
+func TestEventsWaitForALullInTheBindingsButNotForever(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		server := &stalledServer{answer: make(chan struct{})}
+		close(server.answer)
+		bindings := newWriteLimiter(nil)
+		transport := eventTransport{server, semaphore.NewWeighted(maxEventWrites), bindings}
+		bindings.slots.TryAcquire(maxWrites)
+		for range maxEventWrites + 1 {
+			go func() {
+				request := httptest.NewRequestWithContext(t.Context(), http.MethodPost, "/", nil)
+				if response, err := transport.RoundTrip(request); err == nil {
+					response.Body.Close()
+				}
+			}()
+		}
+		wantSent := func(after time.Duration, want int32) {
+			t.Helper()
+			time.Sleep(after)
+			synctest.Wait()
+			if got := server.received.Load(); got != want {
+				t.Errorf("%d Events were sent, want %d", got, want)
+			}
+		}
+		wantSent(maxEventDelay/2, 0)
+		wantSent(maxEventDelay/2, maxEventWrites)
+		bindings.slots.Release(maxWrites)
+		wantSent(lullPollInterval, maxEventWrites+1)
 	})
 }
