@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	corelisters "k8s.io/client-go/listers/core/v1"
 	fwk "k8s.io/kube-scheduler/framework"
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/placement"
@@ -27,6 +28,7 @@ import (
 type backlog struct {
 	upstream Upstream
 	cache    *clusterstate.Cache
+	clock    clock.Clock
 	// pods and activator are set before the first pod is added.
 	pods      corelisters.PodLister
 	activator fwk.PodActivator
@@ -48,6 +50,8 @@ type backlog struct {
 	activated *waitingPod
 	// servedAbove is the priority above which the queue's other pods have been activated since the last opening.
 	servedAbove int64
+	// pause limits how often that is done.
+	pause pause
 }
 
 var _ Backlog = (*backlog)(nil)
@@ -92,9 +96,9 @@ type waitingJob struct {
 	room map[string]int
 }
 
-func newBacklog(upstream Upstream, cache *clusterstate.Cache) *backlog {
+func newBacklog(upstream Upstream, cache *clusterstate.Cache, clock clock.Clock) *backlog {
 	return &backlog{
-		upstream: upstream, cache: cache,
+		upstream: upstream, cache: cache, clock: clock,
 		shapes: map[shapeKey]*waitingShape{}, byPod: map[types.UID]*waitingPod{}, turns: map[types.UID]int64{},
 		noted: sets.New[string](), due: sets.New[*waitingShape](), servedAbove: math.MaxInt64,
 	}

@@ -203,6 +203,33 @@ func TestBacklogWakesByPriorityAndAgeWhileThereIsRoom(t *testing.T) {
 	h.wantActivated()
 }
 
+func TestBacklogPausesOnlyAfterManyOtherPodsWereRetriedFirst(t *testing.T) {
+	h := newHarness(t)
+	h.addPluginNode("a", objects.Switched)
+	for i := range 8 {
+		h.bind(newPod(fmt.Sprint("holder-", i), lab.GPUs(1), atPriority(9)), "a")
+	}
+	low, high := workers(4, lab.GPUs(1)), newPod("high", lab.GPUs(1), atPriority(5))
+	high.Spec.PreemptionPolicy = new(corev1.PreemptNever)
+	h.wantBacklogged(low...)
+	for i, others := range []int{1, 1, 500} {
+		h.waitingOutside = slices.Repeat([]int32{5}, others)
+		h.remove(fmt.Sprint("holder-", i), "a")
+		h.wantNext(low[i], "a")
+	}
+	h.waitingOutside = nil
+	h.wantBacklogged(high)
+	h.remove("holder-3", "a")
+	h.remove("holder-4", "a")
+	h.wantNext(high, "a")
+	h.wantActivated()
+	for !h.handle.hasActivated() {
+		h.clock.Step(stallPeriod)
+		runtime.Gosched()
+	}
+	h.wantActivated("worker-3")
+}
+
 func TestBacklogGoesOnIfAWokenPodDoesNotTakeTheRoom(t *testing.T) {
 	for name, fail := range map[string]func(*harness, *corev1.Pod){
 		"another filter rejects it": func(h *harness, pod *corev1.Pod) {

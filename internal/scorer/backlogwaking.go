@@ -7,14 +7,45 @@ import (
 	"time"
 
 	"k8s.io/klog/v2"
-	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
 )
 
-// stallPeriod is how long an activated pod that the queue does not give out, as when a plugin
-// gates it, can hold up the pods after it.
-const stallPeriod = time.Second
+const (
+	// stallPeriod is how long an activated pod that the queue does not give out, as when a plugin
+	// gates it, can hold up the pods after it.
+	stallPeriod = time.Second
+	// Each pod outside the backlog that skips its back-off adds pausePerPod to the pause, which
+	// begins once they add up to pauseCredit. maxPause is upstream's longest back-off.
+	pausePerPod = 10 * time.Millisecond
+	pauseCredit = time.Second
+	maxPause    = 10 * time.Second
+)
+
+// pause keeps the backlog's pods below a priority waiting. Each opening for them first retries all
+// pods of higher priority outside the backlog, and many of those would leave no time for new pods.
+type pause struct {
+	until time.Time
+	below int32
+}
+
+func (p *pause) extend(now time.Time, retried []int32) {
+	if len(retried) == 0 {
+		return
+	}
+	if earliest := now.Add(-pauseCredit); p.until.Before(earliest) {
+		p.until = earliest
+	}
+	if !now.Before(p.until) {
+		p.below = slices.Max(retried)
+	}
+	p.until = now.Add(min(p.until.Sub(now)+time.Duration(len(retried))*pausePerPod, maxPause))
+	p.below = max(p.below, slices.Max(retried))
+}
+
+func (p *pause) holds(now time.Time, priority int32) bool {
+	return priority < p.below && now.Before(p.until)
+}
 
 // backlogUpdate is one change of the backlog, made under its lock.
 type backlogUpdate struct {
@@ -50,7 +81,10 @@ func (b *backlog) update(ctx context.Context, change func(*backlogUpdate)) {
 	// The queue asks the backlog while it holds its own lock.
 	b.mutex.Unlock()
 	if byPriority {
-		b.upstream.ActivateByPriority(klog.FromContext(ctx), pods)
+		retried := b.upstream.ActivateByPriority(klog.FromContext(ctx), pods)
+		b.mutex.Lock()
+		b.pause.extend(b.clock.Now(), retried)
+		b.mutex.Unlock()
 	} else if len(pods) > 0 {
 		b.activator.Activate(klog.FromContext(ctx), pods)
 	}
@@ -70,7 +104,8 @@ func (u *backlogUpdate) takeNext() *waitingPod {
 	due := u.due.UnsortedList()
 	slices.SortFunc(due, func(a, b *waitingShape) int { return compareTurns(a.pods[0], b.pods[0]) })
 	for _, w := range due {
-		if u.activated != nil && u.activated.shape.priority >= w.priority {
+		isPaused := int64(w.priority) < u.servedAbove && u.pause.holds(u.clock.Now(), w.priority)
+		if isPaused || u.activated != nil && u.activated.shape.priority >= w.priority {
 			break
 		}
 		w.tried.add(w.untried)
@@ -100,13 +135,13 @@ func (u *backlogUpdate) isStillOpen(w *waitingShape) bool {
 	return w.tried.needsAttempt
 }
 
-// endStalls runs until the context ends.
-func (b *backlog) endStalls(ctx context.Context, clock clock.Clock) {
+// endStalls also ends a pause. It runs until the context ends.
+func (b *backlog) endStalls(ctx context.Context) {
 	for {
 		select {
 		case <-ctx.Done():
 			return
-		case <-clock.After(stallPeriod):
+		case <-b.clock.After(stallPeriod):
 			b.update(ctx, func(*backlogUpdate) { b.activated = nil })
 		}
 	}

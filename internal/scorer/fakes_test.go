@@ -273,8 +273,9 @@ func (u fakeUpstream) LatestNodeInfo(name string) fwk.NodeInfo {
 	return nil
 }
 
-func (u fakeUpstream) ActivateByPriority(logger klog.Logger, pods map[string]*corev1.Pod) {
+func (u fakeUpstream) ActivateByPriority(logger klog.Logger, pods map[string]*corev1.Pod) []int32 {
 	u.handle.Activate(logger, pods)
+	return u.waitingOutside
 }
 
 func (u fakeUpstream) VictimPriority(pod *corev1.Pod) int32 {

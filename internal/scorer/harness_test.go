@@ -46,6 +46,8 @@ type harness struct {
 	metrics *prometheus.Registry
 	// filtered counts the nodes that upstream's filters have seen since the last screening began.
 	filtered int
+	// waitingOutside has the priorities of the pods that the queue retries ahead of the backlog's.
+	waitingOutside []int32
 
 	plugins *Plugins
 	pack    *packPlugin

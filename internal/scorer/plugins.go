@@ -60,7 +60,7 @@ func (p *Plugins) NewPack(ctx context.Context, args runtime.Object, handle fwk.H
 			return nil, err
 		}
 		p.planner = newPlanner(p.options.Upstream, p.watcher, handle)
-		go p.watcher.backlog.endStalls(ctx, p.options.Clock)
+		go p.watcher.backlog.endStalls(ctx)
 		registerMetrics(p.options.Metrics, clusterCollector{p.watcher, p.options.Clock})
 	}
 	factory := handle.SharedInformerFactory()

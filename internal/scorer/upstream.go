@@ -28,8 +28,9 @@ type Upstream interface {
 	AllocatedState(ctx context.Context, known *structured.AllocatedState) (*structured.AllocatedState, error)
 	// LatestNodeInfo returns a copy of a node as the next cycle would see it, or nil. It may be called at any time.
 	LatestNodeInfo(name string) fwk.NodeInfo
-	// ActivateByPriority has pods tried again at once, but after all waiting pods of higher priority.
-	ActivateByPriority(logger klog.Logger, pods map[string]*corev1.Pod)
+	// ActivateByPriority has pods tried again at once, but after all waiting pods of higher
+	// priority. It returns the priority of each of those that it has activated for this.
+	ActivateByPriority(logger klog.Logger, pods map[string]*corev1.Pod) (others []int32)
 	// PodRequests returns a pod's requests as kube-scheduler counts them.
 	PodRequests(pod *corev1.Pod) fwk.Resource
 	// VictimPriority returns the priority by which preemption judges a pod: its PodGroup's, or else

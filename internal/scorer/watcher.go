@@ -40,12 +40,12 @@ type watcher struct {
 
 var _ DRAObserver = (*watcher)(nil)
 
-func newWatcher(clock clock.PassiveClock, upstream Upstream) *watcher {
+func newWatcher(clock clock.Clock, upstream Upstream) *watcher {
 	w := &watcher{rejectedPods: newRejectedPods(), startFailures: newStartFailures(clock), predictions: newPredictions()}
 	w.cache = clusterstate.NewCache(clusterstate.Options{
 		Clock: clock, WithoutShares: !upstream.Features().ConsumableCapacity, OnStatusChange: w.statusChanged,
 	})
-	w.backlog = newBacklog(upstream, w.cache)
+	w.backlog = newBacklog(upstream, w.cache, clock)
 	return w
 }
 

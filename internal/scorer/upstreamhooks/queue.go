@@ -58,7 +58,7 @@ func (h *Hooks) requeue(logger klog.Logger, event fwk.ClusterEvent, oldObject, n
 //
 // Activated pods skip their back-off. So do all waiting pods of higher priority outside the
 // backlog, or they would find the room taken.
-func (h *Hooks) ActivateByPriority(logger klog.Logger, pods map[string]*corev1.Pod) {
+func (h *Hooks) ActivateByPriority(logger klog.Logger, pods map[string]*corev1.Pod) (others []int32) {
 	byPriority := map[int32]map[string]*corev1.Pod{}
 	add := func(pod *corev1.Pod) {
 		priority := schedulinghelpers.PodPriority(pod)
@@ -72,14 +72,16 @@ func (h *Hooks) ActivateByPriority(logger klog.Logger, pods map[string]*corev1.P
 	}
 	lowest := slices.Min(slices.Collect(maps.Keys(byPriority)))
 	for _, pod := range slices.Concat(h.queue.UnschedulablePods(), h.queue.PodsInBackoffQ()) {
-		if schedulinghelpers.PodPriority(pod) > lowest && !h.backlog.Has(pod) {
+		if schedulinghelpers.PodPriority(pod) > lowest && !h.backlog.Has(pod) && pods[string(pod.UID)] == nil {
 			add(pod)
+			others = append(others, schedulinghelpers.PodPriority(pod))
 		}
 	}
 	// The scheduler takes pods from the queue while others are still being added.
 	for _, priority := range slices.Backward(slices.Sorted(maps.Keys(byPriority))) {
 		h.queue.Activate(logger, byPriority[priority])
 	}
+	return others
 }
 
 // LatestNodeInfo implements [scorer.Upstream].
