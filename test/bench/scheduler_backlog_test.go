@@ -32,7 +32,8 @@ func BenchmarkSchedulerBacklog(b *testing.B) {
 				b.Helper()
 				wantAtMost(b, ratio(ours.churn.median, stock.churn.median), 0.1, "churn-x-stock-wait")
 				wantAtMost(b, ratio(ours.turnover.median, stock.turnover.median), 0.1, "turnover-x-stock-wait")
-				wantAtMost(b, ratio(ours.firstPass.perAttempt(), stock.firstPass.perAttempt()), 0.2, "first-pass-x-stock-cpu/attempt")
+				perAttempt := ratio(ours.firstPass.perAttempt(), stock.firstPass.perAttempt())
+				wantAtMost(b, perAttempt, 0.2, "first-pass-x-stock-cpu/attempt")
 				// From then on gpupack tries only the pods that fit, so all of its work falls on a few attempts.
 				wantAtMost(b, ratio(ours.churn.cpu, stock.churn.cpu), 0.2, "churn-x-stock-cpu")
 				wantAtMost(b, ratio(ours.turnover.cpu, stock.turnover.cpu), 0.2, "turnover-x-stock-cpu")
