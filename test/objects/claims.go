@@ -30,7 +30,7 @@ func FirstAvailable(name string, alternatives ...Request) *resourceapi.ResourceC
 	for i, r := range alternatives {
 		request.FirstAvailable = append(request.FirstAvailable, resourceapi.DeviceSubRequest{
 			Name: fmt.Sprint("o", i), DeviceClassName: r.DeviceClassName, Selectors: r.Selectors,
-			AllocationMode: r.AllocationMode, Count: r.Count,
+			AllocationMode: r.AllocationMode, Count: r.Count, Capacity: r.Capacity, Tolerations: r.Tolerations,
 		})
 	}
 	claim := Claim(name)
