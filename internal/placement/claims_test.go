@@ -10,6 +10,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/dynamic-resource-allocation/cel"
 	"k8s.io/dynamic-resource-allocation/structured"
 
@@ -349,6 +350,27 @@ func TestLimitThroughDRA(t *testing.T) {
 	plan, _ := node.plan(pod("p", objects.Init(2), lab.GPUs(1)), store{limitsThrough: true})
 	if plan.GPUs != allocator.SetOf(1, 3) || !plan.UsesDRA {
 		t.Errorf("plan is %+v, want GPUs 1 and 3 through DRA", plan)
+	}
+}
+
+// Kubernetes makes a request for each container, and those can share a device as any others can.
+func TestContainersShareAGPUThatIsSharedByDefault(t *testing.T) {
+	node := newDRANode(t, "model: T4\ncount: 1\n")
+	node.slices[0].Spec.Devices[0].Capacity[schema.CapacityMemory].RequestPolicy.Default = new(resource.MustParse("6Gi"))
+	for containers, want := range map[int]bool{2: true, 3: false} {
+		if fits, err := node.kubernetesAllocates(podClaims{claim(times(containers, objects.GPUs(1))...)}); fits != want {
+			t.Fatalf("with %d containers Kubernetes says %t, %v", containers, fits, err)
+		}
+		p := pod("p", lab.GPUs(1))
+		for range containers - 1 {
+			objects.Container(1)(p)
+		}
+		resolver := node.resolver(store{limitsThrough: true})
+		r := resolver.Request(t.Context(), p)
+		if fits, err := resolver.Feasible(t.Context(), p, r, node.node()); fits != want {
+			t.Errorf("with %d containers Feasible says %t, %v, and the reason is %v",
+				containers, fits, err, r.Plan(t.Context(), node.node(), bestFit).Reason)
+		}
 	}
 }
 

@@ -106,13 +106,17 @@ func withSpecs(
 func (rs *Resolver) claimForLimits(r *Request, n *clusterstate.Node) *resourceapi.ResourceClaim {
 	var requests []resourceapi.DeviceRequest
 	for i := range r.limits {
-		if l := &r.limits[i]; l.isServedByDRA(n) {
+		l := &r.limits[i]
+		if !l.isServedByDRA(n) {
+			continue
+		}
+		for _, count := range l.viaDRA.counts {
 			requests = append(requests, resourceapi.DeviceRequest{
-				Name: fmt.Sprint("limit-", i),
+				Name: fmt.Sprint("limit-", len(requests)),
 				Exactly: &resourceapi.ExactDeviceRequest{
 					DeviceClassName: rs.objects.ClassOfResource(l.Name).Name,
 					AllocationMode:  resourceapi.DeviceAllocationModeExactCount,
-					Count:           int64(l.Total),
+					Count:           int64(count),
 				},
 			})
 		}

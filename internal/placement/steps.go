@@ -66,7 +66,9 @@ func (p *planner) checkClaims(ctx context.Context) ([]step, Reason) {
 	}
 	for i := range p.request.limits {
 		if l := &p.request.limits[i]; l.isServedByDRA(p.node) {
-			add([]deviceRequest{*l.viaDRA}, len(p.request.claims), l.Name)
+			for _, request := range p.requestsOf(ctx, l) {
+				add([]deviceRequest{request}, len(p.request.claims), l.Name)
+			}
 		}
 	}
 	p.plan.UsesDRA = reason != Fits || len(steps) > 0
@@ -83,6 +85,18 @@ func (p *planner) checkClaims(ctx context.Context) ([]step, Reason) {
 		return nil, ClaimsUnsatisfiable
 	}
 	return nil, AllocatedElsewhere
+}
+
+// requestsOf returns one request for a whole limit, unless its containers could share a device.
+func (p *planner) requestsOf(ctx context.Context, l *limitRequest) []deviceRequest {
+	if len(l.viaDRA.counts) == 1 || !isSharedByDefault(p.node.Pool.Select(ctx, l.viaDRA.selector)) {
+		return []deviceRequest{*l.viaDRA}
+	}
+	requests := slices.Repeat([]deviceRequest{*l.viaDRA}, len(l.viaDRA.counts))
+	for i := range requests {
+		requests[i].counts = l.viaDRA.counts[i : i+1]
+	}
+	return requests
 }
 
 // newStep returns no step for a request that another driver would serve.
@@ -202,7 +216,11 @@ func (p *planner) merge(steps []step) ([]step, Reason) {
 // isExclusive reports whether a step simply asks for some devices to itself.
 func isExclusive(s step) bool {
 	o := &s[0]
-	shared := (*clusterstate.Device).IsSharedByDefault
 	return len(s) == 1 && len(o.counts) > 0 && len(o.capacities)+len(o.tolerations) == 0 &&
-		!slices.ContainsFunc(o.WholeGPUs, shared) && !slices.ContainsFunc(o.MIGDevices, shared)
+		!isSharedByDefault(o.Selection)
+}
+
+func isSharedByDefault(s *clusterstate.Selection) bool {
+	shared := (*clusterstate.Device).IsSharedByDefault
+	return slices.ContainsFunc(s.WholeGPUs, shared) || slices.ContainsFunc(s.MIGDevices, shared)
 }
