@@ -26,7 +26,10 @@ import (
 
 var celFeatures = cel.Features{EnableConsumableCapacity: true}
 
-// store holds the one claim that a pod has, and the usual classes.
+// anyDeviceClass has no selector.
+const anyDeviceClass = "any"
+
+// store holds the one claim that a pod has, the usual classes and anyDeviceClass.
 type store struct {
 	claim         *resourceapi.ResourceClaim
 	limitsThrough bool
@@ -35,6 +38,9 @@ type store struct {
 func (s store) Claim(_, _ string) *resourceapi.ResourceClaim { return s.claim }
 
 func (store) Class(name string) *resourceapi.DeviceClass {
+	if name == anyDeviceClass {
+		return &resourceapi.DeviceClass{}
+	}
 	for _, class := range objects.Classes() {
 		if class.Name == name {
 			return class

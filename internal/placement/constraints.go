@@ -86,7 +86,8 @@ func (p *planner) allocate(o *option, devices ...*clusterstate.Device) bool {
 		amount := d.AmountFor(o.capacities)
 		p.usage.Allocate(d, amount)
 		p.plan.claimed = append(p.plan.claimed, clusterstate.ClaimedDevice{Device: d, Amount: amount})
-		if p.pinsShares && d.Shareable && len(o.capacities) > 0 {
+		// A request for all devices has no choice, and a pin would keep those of other drivers from it.
+		if p.pinsShares && d.Shareable && len(o.capacities) > 0 && len(o.counts) > 0 {
 			p.addPin(pin{claim: o.claim, request: o.name, gpus: allocator.SetOf(d.GPU)})
 		}
 		for constraint := range p.constraintsOn(o) {

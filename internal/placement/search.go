@@ -42,6 +42,9 @@ func (p *planner) placeSolution(steps []step, s *search) Reason {
 	for request, chosen := range s.chosen {
 		alternative := slices.Index(s.alternatives[request], chosen)
 		o := &steps[request][alternative]
+		if alternative > 0 && p.avoid != 0 {
+			return NoPlacementFound // A better alternative may be possible on the GPUs that are avoided.
+		}
 		if alternative > 0 && sawAllChoices {
 			p.addPin(pin{claim: o.claim, request: o.name, isFirstPossible: true})
 		}
