@@ -9,12 +9,19 @@ import (
 // Kubernetes' own search has no such bound, and decides where this one gives up.
 const maxSearchWork = 1 << 17
 
+// maxProblemSize bounds the devices that a problem's alternatives select in all, and so the memory
+// that it takes. Nothing limits how many claims a pod has.
+const maxProblemSize = 1 << 15
+
 // search decides whether any choice of devices serves all steps, and adds one to the plan.
 //
 // Kubernetes' allocator tries every order of the devices before it says no, which takes seconds
 // for eight requests. This search takes the largest requests first, leaves a branch as soon as the
 // rest cannot fit by count or by size, and tries only one of the choices that mirror each other.
 func (p *planner) search(steps []step) Reason {
+	if first := withinProblemSize(steps); len(first) < len(steps) {
+		return p.refute(first)
+	}
 	s := newSearch(p.newProblem(steps))
 	if s.chooseAlternatives(0) {
 		return p.placeSolution(steps, s)
@@ -22,14 +29,34 @@ func (p *planner) search(steps []step) Reason {
 	if s.work > maxSearchWork {
 		return NoPlacementFound
 	}
-	// The failure proves nothing about a request that other devices could serve.
-	certain := slices.DeleteFunc(slices.Clone(steps), mayUseOtherDevices)
-	if len(certain) < len(steps) {
-		if s = newSearch(p.newProblem(certain)); s.chooseAlternatives(0) || s.work > maxSearchWork {
-			return NoPlacementFound
-		}
+	if slices.ContainsFunc(steps, mayUseOtherDevices) {
+		return p.refute(steps)
 	}
 	return ClaimsUnsatisfiable
+}
+
+// refute tries to prove that some of a pod's steps do not fit together. It leaves out those that
+// other devices could serve, as a failure proves nothing about them.
+func (p *planner) refute(steps []step) Reason {
+	s := newSearch(p.newProblem(slices.DeleteFunc(slices.Clone(steps), mayUseOtherDevices)))
+	if s.chooseAlternatives(0) || s.work > maxSearchWork {
+		return NoPlacementFound
+	}
+	return ClaimsUnsatisfiable
+}
+
+// withinProblemSize returns as many of the first steps as one problem may have.
+func withinProblemSize(steps []step) []step {
+	size := 0
+	for i, s := range steps {
+		for j := range s {
+			size += len(s[j].WholeGPUs) + len(s[j].MIGDevices)
+		}
+		if size > maxProblemSize {
+			return steps[:i]
+		}
+	}
+	return steps
 }
 
 func mayUseOtherDevices(s step) bool {

@@ -217,6 +217,49 @@ func TestSearchTakesTheTwinOfAGPUThatTheRequestHas(t *testing.T) {
 	}
 }
 
+// hugePod has claims in which no two alternatives are alike, and each selects every MIG device.
+func hugePod(claims int) podClaims {
+	anyMIG := func(i int) objects.Request { return objects.Devices(schema.ClassMIG, 1+i) }
+	return each(claims, func(int) *resourceapi.ResourceClaim {
+		c := eitherOf(resourceapi.DeviceRequestsMaxSize, each(resourceapi.FirstAvailableDeviceRequestMaxSize, anyMIG)...)
+		for _, request := range c.Spec.Devices.Requests {
+			c.Spec.Devices.Constraints = append(c.Spec.Devices.Constraints,
+				resourceapi.DeviceConstraint{Requests: []string{request.Name}, DistinctAttribute: new(byParent)})
+		}
+		return c
+	})
+}
+
+func TestHugePodIsJudgedByItsFirstRequests(t *testing.T) {
+	node := newDRANode(t, objects.Switched)
+	for name, test := range map[string]struct {
+		shares int
+		want   placement.Reason
+	}{
+		"they do not fit": {9, placement.ClaimsUnsatisfiable},
+		"they fit":        {1, placement.NoPlacementFound},
+	} {
+		_, r, _ := node.ask(append(podClaims{claim(times(test.shares, gibibytes(45))...)}, hugePod(20)...))
+		if got := r.Plan(t.Context(), node.node(), placement.Strategy{}).Reason; got != test.want {
+			t.Errorf("%s: the reason is %v, want %v", name, got, test.want)
+		}
+	}
+}
+
+func BenchmarkHugePods(b *testing.B) {
+	node := newDRANode(b, objects.Switched)
+	model := node.node()
+	for _, claims := range []int{2, 20} {
+		b.Run(fmt.Sprint(claims, " claims"), func(b *testing.B) {
+			_, r, _ := node.ask(hugePod(claims))
+			b.ReportAllocs()
+			for b.Loop() {
+				r.Plan(b.Context(), model, placement.Strategy{})
+			}
+		})
+	}
+}
+
 func BenchmarkHardPods(b *testing.B) {
 	node := newDRANode(b, objects.Switched)
 	model := node.node()
