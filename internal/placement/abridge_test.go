@@ -1,6 +1,8 @@
 package placement_test
 
 import (
+	"slices"
+	"sync"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -42,4 +44,21 @@ func TestAbridgedSlicesAreAllocatedAsTheRealOnes(t *testing.T) {
 			}
 		})
 	}
+}
+
+// The scheduler filters nodes in parallel, and alike nodes share properties, maps and the results of selectors.
+func TestAlikeNodesAreFilteredConcurrently(t *testing.T) {
+	const machine = "model: H100-80GB\ncount: 2\n"
+	claims := podClaims{claim(gibibytes(30), gibibytes(30)), matching(byParent, claim(times(2, objects.MIG("3g.40gb"))...))}
+	p, r, resolver := newDRANode(t, machine).ask(claims)
+	nodes := each(4, func(int) *clusterstate.Node { return newDRANode(t, machine).node() })
+	var filtering sync.WaitGroup
+	for _, n := range slices.Repeat(nodes, 2) {
+		filtering.Go(func() {
+			if fits, err := resolver.Feasible(t.Context(), p, r, n); !fits {
+				t.Errorf("Feasible says no: %v", err)
+			}
+		})
+	}
+	filtering.Wait()
 }
