@@ -74,7 +74,7 @@ func measureSelectors(b *testing.B, c *gpuCluster, scheduler apicluster.Schedule
 	costs.ownSuffix = t.cpuPerPod("own-suffix-pod", selectorPods, func(i int) gpuPod {
 		return smallWith(fmt.Sprintf("%s.endsWith('x%d') == false", parent, i))
 	})
-	// These count towards the peak, since Kubernetes' allocator is shown all nodes at once for them.
+	// Kubernetes' allocator runs on every node for these, which counts towards the peak.
 	t.cpuPerPod("alternatives-pod", selectorPods, func(int) gpuPod {
 		pod := c.podWithClaim(nil)
 		pod.claim.Spec = objects.FirstAvailable(pod.Name, objects.MIG("1g.10gb"), objects.MIG("2g.20gb")).Spec
