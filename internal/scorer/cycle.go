@@ -70,6 +70,8 @@ type cycle struct {
 	inGang  bool
 	// snapshot is the DRA state that the pod was planned on.
 	snapshot *clusterstate.Snapshot
+	// classVersions is from before the pod's request was read.
+	classVersions sets.Set[string]
 	// plans holds only as long as the cycle is the latest.
 	plans *planTable
 
@@ -139,9 +141,10 @@ func (p *planner) startCycle(
 	}
 	p.mix.observe(ctx, pod)
 
+	classVersions := p.objects.classVersions()
 	c := &cycle{
 		planKey: p.planKeyOf(ctx, pod, policy), planner: p, pod: pod, inGang: inGang, snapshot: snapshot,
-		failedNodes: p.watcher.startFailures.nodes(pod), preemption: p.preemption,
+		failedNodes: p.watcher.startFailures.nodes(pod), preemption: p.preemption, classVersions: classVersions,
 	}
 	if c.preemption != nil {
 		c.preemption.startCycle(nodes)

@@ -2,6 +2,7 @@ package scorer
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -15,6 +16,8 @@ import (
 )
 
 const reasonNotSteerable = "the node's ResourceSlices cannot be put in the order of the pod's plan"
+
+var errClassChanged = errors.New("a DeviceClass changed while the pod's devices were allocated")
 
 // devicesPlugin is upstream's DynamicResources plugin, made to take the devices
 // of the pod's plan rather than the first that fit.
@@ -142,6 +145,10 @@ func (p *devicesPlugin) Reserve(
 			allocation, status := p.allocate(ctx, state, pod, n.info, n.Node, c.planOf(n))
 			if !status.IsSuccess() {
 				return fwk.AsStatus(fmt.Errorf("allocating devices: %w", status.AsError()))
+			}
+			// The allocator was shown only the attributes that the classes read when the cycle began.
+			if !c.classVersions.Equal(c.planner.objects.classVersions()) {
+				return fwk.AsStatus(errClassChanged)
 			}
 			p.UseAllocation(state, allocation)
 		}

@@ -1,6 +1,7 @@
 package scorer
 
 import (
+	"errors"
 	"slices"
 	"testing"
 
@@ -129,4 +130,17 @@ func TestUnreserveWakesPodsOnlyIfDevicesWereGivenUp(t *testing.T) {
 			t.Errorf("after pod %s, waiting pods were woken %d times, want %d", pod.Name, h.dra.woken, want)
 		}
 	}
+}
+
+func TestAllocationIsGivenUpIfAClassChangedMeanwhile(t *testing.T) {
+	h := newHarness(t)
+	h.addDRANode("a", objects.Pairs)
+	h.addClaim("gpu", objects.GPUs(1))
+	pod := newPod("pod", lab.Claim("gpu"))
+	state := h.wantWinners(pod, "a").state
+	h.handle.dra.classes.version = "2"
+	if err := h.devices.Reserve(t.Context(), state, pod, "a").AsError(); !errors.Is(err, errClassChanged) {
+		t.Errorf("Reserve returned %v, want %v", err, errClassChanged)
+	}
+	h.wantPlaced(pod, "a")
 }

@@ -3,6 +3,7 @@ package scorer
 import (
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 	fwk "k8s.io/kube-scheduler/framework"
 )
 
@@ -35,6 +36,18 @@ func (o draObjects) Class(name string) *resourceapi.DeviceClass {
 		return nil
 	}
 	return class
+}
+
+// classVersions changes whenever a DeviceClass does.
+func (o draObjects) classVersions() sets.Set[string] {
+	versions := sets.New[string]()
+	if o.manager != nil {
+		classes, _ := o.manager.DeviceClasses().List() // A cache's lister does not fail.
+		for _, class := range classes {
+			versions.Insert(class.ResourceVersion)
+		}
+	}
+	return versions
 }
 
 func (o draObjects) ClassOfResource(name corev1.ResourceName) *resourceapi.DeviceClass {

@@ -239,9 +239,16 @@ func (c fakeClaims) Get(_, name string) (*resourceapi.ResourceClaim, error) {
 func (fakeClaims) GetPendingAllocation(types.UID) *resourceapi.AllocationResult { return nil }
 
 // fakeClasses has [objects.Classes]. The first of them serves the resource.
-type fakeClasses struct{ resource corev1.ResourceName }
+type fakeClasses struct {
+	resource corev1.ResourceName
+	version  string
+}
 
-func (fakeClasses) List() ([]*resourceapi.DeviceClass, error) { return objects.Classes(), nil }
+func (c fakeClasses) List() ([]*resourceapi.DeviceClass, error) {
+	classes := objects.Classes()
+	classes[0].ResourceVersion = c.version
+	return classes, nil
+}
 
 func (fakeClasses) Get(name string) (*resourceapi.DeviceClass, error) {
 	for _, class := range objects.Classes() {
