@@ -505,6 +505,10 @@ func TestShortage(t *testing.T) {
 			nil, requests{objects.GPUs(1), objects.GPUs(1), objects.GPUs(1)},
 			placement.Shortage{Request: "r0", Needed: 3, Matching: 2, Free: 2, Whole: true},
 		},
+		"requests that compete on a full node": {
+			requests{objects.GPUs(2)}, requests{objects.GPUs(1), objects.GPUs(1), objects.GPUs(1)},
+			placement.Shortage{Request: "r0", Needed: 3, Matching: 2, Whole: true},
+		},
 		"scattered memory": {
 			requests{objects.Share("10Gi"), objects.Share("11Gi")}, requests{objects.Share("6Gi")},
 			placement.Shortage{Request: "r0", Needed: 1, Matching: 2, ShareBytes: 6 * gi, FreeBytes: 9 * gi,

@@ -127,10 +127,27 @@ func (p *planner) newStep(ctx context.Context, alternatives []deviceRequest, o o
 		}
 	}
 	if len(s) == 0 {
+		if len(alternatives) == 1 && isExclusive(step{o}) {
+			nearest.Needed = max(nearest.Needed, p.request.claimedWith(o.selector))
+		}
 		p.noteShortage(nearest)
 		return nil, ClaimsUnsatisfiable
 	}
 	return s, Fits
+}
+
+// claimedWith counts the devices that the pod's unallocated claims simply ask for with one selector.
+func (r *Request) claimedWith(selector *selector) int {
+	count := 0
+	for _, claim := range r.claims {
+		for _, alternatives := range claim.requests {
+			first := &alternatives[0]
+			if !claim.allocated && len(alternatives) == 1 && first.selector == selector && first.isPlain() {
+				count += first.count()
+			}
+		}
+	}
+	return count
 }
 
 // supplyOf counts an option's devices. It stops once it has found enough,
@@ -215,9 +232,12 @@ func (p *planner) merge(steps []step) ([]step, Reason) {
 
 // isExclusive reports whether a step simply asks for some devices to itself.
 func isExclusive(s step) bool {
-	o := &s[0]
-	return len(s) == 1 && len(o.counts) > 0 && len(o.capacities)+len(o.tolerations) == 0 &&
-		!isSharedByDefault(o.Selection)
+	return len(s) == 1 && s[0].isPlain() && !isSharedByDefault(s[0].Selection)
+}
+
+// isPlain reports whether a request is for a number of devices, with no capacity or toleration.
+func (r *deviceRequest) isPlain() bool {
+	return len(r.counts) > 0 && len(r.capacities)+len(r.tolerations) == 0
 }
 
 func isSharedByDefault(s *clusterstate.Selection) bool {
