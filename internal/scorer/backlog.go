@@ -69,8 +69,8 @@ type waitingShape struct {
 	*shape
 	// pods is sorted by turn, and never empty.
 	pods []*waitingPod
-	// reasons has those that the pods' messages give. A node with another is worth a new message.
-	reasons sets.Set[string]
+	// witnesses has a node for each reason that the pods' messages give.
+	witnesses map[string]string
 	// judged is the latest snapshot whose changes have been judged.
 	judged *clusterstate.Snapshot
 	// job is set if the pods wait until some domain has room for all of them.
@@ -106,7 +106,7 @@ func newBacklog(upstream Upstream, cache *clusterstate.Cache, clock clock.Clock)
 
 // add takes the pod of a cycle that has found every node closed. The queue itself retries it
 // if an event has come since the cycle began.
-func (b *backlog) add(c *cycle, s *shape, rejections []Rejection) {
+func (b *backlog) add(c *cycle, s *screen) {
 	waitsForDomain := c.within != nil && c.within.unplaced != nil
 	if waitsForDomain && c.within.shortfall == 0 {
 		return // A domain has the room, and it is not known what else would have to change.
@@ -119,10 +119,7 @@ func (b *backlog) add(c *cycle, s *shape, rejections []Rejection) {
 	}
 	w := b.shapes[s.shapeKey]
 	if w == nil {
-		w = &waitingShape{shape: s, reasons: sets.New[string](), judged: c.snapshot}
-		for _, rejection := range rejections {
-			w.reasons.Insert(rejection.Status.Reasons()...)
-		}
+		w = &waitingShape{shape: s.shape, witnesses: s.witnesses(c.planner.nodes), judged: c.snapshot}
 		b.shapes[s.shapeKey] = w
 	}
 	switch {

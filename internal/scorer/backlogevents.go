@@ -38,6 +38,8 @@ func (b *backlog) Observe(ctx context.Context, event fwk.ClusterEvent, oldObject
 			if node := informer.As[corev1.Node](newObject); node != nil {
 				nodes.Insert(node.Name)
 				u.nodeChanged(informer.As[corev1.Node](oldObject), node)
+			} else if deleted := informer.As[corev1.Node](oldObject); deleted != nil {
+				nodes.Insert(deleted.Name)
 			}
 		case fwk.ResourceClaim:
 			if old := informer.As[resourceapi.ResourceClaim](oldObject); old != nil {
@@ -163,8 +165,12 @@ func (u *backlogUpdate) judgeChanges(named sets.Set[string]) {
 			changedSince[judged] = named.Clone().Insert(slices.Collect(snapshot.ChangedSince(judged))...)
 		}
 		for name := range changedSince[judged] {
-			if n := u.node(name); n != nil && len(w.pods) > 0 {
+			switch n := u.node(name); {
+			case len(w.pods) == 0:
+			case n != nil:
 				u.judge(w, n)
+			case w.outdatesMessage(name, nil):
+				u.release(w.pods...)
 			}
 		}
 	}
@@ -185,9 +191,20 @@ func (u *backlogUpdate) judge(w *waitingShape, n *latestNode) {
 	switch v := u.verdictOn(w, n); {
 	case v.status == nil || v.preemptible:
 		u.open(w, openings{nodes: sets.New(name)})
-	case !w.reasons.HasAll(v.status.Reasons()...):
+	case w.outdatesMessage(name, v.status.Reasons()):
 		u.release(w.pods...)
 	}
+}
+
+// outdatesMessage reports whether a node now gives a reason that the pods' messages lack, or no
+// longer one for which it was the witness.
+func (w *waitingShape) outdatesMessage(node string, reasons []string) bool {
+	for reason, witness := range w.witnesses {
+		if witness == node && !slices.Contains(reasons, reason) {
+			return true
+		}
+	}
+	return slices.ContainsFunc(reasons, func(reason string) bool { return w.witnesses[reason] == "" })
 }
 
 func (u *backlogUpdate) verdictOn(w *waitingShape, n *latestNode) verdict {

@@ -1,6 +1,7 @@
 package scorer
 
 import (
+	"math/rand/v2"
 	"slices"
 
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -91,6 +92,24 @@ func (s *screen) result(nodes *nodeCache) *Screening {
 	return result
 }
 
+// witnesses returns, for each reason, one node that gives it. They are drawn at random, since nodes
+// tend to be cordoned and uncordoned in the order of their names.
+func (s *screen) witnesses(nodes *nodeCache) map[string]string {
+	witnesses, skip := map[string]string{}, map[*tally]int{}
+	for _, t := range s.tallies {
+		skip[t] = rand.IntN(t.nodes)
+	}
+	for i, t := range s.byNode {
+		if skip[t] == 0 {
+			for _, reason := range t.status.Reasons() {
+				witnesses[reason] = nodes.nodes[i].name
+			}
+		}
+		skip[t]--
+	}
+	return witnesses
+}
+
 // IsKnownUnfit implements [Ranker].
 func (c *cycle) IsKnownUnfit() bool {
 	s := c.screenOfShape(nil)
@@ -105,7 +124,7 @@ func (c *cycle) Screen(filter NodeFilter) *Screening {
 	}
 	result := s.result(c.planner.nodes)
 	if s.isClosed() {
-		c.planner.watcher.backlog.add(c, s.shape, result.Rejections)
+		c.planner.watcher.backlog.add(c, s)
 	}
 	return result
 }
