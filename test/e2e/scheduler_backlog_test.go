@@ -71,10 +71,9 @@ func (c apiNodes) backlogWakes() {
 
 	c.wantPending(lacksGPUs, "for-allocatable", lab.GPUs(4), onHost("grown"))
 	// A reason that has gone leaves the message.
-	c.patch(objects.Node("resized", 4), `{"spec": {"unschedulable": true}}`)
-	c.waitReason("for-allocatable", "were unschedulable")
-	c.patch(objects.Node("resized", 4), `{"spec": {"unschedulable": false}}`)
-	c.waitReason("for-allocatable", "4 node(s) didn't match")
+	c.waitReason("for-allocatable", "untolerated taint")
+	c.patch(objects.Node("tainted", 4), `{"spec": {"taints": null}}`)
+	c.waitReason("for-allocatable", "5 node(s) didn't match")
 	c.Must(c.Client.Status().Patch(c.t.Context(), objects.Node("grown", 2),
 		client.RawPatch(types.MergePatchType, []byte(`{"status": {"allocatable": {"nvidia.com/gpu": "4"}}}`))))
 	c.WaitBound("for-allocatable")
