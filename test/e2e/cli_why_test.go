@@ -10,6 +10,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
+	resourceapi "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpupack/gpupack/internal/cli/why"
@@ -194,6 +195,20 @@ func TestWhyNamesChartValues(t *testing.T) {
 	t.Parallel()
 	e := cliEnv{newEnv(t, lab.Need{DRA: 1, Cluster: true, Machine: whyMachine})}
 	e.Upgrade("draDriver: {extendedResources: false, dynamicMIG: false}")
+	// The upgrade returns when the new drivers run, which is before they have replaced the old slices.
+	e.Eventually("the slices to have no MIG devices", func(ctx context.Context) error {
+		list, err := e.Kube.ResourceV1().ResourceSlices().List(ctx, metav1.ListOptions{})
+		if err != nil {
+			return err
+		}
+		isMIG := func(device resourceapi.Device) bool { return strings.Contains(device.Name, "-mig-") }
+		for i := range list.Items {
+			if slices.ContainsFunc(list.Items[i].Spec.Devices, isMIG) {
+				return fmt.Errorf("%s has some", list.Items[i].Name)
+			}
+		}
+		return nil
+	})
 	e.Create(objects.Claim("slice", objects.MIG("1g.10gb")), objects.Claim("absurd", objects.MIG("1g.11gb")))
 	e.wantRefused(lab.NewPod("slice", lab.Packed, lab.Claim("slice")),
 		why.NoMatchingDevice, "--set draDriver.dynamicMIG=true")
