@@ -36,9 +36,8 @@ type backlog struct {
 	mutex  sync.RWMutex
 	shapes map[shapeKey]*waitingShape
 	byPod  map[types.UID]*waitingPod
-	// turns numbers the pods as they first come. A pod keeps its turn until it is bound or deleted.
-	turns    map[types.UID]int64
-	lastTurn int64
+	// turns has each pod's first join. A pod keeps its turn until it is bound or deleted.
+	turns map[types.UID]int64
 	// joins counts the times that a pod has been added.
 	joins int64
 	// noted names the nodes with a change of which the queue gets no event.
@@ -138,11 +137,10 @@ func (b *backlog) add(c *cycle, s *screen) {
 }
 
 func (b *backlog) insert(pod *waitingPod) {
-	if b.turns[pod.UID] == 0 {
-		b.lastTurn++
-		b.turns[pod.UID] = b.lastTurn
-	}
 	b.joins++
+	if b.turns[pod.UID] == 0 {
+		b.turns[pod.UID] = b.joins
+	}
 	pod.turn, pod.join = b.turns[pod.UID], b.joins
 	at, _ := slices.BinarySearchFunc(pod.shape.pods, pod, compareTurns)
 	pod.shape.pods, b.byPod[pod.UID] = slices.Insert(pod.shape.pods, at, pod), pod

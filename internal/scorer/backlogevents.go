@@ -189,7 +189,7 @@ func (u *backlogUpdate) judge(w *waitingShape, n *latestNode) {
 		return
 	}
 	switch v := u.verdictOn(w, n); {
-	case v.status == nil || v.preemptible:
+	case v.mayFit():
 		u.open(w, openings{nodes: sets.New(name)})
 	case w.outdatesMessage(name, v.status.Reasons()):
 		u.release(w.pods...)

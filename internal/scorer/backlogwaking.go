@@ -125,10 +125,8 @@ func (u *backlogUpdate) takeNext() *waitingPod {
 // isStillOpen drops the shape's opened nodes that have closed again, until it finds one that has not.
 func (u *backlogUpdate) isStillOpen(w *waitingShape) bool {
 	for name := range w.tried.nodes {
-		if n := u.node(name); n != nil {
-			if v := u.verdictOn(w, n); v.status == nil || v.preemptible {
-				return true
-			}
+		if n := u.node(name); n != nil && u.verdictOn(w, n).mayFit() {
+			return true
 		}
 		w.tried.nodes.Delete(name)
 	}

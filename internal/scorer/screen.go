@@ -69,7 +69,7 @@ func (s *screen) hasOpenNode() bool {
 
 // isClosed reports whether no node is open, nor would be after a preemption.
 func (s *screen) isClosed() bool {
-	return !s.hasOpenNode() && !slices.ContainsFunc(s.tallies, func(t *tally) bool { return t.preemptible })
+	return !slices.ContainsFunc(s.tallies, (*tally).mayFit)
 }
 
 func (s *screen) result(nodes *nodeCache) *Screening {

@@ -68,6 +68,9 @@ type verdict struct {
 	preemptible bool
 }
 
+// mayFit reports whether the node is open, or might be after a preemption.
+func (v verdict) mayFit() bool { return v.status == nil || v.preemptible }
+
 // judge runs the filters in the order of the profile. It calls plan only if that decides.
 func (s *shape) judge(info fwk.NodeInfo, plan func() placement.Reason) verdict {
 	status := s.filter(info)
