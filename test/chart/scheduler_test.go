@@ -91,17 +91,23 @@ func recoveryOptions(t *testing.T, m manifest) *recovery.Options {
 	return options
 }
 
-func TestRecoveryValues(t *testing.T) {
-	t.Parallel()
-	// Under --reuse-values, Helm renders the new chart with the old one's defaults.
-	reused := t.TempDir()
-	if err := os.CopyFS(reused, os.DirFS(chartDir)); err != nil {
+// reusedChart returns the chart as --reuse-values renders it: with the released chart's defaults.
+func reusedChart(t *testing.T) string {
+	t.Helper()
+	dir := t.TempDir()
+	if err := os.CopyFS(dir, os.DirFS(chartDir)); err != nil {
 		t.Fatal(err)
 	}
-	err := os.WriteFile(filepath.Join(reused, "values.yaml"), []byte(readFile(t, "testdata/values-0.1.0.yaml")), 0o644)
+	err := os.WriteFile(filepath.Join(dir, "values.yaml"), []byte(readFile(t, "testdata/values-0.1.0.yaml")), 0o644)
 	if err != nil {
 		t.Fatal(err)
 	}
+	return dir
+}
+
+func TestRecoveryValues(t *testing.T) {
+	t.Parallel()
+	reused := reusedChart(t)
 	for values, change := range map[string]func(*recovery.Options){
 		"{}":                 func(*recovery.Options) {},
 		"null":               func(*recovery.Options) {},
@@ -129,4 +135,44 @@ func TestRecoveryValues(t *testing.T) {
 	wantRefusal(t, "scheduler: {recovery: false}", "/scheduler/recovery")
 	wantRefusal(t, "scheduler: {recovery: {evictionsPerMinute: 0}}", "/scheduler/recovery/evictionsPerMinute")
 	wantRefusal(t, "scheduler: {recovery: {massFailurePercent: 101}}", "/scheduler/recovery/massFailurePercent")
+}
+
+func TestMovesAndHoldsMustBeAskedFor(t *testing.T) {
+	t.Parallel()
+	reused := reusedChart(t)
+	for _, c := range []struct{ chart, values, want string }{
+		{chartDir, "{}", ""},
+		{reused, "{}", ""},
+		{chartDir, "{defragment: {dryRun: true}, reserveAfter: 0}", ""},
+		{chartDir, "{defragment: null, reserveAfter: 0s}", ""},
+		{reused, "{defragment: {enabled: 'yes'}, reserveAfter: 1h30m}", "--defragment=true --reserve-after=1h30m"},
+		{chartDir, "{reserveAfter: 30m}", "--reserve-after=30m --reserve-max-gpus=64 --reserve-timeout=12h"},
+		{
+			chartDir, "{defragment: {enabled: true, namespaces: [a, b], after: 0, coolDown: null, timeout: 0.5h}}",
+			"--defragment-after=0 --defragment-dry-run=false --defragment=true --defragment-min-run-time=10m " +
+				"--defragment-moves-per-hour=30 --defragment-timeout=0.5h --defragment-namespaces=a,b",
+		},
+	} {
+		text, err := helm(t, "scheduler: "+c.values, "template", "gpupack", c.chart, "--values=-")
+		if err != nil {
+			t.Fatalf("%s: %v", c.values, err)
+		}
+		args := slices.DeleteFunc(decode(t, text).pod(t, scheduler).Spec.Containers[0].Args, func(arg string) bool {
+			return !strings.HasPrefix(arg, "--defragment") && !strings.HasPrefix(arg, "--reserve")
+		})
+		if got := strings.Join(args, " "); got != c.want {
+			t.Errorf("%s gives %q, want %q", c.values, got, c.want)
+		}
+	}
+	for values, path := range map[string]string{
+		"{defragment: true}":                  "defragment",
+		"{defragment: {after: 60}}":           "defragment/after",
+		"{defragment: {coolDown: 1d}}":        "defragment/coolDown",
+		"{defragment: {movesPerHour: 0}}":     "defragment/movesPerHour",
+		"{defragment: {namespaces: ['a,b']}}": "defragment/namespaces/0",
+		"{defragment: {timeout: 0m0s}}":       "defragment/timeout",
+		"{reserveAfter: -1m}":                 "reserveAfter",
+	} {
+		wantRefusal(t, "scheduler: "+values, "/scheduler/"+path)
+	}
 }

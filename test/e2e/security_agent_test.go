@@ -110,6 +110,9 @@ func (r agentRequests) checkNodes(own, other string) {
 	} {
 		r.want(verdict, patch, r.patchNode(own, patch))
 	}
+	for _, key := range []string{"gpupack.io/hold", "gpupack.io/moves"} {
+		r.want(onlyLabels, key, r.patchNode(own, fmt.Sprintf(`{"metadata": {"annotations": {%q: "{}"}}}`, key)))
+	}
 	ctx, node := r.T.Context(), &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: own}}
 	r.want(notInItsRole, "the Node's status",
 		r.agent.Status().Patch(ctx, node, client.RawPatch(types.MergePatchType, []byte("{}"))))

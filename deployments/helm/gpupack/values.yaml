@@ -181,6 +181,29 @@ scheduler:
     evictionsPerMinute: 60  # @type rate
     # No pod is evicted for a GPU that failed together with more than this share of the cluster's.
     massFailurePercent: 20  # @type percent
+  defragment:  # @optional
+    # Moves running pods to other nodes when that lets a waiting pod start. A moved pod is evicted, and loses its work.
+    enabled: false  # @type switch
+    # Only reports the moves that it would make.
+    dryRun: false  # @type switch
+    # The namespaces of the pods that it makes room for, and of those that it moves. Empty means all.
+    namespaces: []  # @type namespaces
+    # How long a pod waits before others are moved for it.
+    after: 1m  # @type duration
+    # How long a pod must have run before it is moved.
+    minRunTime: 10m  # @type duration
+    # How long a moved pod's replacement is not moved again.
+    coolDown: 30m  # @type duration
+    # The most pods that are moved in an hour.
+    movesPerHour: 30  # @type rate
+    # How long the moves for one pod may take, on top of the moved pods' grace periods.
+    timeout: 10m  # @type timeout
+  # How long a large job waits, such as 30m, before the nodes nearest to free are held for it. Empty or 0 holds none.
+  reserveAfter: ""  # @type duration
+  # The most GPUs that the held nodes have together.
+  reserveMaxGPUs: 64  # @type rate
+  # How long nodes are held for one job.
+  reserveTimeout: 12h  # @type timeout
   # The scheduler's feature gates that the cluster has changed from their
   # defaults. It finds out by itself whether the cluster has gangs.
   featureGates: {}  # @type switches

@@ -30,18 +30,44 @@
 {{- end }}
 {{- end }}
 
-{{/*
-The flags of recovery, as a YAML list. A value is absent if it was set to null, or
-under --reuse-values from a chart without it. The program's default then holds.
-*/}}
-{{- define "gpupack.scheduler.recoveryArgs" -}}
-{{- $values := default dict .Values.scheduler.recovery }}
-{{- range $key, $flag := dict
+{{/* The flags of the controllers in the scheduler's leader, as a YAML list. */}}
+{{- define "gpupack.scheduler.controllerArgs" -}}
+{{- $scheduler := .Values.scheduler }}
+{{- include "gpupack.scheduler.flags" (dict "values" $scheduler.recovery "flags" (dict
   "failedGPUs" "recover-failed-gpus"
   "unstartablePods" "recover-unstartable-pods"
   "dryRun" "eviction-dry-run"
   "evictionsPerMinute" "evictions-per-minute"
-  "massFailurePercent" "mass-failure-percent" }}
+  "massFailurePercent" "mass-failure-percent")) }}
+{{- if ($scheduler.defragment).enabled }}
+{{- include "gpupack.scheduler.flags" (dict "values" $scheduler.defragment "flags" (dict
+  "enabled" "defragment"
+  "dryRun" "defragment-dry-run"
+  "after" "defragment-after"
+  "minRunTime" "defragment-min-run-time"
+  "coolDown" "defragment-cool-down"
+  "movesPerHour" "defragment-moves-per-hour"
+  "timeout" "defragment-timeout")) }}
+{{- with $scheduler.defragment.namespaces }}
+- --defragment-namespaces={{ join "," . }}
+{{- end }}
+{{- end }}
+{{- if default "" $scheduler.reserveAfter | regexMatch "[1-9]" }}
+{{- include "gpupack.scheduler.flags" (dict "values" $scheduler "flags" (dict
+  "reserveAfter" "reserve-after"
+  "reserveMaxGPUs" "reserve-max-gpus"
+  "reserveTimeout" "reserve-timeout")) }}
+{{- end }}
+{{- end }}
+
+{{/*
+Turns a section of the values into flags. It takes a dict of values, and of flags by
+their keys. A value is absent if it was set to null, or under --reuse-values from a
+chart without it. The program's default then holds.
+*/}}
+{{- define "gpupack.scheduler.flags" -}}
+{{- $values := default dict .values }}
+{{- range $key, $flag := .flags }}
 {{- $value := index $values $key }}
 {{- if not (kindIs "invalid" $value) }}
 - --{{ $flag }}={{ include "gpupack.values.form.text" $value | fromJsonArray | first }}

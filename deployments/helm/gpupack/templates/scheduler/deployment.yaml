@@ -61,7 +61,7 @@ spec:
             - --config=/etc/gpupack/config.yaml
             # Metrics clients show a token, so kube-system's client CA is not read.
             - --authentication-skip-lookup
-            {{- range include "gpupack.scheduler.recoveryArgs" . | fromYamlArray }}
+            {{- range include "gpupack.scheduler.controllerArgs" . | fromYamlArray }}
             - {{ . }}
             {{- end }}
             {{- range $gate, $on := $scheduler.featureGates }}

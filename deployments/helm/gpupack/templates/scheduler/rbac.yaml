@@ -44,13 +44,15 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
-  # Recovery evicts pods, marks a Node whose GPU has failed, and marks a GPUNode whose agent is gone.
+  # Recovery and defragmenting evict pods.
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]
+  # It marks a Node whose GPU has failed, and writes and expires holds on room, those of kubectl gpu too.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  # It marks a GPUNode whose agent is gone.
   - apiGroups: [gpupack.io]
     resources: [gpunodes/status]
     verbs: [patch]
