@@ -14,6 +14,14 @@ const (
 // AnnotationDoNotEvict keeps gpupack from evicting a pod.
 const AnnotationDoNotEvict = "gpupack.io/do-not-evict"
 
+// The annotations that gpupack writes on a Node while it makes room.
+const (
+	// AnnotationHold keeps the node's room for certain pods.
+	AnnotationHold = "gpupack.io/hold"
+	// AnnotationMoves lists the pods that were lately moved to the node.
+	AnnotationMoves = "gpupack.io/moves"
+)
+
 // MessageGivenTwice is in the waiting message of a container that the device plugin keeps from starting
 // while another pod has the same GPU.
 const MessageGivenTwice = "the kubelet gave a GPU to another pod too"

@@ -1,0 +1,34 @@
+package defrag
+
+import (
+	"time"
+
+	batchv1 "k8s.io/api/batch/v1"
+	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
+	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
+
+	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/placement"
+)
+
+// Cluster is the state that plans are made on.
+type Cluster struct {
+	// Nodes is in order of name. Their objects have the holds and the recent moves.
+	Nodes []*clusterstate.Node
+	// Waiting has the pods that have no node and have not ended.
+	Waiting  []*corev1.Pod
+	Budgets  []*policyv1.PodDisruptionBudget
+	Resolver *placement.Resolver
+	Objects  Objects
+	Now      time.Time
+}
+
+// Objects finds what pods refer to. A method returns nil for an object that is absent or could
+// not be read, and a pod that depends on it then stays.
+type Objects interface {
+	Job(namespace, name string) *batchv1.Job
+	PodGroup(namespace, name string) *schedulingv1beta1.PodGroup
+	// Volume returns the volume that a PersistentVolumeClaim is bound to.
+	Volume(namespace, claimName string) *corev1.PersistentVolume
+}
