@@ -116,6 +116,11 @@ func Of(node *corev1.Node) *Hold {
 // Duration is how long the hold lasts unless it is renewed.
 func (h *Hold) Duration() time.Duration { return time.Duration(h.DurationSeconds) * time.Second }
 
+// IsDueForRenewal leaves the writer time for two more tries.
+func (h *Hold) IsDueForRenewal(now time.Time) bool {
+	return now.Sub(h.RenewTime.Time) >= h.Duration()/3
+}
+
 // HasPlaceFor reports whether any place, filled or not, is the workload's. The hold may be nil.
 func (h *Hold) HasPlaceFor(w Workload) bool {
 	return h != nil && slices.ContainsFunc(h.Places, func(p Place) bool { return p.Workload == w })
@@ -152,6 +157,14 @@ func (h *Hold) OpenPlace(w Workload, pods []*corev1.Pod) *Place {
 // if it has one. The hold may be nil.
 func (h *Hold) Admits(pod *corev1.Pod, priority int32, pods []*corev1.Pod) bool {
 	return !h.Closes(priority, pods) || workload.IsTiedToNode(pod) || h.OpenPlace(WorkloadOf(pod), pods) != nil
+}
+
+// KeepsSameRoom reports whether two holds admit the same pods. Either may be nil.
+func (h *Hold) KeepsSameRoom(other *Hold) bool {
+	if h == nil || other == nil {
+		return h == other
+	}
+	return h.ID == other.ID && h.Priority == other.Priority && h.Ordered == other.Ordered && slices.Equal(h.Places, other.Places)
 }
 
 // GivesWayTo reports whether another hold may take this one's node. Moving pods out of a

@@ -1,9 +1,21 @@
 // Package mover carries out a plan of package defrag, for kubectl gpu and for the scheduler alike.
+//
+// It holds the plan's nodes, and waits until the scheduler honours that. It then evicts one victim
+// at a time, each after a new check of what is left of the plan. A node's hold ends once its pods
+// have their places.
 package mover
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/uuid"
+	"k8s.io/utils/clock"
+	"k8s.io/utils/ptr"
 
 	"github.com/gpupack/gpupack/internal/defrag"
 	"github.com/gpupack/gpupack/internal/evict"
@@ -12,6 +24,12 @@ import (
 
 // DefaultTimeout is the default of [Mover.Timeout].
 const DefaultTimeout = 10 * time.Minute
+
+const (
+	pollInterval = 500 * time.Millisecond
+	// acceptTimeout leaves time for a standby scheduler to take over.
+	acceptTimeout = 45 * time.Second
+)
 
 // Evictor is the part of [evict.Evictor] that a Mover uses.
 type Evictor interface {
@@ -23,12 +41,15 @@ type Evictor interface {
 type Mover struct {
 	Holds   hold.Client
 	Evictor Evictor
-	// Read returns a planner on the latest state. It is called every second, so it should read from a cache.
+	// Read returns a planner on the latest state. It is called twice a second, so it should read from a cache.
 	Read func(context.Context) (*defrag.Planner, error)
-	// Timeout limits a plan, on top of its victims' grace periods.
+	// Timeout is how long the pods may take to get their places after an eviction. The victim's
+	// grace period is added, up to as much again.
 	Timeout time.Duration
-	// Report is told of each step.
+	// Report, if set, is told of each step.
 	Report func(Step)
+	// Clock is the real one if nil.
+	Clock clock.Clock
 }
 
 // StepKind says what has happened.
@@ -53,5 +74,158 @@ type Step struct {
 	Node string
 }
 
+// run is the carrying out of one plan.
+type run struct {
+	*Mover
+	clock clock.Clock
+	left  *remainder
+	holds *holds
+
+	accepted bool
+	deadline time.Time
+	// failure is why the plan was given up. The run goes on until the evicted pods are replaced.
+	failure error
+}
+
 // Run carries out a plan. However it ends, it releases the holds first, even if ctx has ended.
-func (m *Mover) Run(context.Context, *defrag.Plan) error { return nil }
+func (m *Mover) Run(ctx context.Context, plan *defrag.Plan) (err error) {
+	if len(plan.Moves) == 0 {
+		return nil
+	}
+	for i := range plan.Moves {
+		if err := refusal(&plan.Moves[i], m.Evictor.Check(ctx, Request(plan, &plan.Moves[i]))); err != nil {
+			return err
+		}
+	}
+	r := &run{Mover: m, clock: cmp.Or[clock.Clock](m.Clock, clock.RealClock{})}
+	r.left, r.deadline = newRemainder(plan, r.report), r.clock.Now().Add(min(acceptTimeout, m.Timeout))
+	r.holds = newHolds(m.Holds, string(uuid.NewUUID()), plan, r.clock.Now())
+	defer func() { err = errors.Join(r.failure, err, r.holds.releaseAll(ctx)) }()
+	for {
+		busy, err := r.step(ctx)
+		switch {
+		case ctx.Err() != nil:
+			return context.Cause(ctx)
+		case err != nil:
+			r.giveUp(err)
+		case r.left.isDone():
+			return nil
+		}
+		if !r.left.awaitsReplacements() && r.failure != nil {
+			return nil
+		}
+		if r.clock.Now().After(r.deadline) {
+			return r.timedOut()
+		}
+		if !busy {
+			select {
+			case <-ctx.Done():
+			case <-r.clock.After(pollInterval):
+			}
+		}
+	}
+}
+
+// step does the next thing that the latest state allows. It reports whether more may follow at once.
+func (r *run) step(ctx context.Context) (busy bool, err error) {
+	planner, err := r.Read(ctx)
+	if err != nil {
+		return false, err
+	}
+	if err := r.left.observe(planner.Cluster); err != nil {
+		r.giveUp(err)
+	}
+	if err := r.holds.sync(ctx, planner.Cluster, r.left.Plan, r.clock.Now()); err != nil || r.failure != nil {
+		return false, err
+	}
+	if !r.holds.areAccepted(planner.Cluster) {
+		return false, nil
+	}
+	if !r.accepted {
+		r.accepted, r.deadline = true, r.clock.Now().Add(r.Timeout)
+		r.report(Step{Kind: Held})
+	}
+	move := r.left.nextVictim()
+	if move == nil {
+		return false, nil
+	}
+	if err := planner.Check(ctx, r.left.Plan); err != nil {
+		return false, fmt.Errorf("the plan no longer holds: %w", err)
+	}
+	return true, r.evict(ctx, move)
+}
+
+// evict records the move first, so that a crash cannot lift the replacement's cool-down.
+func (r *run) evict(ctx context.Context, move *defrag.Move) error {
+	pod, now := move.Pod, r.clock.Now()
+	record := hold.Move{
+		Time: metav1.NewTime(now), Workload: hold.WorkloadOf(pod), Pod: pod.Name, From: pod.Spec.NodeName,
+		Reason: r.holds.template.Reason, For: r.holds.template.For,
+	}
+	if err := r.Holds.RecordMove(ctx, move.To, record); err != nil {
+		return fmt.Errorf("recording the move: %w", err)
+	}
+	outcome := r.Evictor.Evict(ctx, Request(r.left.Plan, move))
+	// After an error the pod may have been evicted all the same.
+	if outcome.Result != evict.Evicted && outcome.Result != evict.Failed {
+		isOwn := func(m hold.Move) bool {
+			return m.Workload == record.Workload && m.Pod == pod.Name && m.Time.Unix() == now.Unix()
+		}
+		if err := r.Holds.ForgetMoves(ctx, move.To, isOwn); err != nil {
+			return errors.Join(refusal(move, outcome), err)
+		}
+	}
+	switch outcome.Result {
+	case evict.Gone:
+		r.left.dropMove(pod.UID)
+		return nil
+	case evict.Evicted:
+		move.Evicted = true
+		// A pod that will not end must not keep nodes held for as long as it likes.
+		grace := time.Duration(min(ptr.Deref(pod.Spec.TerminationGracePeriodSeconds, 0), int64(r.Timeout/time.Second))) * time.Second
+		if deadline := now.Add(grace + r.Timeout); deadline.After(r.deadline) {
+			r.deadline = deadline
+		}
+		r.report(Step{Kind: Evicted, Move: new(*move)})
+		return nil
+	default:
+		return refusal(move, outcome)
+	}
+}
+
+// Request returns what the evictor is asked for one of a plan's moves.
+func Request(plan *defrag.Plan, move *defrag.Move) evict.Request {
+	purpose := "to empty the node " + plan.Empties
+	if plan.Target != nil {
+		purpose = "to make room for " + plan.Target.Workload().String()
+	}
+	return evict.Request{Pod: move.Pod, Reason: string(reasonOf(plan)), Message: "it moves to " + move.To + ", " + purpose}
+}
+
+func refusal(move *defrag.Move, outcome evict.Outcome) error {
+	if outcome.Result == evict.Evicted || outcome.Result == evict.Gone {
+		return nil
+	}
+	return fmt.Errorf("the pod %s/%s cannot be evicted: %s",
+		move.Pod.Namespace, move.Pod.Name, cmp.Or(outcome.Detail, string(outcome.Result)))
+}
+
+func (r *run) giveUp(err error) {
+	if r.failure == nil {
+		r.failure = err
+	}
+	r.left.giveUp()
+}
+
+func (r *run) timedOut() error {
+	if !r.accepted {
+		return errors.New("no scheduler accepted the holds, so no pod was evicted: topo-scorer must run, and be no older than this program")
+	}
+	return fmt.Errorf("timed out waiting for %s", r.left.awaited())
+}
+
+func (r *run) report(step Step) {
+	if r.Report != nil {
+		r.Report(step)
+	}
+}

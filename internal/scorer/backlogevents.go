@@ -177,6 +177,10 @@ func (u *backlogUpdate) judgeChanges(named sets.Set[string]) {
 }
 
 func (u *backlogUpdate) judge(w *waitingShape, n *latestNode) {
+	u.releaseOwnersOfPlaces(w, n.info.Node())
+	if len(w.pods) == 0 {
+		return
+	}
 	name := n.info.Node().Name
 	if job := w.job; job != nil {
 		if gained := job.Room(u.ctx, []*placement.Host{{Node: n.model()}}) - job.room[name]; gained > 0 {

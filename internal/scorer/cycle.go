@@ -49,17 +49,20 @@ type planner struct {
 }
 
 func newPlanner(upstream Upstream, watcher *watcher, handle fwk.Handle) *planner {
-	objects, features := draObjects{handle.SharedDRAManager()}, upstream.Features()
-	resolver := placement.NewResolver(nil, objects, cel.Features{
-		EnableConsumableCapacity: features.ConsumableCapacity,
-		EnableListTypeAttributes: features.ListTypeAttributes,
-	})
-	nodes := newNodeCache()
+	objects := draObjects{handle.SharedDRAManager()}
+	resolver, nodes := newResolver(objects, upstream.Features()), newNodeCache()
 	return &planner{
 		upstream: upstream, watcher: watcher, objects: objects, resolver: resolver,
 		nodes: nodes, plans: planCache{parallelizer: handle.Parallelizer(), nodes: nodes}, mix: newPodMix(resolver),
 		requests: lru.New(maxRequests), screens: lru.New(maxRequests), seed: maphash.MakeSeed(),
 	}
+}
+
+func newResolver(objects draObjects, features Features) *placement.Resolver {
+	return placement.NewResolver(nil, objects, cel.Features{
+		EnableConsumableCapacity: features.ConsumableCapacity,
+		EnableListTypeAttributes: features.ListTypeAttributes,
+	})
 }
 
 // cycle is the state of one attempt to schedule a pod. All three plugins share it.
@@ -83,6 +86,7 @@ type cycle struct {
 	failedNodes sets.Set[string]
 	// onlyNodeOfReplicas is the node that has all other pods of the pod's owner, if one has.
 	onlyNodeOfReplicas *nodeState
+	holds              podHolds
 	// preemption is set in the dry run of a gang's preemption.
 	preemption *gangPreemption
 
@@ -151,7 +155,7 @@ func (p *planner) startCycle(
 	}
 	c.plans = p.plans.tableFor(ctx, c.planKey)
 	c.timedOut, c.usesGPUs = ctx.Err() != nil, c.plans.usingGPUs > 0
-	c.onlyNodeOfReplicas = c.findOnlyNodeOfReplicas()
+	c.onlyNodeOfReplicas, c.holds = c.findOnlyNodeOfReplicas(), holdsFor(pod, p.nodes.held)
 	p.latest = c
 	observeCall(callPlan, start, ctx.Err())
 	return c

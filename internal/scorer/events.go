@@ -21,6 +21,7 @@ var (
 	packEvents = []fwk.ClusterEventWithHint{
 		on(fwk.AssignedPod, fwk.Delete, queueIf(freedGPUs)),
 		on(fwk.Node, fwk.Add|fwk.UpdateNodeAllocatable, nil),
+		on(fwk.Node, fwk.UpdateNodeAnnotation, queueIf(holdChanged)),
 		on(fwk.ResourceSlice, fwk.Add|fwk.Update, nil),
 		on(fwk.TargetPod, fwk.Update, queueIf(annotationChanged[corev1.Pod](schema.AnnotationLinks))),
 		// A claim's spec is immutable, so only a new claim of the same name can fix an invalid one.
@@ -30,6 +31,7 @@ var (
 	jobsEvents = []fwk.ClusterEventWithHint{
 		on(fwk.AssignedPod, fwk.Delete|fwk.UpdatePodScaleDown, nil),
 		on(fwk.Node, fwk.Add|fwk.UpdateNodeAllocatable|fwk.UpdateNodeLabel|fwk.UpdateNodeTaint, nil),
+		on(fwk.Node, fwk.UpdateNodeAnnotation, queueIf(holdChanged)),
 		on(fwk.ResourceSlice, fwk.Add|fwk.Update, nil),
 		on(fwk.ResourceClaim, fwk.Update|fwk.Delete, queueIf(freedDevices)),
 		on(fwk.PodGroup, fwk.Update, queueIf(annotationChanged[schedulingv1beta1.PodGroup](schema.AnnotationWithin))),

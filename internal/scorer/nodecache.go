@@ -11,6 +11,7 @@ import (
 	fwk "k8s.io/kube-scheduler/framework"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/hold"
 	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/workload"
 )
@@ -35,6 +36,8 @@ type nodeCache struct {
 	byVersion list.List
 
 	overstated int
+	// held has the nodes with a hold.
+	held sets.Set[*nodeState]
 	// ofGroup has the nodes with pods of each group, and ofOwner those with GPU pods of each
 	// ReplicaSet and StatefulSet.
 	ofGroup nodeIndex[workload.GroupKey]
@@ -63,12 +66,13 @@ type nodeState struct {
 	// Host.Plan is set only while a job is simulated.
 	placement.Host
 	overstated    bool
+	hold          *hold.Hold
 	groups        []workload.GroupKey
 	replicaOwners []types.UID
 }
 
 func newNodeCache() *nodeCache {
-	return &nodeCache{ofGroup: nodeIndex[workload.GroupKey]{}, ofOwner: nodeIndex[types.UID]{}}
+	return &nodeCache{held: sets.New[*nodeState](), ofGroup: nodeIndex[workload.GroupKey]{}, ofOwner: nodeIndex[types.UID]{}}
 }
 
 // update follows the scheduler's nodes, and returns those that it had to rebuild. The pods
@@ -139,6 +143,9 @@ func (c *nodeCache) refresh(n *nodeState) {
 	if n.overstated {
 		c.overstated++
 	}
+	if n.hold != nil {
+		c.held.Insert(n)
+	}
 	c.ofGroup.add(n, n.groups)
 	c.ofOwner.add(n, n.replicaOwners)
 	c.version++
@@ -150,6 +157,7 @@ func (c *nodeCache) unindex(n *nodeState) {
 	if n.overstated {
 		c.overstated--
 	}
+	c.held.Delete(n)
 	c.ofGroup.remove(n, n.groups)
 	c.ofOwner.remove(n, n.replicaOwners)
 }
@@ -184,7 +192,7 @@ func (n *nodeState) isBuiltFrom(info fwk.NodeInfo) bool {
 
 func (n *nodeState) rebuild(inventory *clusterstate.Inventory) {
 	n.podInfos, n.inventory = slices.Clone(n.info.GetPods()), inventory
-	n.Host = placement.Host{Node: newNode(n.info, inventory)}
+	n.Host, n.hold = placement.Host{Node: newNode(n.info, inventory)}, hold.Of(n.info.Node())
 	n.overstated, n.groups, n.replicaOwners = n.Overstated(), n.groups[:0], n.replicaOwners[:0]
 	for _, pod := range n.Pods {
 		if group := workload.GroupKeyOf(pod); group != (workload.GroupKey{}) {
@@ -197,11 +205,15 @@ func (n *nodeState) rebuild(inventory *clusterstate.Inventory) {
 }
 
 func newNode(info fwk.NodeInfo, inventory *clusterstate.Inventory) *clusterstate.Node {
+	return clusterstate.NewNode(info.Node(), podsOf(info), inventory)
+}
+
+func podsOf(info fwk.NodeInfo) []*corev1.Pod {
 	pods := make([]*corev1.Pod, len(info.GetPods()))
 	for i, pod := range info.GetPods() {
 		pods[i] = pod.GetPod()
 	}
-	return clusterstate.NewNode(info.Node(), pods, inventory)
+	return pods
 }
 
 // nodeIndex has the nodes that have each key. No set in it is empty.

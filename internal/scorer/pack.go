@@ -63,7 +63,8 @@ func (p *packPlugin) PreFilter(
 	}
 	c.domainLabels = p.domainLabels
 	state.Write(cycleKey, c)
-	if p.planner.nodes.overstated == 0 && !c.request.NeedsNVLink() && pod.Status.ExtendedResourceClaimStatus == nil {
+	nodesNeedFilter := p.planner.nodes.overstated > 0 || len(p.planner.nodes.held) > 0
+	if !nodesNeedFilter && !c.request.NeedsNVLink() && pod.Status.ExtendedResourceClaimStatus == nil {
 		return nil, fwk.NewStatus(fwk.Skip)
 	}
 	return nil, nil
@@ -71,12 +72,15 @@ func (p *packPlugin) PreFilter(
 
 func (*packPlugin) PreFilterExtensions() fwk.PreFilterExtensions { return nil }
 
-// Filter rejects a node that could not start the pod although Kubernetes offers its GPUs,
-// or whose device plugin would not give the pod the NVLinks that it needs.
+// Filter rejects a node that is held for other pods, or could not start the pod although Kubernetes
+// offers its GPUs, or whose device plugin would not give the pod the NVLinks that it needs.
 func (p *packPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo) *fwk.Status {
 	c := readCycle(state)
 	if c == nil {
 		return fwk.AsStatus(errNoCycle)
+	}
+	if isHeldAgainst(pod, info) {
+		return statusHeld()
 	}
 	if keepsStaleClaim(pod, info) {
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonStaleClaim)
@@ -143,6 +147,9 @@ func (p *packPlugin) Reserve(_ context.Context, state fwk.CycleState, pod *corev
 	c := readCycle(state)
 	if c == nil || !c.isLatest() {
 		return nil
+	}
+	if c.missedHold(nodeName) {
+		return statusHeld()
 	}
 	if n := c.node(nodeName); n != nil && c.planOf(n).GPUs != 0 && !c.planOf(n).UsesDRA && n.Wiring() != nil {
 		p.planner.watcher.predictions.expect(pod, c.planOf(n).GPUs)

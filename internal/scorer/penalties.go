@@ -16,6 +16,8 @@ type penalties [penaltyCount]int8
 const (
 	// noPlan: no GPUs were found for the pod, though the filters may pass the node.
 	noPlan = iota
+	// takesHeldRoom: only its priority lets the pod onto the node.
+	takesHeldRoom
 	// failedToStart: a pod of the same workload has lately failed to start on the node.
 	failedToStart
 	// repeatsDevice: a container would get several time-sliced replicas of one device.
@@ -52,6 +54,7 @@ func (c *cycle) penaltiesOf(n *nodeState) penalties {
 		return penalties{}
 	}
 	p := penaltiesOfPlan(c.planOf(n))
+	p.set(takesHeldRoom, c.holds.outranked.Has(n.name))
 	p.set(failedToStart, c.failedNodes.Has(n.name))
 	if c.onlyNodeOfReplicas != nil {
 		p[linkShortfall] = int8(c.planOf(n).Cost.LinkShortfall())
@@ -61,7 +64,9 @@ func (c *cycle) penaltiesOf(n *nodeState) penalties {
 }
 
 // addsPenalties reports whether some node may have more penalties than its plan has.
-func (c *cycle) addsPenalties() bool { return len(c.failedNodes) > 0 || c.onlyNodeOfReplicas != nil }
+func (c *cycle) addsPenalties() bool {
+	return len(c.failedNodes) > 0 || c.onlyNodeOfReplicas != nil || c.usesGPUs && len(c.holds.outranked) > 0
+}
 
 func (c *cycle) findOnlyNodeOfReplicas() *nodeState {
 	// Spread takes the emptiest node in any case.

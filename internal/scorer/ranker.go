@@ -13,8 +13,10 @@ import (
 
 var _ Ranker = (*cycle)(nil)
 
-// packingDecides is false if victims or a claim's firstAvailable order outrank packing.
-func (c *cycle) packingDecides() bool { return c.preemption == nil && !c.request.HasAlternatives() }
+// packingDecides is false if victims, a kept place or a claim's firstAvailable order outrank packing.
+func (c *cycle) packingDecides() bool {
+	return c.preemption == nil && len(c.holds.keptPlaces) == 0 && !c.request.HasAlternatives()
+}
 
 // Candidates implements [Ranker].
 func (c *cycle) Candidates() []fwk.NodeInfo {
@@ -85,10 +87,11 @@ func (c *cycle) TiedWith(info fwk.NodeInfo) sets.Set[string] {
 // NeedsAllNodes is true for a GPU pod, since a sample mostly misses the few nodes that are partly filled.
 func (c *cycle) NeedsAllNodes() bool { return c.usesGPUs }
 
-// BeforePreferences keeps the nodes on which a preempting gang's victims cost least.
+// BeforePreferences keeps the nodes on which a preempting gang's victims cost least, or those that
+// keep a place for the pod.
 func (c *cycle) BeforePreferences(ctx context.Context, nodes []fwk.NodeInfo) []fwk.NodeInfo {
 	if c.preemption == nil {
-		return nodes
+		return c.withKeptPlace(nodes)
 	}
 	return c.withCheapestVictims(ctx, nodes)
 }

@@ -7,6 +7,7 @@ const (
 	reasonUnserved  = "node(s) had no agent serving their GPUs (see kubectl get gpunodes)"
 	reasonUnhealthy = "node(s) had too few healthy GPUs (see kubectl get gpunodes)"
 	reasonUnlinked  = "node(s) had no free NVLinked set of GPUs, which " + schema.AnnotationLinks + " requires"
+	reasonHeld      = "node(s) were held for other pods (see kubectl gpu top)"
 	// reasonNoDevices is upstream's wording.
 	reasonNoDevices  = "cannot allocate all claims"
 	reasonOldKubelet = "node(s) would serve the pod's limits through DRA, " +

@@ -9,6 +9,7 @@ import (
 	fwk "k8s.io/kube-scheduler/framework"
 	"k8s.io/utils/ptr"
 
+	"github.com/gpupack/gpupack/internal/hold"
 	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/workload"
 )
@@ -36,6 +37,8 @@ type shapeKey struct {
 	// group and domains are set for pods that are held to a domain.
 	group   workload.GroupKey
 	domains string
+	// workload is set for pods that a hold has a place for.
+	workload hold.Workload
 }
 
 func (c *cycle) shapeKey() (shapeKey, error) {
@@ -51,7 +54,7 @@ func (c *cycle) shapeKey() (shapeKey, error) {
 		return shapeKey{}, fmt.Errorf("encoding the pod's node selectors: %w", err)
 	}
 	key := shapeKey{
-		request: c.request, spec: string(spec), checksDevices: c.checksDevices,
+		request: c.request, spec: string(spec), checksDevices: c.checksDevices, workload: c.holds.workload,
 		mayPreempt: ptr.Deref(pod.PreemptionPolicy, "") != corev1.PreemptNever, priority: schedulinghelpers.PodPriority(c.pod),
 	}
 	if c.within != nil {
@@ -75,11 +78,13 @@ func (v verdict) mayFit() bool { return v.status == nil || v.preemptible }
 func (s *shape) judge(info fwk.NodeInfo, plan func() placement.Reason) verdict {
 	status := s.filter(info)
 	switch {
+	case status.IsSuccess() && s.isHeldOff(info):
+		return verdict{status: statusHeld().WithPlugin(PackName)}
 	case status.IsSuccess():
 		return verdict{status: s.ownRejection(info.Node(), plan)}
 	case !status.IsRejected():
 		return verdict{} // The pass over the open nodes reports the error.
-	case status.Code() != fwk.Unschedulable || !s.mayPreempt:
+	case status.Code() != fwk.Unschedulable || !s.mayPreempt || s.isHeldOff(info):
 		return verdict{status: status}
 	}
 	emptied := s.withoutVictims(info)
