@@ -33,7 +33,7 @@ func writeMetrics(p *page) error {
 			"Scheduler",
 			"topo-scorer exports these beside " +
 				"[kube-scheduler's own](https://kubernetes.io/docs/reference/instrumentation/metrics/).",
-			[]string{"internal/scorer", "internal/evict", "internal/recovery"},
+			[]string{"internal/scorer", "internal/evict", "internal/recovery", "internal/defragmenter"},
 		},
 	} {
 		rows, err := metricRows(os.DirFS("."), section.folders)

@@ -140,6 +140,14 @@ func (s *Snapshot) Nodes() []*Node {
 	return nodes
 }
 
+// Node builds one node, or returns nil.
+func (s *Snapshot) Node(name string) *Node {
+	if i, listed := s.positions[name]; listed {
+		return s.nodes[i].build()
+	}
+	return nil
+}
+
 func (n *snapshotNode) build() *Node {
 	if n.object == nil && (!n.inventory.Unread.Nodes || n.inventory.Status == nil) {
 		return nil

@@ -8,6 +8,7 @@ package evict
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -104,15 +105,21 @@ func New(client kubernetes.Interface, opts Options) *Evictor {
 	}
 }
 
-// Metric returns the counter of evictions, for the caller to register. Its series
-// for the given reasons start at zero, so that a rate shows the first eviction.
-func (e *Evictor) Metric(reasons ...string) prometheus.Collector {
+// Register registers the counter of evictions, which a program's evictors share. Its series for the given
+// reasons start at zero, so that a rate shows the first eviction. It must be called before any eviction.
+func (e *Evictor) Register(registerer prometheus.Registerer, reasons ...string) error {
+	err := registerer.Register(e.evictions)
+	if already, ok := errors.AsType[prometheus.AlreadyRegisteredError](err); ok {
+		if shared, ok := already.ExistingCollector.(*prometheus.CounterVec); ok {
+			e.evictions, err = shared, nil
+		}
+	}
 	for _, reason := range reasons {
 		for _, result := range []Result{Evicted, DryRun, NoController, OptedOut, Budget, RateLimited, Failed} {
 			e.evictions.WithLabelValues(reason, string(result))
 		}
 	}
-	return e.evictions
+	return err
 }
 
 // Check says what Evict would do at present, rate limits aside. It changes nothing.

@@ -113,6 +113,19 @@ func Of(node *corev1.Node) *Hold {
 	return &h
 }
 
+// Purpose completes the sentence "The node is held".
+func (h *Hold) Purpose() string {
+	switch {
+	case h.Reason == Reserve:
+		return "for " + h.For.String() + " until it comes free"
+	case h.Reason == MakeRoom:
+		return "to make room for " + h.For.String()
+	case len(h.Places) == 0:
+		return "to be emptied"
+	}
+	return "for pods that leave the node " + h.Places[0].From
+}
+
 // Duration is how long the hold lasts unless it is renewed.
 func (h *Hold) Duration() time.Duration { return time.Duration(h.DurationSeconds) * time.Second }
 

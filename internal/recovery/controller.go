@@ -111,7 +111,7 @@ func NewController(
 	listers := newListers(factory, gpuNodes, utilfeature.DefaultFeatureGate.Enabled(draGate))
 	c := newController(opts, clock.RealClock{}, client, dynamicClient, evictor, listers)
 	return c, errors.Join(
-		metrics.Register(evictor.Metric(evictionReasons...)),
+		evictor.Register(metrics, evictionReasons...),
 		metrics.Register(c.podsOnFailedGPUs),
 		metrics.Register(c.massFailures.metric()))
 }

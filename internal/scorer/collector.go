@@ -60,13 +60,8 @@ func (c clusterCollector) Collect(metrics chan<- prometheus.Metric) {
 func (c clusterCollector) pendingPods() (count int, longest time.Duration) {
 	for _, object := range c.watcher.pods.List() {
 		pod := informer.As[corev1.Pod](object)
-		if pod.Spec.NodeName != "" || !workload.AsksForDevices(pod) {
-			continue
-		}
-		for _, condition := range pod.Status.Conditions {
-			if condition.Type == corev1.PodScheduled && condition.Reason == corev1.PodReasonUnschedulable {
-				count, longest = count+1, max(longest, c.clock.Since(condition.LastTransitionTime.Time))
-			}
+		if since, unschedulable := workload.UnschedulableSince(pod); unschedulable && workload.AsksForDevices(pod) {
+			count, longest = count+1, max(longest, c.clock.Since(since))
 		}
 	}
 	return count, longest

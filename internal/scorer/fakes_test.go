@@ -146,6 +146,7 @@ func (h *fakeHandle) SharedInformerFactory() informers.SharedInformerFactory { r
 func (h *fakeHandle) SnapshotSharedLister() fwk.SharedLister                 { return &h.snapshot }
 func (h *fakeHandle) SharedDRAManager() fwk.SharedDRAManager                 { return &h.dra }
 func (h *fakeHandle) EventRecorder() events.EventRecorderLogger              { return &h.recorder }
+func (*fakeHandle) ProfileName() string                                      { return "gpupack" }
 func (*fakeHandle) Parallelizer() fwk.Parallelizer                           { return fakeParallelizer{} }
 
 func (h *fakeHandle) Activate(_ klog.Logger, pods map[string]*corev1.Pod) {

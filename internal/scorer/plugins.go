@@ -27,6 +27,8 @@ type Plugins struct {
 	// planner and jobs are made with the first plugin that needs them.
 	planner *planner
 	jobs    *jobLister
+	// profiles names those that have the GPUPack plugin.
+	profiles []string
 }
 
 // Options is what the plugins depend on, apart from the framework's handle.
@@ -63,6 +65,7 @@ func (p *Plugins) NewPack(ctx context.Context, args runtime.Object, handle fwk.H
 		go p.watcher.backlog.endStalls(ctx)
 		registerMetrics(p.options.Metrics, clusterCollector{p.watcher, p.options.Clock})
 	}
+	p.profiles = append(p.profiles, handle.ProfileName())
 	factory := handle.SharedInformerFactory()
 	return &packPlugin{
 		settings: settings, planner: p.planner, handle: handle, clock: p.options.Clock,

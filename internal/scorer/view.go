@@ -11,15 +11,21 @@ import (
 )
 
 // View shows the controllers beside the scheduler what it knows. Its methods may be called at any time.
-type View struct{ planner *planner }
+type View struct {
+	planner  *planner
+	profiles []string
+}
 
 // View returns nil if no profile has the GPUPack plugin. It must be called after the plugins have been made.
 func (p *Plugins) View() *View {
 	if p.planner == nil {
 		return nil
 	}
-	return &View{p.planner}
+	return &View{p.planner, p.profiles}
 }
+
+// Profiles names those that have the GPUPack plugin, and so honour holds.
+func (v *View) Profiles() []string { return v.profiles }
 
 // Snapshot returns the cluster as it is now.
 func (v *View) Snapshot() *clusterstate.Snapshot { return v.planner.watcher.cache.Snapshot() }

@@ -2,6 +2,7 @@ package workload
 
 import (
 	"strings"
+	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
@@ -81,4 +82,14 @@ func IsTiedToNode(pod *corev1.Pod) bool {
 // HasEnded reports whether a pod has succeeded or failed, and so holds no resources.
 func HasEnded(pod *corev1.Pod) bool {
 	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+}
+
+// UnschedulableSince returns when a scheduler first found no node for a pod, and whether it still has none.
+func UnschedulableSince(pod *corev1.Pod) (time.Time, bool) {
+	for _, condition := range pod.Status.Conditions {
+		if condition.Type == corev1.PodScheduled && condition.Reason == corev1.PodReasonUnschedulable {
+			return condition.LastTransitionTime.Time, pod.Spec.NodeName == ""
+		}
+	}
+	return time.Time{}, false
 }

@@ -73,15 +73,21 @@ func (l *Lab) startControlPlane(ctx context.Context, ca *authority) error {
 		return err
 	}
 	return errors.Join(
-		l.startKubernetes(ctx, "kube-controller-manager",
-			"--kubeconfig="+l.path("pki", "controller-manager.conf"),
-			"--root-ca-file="+l.path("pki", "ca.crt"),
-			"--service-account-private-key-file="+l.path("pki", "tokens.key"),
-			"--flex-volume-plugin-dir="+l.path("run", "volume-plugins"),
-			"--leader-elect=false", "--secure-port=0", "--kube-api-qps=500", "--kube-api-burst=500"),
+		l.StartControllers(ctx, "*"),
 		l.startKubernetes(ctx, "kube-scheduler",
 			"--kubeconfig="+l.path("pki", "scheduler.conf"), "--leader-elect=false", "--secure-port=0"),
 	)
+}
+
+// StartControllers starts kube-controller-manager with the named controllers, in a lab that runs none.
+func (l *Lab) StartControllers(ctx context.Context, names ...string) error {
+	return l.startKubernetes(ctx, "kube-controller-manager",
+		"--controllers="+strings.Join(names, ","),
+		"--kubeconfig="+l.path("pki", "controller-manager.conf"),
+		"--root-ca-file="+l.path("pki", "ca.crt"),
+		"--service-account-private-key-file="+l.path("pki", "tokens.key"),
+		"--flex-volume-plugin-dir="+l.path("run", "volume-plugins"),
+		"--leader-elect=false", "--secure-port=0", "--kube-api-qps=500", "--kube-api-burst=500")
 }
 
 func (l *Lab) startEtcd(ctx context.Context) error {

@@ -1,10 +1,9 @@
-// Package app is the topo-scorer command: kube-scheduler with gpupack's plugins and its recovery controller.
+// Package app is the topo-scorer command: kube-scheduler with gpupack's plugins and its controllers.
 package app
 
 import (
 	"context"
 	"fmt"
-	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -27,6 +26,7 @@ import (
 	frameworkruntime "k8s.io/kubernetes/pkg/scheduler/framework/runtime"
 	"k8s.io/utils/clock"
 
+	"github.com/gpupack/gpupack/internal/defragmenter"
 	"github.com/gpupack/gpupack/internal/informer"
 	"github.com/gpupack/gpupack/internal/recovery"
 	"github.com/gpupack/gpupack/internal/scorer"
@@ -43,8 +43,9 @@ const (
 // NewCommand returns the topo-scorer command, which has kube-scheduler's flags.
 func NewCommand() *cobra.Command {
 	upstreamhooks.RegisterDefaults(scorer.SetDefaults)
-	opts, recoveryOpts := options.NewOptions(), recovery.NewOptions()
-	recoveryOpts.AddFlags(opts.Flags.FlagSet("recovery"))
+	opts, controllerOpts := options.NewOptions(), controllerOptions{recovery.NewOptions(), defragmenter.NewOptions()}
+	controllerOpts.recovery.AddFlags(opts.Flags.FlagSet("recovery"))
+	controllerOpts.defragmenter.AddFlags(opts.Flags.FlagSet("making room"))
 	checkInterval := opts.Flags.FlagSet("misc").Duration(checkIntervalFlag, time.Minute,
 		"How often to check the cluster's release and APIs. "+
 			"The program exits, to be restarted, once they have changed. 0 means never.")
@@ -76,7 +77,7 @@ and takes kube-scheduler's flags and config file.`,
 					cluster.WaitForChange(ctx, *checkInterval)
 				}()
 			}
-			return run(ctx, restConfig, opts, recoveryOpts)
+			return run(ctx, restConfig, opts, controllerOpts)
 		},
 	}
 
@@ -131,7 +132,7 @@ func clientConfig(opts *options.Options) (*rest.Config, error) {
 	return config, nil
 }
 
-func run(ctx context.Context, restConfig *rest.Config, opts *options.Options, recoveryOpts *recovery.Options) error {
+func run(ctx context.Context, restConfig *rest.Config, opts *options.Options, controllerOpts controllerOptions) error {
 	untyped, err := dynamic.NewForConfig(restConfig)
 	if err != nil {
 		return err
@@ -159,18 +160,17 @@ func run(ctx context.Context, restConfig *rest.Config, opts *options.Options, re
 	if err := upstreamhooks.PackSlices(klog.FromContext(ctx), scheduler, profiles, config.InformerFactory); err != nil {
 		return err
 	}
-	controller, err := recovery.NewController(recoveryOpts, config.KubeConfig, config.InformerFactory, gpuNodes, metrics)
+	startControllers, err := controllerOpts.build(ctx, config, plugins, gpuNodes, metrics)
 	if err != nil {
 		return err
 	}
-	startRecovery := sync.OnceFunc(func() { go controller.Run(ctx) })
 	hooks.Install(ctx, scheduler, upstreamhooks.Callbacks{
 		DRA:      plugins.DRAObserver(),
 		Backlog:  plugins.Backlog(),
 		RankerOf: scorer.RankerOf,
 		BeforeNextPod: func() {
-			startRecovery()
 			plugins.BeforeNextPod(ctx)
+			startControllers()
 		},
 	})
 	if err := upstreamhooks.PaceWrites(ctx, scheduler, config.Client, config.KubeConfig); err != nil {

@@ -1,0 +1,45 @@
+package app
+
+import (
+	"context"
+	"sync"
+
+	"github.com/prometheus/client_golang/prometheus"
+	schedulerconfig "k8s.io/kubernetes/cmd/kube-scheduler/app/config"
+
+	"github.com/gpupack/gpupack/internal/defragmenter"
+	"github.com/gpupack/gpupack/internal/informer"
+	"github.com/gpupack/gpupack/internal/recovery"
+	"github.com/gpupack/gpupack/internal/scorer"
+)
+
+// controllerOptions has the options of the controllers that run in the scheduler's leader.
+type controllerOptions struct {
+	recovery     *recovery.Options
+	defragmenter *defragmenter.Options
+}
+
+// build makes the controllers. The function that it returns starts them when it is first called.
+func (o controllerOptions) build(
+	ctx context.Context, config *schedulerconfig.CompletedConfig, plugins *scorer.Plugins, gpuNodes *informer.Optional,
+	metrics prometheus.Registerer,
+) (start func(), err error) {
+	recoverer, err := recovery.NewController(o.recovery, config.KubeConfig, config.InformerFactory, gpuNodes, metrics)
+	if err != nil {
+		return nil, err
+	}
+	controllers := []func(context.Context){recoverer.Run}
+	// Without the GPUPack plugin nothing honours holds.
+	if view := plugins.View(); view != nil {
+		roomMaker, err := defragmenter.NewController(o.defragmenter, config.KubeConfig, config.InformerFactory, view, metrics)
+		if err != nil {
+			return nil, err
+		}
+		controllers = append(controllers, roomMaker.Run)
+	}
+	return sync.OnceFunc(func() {
+		for _, run := range controllers {
+			go run(ctx)
+		}
+	}), nil
+}

@@ -1,0 +1,130 @@
+package defragmenter
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"time"
+
+	batchv1 "k8s.io/api/batch/v1"
+	corev1 "k8s.io/api/core/v1"
+	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	utilfeature "k8s.io/apiserver/pkg/util/feature"
+	"k8s.io/client-go/informers"
+	batchinformers "k8s.io/client-go/informers/batch/v1"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/kubernetes"
+	batchlisters "k8s.io/client-go/listers/batch/v1"
+	corelisters "k8s.io/client-go/listers/core/v1"
+	policylisters "k8s.io/client-go/listers/policy/v1"
+	schedulinglisters "k8s.io/client-go/listers/scheduling/v1beta1"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/defrag"
+	"github.com/gpupack/gpupack/internal/informer"
+	"github.com/gpupack/gpupack/internal/placement"
+	"github.com/gpupack/gpupack/internal/workload"
+)
+
+// gangsGate is the feature gate without which the scheduler watches no PodGroups.
+const gangsGate = "GenericWorkload"
+
+// listers reads the scheduler's informers. A lister fails only for an absent object, and then returns nil.
+type listers struct {
+	nodes        coreinformers.NodeInformer
+	pods         corelisters.PodLister
+	budgets      policylisters.PodDisruptionBudgetLister
+	volumeClaims corelisters.PersistentVolumeClaimLister
+	volumes      corelisters.PersistentVolumeLister
+	// podGroups is nil in a cluster without gangs, and jobs until watchJobs is called.
+	podGroups schedulinglisters.PodGroupLister
+	jobs      batchlisters.JobLister
+}
+
+var _ defrag.Objects = (*listers)(nil)
+
+func newListers(factory informers.SharedInformerFactory) *listers {
+	core := factory.Core().V1()
+	l := &listers{
+		nodes: core.Nodes(), pods: core.Pods().Lister(), budgets: factory.Policy().V1().PodDisruptionBudgets().Lister(),
+		volumeClaims: core.PersistentVolumeClaims().Lister(), volumes: core.PersistentVolumes().Lister(),
+	}
+	l.nodes.Informer() // The factory starts only the informers that it has been asked for.
+	if utilfeature.DefaultFeatureGate.Enabled(gangsGate) {
+		l.podGroups = factory.Scheduling().V1beta1().PodGroups().Lister()
+	}
+	return l
+}
+
+// watchJobs starts an informer of the controller's own, since the scheduler keeps only a Job's size.
+func (l *listers) watchJobs(ctx context.Context, client kubernetes.Interface) error {
+	trim := func(object any) (any, error) {
+		if job, ok := object.(*batchv1.Job); ok {
+			job.ManagedFields, job.Spec.Template.Spec.Containers, job.Spec.Template.Spec.InitContainers = nil, nil, nil
+			delete(job.Annotations, corev1.LastAppliedConfigAnnotation)
+		}
+		return object, nil
+	}
+	jobs, err := informer.NewOptional(batchinformers.NewJobInformer(client, metav1.NamespaceAll, 0, cache.Indexers{}),
+		trim, "No Job's pod is moved until Jobs can be listed")
+	if err != nil {
+		return err
+	}
+	l.jobs = batchlisters.NewJobLister(jobs.GetIndexer())
+	return jobs.Start(ctx)
+}
+
+func (l *listers) allNodes() []*corev1.Node {
+	nodes, _ := l.nodes.Lister().List(labels.Everything())
+	return nodes
+}
+
+func (l *listers) allPods() []*corev1.Pod {
+	pods, _ := l.pods.List(labels.Everything())
+	return slices.DeleteFunc(pods, workload.HasEnded)
+}
+
+// cluster takes the bound and the waiting pods from one list, so that a pod that is just being bound is in one of them.
+func (l *listers) cluster(resolver *placement.Resolver, now time.Time) *defrag.Cluster {
+	byNode := map[string][]*corev1.Pod{}
+	for _, pod := range l.allPods() {
+		byNode[pod.Spec.NodeName] = append(byNode[pod.Spec.NodeName], pod)
+	}
+	for _, pods := range byNode {
+		slices.SortFunc(pods, func(a, b *corev1.Pod) int {
+			return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name))
+		})
+	}
+	cluster := &defrag.Cluster{Waiting: byNode[""], Resolver: resolver, Objects: l, Now: now}
+	cluster.Budgets, _ = l.budgets.List(labels.Everything())
+	for _, node := range l.allNodes() {
+		cluster.Nodes = append(cluster.Nodes, clusterstate.NewNode(node, byNode[node.Name], resolver.Snapshot.Inventory(node.Name)))
+	}
+	slices.SortFunc(cluster.Nodes, func(a, b *clusterstate.Node) int { return cmp.Compare(a.Name, b.Name) })
+	return cluster
+}
+
+func (l *listers) Job(namespace, name string) *batchv1.Job {
+	job, _ := l.jobs.Jobs(namespace).Get(name)
+	return job
+}
+
+func (l *listers) PodGroup(namespace, name string) *schedulingv1beta1.PodGroup {
+	if l.podGroups == nil {
+		return nil
+	}
+	group, _ := l.podGroups.PodGroups(namespace).Get(name)
+	return group
+}
+
+func (l *listers) Volume(namespace, claimName string) *corev1.PersistentVolume {
+	claim, err := l.volumeClaims.PersistentVolumeClaims(namespace).Get(claimName)
+	if err != nil {
+		return nil
+	}
+	volume, _ := l.volumes.Get(claim.Spec.VolumeName)
+	return volume
+}
