@@ -111,7 +111,7 @@ func (s *AgentStatus) problem() string {
 // serves reports whether the agent of a mode takes new pods on the node. An agent
 // that has yet to hear of a change of the node's label soon will not.
 func (s *AgentStatus) serves(node *corev1.Node, mode v1alpha1.Mode) bool {
-	if wanted, err := schema.ModeOf(node); s.AgentRuns() && err == nil && wanted != mode {
+	if wanted, _ := schema.ModeOf(node); s.AgentRuns() && wanted != "" && wanted != mode {
 		return false
 	}
 	return s.service.isReady() && (s.service.mode == mode || s.service.mode == "")

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -19,21 +20,23 @@ import (
 // kubelet records a pod in its checkpoint only some time after it has allocated the pod's GPUs.
 const drainQuietPeriod = 5 * time.Second
 
-// modeLabel returns the mode that the node's label asks for, or "" if that is
-// not known.
-func (a *agent) modeLabel(ctx context.Context, node *corev1.Node) v1alpha1.Mode {
+// askedMode returns the mode of the node's label or, if it has none, the agents'
+// default. It returns "" if that is not known.
+func (a *agent) askedMode(ctx context.Context, node *corev1.Node) v1alpha1.Mode {
+	if a.cluster == nil {
+		return a.mode
+	}
+	agreed, err := a.ownership.AgreeOnDefault(a.opts.defaultMode, a.clock.Now())
+	a.events.warn(ctx, "DefaultModeRecordFailed", err)
 	if node == nil {
-		if a.cluster == nil {
-			return a.mode
-		}
 		return ""
 	}
-	mode, err := schema.ModeOf(node)
+	label, err := schema.ModeOf(node)
 	if err != nil {
-		err = fmt.Errorf("%w; the node keeps its owner", err)
+		agreed, err = "", fmt.Errorf("%w; the node keeps its owner", err)
 	}
 	a.events.warn(ctx, "InvalidMode", err)
-	return mode
+	return cmp.Or(label, agreed)
 }
 
 // holderSnapshot is what one reconcile knows of the pods that hold GPUs.
@@ -77,18 +80,18 @@ func (h holderSnapshot) blockers(mode v1alpha1.Mode) []string {
 // owner record. If the agent should own the node and does not yet, the problem says why.
 func (a *agent) acquireOwnership(ctx context.Context, node *corev1.Node, held holderSnapshot) (owner.Record, *Problem) {
 	other := owner.Other(a.mode)
-	label, otherPods := a.modeLabel(ctx, node), held.blockers(other)
-	record, err := a.ownership.Acquire(owner.Facts{
-		Label:         label,
+	otherPods := held.blockers(other)
+	facts := owner.Facts{
+		Asked:         a.askedMode(ctx, node),
+		Default:       a.opts.defaultMode,
 		OwnModeInUse:  len(held.podsUsing(a.mode)) > 0,
 		OtherModeIdle: len(otherPods) == 0,
 		Now:           a.clock.Now(),
-	})
+	}
+	record, err := a.ownership.Acquire(facts)
 	a.events.warn(ctx, "OwnerRecordFailed", err)
 	switch {
-	case record.Owner == a.mode:
-		return record, nil
-	case label != a.mode && (label != "" || record.Wanted() != a.mode):
+	case record.Owner == a.mode, facts.Wanted(record) != a.mode:
 		return record, nil
 	case err != nil:
 		return record, &Problem{Reason: v1alpha1.ReasonOwnerRecordFailed, Message: err.Error()}

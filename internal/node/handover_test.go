@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/node/owner"
 )
 
 // newDrainingAgent returns a device plugin that has just begun to drain, and is idle.
@@ -60,4 +61,76 @@ func TestQuietPeriodStartsAgain(t *testing.T) {
 			a.want("after it", Standby, unpublished)
 		})
 	}
+}
+
+// agentPair is both agents of one node, by their modes.
+type agentPair map[v1alpha1.Mode]*testAgent
+
+// wantOwner runs both agents for long enough that any handover ends, and wants that one serves.
+// With steady set, it must do so throughout.
+func (p agentPair) wantOwner(when string, mode v1alpha1.Mode, steady bool) {
+	for round := 4; round >= 0; round-- {
+		p[owner.Other(mode)].reconcileAfter(drainQuietPeriod)
+		p[mode].reconcileAfter(0)
+		if steady || round == 0 {
+			p[mode].want(when, Serving, v1alpha1.ReasonServing)
+			p[owner.Other(mode)].want(when, Standby, unpublished)
+		}
+	}
+}
+
+func TestDefaultModeChangesOnceBothAgentsHaveIt(t *testing.T) {
+	const plugin, dra = v1alpha1.ModeDevicePlugin, v1alpha1.ModeDRA
+	for _, first := range []v1alpha1.Mode{plugin, dra} {
+		t.Run(string(first)+" rolls first", func(t *testing.T) {
+			agents := agentPair{plugin: newServingAgent(t)}
+			agents[dra] = agents[plugin].beside(dra)
+			for _, to := range []v1alpha1.Mode{dra, plugin} {
+				from := owner.Other(to)
+				agents[first].agent.opts.defaultMode = to
+				agents.wantOwner("after one agent's update", from, true)
+				agents[owner.Other(first)].agent.opts.defaultMode = to
+				agents.wantOwner("after both", to, false)
+
+				agents[first].agent.opts.defaultMode = from
+				agents.wantOwner("with one rolled back", to, true)
+				agents[first].agent.opts.defaultMode = to
+			}
+		})
+	}
+}
+
+func TestDefaultModeYields(t *testing.T) {
+	const plugin, dra = v1alpha1.ModeDevicePlugin, v1alpha1.ModeDRA
+	agents := agentPair{plugin: newServingAgent(t)}
+	agents[dra] = agents[plugin].beside(dra)
+	for _, a := range agents {
+		a.agent.opts.defaultMode = dra
+	}
+	for _, step := range []struct {
+		when        string
+		label, want v1alpha1.Mode
+		away        bool
+	}{
+		{"to the label", plugin, plugin, false},
+		{"to the owner, while the label is not known", "", plugin, true},
+		{"to the owner, while the label is wrong", "DRA", plugin, false},
+		{"to nothing else", "", dra, false},
+	} {
+		for _, a := range agents {
+			a.cluster.setMode(step.label)
+			a.cluster.away = step.away
+		}
+		agents.wantOwner(step.when, step.want, step.want == plugin)
+	}
+}
+
+func TestNewNodeGoesStraightToTheDefaultMode(t *testing.T) {
+	const plugin, dra = v1alpha1.ModeDevicePlugin, v1alpha1.ModeDRA
+	agents := agentPair{plugin: newAgentOnNewNode(t)}
+	agents[dra] = agents[plugin].beside(dra)
+	for _, a := range agents {
+		a.agent.opts.defaultMode = dra
+	}
+	agents.wantOwner("at the start", dra, true)
 }

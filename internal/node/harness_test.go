@@ -49,6 +49,8 @@ type fakeCluster struct {
 	gpuNode    v1alpha1.GPUNode
 	pods       []corev1.Pod
 	unadmitted bool
+	// away is set if the API server has never answered.
+	away bool
 
 	published *publish.Publication
 	stopping  bool
@@ -56,11 +58,17 @@ type fakeCluster struct {
 
 func (*fakeCluster) Run(context.Context, record.EventBroadcaster)      {}
 func (*fakeCluster) WaitForCacheSync(context.Context, time.Duration)   {}
-func (c *fakeCluster) Node(context.Context) *corev1.Node               { return c.node.DeepCopy() }
 func (c *fakeCluster) GPUNode(context.Context) *v1alpha1.GPUNode       { return c.gpuNode.DeepCopy() }
-func (c *fakeCluster) Pods(context.Context) ([]corev1.Pod, bool)       { return c.pods, true }
+func (c *fakeCluster) Pods(context.Context) ([]corev1.Pod, bool)       { return c.pods, !c.away }
 func (c *fakeCluster) HasUnadmittedPods(context.Context) (bool, error) { return c.unadmitted, nil }
 func (c *fakeCluster) Publish(p *publish.Publication)                  { c.published = p }
+
+func (c *fakeCluster) Node(context.Context) *corev1.Node {
+	if c.away {
+		return nil
+	}
+	return c.node.DeepCopy()
+}
 
 func (c *fakeCluster) PublishStopping() bool {
 	c.stopping = true
@@ -80,12 +88,18 @@ type testAgent struct {
 	clock   *clocktesting.FakeClock
 }
 
-// newServingAgent returns a device plugin that owns and serves a new node.
-func newServingAgent(t *testing.T) *testAgent {
+// newAgentOnNewNode returns a device plugin that has yet to run.
+func newAgentOnNewNode(t *testing.T) *testAgent {
 	t.Helper()
 	root := t.TempDir()
 	must(t, os.WriteFile(filepath.Join(root, "machine.yaml"), []byte("model: T4\ncount: 1\n"), 0o600))
-	a := newTestAgent(t, v1alpha1.ModeDevicePlugin, root, &fakeCluster{}, clocktesting.NewFakeClock(time.Now()))
+	return newTestAgent(t, v1alpha1.ModeDevicePlugin, root, &fakeCluster{}, clocktesting.NewFakeClock(time.Now()))
+}
+
+// newServingAgent returns a device plugin that owns and serves a new node.
+func newServingAgent(t *testing.T) *testAgent {
+	t.Helper()
+	a := newAgentOnNewNode(t)
 	a.reconcileAfter(0)
 	a.want("at the start", Serving, v1alpha1.ReasonServing)
 	return a

@@ -10,6 +10,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/version"
 )
@@ -24,6 +25,7 @@ type options struct {
 	httpEndpoint          string
 	bundledHook           string
 	containerDevRoot      string
+	defaultMode           v1alpha1.Mode
 	labelNode, profiling  bool
 	cdiFeatureFlags       []string
 	cdiDisabledHooks      []string
@@ -46,6 +48,9 @@ func (o *options) addFlags(fs *pflag.FlagSet) {
 		"Where --dev-root is mounted in this container, if it is not the driver root.")
 	fs.StringVar(&o.nodeName, "node-name", "",
 		"Name of this Node. Without it the agent does not talk to the API server.")
+	fs.StringVar((*string)(&o.defaultMode), "default-mode", string(v1alpha1.ModeDevicePlugin),
+		"Mode of a node without the label gpupack.io/mode: device-plugin or dra. "+
+			"A change takes effect once both agents of the node have it.")
 	fs.StringVar(&o.podNamespace, "pod-namespace", "", "Namespace of this agent's pod.")
 	fs.StringVar(&o.podName, "pod-name", "",
 		"Name of this agent's pod. The GPUNode names it, so that the scheduler can tell when the agent is gone.")
@@ -94,6 +99,9 @@ func (o *options) complete(fs *pflag.FlagSet) (err error) {
 	}
 	if o.kubeconfig != "" && o.nodeName == "" {
 		return errors.New("--kubeconfig needs --node-name")
+	}
+	if o.defaultMode != v1alpha1.ModeDevicePlugin && o.defaultMode != v1alpha1.ModeDRA {
+		return fmt.Errorf("--default-mode is %q, not %q or %q", o.defaultMode, v1alpha1.ModeDevicePlugin, v1alpha1.ModeDRA)
 	}
 	err = o.configs.Check()
 	if errors.As(err, new(config.FileError)) {

@@ -1,6 +1,7 @@
 // Package recovery replaces the GPU pods that can never work: those whose GPU is
 // dead, and bound ones that cannot start. It also keeps the Node condition
-// GPUFailed, marks a GPUNode whose agent is gone, and frees abandoned claims.
+// GPUFailed, marks a GPUNode whose agent is gone, frees abandoned claims, and keeps
+// old kubelets from starting pods without their GPUs.
 //
 // The [Controller] reconciles one node at a time, from API objects alone. It acts on a problem only once
 // that has lasted for a while. Its state is in memory and is mostly those timers, so a new leader simply

@@ -104,7 +104,7 @@ func (l *listers) addHandlers(enqueue func(node string)) error {
 	err := errors.Join(
 		onChange(l.nodes, func(old, node *corev1.Node) {
 			if old == nil || node == nil || conditionChanged(old, node, corev1.NodeReady) ||
-				conditionChanged(old, node, conditionGPUFailed) || l.agentIsNotReady(node) {
+				conditionChanged(old, node, conditionGPUFailed) || l.agentIsNotReady(node) || ignoresGPULimits(node) {
 				enqueue(cmp.Or(node, old).Name)
 			}
 		}),

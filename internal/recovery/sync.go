@@ -56,6 +56,7 @@ func (s *nodeSync) run(ctx context.Context) {
 	if s.status != nil && s.isTakenOver() {
 		s.status = nil
 	}
+	s.guardOldKubelet(ctx)
 	s.syncCondition(ctx)
 	if s.status == nil {
 		return

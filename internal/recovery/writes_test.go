@@ -7,10 +7,12 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/schema"
 )
 
 func TestAHealthyNodeCostsNothing(t *testing.T) {
@@ -163,6 +165,42 @@ func TestAbandonedClaims(t *testing.T) {
 			w.must(err)
 			if freed := got.Status.Allocation == nil; freed != test.want || freed && len(got.Finalizers) != 1 {
 				t.Errorf("it has %v and %v", got.Status.Allocation, got.Finalizers)
+			}
+		})
+	}
+}
+
+func TestOldKubeletsOfDRANodesListZeroGPUs(t *testing.T) {
+	for name, test := range map[string]struct {
+		mode    v1alpha1.Mode
+		label   string
+		kubelet string
+		// had and want are the Node's allocatable GPUs, and empty if it lists none.
+		had, want string
+	}{
+		"served by DRA":        {v1alpha1.ModeDRA, "", "v1.35.4", "", "0"},
+		"labelled for DRA":     {"", "dra", "v1.34.3", "", "0"},
+		"a new kubelet":        {v1alpha1.ModeDRA, "dra", "v1.36.0", "", ""},
+		"a plugin's node":      {v1alpha1.ModeDevicePlugin, "", "v1.35.4", "", ""},
+		"a plugin's last GPUs": {v1alpha1.ModeDevicePlugin, "dra", "v1.35.4", "4", "4"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t, test.mode)
+			w.node.Labels[schema.LabelMode], w.node.Status.NodeInfo.KubeletVersion = test.label, test.kubelet
+			delete(w.node.Status.Allocatable, schema.ResourceGPU)
+			if test.had != "" {
+				w.node.Status.Allocatable[schema.ResourceGPU] = resource.MustParse(test.had)
+			}
+			w.must(w.client.Tracker().Add(w.node))
+			w.run(time.Second)
+			node, err := w.client.CoreV1().Nodes().Get(t.Context(), nodeName, metav1.GetOptions{})
+			w.must(err)
+			got := ""
+			if count, listed := node.Status.Allocatable[schema.ResourceGPU]; listed {
+				got = count.String()
+			}
+			if got != test.want {
+				t.Errorf("the Node lists %q GPUs, want %q", got, test.want)
 			}
 		})
 	}

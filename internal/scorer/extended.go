@@ -4,15 +4,13 @@ import (
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/util/version"
 	fwk "k8s.io/kube-scheduler/framework"
+
+	"github.com/gpupack/gpupack/internal/clusterstate"
 )
 
 // extendedResourcesGate is the feature gate with which DRA serves a pod's limits.
 const extendedResourcesGate = "DRAExtendedResource"
-
-// extendedResourcesSince is the first release whose kubelet has DRAExtendedResource by default.
-var extendedResourcesSince = version.MajorMinor(1, 36)
 
 // extendedResources are those of a pod's limits that a DeviceClass can serve.
 type extendedResources []corev1.ResourceName
@@ -54,8 +52,7 @@ func (r extendedResources) removeFrom(pod *corev1.Pod) *corev1.Pod {
 // lacksExtendedResources reports whether the node's kubelet would ignore the claim
 // that is made for a pod's limits, and start the pod without the devices.
 func lacksExtendedResources(node *corev1.Node) bool {
-	kubelet, err := version.ParseGeneric(node.Status.NodeInfo.KubeletVersion)
-	return err == nil && kubelet.LessThan(extendedResourcesSince) &&
+	return clusterstate.KubeletPredatesDRALimits(node) &&
 		!slices.Contains(node.Status.DeclaredFeatures, extendedResourcesGate)
 }
 

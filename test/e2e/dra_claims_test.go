@@ -16,6 +16,7 @@ import (
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/objects"
 )
 
 func TestDRAExamples(t *testing.T) {
@@ -282,6 +283,9 @@ func TestDRASkew(t *testing.T) {
 		e.waitDevices("three GPUs and the fixed instance", func(devices map[string]resourceapi.Device) bool {
 			return len(devices) == 4
 		})
+		// This kubelet would start the pod with no GPU, if its Node did not list zero of them.
+		e.Create(lab.NewPod("limit", lab.GPUs(1), objects.BoundTo(e.node.Name)))
+		e.WaitPod("limit", "to be rejected", func(pod *corev1.Pod) bool { return pod.Status.Reason == "OutOfnvidia.com/gpu" })
 	}
 	e.Must(e.node.SetMachine(machine + fmt.Sprintf("- {index: %d, xids: [79]}\n", free)))
 	e.waitDevices("the sick GPU to be withdrawn", func(devices map[string]resourceapi.Device) bool {

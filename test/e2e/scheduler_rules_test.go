@@ -13,9 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/apimachinery/pkg/util/rand"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/objects"
 )
@@ -193,44 +191,4 @@ func TestSchedulerPreemption(t *testing.T) {
 		t.Errorf("the urgent pod went to %s, and not in the place of the pod without a budget", urgent.Node)
 	}
 	e.WaitRunning("protected")
-}
-
-func TestSchedulerQuotas(t *testing.T) {
-	t.Parallel()
-	e := newEnv(t, lab.Need{Plugin: 1, DRA: 1})
-	const ofLimits, ofClass = "requests." + schema.ResourceGPU, schema.ClassGPU + ".deviceclass.resource.k8s.io/devices"
-	for name, test := range map[corev1.ResourceName]struct {
-		run   func()
-		extra client.Object
-	}{
-		ofLimits: {func() { e.Run("fits", lab.Packed, lab.GPUs(2), lab.OnNode(e.Plugin[0])) },
-			lab.NewPod("extra", lab.Packed, lab.GPUs(1))},
-		ofClass: {func() { runClaim(e, "fits", objects.GPUs(2)) }, objects.Claim("extra", objects.GPUs(1))},
-	} {
-		// A quota counts limits and claims alike where a class serves the resource.
-		quota := &corev1.ResourceQuota{
-			ObjectMeta: metav1.ObjectMeta{Name: "gpus"},
-			Spec:       corev1.ResourceQuotaSpec{Hard: corev1.ResourceList{name: objects.Count(2)}},
-		}
-		e.Create(quota)
-		e.Eventually("the quota to be counted", func(ctx context.Context) error {
-			err := e.Client.Get(ctx, e.Key(quota.Name), quota)
-			if used, counted := quota.Status.Used[name]; err == nil && (!counted || !used.IsZero()) {
-				err = fmt.Errorf("its status is %+v", quota.Status)
-			}
-			return err
-		})
-		test.run()
-		test.extra.SetNamespace(e.Namespace)
-		e.Eventually("the quota on "+string(name)+" to refuse one more", func(ctx context.Context) error {
-			err := e.Client.Create(ctx, test.extra, client.DryRunAll)
-			if err == nil || !strings.Contains(err.Error(), "exceeded quota") {
-				return errors.Join(errors.New("it does not"), err)
-			}
-			return nil
-		})
-		e.DeletePods("fits")
-		e.Must(errors.Join(e.Client.Delete(t.Context(), quota),
-			e.Client.DeleteAllOf(t.Context(), objects.Claim(""), client.InNamespace(e.Namespace))))
-	}
 }

@@ -134,6 +134,8 @@ func (c apiNodes) unservedNodes() {
 	}
 	c.runAgent("restarted", "containerd://2")
 	c.patch(objects.Node("to-dra", 0), fmt.Sprintf(`{"metadata": {"labels": {%q: "dra"}}}`, schema.LabelMode))
+	c.patch(objects.Node("to-plugin", 0),
+		fmt.Sprintf(`{"metadata": {"labels": {%q: "device-plugin"}}}`, schema.LabelMode))
 	c.remove("uninstalled" + agentSuffix)
 	c.Create(objects.Claim("to-plugin", objects.GPUs(1)))
 	c.Run(apicluster.Scheduler{})
@@ -145,8 +147,10 @@ func (c apiNodes) unservedNodes() {
 	c.wantPending(noAgent, "to-plugin", lab.Claim("to-plugin"))
 
 	c.patchGPUNode("restarted", `[{"op": "replace", "path": "/status/agent/containerID", "value": "containerd://2"}]`)
-	c.patch(objects.Node("to-dra", 0), fmt.Sprintf(`{"metadata": {"labels": {%q: null}}}`, schema.LabelMode))
-	c.patch(objects.Node("to-plugin", 0), fmt.Sprintf(`{"metadata": {"labels": {%q: "dra"}}}`, schema.LabelMode))
+	// Without the label, a node is in the mode that its GPUNode says.
+	for _, node := range []string{"to-dra", "to-plugin"} {
+		c.patch(objects.Node(node, 0), fmt.Sprintf(`{"metadata": {"labels": {%q: null}}}`, schema.LabelMode))
+	}
 	// The kubelet still offers the GPUs long after our agent has gone, so another plugin serves them.
 	c.patchStatus(objects.Node("uninstalled", 0),
 		fmt.Sprintf(`{"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": %q}]}`,

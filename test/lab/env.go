@@ -130,13 +130,20 @@ func (e *Env) Eventually(what string, condition func(context.Context) error) {
 // Upgrade upgrades the release as [Lab.Upgrade] does, until the test ends.
 func (e *Env) Upgrade(values string) {
 	e.T.Helper()
+	e.StartUpgrade(values)
+	e.Must(e.WaitRollout(e.T.Context(), SystemNamespace))
+}
+
+// StartUpgrade is [Env.Upgrade] without the wait.
+func (e *Env) StartUpgrade(values string) {
+	e.T.Helper()
 	if !e.need.Cluster {
 		e.T.Fatalf("upgrading the release takes Need{Cluster: true}")
 	}
 	e.undo.Lock()
 	e.undo.upgraded = true
 	e.undo.Unlock()
-	e.Must(e.Lab.Upgrade(e.T.Context(), values))
+	e.Must(e.Lab.StartUpgrade(e.T.Context(), values))
 }
 
 var notInName = regexp.MustCompile(`[^a-z0-9]+`)

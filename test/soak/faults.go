@@ -176,7 +176,7 @@ func (s *soak) upgrade(random *rand.Rand) {
 	annotations := fmt.Sprintf("{revision: r%d}", random.Uint32())
 	policy := pick(random, []string{"best-fit", "lookahead", "spread"})
 	s.logf("  to policy %s", policy)
-	s.Must(s.StartUpgrade(s.T.Context(),
+	s.Must(s.Lab.StartUpgrade(s.T.Context(),
 		fmt.Sprintf("{podAnnotations: %s, scheduler: {podAnnotations: %[1]s, policy: %s}}", annotations, policy)))
 }
 
@@ -191,7 +191,7 @@ func (s *soak) damageState(random *rand.Rand) {
 	signalAgents("STOP")
 	defer signalAgents("KILL")
 	files, err := n.files(ctx, stateDir+"/owner.json", stateDir+"/health.json", stateDir+"/instructions.json",
-		stateDir+"/holders-*.json", checkpoints, markers, "/run/cdi/*.json")
+		stateDir+"/default-mode.json", stateDir+"/holders-*.json", checkpoints, markers, "/run/cdi/*.json")
 	s.Must(err)
 	for _, file := range files {
 		if random.IntN(2) == 0 {

@@ -132,19 +132,24 @@ gfd:
 updateStrategy:  # @type updateStrategy
   type: RollingUpdate
 
+# The mode of the nodes without the label gpupack.io/mode: device-plugin or dra. A change hands
+# those nodes over one after another, each when its GPU pods have ended.
+defaultMode: device-plugin  # @enum device-plugin dra null
+
 devicePlugin:
-  # Installs the device plugin, which serves the nodes that are not labelled gpupack.io/mode=dra.
+  # Installs the device plugin, which serves the nodes whose mode is device-plugin.
   enabled: true  # @type switch
   # Runs it on the node's network, where metricsPort must be free. DCGM Exporter's default is 9400 too.
   enableHostNetwork: false  # @type switch
 
 draDriver:
-  # Installs the DRA driver, which serves the nodes labelled gpupack.io/mode=dra.
+  # Installs the DRA driver, which serves the nodes whose mode is dra.
   enabled: true
   # Creates the DeviceClasses gpu.nvidia.com and mig.nvidia.com. Turn it off while NVIDIA's chart owns them.
   deviceClasses: true
-  # Makes the class gpu.nvidia.com serve nvidia.com/gpu limits on DRA nodes. It needs Kubernetes 1.36.
-  extendedResources: false
+  # Makes the class gpu.nvidia.com serve nvidia.com/gpu limits on DRA nodes, and a quota on them count its
+  # claims. With no value it is on from Kubernetes 1.36, if pods are routed in all namespaces.
+  extendedResources: null  # @type switch
   # Makes MIG instances as claims need them, and switches the MIG mode of idle GPUs.
   dynamicMIG: false
   # Lets several claims share a GPU, each with a part of its memory.

@@ -15,8 +15,8 @@ import (
 	"github.com/gpupack/gpupack/internal/node/record"
 )
 
-// abandonedAfter is how long an owner that should hand over must have no process before
-// the node is taken from it. That outlasts a restart, so the owner has been uninstalled.
+// abandonedAfter is how long an agent must have no process before the other stops waiting
+// for it. That outlasts a restart, so the agent has been uninstalled.
 const abandonedAfter = 2 * time.Minute
 
 // Record says which agent owns the node. It is a stored format.
@@ -25,11 +25,6 @@ type Record struct {
 	Owner v1alpha1.Mode `json:"owner,omitempty"`
 	// Next is the agent that the node should go to, if that is not the owner.
 	Next v1alpha1.Mode `json:"next,omitempty"`
-}
-
-// Wanted returns the agent that should have the node.
-func (r Record) Wanted() v1alpha1.Mode {
-	return cmp.Or(r.Next, r.Owner, v1alpha1.ModeDevicePlugin)
 }
 
 // Other returns the other agent.
@@ -42,8 +37,10 @@ func Other(mode v1alpha1.Mode) v1alpha1.Mode {
 
 // Facts is what an agent knows when it looks at the record.
 type Facts struct {
-	// Label is the mode that the node's label asks for, and empty when unknown.
-	Label v1alpha1.Mode
+	// Asked is the mode of the node's label or, if it has none, the agreed default. It is empty when unknown.
+	Asked v1alpha1.Mode
+	// Default is this agent's own default mode. It decides only for a node that never had an owner.
+	Default v1alpha1.Mode
 	// OwnModeInUse is set if pods are known to hold GPUs through this agent's API.
 	OwnModeInUse bool
 	// OtherModeIdle is set if no pod can be holding one through the other's.
@@ -51,12 +48,19 @@ type Facts struct {
 	Now           time.Time
 }
 
+// Wanted returns the agent that should have the node.
+func (f Facts) Wanted(r Record) v1alpha1.Mode {
+	return cmp.Or(f.Asked, r.Next, r.Owner, f.Default)
+}
+
 // Candidate is one agent's handle on the record.
 type Candidate struct {
-	mode        v1alpha1.Mode
-	dir         string
-	file        record.File[Record]
-	running     *flock.Flock
+	mode     v1alpha1.Mode
+	dir      string
+	file     record.File[Record]
+	defaults record.File[defaults]
+	running  *flock.Flock
+	// absentSince is when the other agent was first seen to have no process, and zero while it has one.
 	absentSince time.Time
 }
 
@@ -64,6 +68,7 @@ type Candidate struct {
 func New(stateDir string, mode v1alpha1.Mode) (*Candidate, error) {
 	c := &Candidate{
 		mode: mode, dir: stateDir, file: record.File[Record]{Path: filepath.Join(stateDir, "owner.json"), Version: 1},
+		defaults: record.File[defaults]{Path: filepath.Join(stateDir, "default-mode.json"), Version: 1},
 	}
 	c.running = c.runningLock(mode)
 	// The lock is shared, as a rolling update runs two instances.
@@ -79,16 +84,16 @@ func (c *Candidate) Close() error {
 // out twice. It returns the record that now holds, even with an error.
 func (c *Candidate) Acquire(facts Facts) (Record, error) {
 	return c.update(func(r Record) Record {
-		wanted := cmp.Or(facts.Label, r.Wanted())
+		wanted := facts.Wanted(r)
 		mine := Record{Owner: c.mode}
 		if wanted != c.mode {
 			mine.Next = wanted
 		}
-		abandoned := c.abandoned(r, facts.Now)
+		otherUninstalled := c.otherUninstalled(facts.Now)
 		switch {
 		case r.Owner == c.mode:
 			return mine
-		case wanted == c.mode && facts.OtherModeIdle && (r.Owner == "" || abandoned):
+		case wanted == c.mode && facts.OtherModeIdle && (r.Owner == "" || otherUninstalled):
 			return mine
 		case wanted != c.mode && facts.OwnModeInUse && r.Owner == "":
 			// The record was lost, or NVIDIA's agent served before. Own the node until this mode's pods have ended.
@@ -110,8 +115,8 @@ func (c *Candidate) Release(next v1alpha1.Mode) error {
 }
 
 func (c *Candidate) update(change func(Record) Record) (Record, error) {
-	lock := flock.New(filepath.Join(c.dir, "owner.lock"))
-	if err := lock.Lock(); err != nil {
+	lock, err := c.lock()
+	if err != nil {
 		return Record{}, err
 	}
 	defer lock.Close()
@@ -124,7 +129,7 @@ func (c *Candidate) update(change func(Record) Record) (Record, error) {
 	if changed == old {
 		return old, loadErr
 	}
-	err := c.file.Save(changed)
+	err = c.file.Save(changed)
 	if err != nil && changed.Owner != old.Owner {
 		return old, err
 	}
@@ -132,12 +137,17 @@ func (c *Candidate) update(change func(Record) Record) (Record, error) {
 	return changed, errors.Join(loadErr, err)
 }
 
-// abandoned reports whether the other agent owns the node and has had no process for abandonedAfter.
-func (c *Candidate) abandoned(r Record, now time.Time) bool {
-	other := Other(c.mode)
-	lock := c.runningLock(other)
+// lock keeps the other agent from the records until it is closed.
+func (c *Candidate) lock() (*flock.Flock, error) {
+	lock := flock.New(filepath.Join(c.dir, "owner.lock"))
+	return lock, lock.Lock()
+}
+
+// otherUninstalled reports whether the other agent has had no process for abandonedAfter.
+func (c *Candidate) otherUninstalled(now time.Time) bool {
+	lock := c.runningLock(Other(c.mode))
 	defer lock.Close()
-	if gone, _ := lock.TryLock(); !gone || r.Owner != other {
+	if gone, _ := lock.TryLock(); !gone {
 		c.absentSince = time.Time{}
 		return false
 	}

@@ -190,6 +190,7 @@ that a file can set too is passed only if its value is set.
   "http-endpoint" (printf ":%d" (int $v.metricsPort))
   "v" $v.logVerbosity
   "kubelet-root" (clean $v.kubeletRoot)
+  "default-mode" $v.defaultMode
   "cdi-root" "/var/run/cdi"
   "proc-root" "/host/proc"
   "label-node" (default false $v.gfd.enabled)

@@ -22,6 +22,10 @@
 {{- end }}
 {{- end }}
 
+{{- if and (eq (toString $v.defaultMode) "dra") (not $v.draDriver.enabled) }}
+{{- $faults = append $faults "defaultMode: With dra, draDriver.enabled must be true, or no agent serves the nodes without a label." }}
+{{- end }}
+
 {{- range $v.scheduler.domainLabels }}
 {{- if has . (list "kubernetes.io/hostname" "nvidia.com/gpu.clique") }}
 {{- $faults = append $faults (printf "scheduler.domainLabels: Nodes and cliques always come first, so leave out %s." .) }}

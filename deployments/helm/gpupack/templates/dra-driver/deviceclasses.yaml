@@ -13,7 +13,7 @@ spec:
   selectors:
   - cel:
       expression: device.driver == "gpu.nvidia.com" && device.attributes["gpu.nvidia.com"].type == "{{ $type }}"
-  {{- if and (eq $type "gpu") $.Values.draDriver.extendedResources }}
+  {{- if and (eq $type "gpu") (include "gpupack.draDriver.servesLimits" $) }}
   extendedResourceName: nvidia.com/gpu
   {{- end }}
 {{- end }}

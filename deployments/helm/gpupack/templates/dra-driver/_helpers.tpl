@@ -1,0 +1,18 @@
+{{/*
+Not empty if the class of GPUs serves nvidia.com/gpu limits. Unless asked for, that takes routing
+in every namespace: the stock scheduler binds such pods to kubelets that cannot serve them, and
+never binds one that has both a claim and a device plugin's GPU.
+*/}}
+{{- define "gpupack.draDriver.servesLimits" -}}
+{{- $driver := .Values.draDriver }}
+{{- $scheduler := .Values.scheduler }}
+{{- if not (and $driver.enabled $driver.deviceClasses) }}
+{{- else if kindIs "bool" $driver.extendedResources }}
+{{- if $driver.extendedResources }}true{{ end }}
+{{- else if and
+  (semverCompare ">=1.36.0-0" .Capabilities.KubeVersion.Version)
+  (dig "DRAExtendedResource" true (default dict $scheduler.featureGates))
+  (include "gpupack.scheduler.routingAPI" .)
+  (not $scheduler.routing.namespaces) }}true
+{{- end }}
+{{- end }}
