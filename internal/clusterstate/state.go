@@ -286,7 +286,7 @@ func (n *Node) Conflicts(a *Allocation) []Allocation {
 	for _, other := range others {
 		isSame := func(b Allocation) bool { return b.Namespace == other.Namespace && b.Claim == other.Claim }
 		isNew := !isSame(*a) && !slices.ContainsFunc(overlapping, isSame)
-		if other.Claim != "" && isNew && a.Device.overlaps(other.Device) {
+		if other.Claim != "" && isNew && a.Device.Overlaps(other.Device) {
 			overlapping, memory = append(overlapping, other), memory+other.SharedMemory()
 		}
 	}
@@ -294,7 +294,8 @@ func (n *Node) Conflicts(a *Allocation) []Allocation {
 	return slices.DeleteFunc(overlapping, func(other Allocation) bool { return sharesFit && other.SharedMemory() > 0 })
 }
 
-func (d *Device) overlaps(other *Device) bool {
+// Overlaps reports whether two devices are the same, or take the same part of a GPU.
+func (d *Device) Overlaps(other *Device) bool {
 	if d.GPU != other.GPU || d.GPU == NoGPU {
 		return false
 	}

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
 
 	"github.com/gpupack/gpupack/internal/hold"
 )
@@ -29,6 +30,9 @@ type Plan struct {
 	Empties string
 
 	Moves []Move
+	// Fewest is set if no smaller number of moves frees the devices, CPU and memory that the target
+	// needs. It is not if the search was cut short.
+	Fewest bool
 }
 
 // Start is a node for one of the target's pods.
@@ -49,4 +53,7 @@ type Move struct {
 	OrderMatters bool
 	// Evicted is set by whoever carries the plan out.
 	Evicted bool
+
+	// claims has the pod's claims as the replacement will get them. The stored ones go with the pod.
+	claims []*resourceapi.ResourceClaim
 }

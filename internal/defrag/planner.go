@@ -1,8 +1,8 @@
 package defrag
 
 import (
-	"context"
-	"errors"
+	"cmp"
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -26,7 +26,7 @@ type Policy struct {
 	MinRunTime, CoolDown time.Duration
 	// MaxMoves limits the moves of one call. Zero means no limit.
 	MaxMoves int
-	// OnlySmaller keeps to victims that are smaller than the target's pods, so that no chain of moves can return.
+	// OnlySmaller keeps to victims that are smaller than the target, so that no chain of moves can return.
 	OnlySmaller bool
 }
 
@@ -36,28 +36,15 @@ type Planner struct {
 	Policy Policy
 }
 
-var errUnwritten = errors.New("not implemented")
-
-// TargetOf returns the least that must start together with a waiting pod: the missing members of
-// its gang or of its Job under gpupack.io/within, or else the pod. The error says why moving pods
-// cannot help it, as when it is gated or its gang lacks pods.
-func (p *Planner) TargetOf(*corev1.Pod) (*Target, error) { return nil, errUnwritten }
-
-// MakeRoom returns the fewest moves that start the target. The plan has none if it fits already.
-// The error says why there is no plan.
-func (p *Planner) MakeRoom(context.Context, *Target) (*Plan, error) { return nil, errUnwritten }
-
-// Compact returns a plan for each node that can be emptied. Each holds once those before it are carried out.
-func (p *Planner) Compact(context.Context) []*Plan { return nil }
-
-// Check says why a plan that was made on an earlier state no longer holds, or returns nil. The
-// caller leaves out the pods that have started, and the moves whose replacements have a node.
-// The plan's own holds are on its nodes by then.
-func (p *Planner) Check(context.Context, *Plan) error { return errUnwritten }
-
-// NearestToFree returns the nodes to hold for a target until their pods have ended, which have
-// at most maxGPUs together. Of equal nodes it keeps those that are reserved for the target already.
-// The error says why holding nodes cannot help.
-func (p *Planner) NearestToFree(_ context.Context, _ *Target, maxGPUs int) ([]Start, error) {
-	return nil, errUnwritten
+// outOfScope says why the policy leaves a pod alone, or is empty.
+func (p *Policy) outOfScope(pod *corev1.Pod) string {
+	switch scheduler := cmp.Or(pod.Spec.SchedulerName, corev1.DefaultSchedulerName); {
+	case !slices.Contains(p.Schedulers, scheduler):
+		return "its scheduler, " + scheduler + ", does not honour holds"
+	case len(p.Namespaces) > 0 && !slices.Contains(p.Namespaces, pod.Namespace):
+		return "its namespace is not among those chosen for moves"
+	}
+	return ""
 }
+
+func nameOf(pod *corev1.Pod) string { return pod.Namespace + "/" + pod.Name }

@@ -50,6 +50,33 @@ func NewResolver(snapshot *clusterstate.Snapshot, objects Objects, features cel.
 	}
 }
 
+// Claim returns a claim as the resolver reads it, or nil.
+func (rs *Resolver) Claim(namespace, name string) *resourceapi.ResourceClaim {
+	return rs.objects.Claim(namespace, name)
+}
+
+// WithClaims returns a resolver that reads these claims in place of any stored under their names.
+// The two share their caches.
+func (rs *Resolver) WithClaims(claims []*resourceapi.ResourceClaim) *Resolver {
+	with := *rs
+	with.objects = claimOverlay{rs.objects, claims}
+	return &with
+}
+
+type claimOverlay struct {
+	Objects
+	claims []*resourceapi.ResourceClaim
+}
+
+func (o claimOverlay) Claim(namespace, name string) *resourceapi.ResourceClaim {
+	for _, claim := range o.claims {
+		if claim.Namespace == namespace && claim.Name == name {
+			return claim
+		}
+	}
+	return o.Objects.Claim(namespace, name)
+}
+
 // Request reads what a pod asks for. It leaves out claims and classes that do not exist,
 // which Kubernetes itself reports.
 func (rs *Resolver) Request(ctx context.Context, pod *corev1.Pod) *Request {

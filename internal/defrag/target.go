@@ -1,0 +1,98 @@
+package defrag
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
+	schedulinghelpers "k8s.io/component-helpers/scheduling/corev1"
+
+	"github.com/gpupack/gpupack/internal/workload"
+)
+
+// TargetOf returns the least that must start together with a waiting pod: the missing members of
+// its gang or of its Job under gpupack.io/within, or else the pod. The error says why moving pods
+// cannot help it, as when it is gated or its gang lacks pods.
+func (p *Planner) TargetOf(pod *corev1.Pod) (*Target, error) {
+	if err := p.checkWaiting(pod); err != nil {
+		return nil, err
+	}
+	if name := workload.PodGroupName(pod); name != "" && p.podGroupOf(pod) == nil {
+		return nil, fmt.Errorf("its PodGroup %s does not exist, or cannot be read", name)
+	}
+	target := &Target{Pods: []*corev1.Pod{pod}, Priority: p.priorityOf(pod)}
+	group := p.groupOf(pod)
+	within, err := group.Within()
+	if err != nil {
+		return nil, fmt.Errorf("its domain is invalid: %w", err)
+	}
+	if !group.IsGang && within == "" {
+		return target, nil
+	}
+	members := slices.DeleteFunc(group.Waiting, func(member *corev1.Pod) bool { return p.checkWaiting(member) != nil })
+	if missing := group.Missing(); len(members) < missing {
+		return nil, fmt.Errorf("%d more of its pods must start together, and only %d wait for a node", missing, len(members))
+	}
+	target.Pods = members[:group.Missing()]
+	return target, nil
+}
+
+// checkWaiting returns nil for a pod that lacks only a node.
+func (p *Planner) checkWaiting(pod *corev1.Pod) error {
+	switch {
+	case pod.Spec.NodeName != "":
+		return errors.New("it has a node already")
+	case pod.DeletionTimestamp != nil || workload.HasEnded(pod):
+		return errors.New("it has ended, or is being deleted")
+	case len(pod.Spec.SchedulingGates) > 0:
+		return fmt.Errorf("it has the scheduling gate %s", pod.Spec.SchedulingGates[0].Name)
+	}
+	if reason := p.Policy.outOfScope(pod); reason != "" {
+		return errors.New(reason)
+	}
+	return nil
+}
+
+// groupOf returns the group of a pod, as if the pod were waiting.
+func (p *Planner) groupOf(pod *corev1.Pod) *workload.Group {
+	return workload.ResolveGroup(pod, p.allPods, p.podGroupOf(pod), p.jobOf(pod))
+}
+
+// domainKeyOf returns the node label that a pod's group must agree in, or "".
+func (p *Planner) domainKeyOf(pod *corev1.Pod) (string, error) {
+	return workload.ResolveGroup(pod, slices.Values([]*corev1.Pod{}), p.podGroupOf(pod), p.jobOf(pod)).Within()
+}
+
+func (p *Planner) allPods(yield func(*corev1.Pod) bool) {
+	for _, n := range p.Nodes {
+		for _, pod := range n.Pods {
+			if !yield(pod) {
+				return
+			}
+		}
+	}
+	slices.Values(p.Waiting)(yield)
+}
+
+func (p *Planner) podGroupOf(pod *corev1.Pod) *schedulingv1beta1.PodGroup {
+	if name := workload.PodGroupName(pod); name != "" {
+		return p.Objects.PodGroup(pod.Namespace, name)
+	}
+	return nil
+}
+
+func (p *Planner) jobOf(pod *corev1.Pod) *workload.Job {
+	if job := p.batchJobOf(pod); job != nil {
+		return workload.NewJob(job)
+	}
+	return nil
+}
+
+func (p *Planner) priorityOf(pod *corev1.Pod) int32 {
+	if group := p.podGroupOf(pod); group != nil && group.Spec.Priority != nil {
+		return *group.Spec.Priority
+	}
+	return schedulinghelpers.PodPriority(pod)
+}
