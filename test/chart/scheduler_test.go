@@ -6,11 +6,13 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 	"github.com/spf13/pflag"
 	rbacv1 "k8s.io/api/rbac/v1"
 
+	"github.com/gpupack/gpupack/internal/defragmenter"
 	"github.com/gpupack/gpupack/internal/recovery"
 )
 
@@ -79,16 +81,15 @@ func TestGangsAreLeftToTheScheduler(t *testing.T) {
 		"--feature-gates=GenericWorkload=false")
 }
 
-// recoveryOptions returns what topo-scorer makes of its arguments.
-func recoveryOptions(t *testing.T, m manifest) *recovery.Options {
+// parseSchedulerArgs fills in some of topo-scorer's options from its arguments.
+func parseSchedulerArgs(t *testing.T, m manifest, addFlags func(*pflag.FlagSet)) {
 	t.Helper()
-	options, flags := recovery.NewOptions(), pflag.NewFlagSet("", pflag.ContinueOnError)
-	options.AddFlags(flags)
+	flags := pflag.NewFlagSet("", pflag.ContinueOnError)
+	addFlags(flags)
 	flags.ParseErrorsAllowlist.UnknownFlags = true
 	if err := flags.Parse(m.pod(t, scheduler).Spec.Containers[0].Args); err != nil {
 		t.Fatal(err)
 	}
-	return options
 }
 
 // reusedChart returns the chart as --reuse-values renders it: with the released chart's defaults.
@@ -126,7 +127,9 @@ func TestRecoveryValues(t *testing.T) {
 			if err != nil {
 				t.Fatalf("%s on %s defaults: %v", values, name, err)
 			}
-			if diff := cmp.Diff(want, recoveryOptions(t, decode(t, text))); diff != "" {
+			got := recovery.NewOptions()
+			parseSchedulerArgs(t, decode(t, text), got.AddFlags)
+			if diff := cmp.Diff(want, got); diff != "" {
 				t.Errorf("%s on %s defaults (-want +got):\n%s", values, name, diff)
 			}
 		}
@@ -140,28 +143,35 @@ func TestRecoveryValues(t *testing.T) {
 func TestMovesAndHoldsMustBeAskedFor(t *testing.T) {
 	t.Parallel()
 	reused := reusedChart(t)
-	for _, c := range []struct{ chart, values, want string }{
-		{chartDir, "{}", ""},
-		{reused, "{}", ""},
-		{chartDir, "{defragment: {dryRun: true}, reserveAfter: 0}", ""},
-		{chartDir, "{defragment: null, reserveAfter: 0s}", ""},
-		{reused, "{defragment: {enabled: 'yes'}, reserveAfter: 1h30m}", "--defragment=true --reserve-after=1h30m"},
-		{chartDir, "{reserveAfter: 30m}", "--reserve-after=30m --reserve-max-gpus=64 --reserve-timeout=12h"},
-		{
-			chartDir, "{defragment: {enabled: true, namespaces: [a, b], after: 0, coolDown: null, timeout: 0.5h}}",
-			"--defragment-after=0 --defragment-dry-run=false --defragment=true --defragment-min-run-time=10m " +
-				"--defragment-moves-per-hour=30 --defragment-timeout=0.5h --defragment-namespaces=a,b",
+	const all = "{reserveAfter: 1s, reserveMaxGPUs: 8, reserveTimeout: 1.5h, defragment: {enabled: true, dryRun: true, " +
+		"namespaces: [a, b], after: 0, minRunTime: 2s, coolDown: 3s, movesPerHour: 4, timeout: 5s}}"
+	for values, change := range map[string]func(*defragmenter.Options){
+		"{}": func(*defragmenter.Options) {},
+		"{defragment: {dryRun: true}, reserveAfter: 0}": func(*defragmenter.Options) {},
+		"{defragment: null, reserveAfter: 0s}":          func(*defragmenter.Options) {},
+		"{defragment: {enabled: 'yes'}, reserveAfter: 1h30m}": func(o *defragmenter.Options) {
+			o.Defragment, o.ReserveAfter = true, 90*time.Minute
+		},
+		all: func(o *defragmenter.Options) {
+			*o = defragmenter.Options{
+				Defragment: true, DryRun: true, Namespaces: []string{"a", "b"},
+				MinRunTime: 2 * time.Second, CoolDown: 3 * time.Second, MovesPerHour: 4, Timeout: 5 * time.Second,
+				ReserveAfter: time.Second, ReserveMaxGPUs: 8, ReserveTimeout: 90 * time.Minute,
+			}
 		},
 	} {
-		text, err := helm(t, "scheduler: "+c.values, "template", "gpupack", c.chart, "--values=-")
-		if err != nil {
-			t.Fatalf("%s: %v", c.values, err)
-		}
-		args := slices.DeleteFunc(decode(t, text).pod(t, scheduler).Spec.Containers[0].Args, func(arg string) bool {
-			return !strings.HasPrefix(arg, "--defragment") && !strings.HasPrefix(arg, "--reserve")
-		})
-		if got := strings.Join(args, " "); got != c.want {
-			t.Errorf("%s gives %q, want %q", c.values, got, c.want)
+		want := defragmenter.NewOptions()
+		change(want)
+		for name, chart := range map[string]string{"today's": chartDir, "0.1.0's": reused} {
+			text, err := helm(t, "scheduler: "+values, "template", "gpupack", chart, "--values=-")
+			if err != nil {
+				t.Fatalf("%s on %s defaults: %v", values, name, err)
+			}
+			got := defragmenter.NewOptions()
+			parseSchedulerArgs(t, decode(t, text), got.AddFlags)
+			if diff := cmp.Diff(want, got); diff != "" {
+				t.Errorf("%s on %s defaults (-want +got):\n%s", values, name, diff)
+			}
 		}
 	}
 	for values, path := range map[string]string{
@@ -170,7 +180,7 @@ func TestMovesAndHoldsMustBeAskedFor(t *testing.T) {
 		"{defragment: {coolDown: 1d}}":        "defragment/coolDown",
 		"{defragment: {movesPerHour: 0}}":     "defragment/movesPerHour",
 		"{defragment: {namespaces: ['a,b']}}": "defragment/namespaces/0",
-		"{defragment: {timeout: 0m0s}}":       "defragment/timeout",
+		"{defragment: {timeout: 500ms}}":      "defragment/timeout",
 		"{reserveAfter: -1m}":                 "reserveAfter",
 	} {
 		wantRefusal(t, "scheduler: "+values, "/scheduler/"+path)
