@@ -77,6 +77,8 @@ type agent struct {
 	// still serves the kubelet. A failed preflight is not repeated before nextPreflight.
 	preflight     bool
 	nextPreflight time.Time
+	// handoverSeenAt is when a backup first saw that the node is being handed over.
+	handoverSeenAt time.Time
 
 	// triedDriver is set after the first attempt to read the GPUs, the only one that failOnInitError applies to.
 	triedDriver bool
@@ -137,7 +139,7 @@ func (a *agent) reconcile(ctx context.Context) error {
 	}
 	a.events.warn(ctx, "InstructionsNotStored", a.instructions.save())
 	a.loadConfig(ctx)
-	a.updateSettings(ctx, current.Next)
+	a.updateSettings(ctx, current.Next, state.Preflight)
 
 	problem := cmp.Or(conflict, a.configProblem(state.Preflight), a.otherModeInUse(held))
 	if problem == nil {

@@ -3,6 +3,8 @@ package node
 import (
 	"testing"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/node/owner"
 )
@@ -133,4 +135,24 @@ func TestNewNodeGoesStraightToTheDefaultMode(t *testing.T) {
 		a.agent.opts.defaultMode = dra
 	}
 	agents.wantOwner("at the start", dra, true)
+}
+
+func TestHandoverThatBeginsWithASurge(t *testing.T) {
+	old := newServingAgent(t)
+	driver, successor := old.beside(v1alpha1.ModeDRA), old.beside(v1alpha1.ModeDevicePlugin)
+	driver.agent.opts.defaultMode, successor.agent.opts.defaultMode = v1alpha1.ModeDRA, v1alpha1.ModeDRA
+	for _, a := range []*testAgent{driver, successor, old, successor, old} {
+		a.reconcileAfter(0)
+	}
+	successor.want("while pods may be on their way", Serving, v1alpha1.ReasonDraining)
+	if successor.agent.monitor.Ready().Status == metav1.ConditionTrue || old.service.stopped {
+		t.Fatalf("the new process is %v, and the old one has stopped: %t", successor.agent.monitor.Ready(), old.service.stopped)
+	}
+
+	successor.reconcileAfter(withdrawalDelay)
+	old.reconcileAfter(0)
+	successor.want("after the withdrawal delay", Draining, v1alpha1.ReasonDraining)
+	if !old.service.stopped || !old.agent.leader.IsBackup() {
+		t.Errorf("the old process has stopped: %t, and is the backup: %t", old.service.stopped, old.agent.leader.IsBackup())
+	}
 }

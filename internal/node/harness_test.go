@@ -25,8 +25,9 @@ const instant = time.Millisecond
 
 // fakeService records what the agent asks of it.
 type fakeService struct {
-	report Report
-	state  *State
+	report  Report
+	state   *State
+	stopped bool
 	// synced, if set, gets a value at each Sync.
 	synced chan struct{}
 }
@@ -41,7 +42,7 @@ func (s *fakeService) Sync(_ context.Context, state *State) Report {
 
 func (*fakeService) CheckConfig(*config.Config, *gpu.Machine) error { return nil }
 func (*fakeService) Suspend()                                       {}
-func (*fakeService) Stop()                                          {}
+func (s *fakeService) Stop()                                        { s.stopped = true }
 
 // fakeCluster holds the API objects that the agent reads, and what it last published.
 type fakeCluster struct {

@@ -17,6 +17,9 @@ import (
 //  3. The new one's first reconcile is a preflight. If that finds no problem, the process
 //     registers and becomes ready, and the DaemonSet controller deletes the old pod.
 //  4. If it finds a problem, or the process dies, the backup takes the lock back.
+//
+// If the node is to be handed over, the new process is not ready until that is done. The
+// rollout then waits, so a change of the default mode drains only a few nodes at a time.
 
 // preflightRetryInterval is how long a process that has stepped down waits before it requests the lock again.
 const preflightRetryInterval = 30 * time.Second
@@ -58,7 +61,21 @@ func (a *agent) reconcileAsFollower(ctx context.Context) {
 	// A backup stays ready, or the DaemonSet controller would delete it before the new pod is ready.
 	a.monitor.Set(a.monitor.Ready(), nil)
 	if a.leader.IsBackup() {
+		a.leaveKubeletDuringHandover()
 		a.wake()
+	}
+}
+
+// leaveKubeletDuringHandover stops a backup's service once the leader has had the time to withdraw
+// the node's devices. When the leader left, the kubelet would fall back on the backup's endpoints
+// and options, and for five minutes would start no pod whose limit DRA serves.
+func (a *agent) leaveKubeletDuringHandover() {
+	if a.ownership.Keeps() {
+		a.handoverSeenAt = time.Time{}
+	} else if a.handoverSeenAt.IsZero() {
+		a.handoverSeenAt = a.clock.Now()
+	} else if a.clock.Since(a.handoverSeenAt) >= withdrawalDelay {
+		a.service.Stop()
 	}
 }
 
@@ -71,6 +88,7 @@ func (a *agent) yieldLeadership(ctx context.Context) error {
 		return a.stepDown(ctx)
 	}
 	service.Suspend()
+	a.handoverSeenAt = time.Time{}
 	a.stopWriting(ctx)
 	return a.leader.ReleaseAsBackup()
 }

@@ -29,7 +29,12 @@ func (a *agent) publishStatus(ctx context.Context, state *State, report *Report,
 	}
 	ready := readiness(problem, strings.Join(notes, "; "))
 
-	a.monitor.Set(ready, &status)
+	if pending := a.settings.pending; problem == nil && pending != nil && pending.Reason == v1alpha1.ReasonDraining {
+		// A pod that is ready for a moment would let a rollout go on to the next node.
+		a.monitor.Set(readiness(pending, ""), &status)
+	} else {
+		a.monitor.Set(ready, &status)
+	}
 	a.events.readiness(ctx, problem, ready.Message, true)
 	a.events.faults(ctx, &status)
 	a.events.warn(ctx, "GPUsNotIsolated", a.delivery.isolationError())

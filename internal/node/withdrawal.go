@@ -81,7 +81,7 @@ func (s *stagedSettings) update(wanted settings, offering bool, unadmitted func(
 }
 
 // updateSettings stages the latest config, spec and next owner, and sets a timer for when they are due.
-func (a *agent) updateSettings(ctx context.Context, next v1alpha1.Mode) {
+func (a *agent) updateSettings(ctx context.Context, next v1alpha1.Mode, preflight bool) {
 	unadmitted := func() bool {
 		// A kubelet does not fail a pod for want of a DRA device.
 		if a.cluster == nil || a.mode != v1alpha1.ModeDevicePlugin {
@@ -94,6 +94,10 @@ func (a *agent) updateSettings(ctx context.Context, next v1alpha1.Mode) {
 		return found
 	}
 	wanted := settings{config: a.configs.current, spec: a.instructions.current.Spec, next: next}
+	if preflight && next != "" {
+		// The previous process has offered the node until now, so pods may be on their way.
+		a.settings, a.offering = stagedSettings{applied: settings{config: wanted.config, spec: wanted.spec}}, true
+	}
 	a.settings.update(wanted, a.offering, unadmitted, a.clock.Now())
 	if left := a.settings.due.Sub(a.clock.Now()); a.settings.pending != nil && left > 0 {
 		a.clock.AfterFunc(left, a.wake)

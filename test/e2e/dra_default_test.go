@@ -26,11 +26,20 @@ func TestDRAByDefault(t *testing.T) {
 	holder := e.Run("holder", lab.GPUs(8), lab.OnNode(e.node))
 
 	// All nodes roll at once, or the one that drains would hold up the others.
-	const atOnce = `
-updateStrategy: {rollingUpdate: {maxSurge: 100%}}
+	const (
+		driverOnly = `
 draDriver: {extendedResources: null, updateStrategy: {rollingUpdate: {maxUnavailable: 100%}}}
 scheduler: {routing: {namespaces: []}}
 `
+		atOnce = driverOnly + "updateStrategy: {rollingUpdate: {maxSurge: 100%}}\n"
+	)
+	e.StartUpgrade(driverOnly + "updateStrategy: {type: OnDelete}\ndefaultMode: dra")
+	// A driver that waited for the node would not be ready.
+	_, err := e.Kubectl(t.Context(), "rollout", "status", "daemonset/"+lab.Release+"-"+lab.DRADriver,
+		"--namespace="+lab.SystemNamespace, "--timeout=2m")
+	e.Must(err)
+	e.waitCondition(v1alpha1.ModeDevicePlugin, true, "")
+
 	e.StartUpgrade(atOnce + "defaultMode: dra")
 	e.waitCondition(v1alpha1.ModeDevicePlugin, false, e.Namespace+"/holder")
 	e.WaitAllocatable(e.node, schema.ResourceGPU, 0)

@@ -103,6 +103,12 @@ func (c *Candidate) Acquire(facts Facts) (Record, error) {
 	})
 }
 
+// Keeps reports whether this agent owns the node, and no other is next. It is true if the record cannot be read.
+func (c *Candidate) Keeps() bool {
+	r, err := c.update(func(r Record) Record { return r })
+	return err != nil || r == Record{Owner: c.mode}
+}
+
 // Release gives up a node that should go to the other agent.
 func (c *Candidate) Release(next v1alpha1.Mode) error {
 	_, err := c.update(func(r Record) Record {
