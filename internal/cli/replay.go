@@ -16,6 +16,8 @@ import (
 )
 
 type replayOptions struct {
+	connection
+	fromCluster            bool
 	nodes, pods, jobs      string
 	nodeCount, gpusPerNode int
 	policies               []string
@@ -24,11 +26,11 @@ type replayOptions struct {
 	output                 *format
 }
 
-func newReplayCommand() *cobra.Command {
+func newReplayCommand(kube KubeFlags) *cobra.Command {
 	var o replayOptions
 	cmd := &cobra.Command{
-		Use:   "replay --nodes FILE (--pods FILE | --jobs FILE)",
-		Short: "Compare packing policies on a recorded workload, with no cluster",
+		Use:   "replay (--nodes FILE (--pods FILE | --jobs FILE) | --from-cluster)",
+		Short: "Compare packing policies on a recorded workload, or on the cluster's own",
 		Long: `Replay offers a list of pods, or a trace of jobs, to a list of empty nodes, and
 places them with the scheduler's own code. A policy knows only what it has seen
 so far. The policy "stock" is the rule of kube-scheduler's default profile.
@@ -43,6 +45,9 @@ The files are CSV with these columns:
   # Write where each pod went
   kubectl gpu replay --nodes nodes.csv --pods pods.csv \
     --policy lookahead --placements out.csv
+
+  # See how many of the cluster's nodes packing would free
+  kubectl gpu replay --from-cluster
 
   # See how long jobs wait on 40 nodes of 8 GPUs
   kubectl gpu replay --node-count 40 --jobs jobs.csv`,
@@ -61,7 +66,9 @@ The files are CSV with these columns:
 	flags.StringVar(&o.svg, "svg", "", "draw allocation against demand in this `file`")
 	flags.IntVar(&o.nodeCount, "node-count", 0, "with --jobs, use `n` equal nodes in place of --nodes")
 	flags.IntVar(&o.gpusPerNode, "gpus-per-node", 8, "give each of those nodes `n` GPUs")
-	o.output = newFormat(cmd)
+	flags.BoolVar(&o.fromCluster, "from-cluster", false, "read the cluster's nodes and GPU pods, not files")
+	o.connection, o.output = newConnection(cmd, kube), newFormat(cmd)
+	flags.Lookup("namespace").Hidden = true
 	flags.Lookup("output").Usage = "json or yaml"
 	return cmd
 }
@@ -71,8 +78,11 @@ func (o *replayOptions) run(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(checkCombination(cmd), o.checkValues(cmd), o.checkPaths()); err != nil {
+	if err := errors.Join(o.checkCombination(cmd), o.checkValues(cmd), o.checkPaths()); err != nil {
 		return err
+	}
+	if o.fromCluster {
+		return o.runOnCluster(cmd, policies)
 	}
 	progress := newProgressLine(cmd.ErrOrStderr(), time.Now)
 	comparison := replay.Comparison{Policies: policies, Progress: progress.update}
@@ -127,18 +137,20 @@ func (o *replayOptions) parsePolicies() ([]replay.Policy, error) {
 	return replay.Policies(), nil
 }
 
-func checkCombination(cmd *cobra.Command) error {
+func (o *replayOptions) checkCombination(cmd *cobra.Command) error {
 	given := cmd.Flags().Changed
 	for _, pair := range [][2]string{
 		{"pods", "jobs"}, {"nodes", "node-count"}, {"nodes", "gpus-per-node"}, {"pods", "node-count"},
 		{"jobs", "seeds"}, {"jobs", "placements"}, {"jobs", "svg"}, {"seeds", "placements"},
+		{"from-cluster", "nodes"}, {"from-cluster", "pods"}, {"from-cluster", "jobs"},
+		{"from-cluster", "node-count"}, {"from-cluster", "gpus-per-node"},
 	} {
 		if given(pair[0]) && given(pair[1]) {
 			return fmt.Errorf("--%s cannot be used with --%s", pair[1], pair[0])
 		}
 	}
-	if !given("nodes") && !given("node-count") || !given("pods") && !given("jobs") {
-		return errors.New("give --nodes with --pods or --jobs; see --help for examples")
+	if !o.fromCluster && (!given("nodes") && !given("node-count") || !given("pods") && !given("jobs")) {
+		return errors.New("give --nodes with --pods or --jobs, or --from-cluster; see --help for examples")
 	}
 	return nil
 }
@@ -202,14 +214,19 @@ func (o *replayOptions) replayPods(ctx context.Context, c replay.Comparison) (*r
 	if err != nil {
 		return nil, err
 	}
-	var report *replay.PodReport
+	return o.comparePods(ctx, c, pods, o.pods+" on "+o.nodes)
+}
+
+func (o *replayOptions) comparePods(
+	ctx context.Context, c replay.Comparison, pods []replay.Pod, what string,
+) (report *replay.PodReport, err error) {
 	if o.seeds > 0 {
 		report, err = c.Protocol(ctx, pods, o.seeds)
 	} else {
 		report, err = c.InOrder(ctx, pods)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("replaying %s on %s: %w", o.pods, o.nodes, err)
+		return nil, fmt.Errorf("replaying %s: %w", what, err)
 	}
 	if o.placements != "" {
 		rows, err := replay.PlacementsCSV(c.Nodes, pods, report.Results[0].Placements)

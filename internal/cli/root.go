@@ -25,13 +25,14 @@ func NewCommand() *cobra.Command { return newRootCommand(&clientGoFlags{}) }
 func newRootCommand(kube KubeFlags) *cobra.Command {
 	root := &cobra.Command{
 		Use:           "kubectl-gpu",
-		Short:         "See how pods are packed onto GPUs, and take GPUs out of service",
+		Short:         "See how pods are packed onto GPUs, make room, and take GPUs out of service",
 		Version:       version.String(),
 		SilenceUsage:  true,
 		SilenceErrors: true,
 		Annotations:   map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl gpu"},
 	}
-	root.AddCommand(newTopCommand(kube), newWhyCommand(kube), newTopoCommand(kube), newReplayCommand(),
+	root.AddCommand(newTopCommand(kube), newWhyCommand(kube), newTopoCommand(kube), newReplayCommand(kube),
+		newMakeRoomCommand(kube), newCompactCommand(kube),
 		newCordonCommand(kube), newUncordonCommand(kube), newDrainCommand(kube),
 		newClearCommand(kube), newReleaseDriverCommand(kube))
 	return root

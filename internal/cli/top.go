@@ -30,8 +30,9 @@ func newTopCommand(kube KubeFlags) *cobra.Command {
 		Use:   "top [NODE...]",
 		Short: "Show what each GPU is doing, and who holds it",
 		Long: `Top draws each node's GPUs, and lists who holds them, those that are sick or
-stranded, the totals by namespace, and the largest pod that would fit now. On a
-large cluster it draws one character for each node.`,
+stranded, the nodes on hold, the recent moves, the totals by namespace, and the
+largest pod that would fit now. On a large cluster it draws one character for
+each node.`,
 		Example: `  # The whole cluster, kept up to date
   kubectl gpu top --watch
 
@@ -62,7 +63,7 @@ func (o *topOptions) run(cmd *cobra.Command, nodes []string) error {
 	if err != nil {
 		return fmt.Errorf("--selector: %w", err)
 	}
-	options := top.Options{Selector: selector, Kubectl: o.kubectl()}
+	options := top.Options{Selector: selector, Kubectl: o.kubectl(), Now: time.Now()}
 	for _, node := range nodes {
 		options.Nodes = append(options.Nodes, nodeName(node))
 	}
@@ -82,6 +83,7 @@ func (o *topOptions) run(cmd *cobra.Command, nodes []string) error {
 			if err := checkNodes(c, options.Nodes...); err != nil && frames.last == "" {
 				return err
 			}
+			options.Now = time.Now()
 			return frames.show(top.New(c, options))
 		})
 	}

@@ -151,7 +151,7 @@ func TestTopWithoutGPUNodesOrDRA(t *testing.T) {
 		"1 of nvidia.com/mig-1g.10gb team/slice", "6 of nvidia.com/mig-1g.10gb (free)",
 		"whole, 1 GPU: the device plugin calls it unhealthy", "!could not read")
 	s.want("topo whole", "Links and NUMA nodes are not known")
-	s.want("why waiting", "It would fit on whole, but for GPUs that are unhealthy", "if team/pair left")
+	s.want("why waiting", "It would fit on whole, but for GPUs that are unhealthy", "after the end of team/pair")
 }
 
 func TestTopSaysWhatItCouldNotRead(t *testing.T) {

@@ -52,10 +52,10 @@ GPU pods and workloads that wait, grouped by cause.`,
 
   # Only the main reason, for a script
   kubectl gpu why trainer-0 -o json | jq -r '.causes[0].reason'`,
-		RunE:              o.run,
-		ValidArgsFunction: o.complete,
+		RunE: o.run,
 	}
 	o.connection, o.format = newConnection(cmd, kube), newFormat(cmd)
+	cmd.ValidArgsFunction = o.completeObject
 	cmd.Flags().BoolVarP(&o.allNamespaces, "all-namespaces", "A", false, "list what waits in all namespaces")
 	return cmd
 }
@@ -113,14 +113,16 @@ func (o *whyOptions) explain(ctx context.Context, args []string) (answer, error)
 	return explainer.Explain(ctx, kind, namespace, name)
 }
 
-func (o *whyOptions) complete(cmd *cobra.Command, given []string, typed string) ([]string, cobra.ShellCompDirective) {
-	namespace, _, err := o.ToRawKubeConfigLoader().Namespace()
+func (c connection) completeObject(
+	cmd *cobra.Command, given []string, typed string,
+) ([]string, cobra.ShellCompDirective) {
+	namespace, _, err := c.ToRawKubeConfigLoader().Namespace()
 	if err != nil || len(given) > 0 {
 		return completions(nil, typed)
 	}
 	prefix, _, qualified := strings.Cut(typed, "/")
 	if !qualified {
-		pods := o.names(cmd.Context(), resourceOfKind[why.Pod], namespace)
+		pods := c.names(cmd.Context(), resourceOfKind[why.Pod], namespace)
 		names, directive := completions(append(pods, "job/", "deployment/", "statefulset/", "podgroup/"), typed)
 		if len(names) == 1 && strings.HasSuffix(names[0], "/") {
 			directive |= cobra.ShellCompDirectiveNoSpace
@@ -131,7 +133,7 @@ func (o *whyOptions) complete(cmd *cobra.Command, given []string, typed string) 
 	if err != nil {
 		return completions(nil, typed)
 	}
-	names := o.names(cmd.Context(), resourceOfKind[kind], namespace)
+	names := c.names(cmd.Context(), resourceOfKind[kind], namespace)
 	for i := range names {
 		names[i] = prefix + "/" + names[i]
 	}

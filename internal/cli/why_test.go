@@ -215,7 +215,7 @@ var whyCases = map[string]struct {
 			lab.Annotated(schema.AnnotationLinks, "nvlink")).Spec.SchedulerName = corev1.DefaultSchedulerName
 		s.event("Pod-p", "FailedScheduling",
 			"1 node(s) had no free NVLinked set of GPUs, which gpupack.io/links requires", 0)
-	}, []why.Reason{why.NoLinkedSet}, []string{"if team/pair left"}},
+	}, []why.Reason{why.NoLinkedSet}, []string{"after the end of team/pair"}},
 
 	"a domain under topo-scorer as the default scheduler": {func(s *server) {
 		s.pluginNode("a", twoH100s)
@@ -250,14 +250,14 @@ var whyCases = map[string]struct {
 		breakGPU(node, gpuNode, 0, "XID", "XID 79")
 		s.waiting(lab.GPUs(3))
 		s.want("top", "Largest pod that fits now: 2")
-	}, []why.Reason{why.SickGPUs}, []string{"if team/owner left"}},
+	}, []why.Reason{why.SickGPUs}, []string{"after the end of team/owner"}},
 
 	"two claims that compete": {func(s *server) {
 		s.draNode("a", twoH100s)
 		s.claiming("owner", "a", "gpu-0", "")
 		s.add(objects.Claim("c", objects.GPUs(1)), objects.Claim("d", objects.GPUs(1)))
 		s.waiting(lab.Claim("c"), lab.Claim("d"))
-	}, []why.Reason{why.TooFewGPUs}, []string{"1 free, 2 needed", "if team/owner left"}},
+	}, []why.Reason{why.TooFewGPUs}, []string{"1 free, 2 needed", "after the end of team/owner"}},
 
 	"a claim for one NVLink group": {func(s *server) {
 		s.draNode("a", objects.OneBridge)
@@ -268,7 +268,7 @@ var whyCases = map[string]struct {
 		}
 		s.add(claim)
 		s.waiting(lab.Claim("c"))
-	}, []why.Reason{why.NoLinkedSet}, []string{"if team/owner left"}},
+	}, []why.Reason{why.NoLinkedSet}, []string{"after the end of team/owner"}},
 
 	"another driver's claim": {func(s *server) {
 		s.add(objects.Node("a", 0), objects.NICSlice("a"), objects.Claim("c", objects.Devices(objects.NICDriver, 1)))
@@ -288,7 +288,7 @@ var whyCases = map[string]struct {
 		s.running("one", "a", cpus(10))
 		s.running("two", "a", cpus(10))
 		s.waiting(lab.GPUs(1), cpus(20))
-	}, []why.Reason{why.CPUOrMemory}, []string{"at most 4 left, on a, and 20 needed", "if team/one, team/two left"}},
+	}, []why.Reason{why.CPUOrMemory}, []string{"at most 4 left, on a, and 20 needed", "after the end of team/one, team/two"}},
 
 	"a scheduler that stopped after it spoke": {func(s *server) {
 		s.pluginNode("a", twoH100s)
@@ -404,7 +404,7 @@ var whyCases = map[string]struct {
 		breakGPU(node, gpuNode, 0, v1alpha1.FaultHeldUnderOldConfig, "it returns when that pod ends")
 		s.waiting(lab.GPUs(1))
 	}, []why.Reason{why.TooFewGPUs}, []string{
-		"held under an old config, by team/first", "if team/first left", "!unhealthy",
+		"held under an old config, by team/first", "after the end of team/first", "!unhealthy",
 	}},
 
 	"a second MIG device with the media engines": {func(s *server) {
@@ -417,7 +417,7 @@ var whyCases = map[string]struct {
 		}
 		s.add(objects.Claim("c", objects.MIG("1g.10gb+me")))
 		s.waiting(lab.Claim("c"))
-	}, []why.Reason{why.TooFewGPUs}, []string{"0 free, 1 needed", "if team/first left"}},
+	}, []why.Reason{why.TooFewGPUs}, []string{"0 free, 1 needed", "after the end of team/first"}},
 
 	"MIG devices on distinct GPUs, where there is one": {func(s *server) {
 		s.draNode("a", "model: H100-80GB\ncount: 1\n")

@@ -94,7 +94,7 @@ func measureCLI(b *testing.B, mode v1alpha1.Mode) {
 	}
 	for _, c := range []struct{ command, want string }{
 		{"top", "8000 GPUs on 1000 nodes"},
-		{"why waiting", "no fewer than 3 pods"},
+		{"why waiting", "after the end of"},
 		{"topo node-0500", "NV18"},
 	} {
 		median, usage := runCLI(b, cluster, c.command, c.want)

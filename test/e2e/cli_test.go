@@ -81,7 +81,7 @@ func cliTellsShortagesApart(e cliEnv) {
 	e.wantRefused(packedPod("more-than-exist", 9), why.TooFewGPUs, "8 in all, 9 needed")
 	e.wantRefused(packedPod("large", 5), why.NoNodeLargeEnough, "at most 4 on one node, 5 needed")
 	e.wantRefused(packedPod("linked", 2, lab.Annotated(schema.AnnotationLinks, "nvlink")),
-		why.NoLinkedSet, "GPUs 0,2 are free", "/holder-a left")
+		why.NoLinkedSet, "GPUs 0,2 are free", "after the end of "+e.Namespace+"/holder-a")
 	e.wantRefused(packedPod("cpu", 1, requesting(corev1.ResourceCPU, "3")),
 		why.CPUOrMemory, "Too little CPU where the GPUs are free", "3 needed")
 	e.wantRefused(packedPod("memory", 1, requesting(corev1.ResourceMemory, "64Ti")),

@@ -6,6 +6,9 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/duration"
 )
 
 // Count returns "1 GPU" or "2 GPUs".
@@ -46,6 +49,9 @@ func Number(value float64, decimals int) string {
 	scale := math.Pow10(decimals)
 	return strconv.FormatFloat(math.Round(value*scale)/scale, 'f', -1, 64)
 }
+
+// Duration writes a length of time as kubectl writes an age.
+func Duration(d time.Duration) string { return duration.HumanDuration(max(d, 0)) }
 
 // CPU writes millicores as cores.
 func CPU(millicores int64) string { return Number(float64(max(millicores, 0))/1000, 3) }

@@ -10,8 +10,11 @@ import (
 	"fmt"
 	"sync"
 
+	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
 	resourceapi "k8s.io/api/resource/v1"
+	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -36,7 +39,16 @@ type Objects struct {
 	Claims     []*resourceapi.ResourceClaim
 	Classes    []*resourceapi.DeviceClass
 	TaintRules []*resourceapi.DeviceTaintRule
-	Gaps       Gaps
+
+	// These decide whether a pod may move. Only [Client.ReadForMoves] and [Client.Follow] read them.
+
+	Budgets      []*policyv1.PodDisruptionBudget
+	Jobs         []*batchv1.Job
+	PodGroups    []*schedulingv1beta1.PodGroup
+	VolumeClaims []*corev1.PersistentVolumeClaim
+	Volumes      []*corev1.PersistentVolume
+
+	Gaps Gaps
 }
 
 // Client reaches one cluster.
@@ -145,7 +157,14 @@ func listSlices(ctx context.Context, request *rest.Request) ([]runtime.Object, e
 // Read lists the objects of one node, or of all if node is empty. It fails only
 // if the API server cannot be reached or does not accept the user.
 func (c *Client) Read(ctx context.Context, node string) (*Objects, error) {
-	sources := c.sources(node)
+	objects := &Objects{}
+	if err := objects.read(ctx, c.sources(node)); err != nil {
+		return nil, err
+	}
+	return objects, nil
+}
+
+func (o *Objects) read(ctx context.Context, sources []source) error {
 	lists, errs := make([][]runtime.Object, len(sources)), make([]error, len(sources))
 	var reading sync.WaitGroup
 	for i, s := range sources {
@@ -153,22 +172,21 @@ func (c *Client) Read(ctx context.Context, node string) (*Objects, error) {
 	}
 	reading.Wait()
 
-	objects := &Objects{}
 	for i, s := range sources {
 		var status apierrors.APIStatus
 		if err := errs[i]; s.resource == Nodes && err != nil &&
 			(!errors.As(err, &status) || apierrors.IsUnauthorized(err)) {
-			return nil, fmt.Errorf("reading the cluster: %w", err)
+			return fmt.Errorf("reading the cluster: %w", err)
 		}
 		// Most clusters lack some of these APIs, and then have no such objects.
 		if !apierrors.IsNotFound(errs[i]) {
-			objects.Gaps.Note(s.resource, errs[i])
+			o.Gaps.Note(s.resource, errs[i])
 		}
 		for _, object := range lists[i] {
-			objects.Add(object)
+			o.Add(object)
 		}
 	}
-	return objects, ctx.Err()
+	return ctx.Err()
 }
 
 // Add files an object by its kind.
@@ -188,5 +206,15 @@ func (o *Objects) Add(object runtime.Object) {
 		o.Classes = append(o.Classes, object)
 	case *resourceapi.DeviceTaintRule:
 		o.TaintRules = append(o.TaintRules, object)
+	case *policyv1.PodDisruptionBudget:
+		o.Budgets = append(o.Budgets, object)
+	case *batchv1.Job:
+		o.Jobs = append(o.Jobs, object)
+	case *schedulingv1beta1.PodGroup:
+		o.PodGroups = append(o.PodGroups, object)
+	case *corev1.PersistentVolumeClaim:
+		o.VolumeClaims = append(o.VolumeClaims, object)
+	case *corev1.PersistentVolume:
+		o.Volumes = append(o.Volumes, object)
 	}
 }

@@ -22,6 +22,12 @@ const (
 	Claims     Resource = "resourceclaims"
 	Classes    Resource = "deviceclasses"
 	TaintRules Resource = "devicetaintrules"
+
+	Budgets      Resource = "poddisruptionbudgets"
+	Jobs         Resource = "jobs"
+	PodGroups    Resource = "podgroups"
+	VolumeClaims Resource = "persistentvolumeclaims"
+	Volumes      Resource = "persistentvolumes"
 )
 
 // mostNamed bounds a warning, as each malformed GPUNode is a gap.

@@ -24,6 +24,8 @@ type Node struct {
 	Counted bool `json:"counted,omitempty"`
 	// Problem says why the node takes no new GPU pods.
 	Problem string `json:"problem,omitempty"`
+	// Hold is set while the scheduler keeps the node's room for certain pods.
+	Hold *Hold `json:"hold,omitempty"`
 	// Left is absent if pods or nodes could not be read.
 	Left *Room `json:"left,omitempty"`
 	GPUs []GPU `json:"gpus"`
@@ -59,7 +61,9 @@ const (
 	// Stranded is a free GPU whose node lacks the CPU or memory to use it. Only
 	// a look at the whole cluster tells it from Free.
 	Stranded State = "stranded"
-	Free     State = "free"
+	// OnHold is a free GPU whose node has a [Hold].
+	OnHold State = "onHold"
+	Free   State = "free"
 )
 
 var states = map[clusterstate.GPUState]State{
@@ -112,6 +116,7 @@ type Device struct {
 // Describe lays out a node of the model for printing.
 func Describe(model *clusterstate.Node) *Node {
 	n := &Node{Name: model.Name, Mode: model.Mode, Counted: model.Counted, GPUs: []GPU{}, Model: model}
+	n.Hold = holdOf(model)
 	if !model.Unread.Nodes && !model.Unread.Pods {
 		n.Left = &Room{max(model.Left(corev1.ResourceCPU), 0), max(model.Left(corev1.ResourceMemory), 0)}
 	}
@@ -122,7 +127,11 @@ func Describe(model *clusterstate.Node) *Node {
 	for i, state := range model.States() {
 		// The indexes that a node's slices publish can have gaps.
 		if model.Reported || len(model.GPUs[i].Devices) > 0 {
-			n.GPUs = append(n.GPUs, describeGPU(model, &model.GPUs[i], state))
+			g := describeGPU(model, &model.GPUs[i], state)
+			if g.State == Free && n.Hold != nil {
+				g.State = OnHold
+			}
+			n.GPUs = append(n.GPUs, g)
 		}
 	}
 	for i := range model.Resources {

@@ -19,6 +19,9 @@ import (
 	"github.com/gpupack/gpupack/internal/informer"
 )
 
+// changesTo starts the gap of a resource that was listed, but cannot be watched.
+const changesTo Resource = "changes to "
+
 // follower keeps the objects of one source up to date.
 type follower struct {
 	source
@@ -39,35 +42,57 @@ func (c *Client) Watch(ctx context.Context, interval time.Duration, show func(*O
 		return err
 	}
 
-	var running sync.WaitGroup
-	defer running.Wait()
-	// Failures become gaps, and a log would spoil the screen.
-	ctx, cancel := context.WithCancel(klog.NewContext(ctx, klog.Logger{}))
-	defer cancel()
-	var changed atomic.Bool
-	var followers []*follower
-	for _, s := range c.sources("") {
-		f := newFollower(s, func() { changed.Store(true) })
-		followers = append(followers, f)
-		running.Go(func() { f.informer.RunWithContext(ctx) })
-	}
+	watches := startWatches(ctx, c.sources(""))
+	defer watches.stop()
 	for {
 		select {
 		case <-ctx.Done():
 			return nil
 		case <-time.After(interval):
 		}
-		if slices.ContainsFunc(followers, (*follower).isLoading) || !changed.Swap(false) {
+		if watches.areLoading() || !watches.changed.Swap(false) {
 			continue
 		}
-		objects := &Objects{}
-		for _, f := range followers {
-			f.addTo(objects)
-		}
-		if err := show(objects); err != nil {
+		if err := show(watches.objects()); err != nil {
 			return err
 		}
 	}
+}
+
+// watches keeps the objects of several sources up to date.
+type watches struct {
+	followers []*follower
+	// changed is set at each change, and cleared by whoever takes the objects.
+	changed atomic.Bool
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+}
+
+func startWatches(ctx context.Context, sources []source) *watches {
+	w := &watches{}
+	// Failures become gaps, and a log would spoil the screen.
+	ctx, w.cancel = context.WithCancel(klog.NewContext(ctx, klog.Logger{}))
+	for _, s := range sources {
+		f := newFollower(s, func() { w.changed.Store(true) })
+		w.followers = append(w.followers, f)
+		w.running.Go(func() { f.informer.RunWithContext(ctx) })
+	}
+	return w
+}
+
+func (w *watches) stop() {
+	w.cancel()
+	w.running.Wait()
+}
+
+func (w *watches) areLoading() bool { return slices.ContainsFunc(w.followers, (*follower).isLoading) }
+
+func (w *watches) objects() *Objects {
+	objects := &Objects{}
+	for _, f := range w.followers {
+		f.addTo(objects)
+	}
+	return objects
 }
 
 func newFollower(s source, changed func()) *follower {
@@ -122,7 +147,7 @@ func (f *follower) addTo(objects *Objects) {
 	switch {
 	case err == nil, apierrors.IsNotFound(err):
 	case f.informer.HasSynced():
-		objects.Gaps.Note("changes to "+f.resource, err)
+		objects.Gaps.Note(changesTo+f.resource, err)
 	default:
 		objects.Gaps.Note(f.resource, err)
 	}

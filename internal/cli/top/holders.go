@@ -66,13 +66,17 @@ func (r *Report) holders(n *Node) screen.Table {
 		}
 	}
 	if r.namespace == "" {
+		nobody := "(free)"
+		if n.Hold != nil {
+			nobody = "(on hold)"
+		}
 		for i := range n.GPUs {
 			if left := leftOf(&n.GPUs[i]); left != "" {
-				rows = append(rows, row{[]int{n.GPUs[i].Index}, left, "(free)"})
+				rows = append(rows, row{[]int{n.GPUs[i].Index}, left, nobody})
 			}
 		}
 		for _, pool := range n.Pools {
-			rows = append(rows, row{nil, fmt.Sprintf("%d of %s", pool.Replicas-pool.Held(), pool.Resource), "(free)"})
+			rows = append(rows, row{nil, fmt.Sprintf("%d of %s", pool.Replicas-pool.Held(), pool.Resource), nobody})
 		}
 	}
 	slices.SortStableFunc(rows, func(a, b row) int {

@@ -39,7 +39,7 @@ func (r *Report) printOverview(page *screen.Page) {
 	page.Table(0, table)
 	page.Gap()
 	page.Textf(0, screen.Faint, "Each character is a node: 1-9 or + free GPUs, # none, "+
-		"s only stranded ones, X a sick GPU, - unavailable, ? unknown.")
+		"s only stranded ones, h on hold, X a sick GPU, - unavailable, ? unknown.")
 	page.Gap()
 	r.printModels(page)
 }
@@ -52,6 +52,8 @@ func (n *Node) draw() screen.Span {
 		return screen.Span{Text: "X", Style: screen.Red}
 	case n.Problem != "":
 		return screen.Span{Text: "-", Style: screen.Faint}
+	case n.Hold != nil:
+		return screen.Span{Text: "h", Style: screen.Yellow}
 	case totals[snapshot.Unknown] > 0:
 		return screen.Span{Text: "?", Style: screen.Faint}
 	case free > 9:

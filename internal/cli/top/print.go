@@ -20,6 +20,8 @@ const (
 	mostHolders    = 48
 	mostSickNodes  = 3
 	mostNamespaces = 10
+	mostHolds      = 5
+	mostMoves      = 5
 )
 
 // look is how a state is drawn and named.
@@ -36,6 +38,7 @@ var looks = []look{
 	{snapshot.Shared, "1-9", "shared", "tenths shared", screen.Cyan},
 	{snapshot.Sliced, "M", "sliced", "MIG", screen.Cyan},
 	{snapshot.Stranded, "s", "stranded", "stranded", screen.Yellow},
+	{snapshot.OnHold, "h", "on hold", "on hold", screen.Yellow},
 	{snapshot.Sick, "X", "sick", "sick", screen.Red},
 	{snapshot.Unavailable, "-", "unavailable", "unavailable", screen.Faint},
 	{snapshot.Unknown, "?", "unknown", "unknown", screen.Faint},
@@ -55,6 +58,8 @@ func (r *Report) Print(page *screen.Page) {
 		}
 		r.printHolders(page)
 		r.printSick(page)
+		r.printHolds(page)
+		r.printMoves(page)
 	}
 	r.printNamespaces(page)
 	r.printRoom(page)

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
@@ -27,6 +28,7 @@ type Options struct {
 	// Namespace, if set, is the only one whose pods are listed and summed.
 	Namespace string
 	Kubectl   repair.Kubectl
+	Now       time.Time
 }
 
 // Report is the answer of `kubectl gpu top`.
@@ -34,6 +36,8 @@ type Report struct {
 	Totals     Totals      `json:"totals"`
 	Nodes      []Node      `json:"nodes"`
 	Namespaces []Namespace `json:"namespaces"`
+	// Moves has the recent moves from and to the nodes, the latest first.
+	Moves []Move `json:"moves,omitempty"`
 	// PerGPU is what a modest pod requests for each GPU. A free GPU whose node has
 	// less left is stranded.
 	PerGPU snapshot.Room `json:"modestRequestPerGPU"`
@@ -46,6 +50,7 @@ type Report struct {
 	Unread        snapshot.Gaps `json:"unread,omitempty"`
 
 	namespace string
+	now       time.Time
 }
 
 // Totals counts GPUs by state.
@@ -77,7 +82,7 @@ func New(c *snapshot.Cluster, o Options) *Report {
 	}
 	perGPU := clusterstate.TypicalRequestPerGPU(models)
 	r := &Report{
-		Totals: Totals{}, Nodes: []Node{}, Unread: c.Gaps, namespace: o.Namespace,
+		Totals: Totals{}, Nodes: []Node{}, Unread: c.Gaps, namespace: o.Namespace, now: o.Now,
 		PerGPU: snapshot.Room{Millicores: perGPU.MilliCPU, MemoryBytes: perGPU.Memory},
 	}
 	for _, n := range c.Nodes {
@@ -91,6 +96,7 @@ func New(c *snapshot.Cluster, o Options) *Report {
 		r.considerFits(n)
 	}
 	r.sumNamespaces(c)
+	r.findMoves(c)
 	return r
 }
 

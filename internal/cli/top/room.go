@@ -19,6 +19,9 @@ type Fit struct {
 
 // markStranded marks the free GPUs for which the node has too little left, and returns what it lacks most.
 func markStranded(n *snapshot.Node, perGPU clusterstate.RequestPerGPU) corev1.ResourceName {
+	if n.Hold != nil {
+		return ""
+	}
 	stranded, lacks := n.Model.Stranded(perGPU)
 	for i := range n.GPUs {
 		if g := &n.GPUs[i]; stranded.Has(g.Index) {
@@ -30,7 +33,7 @@ func markStranded(n *snapshot.Node, perGPU clusterstate.RequestPerGPU) corev1.Re
 
 // considerFits keeps the node's largest pods where they beat those so far.
 func (r *Report) considerFits(n *snapshot.Node) {
-	if n.Problem != "" {
+	if n.Problem != "" || n.Hold != nil {
 		return
 	}
 	free := 0

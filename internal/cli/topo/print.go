@@ -36,6 +36,10 @@ func (r *Report) Print(page *screen.Page) {
 		r.printFree(page)
 	}
 	page.Gap()
+	if r.Hold != nil {
+		page.Item(0, fmt.Sprintf("The node is held %s. Other pods need a priority above %d.",
+			r.Hold.Purpose, r.Hold.Priority))
+	}
 	for _, fault := range repair.Faults(r.Node) {
 		page.Item(0, fault)
 	}
@@ -80,6 +84,9 @@ func (r *Report) gpuTable(wide bool) screen.Table {
 }
 
 func (r *Report) printFree(page *screen.Page) {
+	if r.Hold != nil {
+		return
+	}
 	page.Gap()
 	if len(r.FreeSets) == 0 {
 		page.Textf(0, screen.Plain, "No whole GPU is free.")

@@ -20,7 +20,7 @@ type Report struct {
 	Links  [][]string `json:"links,omitempty"`
 	// FreeGroups has the free GPUs, in the largest sets that NVLinks hold together.
 	FreeGroups [][]int `json:"freeGroups,omitempty"`
-	// FreeSets has what the next pod would get, for each usual size.
+	// FreeSets has what the next pod would get, for each usual size. A node on hold has neither.
 	FreeSets []Set         `json:"freeSets,omitempty"`
 	Fixes    []repair.Fix  `json:"fixes,omitempty"`
 	Unread   snapshot.Gaps `json:"unread,omitempty"`
@@ -63,6 +63,9 @@ func New(n *snapshot.Node, gaps snapshot.Gaps, kubectl repair.Kubectl) *Report {
 		}
 		links[a] = "X"
 		r.Places, r.Links = append(r.Places, place), append(r.Links, links)
+	}
+	if n.Hold != nil {
+		return r
 	}
 	// The usual sizes are the powers of two, and the largest that fits.
 	for size := len(status.GPUs); size > 0; size-- {

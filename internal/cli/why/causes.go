@@ -37,8 +37,8 @@ func (s *survey) findCauses(ctx context.Context) []Cause {
 		return []Cause{s.noMatchingNode("Its selectors and affinity rule out every node that has such GPUs.", equipped)}
 	}
 
-	causes := s.shortages(ctx, usable)
-	hasRoom := func(n *candidate) bool { return n.now.fits && s.holdersKnown }
+	causes := s.lackOfRoom(ctx, usable)
+	hasRoom := func(n *candidate) bool { return n.now.fits && !n.isKeptForOthers() && s.holdersKnown }
 	tainted := where(suitable, func(n *candidate) bool { return n.taint != nil })
 	if withRoom := where(tainted, hasRoom); len(withRoom) > 0 {
 		causes = append(causes, s.tainted(withRoom, true))
@@ -51,6 +51,16 @@ func (s *survey) findCauses(ctx context.Context) []Cause {
 		causes = append(causes, s.noMatchingNode(message, elsewhere))
 	}
 	return causes
+}
+
+// lackOfRoom explains nodes that the pod may use, and on none of which it can start now.
+func (s *survey) lackOfRoom(ctx context.Context, nodes []*candidate) []Cause {
+	kept := where(nodes, (*candidate).isKeptForOthers)
+	if len(kept) == 0 {
+		return s.shortages(ctx, nodes)
+	}
+	full := where(nodes, func(n *candidate) bool { return !n.now.fits && n.hasEnoughDevices() })
+	return append(s.heldForOthers(kept), s.shortages(ctx, full)...)
 }
 
 // commonShortage returns a shortage if it is of the same limit or request on all the nodes.

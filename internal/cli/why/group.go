@@ -113,18 +113,28 @@ func (s *survey) groupCauses(ctx context.Context) []Cause {
 		return nil
 	}
 	return s.perGroup(s.shape(), func() []Cause {
-		hosts := make([]*placement.Host, len(s.nodes))
-		for i, n := range s.nodes {
-			hosts[i] = &placement.Host{Node: n.Model, Plan: n.now.Plan}
+		causes := s.groupShortage(ctx, key, where(s.nodes, func(n *candidate) bool { return !n.isKeptForOthers() }))
+		if len(causes) == 0 {
+			return nil
 		}
-		g, builder := s.group(), placement.NewJobBuilder(s.cluster.Resolver.Request, s.nodeObject)
-		if g.IsGang {
-			if causes := s.gangShortOfRoom(ctx, builder.Gang(ctx, g), hosts); causes != nil || key == "" {
-				return causes
-			}
-		}
-		return noDomainWithRoom(ctx, builder.Within(ctx, g), hosts, key)
+		causes[0].lacksRoom = true
+		kept := where(s.nodes, func(n *candidate) bool { return n.isAllowed() && n.isKeptForOthers() })
+		return append(causes, s.heldForOthers(kept)...)
 	})
+}
+
+func (s *survey) groupShortage(ctx context.Context, key string, nodes []*candidate) []Cause {
+	hosts := make([]*placement.Host, len(nodes))
+	for i, n := range nodes {
+		hosts[i] = &placement.Host{Node: n.Model, Plan: n.now.Plan}
+	}
+	g, builder := s.group(), placement.NewJobBuilder(s.cluster.Resolver.Request, s.nodeObject)
+	if g.IsGang {
+		if causes := s.gangShortOfRoom(ctx, builder.Gang(ctx, g), hosts); causes != nil || key == "" {
+			return causes
+		}
+	}
+	return noDomainWithRoom(ctx, builder.Within(ctx, g), hosts, key)
 }
 
 func (q *query) nodeObject(name string) *corev1.Node {

@@ -189,9 +189,7 @@ func (q *query) explainPodGroup(ctx context.Context, namespace, name string) (*R
 	if err != nil {
 		return nil, err
 	}
-	o, err := q.readOwner(ctx, PodGroup, group, nil, func(pod *corev1.Pod) bool {
-		return workload.PodGroupName(pod) == name
-	})
+	o, err := q.readOwner(ctx, PodGroup, group, nil, inPodGroup(name))
 	if err != nil {
 		return nil, err
 	}

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/util/duration"
 
+	"github.com/gpupack/gpupack/internal/cli/screen"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/internal/workload"
@@ -50,10 +50,9 @@ func (e *evidence) explain(ctx context.Context) *Report {
 func (e *evidence) explainWaiting(ctx context.Context, r *Report) {
 	held := slices.Concat(e.gates(), e.missingClaims(ctx), e.memberCauses())
 	r.Causes = slices.Concat(held, e.schedulerDown(len(held) > 0))
-	if node := e.pod.Status.NominatedNodeName; node != "" && e.isRefused() {
-		c := causef(Preempting, "It waits for room on %s, where the scheduler has nominated it.", node)
-		c.detailf("Pods of lower priority are being preempted there.")
-		r.Causes = append(r.Causes, c)
+	isTried := len(r.Causes) == 0
+	if c := cmp.Or(e.preempting(), e.awaitedRoom()); c != nil {
+		r.Causes = append(r.Causes, *c)
 	}
 	// Without its claim, what the pod asks for is not known. And a gang may preempt once its priorities agree.
 	if slices.ContainsFunc(held, func(c Cause) bool {
@@ -81,6 +80,10 @@ func (e *evidence) explainWaiting(ctx context.Context, r *Report) {
 	// An objection to the pod itself, such as a missing volume, holds on every node.
 	toPod := where(objections, func(c Cause) bool { return c.refusedNodes == 0 })
 	toNodes := where(objections, func(c Cause) bool { return c.refusedNodes > 0 })
+	lack := slices.IndexFunc(causes, func(c Cause) bool { return c.lacksRoom })
+	if lack >= 0 && isTried && len(toPod) == 0 && s.holdersKnown && e.overview == nil && !e.isGettingRoom() {
+		s.advise(ctx, &causes[lack])
+	}
 	r.Causes = slices.Concat(r.Causes, toPod, causes, toNodes)
 	if len(r.Causes) == 0 {
 		r.Causes = s.schedulersCauses()
@@ -96,6 +99,10 @@ func (e *evidence) shape() string {
 	parts := []any{
 		spec.NodeSelector, spec.Affinity, spec.Tolerations,
 		workload.RequestsOf(e.pod), workload.NeedsNVLink(e.pod), e.within(),
+	}
+	parts = append(parts, e.closedNodes())
+	if len(e.nominated) > 0 {
+		parts = append(parts, priorityOf(e.pod), spec.SchedulerName, e.pod.Status.NominatedNodeName)
 	}
 	for _, claim := range e.cluster.ClaimsOf(e.pod) {
 		parts = append(parts, claim.Spec, claim.Status.Allocation)
@@ -155,4 +162,4 @@ func (e *evidence) needs() []string {
 	return needs
 }
 
-func (e *evidence) since(t time.Time) string { return duration.HumanDuration(max(e.Now.Sub(t), 0)) }
+func (e *evidence) since(t time.Time) string { return screen.Duration(e.Now.Sub(t)) }

@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/gpupack/gpupack/internal/cli/moves"
 	"github.com/gpupack/gpupack/internal/cli/repair"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
 	"github.com/gpupack/gpupack/internal/workload"
@@ -23,15 +24,14 @@ import (
 
 // The resources that are read beside the snapshot.
 const (
-	events            snapshot.Resource = "events"
-	leases            snapshot.Resource = "leases"
-	podGroups         snapshot.Resource = "podgroups"
-	jobs              snapshot.Resource = "jobs"
-	deployments       snapshot.Resource = "deployments"
-	replicaSets       snapshot.Resource = "replicasets"
-	statefulSets      snapshot.Resource = "statefulsets"
-	quotas            snapshot.Resource = "resourcequotas"
-	disruptionBudgets snapshot.Resource = "poddisruptionbudgets"
+	events       snapshot.Resource = "events"
+	leases       snapshot.Resource = "leases"
+	podGroups                      = snapshot.PodGroups
+	jobs                           = snapshot.Jobs
+	deployments  snapshot.Resource = "deployments"
+	replicaSets  snapshot.Resource = "replicasets"
+	statefulSets snapshot.Resource = "statefulsets"
+	quotas       snapshot.Resource = "resourcequotas"
 )
 
 // Explainer answers questions about one cluster.
@@ -51,6 +51,12 @@ type query struct {
 	// members has the pods of each PodGroup and Job.
 	members map[workload.GroupKey][]*corev1.Pod
 	leases  []coordinationv1.Lease
+	// held has the nodes that are on hold, and nominated the waiting pods that have preempted others.
+	held      []*snapshot.Node
+	nominated []*corev1.Pod
+	// subject is set if the question is about a workload. movable is read when a pod first lacks room.
+	subject moves.Subject
+	movable *snapshot.Movable
 	// overview is set if the question is about all waiting pods.
 	overview *overviewCache
 }
@@ -115,6 +121,10 @@ func (q *query) readCluster(ctx context.Context, namespace, node string) error {
 			q.members[key] = append(q.members[key], pod)
 		}
 	}
+	q.held = where(q.cluster.Nodes, func(n *snapshot.Node) bool { return n.Hold != nil })
+	q.nominated = where(q.cluster.Pods, func(pod *corev1.Pod) bool {
+		return pod.Spec.NodeName == "" && pod.Status.NominatedNodeName != "" && pod.DeletionTimestamp == nil
+	})
 	q.addGaps(q.cluster.Gaps)
 	if node == "" {
 		list, err := q.Client.Kube.CoordinationV1().Leases(metav1.NamespaceAll).List(ctx, metav1.ListOptions{

@@ -7,6 +7,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/gpupack/gpupack/internal/cli/moves"
 	"github.com/gpupack/gpupack/internal/cli/repair"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
 )
@@ -35,6 +36,9 @@ const (
 	NoDomainWithRoom    Reason = "NoDomainWithRoom"
 	SchedulerNotRunning Reason = "SchedulerNotRunning"
 	Preempting          Reason = "Preempting"
+	// RoomHeld means that the pod fits only where room is held for others, and AwaitingRoom that room is held for it.
+	RoomHeld     Reason = "RoomHeld"
+	AwaitingRoom Reason = "AwaitingRoom"
 	// GangMismatch means that a PodGroup and its pods differ in priority, or in another setting that must agree.
 	GangMismatch Reason = "GangMismatch"
 	// These three are taken from the scheduler's message.
@@ -103,11 +107,15 @@ type Cause struct {
 	Fixes   []repair.Fix `json:"fixes,omitempty"`
 	// Room names pods whose leaving would let this one run.
 	Room *Room `json:"room,omitempty"`
+	// Moves is the plan of the make-room among the Fixes.
+	Moves []moves.Move `json:"moves,omitempty"`
 	// ChartValue is a setting of the Helm chart, as NAME=VALUE, with which the pod would fit.
 	ChartValue string `json:"chartValue,omitempty"`
 
 	// refusedNodes is the number of nodes for which the scheduler has given this cause.
 	refusedNodes int
+	// lacksRoom is set on the one cause that other pods' leaving might remove.
+	lacksRoom bool
 }
 
 // Overview is the answer of `kubectl gpu why` without an argument.
@@ -139,7 +147,8 @@ type Object struct {
 type Room struct {
 	Node string   `json:"node"`
 	Pods []string `json:"pods"`
-	// Fewest is set if no smaller number of pods would do, on any node.
+	// Fewest is set if no smaller number of pods would do, on any node. Where the cause has Moves, that
+	// is among the pods that may move.
 	Fewest bool `json:"fewest"`
 }
 

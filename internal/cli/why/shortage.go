@@ -32,12 +32,10 @@ func (s *survey) shortages(ctx context.Context, nodes []*candidate) []Cause {
 	if len(causes) == 0 {
 		causes = []Cause{s.tooFew(nodes)}
 	}
-	switch {
-	case !s.holdersKnown:
+	if !s.holdersKnown {
 		causes[0].detailf("This counts only the pods of %s, so even less may be free.", s.pod.Namespace)
-	case s.overview == nil:
-		s.suggestVictims(ctx, &causes[0], nodes)
 	}
+	causes[0].lacksRoom = slices.ContainsFunc(nodes, (*candidate).hasEnoughDevices)
 	return causes
 }
 

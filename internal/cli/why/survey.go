@@ -45,6 +45,8 @@ type candidate struct {
 	selected bool
 	// taint is one that the pod does not tolerate, or nil.
 	taint *corev1.Taint
+	// closed is set if a hold keeps the pod off the node, and promised if preemptors need the room.
+	closed, promised bool
 	// now is for the node as it is, and healthy for the node with all GPUs in service.
 	now, healthy outcome
 	// insufficient names the resources other than GPUs of which too little is left.
@@ -80,8 +82,11 @@ func newSurvey(ctx context.Context, e *evidence) *survey {
 		s.nodes = append(s.nodes, &candidate{Node: n})
 	}
 	inParallel(ctx, s.nodes, func(n *candidate) { s.try(ctx, n) })
+	for _, n := range s.nodes {
+		n.closed, n.promised = s.isHeldOff(n.Node), s.isPromised(ctx, n)
+	}
 	allowed := where(s.nodes, (*candidate).isAllowed)
-	feasible := where(allowed, func(n *candidate) bool { return n.now.fits })
+	feasible := where(allowed, func(n *candidate) bool { return n.now.fits && !n.isKeptForOthers() })
 	s.feasible, s.infeasible = namesOf(feasible), len(allowed)-len(feasible)
 	if len(feasible) == 0 || !s.devicesKnown {
 		s.causes = s.withChartValues(ctx, s.findCauses(ctx))
@@ -140,7 +145,8 @@ func (e *evidence) fitsInPlaceOf(ctx context.Context, others []*corev1.Pod) bool
 	return slices.ContainsFunc(others, func(other *corev1.Pod) bool {
 		i := slices.IndexFunc(s.nodes, func(n *candidate) bool { return n.Name == other.Spec.NodeName })
 		// Unless all holders are known, only the room that the other pod frees is certain.
-		if i < 0 || s.nodes[i].taint != nil || !s.holdersKnown && !sameRequests(&s.pod.Spec, &other.Spec) {
+		if i < 0 || s.nodes[i].taint != nil || s.nodes[i].closed ||
+			!s.holdersKnown && !sameRequests(&s.pod.Spec, &other.Spec) {
 			return false
 		}
 		n := s.nodes[i].Model
@@ -156,6 +162,14 @@ func (c *candidate) isAllowed() bool { return c.selected && c.taint == nil }
 func (c *candidate) hasDevices() bool {
 	return c.healthy.Shortage == nil || c.healthy.Shortage.Matching > 0
 }
+
+// hasEnoughDevices reports whether the node has as many as the pod asks for, free or not.
+func (c *candidate) hasEnoughDevices() bool {
+	return c.healthy.Shortage == nil || c.healthy.Shortage.Matching >= c.healthy.Shortage.Needed
+}
+
+// isKeptForOthers reports whether the node has room for the pod, which the scheduler would not give it.
+func (c *candidate) isKeptForOthers() bool { return c.now.fits && (c.closed || c.promised) }
 
 // isUsable reports whether only a lack of room can keep the pod off the node.
 func (c *candidate) isUsable() bool { return c.isAllowed() && c.hasDevices() }
@@ -190,6 +204,8 @@ func (s *survey) obstacle(c *candidate) string {
 		return "with too little " + resourceNoun(c.insufficient[0])
 	case !c.now.fits:
 		return "with too few free GPUs"
+	case c.isKeptForOthers():
+		return "with room that is held for other pods"
 	case s.isRefused():
 		return "that only the scheduler rules out"
 	}

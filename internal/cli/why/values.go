@@ -76,7 +76,7 @@ func (s *survey) withChartValues(ctx context.Context, causes []Cause) []Cause {
 		case i >= 0 && c.Reason == NoMatchingDevice:
 			causes[i] = c
 		case i >= 0:
-			c.Room, c.Fixes = causes[i].Room, append(c.Fixes, causes[i].Fixes...)
+			c.lacksRoom, c.Fixes = causes[i].lacksRoom, append(c.Fixes, causes[i].Fixes...)
 			causes[i] = c
 		case len(causes) > 0 && causes[0].Reason == NoMatchingNode:
 			causes = slices.Insert(causes, 0, c)

@@ -35,6 +35,7 @@ func (q *query) readOwner(
 	ctx context.Context, kind Kind, object metav1.Object, selector *metav1.LabelSelector, keep func(*corev1.Pod) bool,
 ) (*owner, error) {
 	o, options := newOwner(kind, object, nil), metav1.ListOptions{}
+	q.subject = newSubject(kind, o.Namespace, o.Name, keep)
 	if selector != nil {
 		options.LabelSelector = metav1.FormatLabelSelector(selector)
 	}
