@@ -24,7 +24,8 @@ type Case struct {
 // All returns the cases in the order in which the demo shows them.
 func All() []Case {
 	return []Case{
-		linkedPair(), migSlice(), memoryShares(), packing(), stockSpreads(), waitsForRoom(), tour(), production(),
+		linkedPair(), migSlice(), memoryShares(), packing(), stockSpreads(), waitsForRoom(), tour(),
+		makeRoom(), production(),
 	}
 }
 
@@ -67,7 +68,7 @@ func commonDevice(path string) bool {
 // showPending waits until a pod is unschedulable for lack of GPUs, and logs the reason.
 func showPending(e *lab.Env, pod string) {
 	e.T.Helper()
-	// No case uses priorities, so the part of the message about preemption is dropped.
+	// These cases use no priorities, so the part of the message about preemption is dropped.
 	reason, _, _ := strings.Cut(e.WaitUnschedulable(pod), " preemption:")
 	e.T.Logf("%-11s %-9s %s", pod, "Pending", reason)
 	if !strings.Contains(reason, "2 Insufficient nvidia.com/gpu") {

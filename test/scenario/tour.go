@@ -79,9 +79,8 @@ func tourPod(name string, node *lab.Node, cpu string, gpus lab.PodOption) *corev
 }
 
 // showCommand runs `kubectl gpu` until its output has a text, and shows that.
-func showCommand(e *lab.Env, command, want string) {
+func showCommand(e *lab.Env, command, want string) (output string) {
 	e.T.Helper()
-	var output string
 	e.Eventually("kubectl gpu "+command, func(ctx context.Context) (err error) {
 		output, err = e.Kubectl(ctx, strings.Fields("gpu "+command)...)
 		if err == nil && !strings.Contains(strings.Join(strings.Fields(output), " "), want) {
@@ -90,4 +89,5 @@ func showCommand(e *lab.Env, command, want string) {
 		return err
 	})
 	e.T.Logf("\n$ kubectl gpu %s\n%s", command, strings.TrimSpace(output))
+	return output
 }
