@@ -142,7 +142,9 @@ func (k *holdKeeper) syncMoves(ctx context.Context, node *corev1.Node) (time.Dur
 	if !hasAnnotation(node, schema.AnnotationMoves) {
 		return 0, nil
 	}
-	left := func(m hold.Move) time.Duration { return max(time.Hour, k.opts.CoolDown) - k.clock.Since(m.Time.Time) }
+	// A cool-down runs from the replacement's start, which a plan waits up to two timeouts for.
+	keep := max(time.Hour, k.opts.CoolDown+2*k.opts.Timeout)
+	left := func(m hold.Move) time.Duration { return keep - k.clock.Since(m.Time.Time) }
 	if moves := hold.MovesTo(node); len(moves) > 0 && left(moves[0]) > 0 {
 		return left(moves[0]), nil
 	}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	schedulinghelpers "k8s.io/component-helpers/scheduling/corev1"
 
@@ -75,12 +76,13 @@ func (h *holds) wanted(cluster *defrag.Cluster, plan *defrag.Plan) map[string]*h
 }
 
 // sync acquires the holds when it is first called, and later renews, changes and releases them.
-func (h *holds) sync(ctx context.Context, cluster *defrag.Cluster, plan *defrag.Plan, now time.Time) error {
+// It fails only if a hold cannot be had. A write that has failed is left for the next call.
+func (h *holds) sync(ctx context.Context, cluster *defrag.Cluster, plan *defrag.Plan, now time.Time) (inStep bool, err error) {
 	wanted := h.wanted(cluster, plan)
 	if h.written == nil {
-		return h.acquire(ctx, cluster, wanted, now)
+		return false, h.acquire(ctx, cluster, wanted, now)
 	}
-	var errs []error
+	inStep = true
 	for node, old := range h.written {
 		var err error
 		switch next := wanted[node]; {
@@ -94,9 +96,13 @@ func (h *holds) sync(ctx context.Context, cluster *defrag.Cluster, plan *defrag.
 				h.written[node] = next
 			}
 		}
-		errs = append(errs, err)
+		if errors.Is(err, hold.ErrLost) || apierrors.IsNotFound(err) {
+			delete(h.written, node)
+			return false, err
+		}
+		inStep = inStep && err == nil
 	}
-	return errors.Join(errs...)
+	return inStep, nil
 }
 
 func (h *holds) acquire(ctx context.Context, cluster *defrag.Cluster, wanted map[string]*hold.Hold, now time.Time) error {

@@ -29,6 +29,8 @@ const (
 	pollInterval = 500 * time.Millisecond
 	// acceptTimeout leaves time for a standby scheduler to take over.
 	acceptTimeout = 45 * time.Second
+	// recheckInterval is how often the target's room is checked once its victims have been evicted.
+	recheckInterval = 3 * time.Second
 )
 
 // Evictor is the part of [evict.Evictor] that a Mover uses.
@@ -83,6 +85,9 @@ type run struct {
 
 	accepted bool
 	deadline time.Time
+	// checked is when the plan was last checked, and doubted is set if it failed then.
+	checked time.Time
+	doubted bool
 	// failure is why the plan was given up. The run goes on until the evicted pods are replaced.
 	failure error
 }
@@ -135,11 +140,9 @@ func (r *run) step(ctx context.Context) (busy bool, err error) {
 	if err := r.left.observe(planner.Cluster); err != nil {
 		r.giveUp(err)
 	}
-	if err := r.holds.sync(ctx, planner.Cluster, r.left.Plan, r.clock.Now()); err != nil || r.failure != nil {
+	inStep, err := r.holds.sync(ctx, planner.Cluster, r.left.Plan, r.clock.Now())
+	if !inStep || r.failure != nil || !r.holds.areAccepted(planner.Cluster) {
 		return false, err
-	}
-	if !r.holds.areAccepted(planner.Cluster) {
-		return false, nil
 	}
 	if !r.accepted {
 		r.accepted, r.deadline = true, r.clock.Now().Add(r.Timeout)
@@ -147,12 +150,34 @@ func (r *run) step(ctx context.Context) (busy bool, err error) {
 	}
 	move := r.left.nextVictim()
 	if move == nil {
-		return false, nil
+		return false, r.recheck(ctx, planner)
 	}
-	if err := planner.Check(ctx, r.left.Plan); err != nil {
-		return false, fmt.Errorf("the plan no longer holds: %w", err)
+	if err := r.check(ctx, planner); err != nil {
+		return false, err
 	}
 	return true, r.evict(ctx, move)
+}
+
+func (r *run) check(ctx context.Context, planner *defrag.Planner) error {
+	r.checked = r.clock.Now()
+	if err := planner.Check(ctx, r.left.Plan); err != nil {
+		return fmt.Errorf("the plan no longer holds: %w", err)
+	}
+	return nil
+}
+
+// recheck keeps nodes from being held for a target whose room has gone, as to a pod of higher priority.
+// It takes two failures in a row, since a pod that is being bound can seem to be in its own way.
+func (r *run) recheck(ctx context.Context, planner *defrag.Planner) error {
+	if len(r.left.Starts) == 0 || r.clock.Since(r.checked) < recheckInterval {
+		return nil
+	}
+	err := r.check(ctx, planner)
+	if r.doubted && err != nil {
+		return err
+	}
+	r.doubted = err != nil
+	return nil
 }
 
 // evict records the move first, so that a crash cannot lift the replacement's cool-down.

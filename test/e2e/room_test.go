@@ -42,6 +42,7 @@ func TestSchedulerMakesRoom(t *testing.T) {
 		{"dry run", roomNodes.dryRun},
 		{"hourly limit", roomNodes.hourlyLimit},
 		{"killed in mid-move", roomNodes.killedInMidMove},
+		{"outranked", roomNodes.outranked},
 		{"deadline", roomNodes.deadline},
 		{"starving gang", roomNodes.starvingGang},
 		{"reservation ends", roomNodes.reservationEnds},
@@ -247,6 +248,19 @@ func (c roomNodes) killedInMidMove() {
 	c.waitHeld()
 	c.WaitBound("rival")
 	c.wantMetrics(scheduler, "gpupack_scheduler_expired_holds_total 1")
+}
+
+// The plan is given up long before its deadline of ten minutes.
+func (c roomNodes) outranked() {
+	c.Run(defragmenting())
+	small := c.fragment(apicluster.SlowToEnd)
+	c.Create(lab.NewPod("big", lab.Packed, lab.GPUs(8)))
+	c.waitRunningApp("small", small)
+	c.want("a", "urgent", lab.GPUs(1), withPriority("system-cluster-critical"))
+	if got := c.waitEventOn("big", "FailedMakingRoom"); !strings.Contains(got, "big no longer fits on a") {
+		c.t.Errorf("the Event says %q", got)
+	}
+	c.waitHeld()
 }
 
 func (c roomNodes) deadline() {
