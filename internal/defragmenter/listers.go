@@ -101,7 +101,8 @@ func (l *listers) cluster(resolver *placement.Resolver, now time.Time) *defrag.C
 	cluster := &defrag.Cluster{Waiting: byNode[""], Resolver: resolver, Objects: l, Now: now}
 	cluster.Budgets, _ = l.budgets.List(labels.Everything())
 	for _, node := range l.allNodes() {
-		cluster.Nodes = append(cluster.Nodes, clusterstate.NewNode(node, byNode[node.Name], resolver.Snapshot.Inventory(node.Name)))
+		inventory := resolver.Snapshot.Inventory(node.Name)
+		cluster.Nodes = append(cluster.Nodes, clusterstate.NewNode(node, byNode[node.Name], inventory))
 	}
 	slices.SortFunc(cluster.Nodes, func(a, b *clusterstate.Node) int { return cmp.Compare(a.Name, b.Name) })
 	return cluster

@@ -82,7 +82,7 @@ func TestRemainderFollowsTheCluster(t *testing.T) {
 		"so does one outside the plan": {evicted: 2, after: "job-1@ job-2@ job-3@a", want: "job-2@>b web-1@a>c web-2@b>d"},
 		"room elsewhere spares a pod":  {after: "job-1@c job-2@ web-1@a web-2@b", want: "job-2@>b web-2@b>d"},
 		"the target has started":       {evicted: 1, after: "job-1@c job-2@d web-2@b", want: "web-1@a>c"},
-		"the target is deleted":        {after: "job-2@ web-1@a web-2@b", want: plan, wantErr: "the pod ns/job-1 no longer waits"},
+		"the target is deleted":        {after: "job-2@ web-1@a web-2@b", want: plan, wantErr: "job-1 no longer waits"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRemainder(planOf(plan), func(Step) {})
@@ -92,7 +92,8 @@ func TestRemainderFollowsTheCluster(t *testing.T) {
 			for range test.evicted {
 				r.nextVictim().Evicted = true
 			}
-			if err := r.observe(clusterOf(test.after)); (err != nil || test.wantErr != "") && fmt.Sprint(err) != test.wantErr {
+			if err := r.observe(clusterOf(test.after)); (err != nil) != (test.wantErr != "") ||
+				!strings.Contains(fmt.Sprint(err), test.wantErr) {
 				t.Errorf("the error is %v, want %q", err, test.wantErr)
 			}
 			if diff := cmp.Diff(strings.Fields(test.want), stepsOf(r.Plan), cmpopts.EquateEmpty()); diff != "" {

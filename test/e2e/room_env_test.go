@@ -30,7 +30,8 @@ func freshRoomNodes(t *testing.T, shared *apicluster.Cluster) roomNodes {
 	t.Helper()
 	c := shared.For(t)
 	for _, kind := range []client.Object{
-		&appsv1.ReplicaSet{}, &batchv1.Job{}, &policyv1.PodDisruptionBudget{}, &resourceapi.ResourceClaimTemplate{}, &corev1.Event{},
+		&appsv1.ReplicaSet{}, &batchv1.Job{}, &policyv1.PodDisruptionBudget{},
+		&resourceapi.ResourceClaimTemplate{}, &corev1.Event{},
 	} {
 		c.Must(c.Client.DeleteAllOf(t.Context(), kind,
 			client.InNamespace(apicluster.Namespace), client.PropagationPolicy(metav1.DeletePropagationBackground)))
@@ -42,6 +43,11 @@ func freshRoomNodes(t *testing.T, shared *apicluster.Cluster) roomNodes {
 func defragmenting(flags ...string) apicluster.Scheduler {
 	return apicluster.Scheduler{Flags: slices.Concat(withGangs.Flags,
 		[]string{"--defragment", "--defragment-after=0", "--defragment-min-run-time=0"}, flags)}
+}
+
+// reserving returns a scheduler that reserves nodes almost at once.
+func reserving(flags ...string) apicluster.Scheduler {
+	return apicluster.Scheduler{Flags: slices.Concat(withGangs.Flags, []string{"--reserve-after=1s"}, flags)}
 }
 
 // service starts a ReplicaSet of one pod, and returns that once it runs. Given a node, the pod and
@@ -142,7 +148,8 @@ func (c roomNodes) waitHeld(nodes ...string) {
 func (c roomNodes) waitEventOn(name, reason string) (message string) {
 	c.t.Helper()
 	c.Must(lab.Poll(c.t.Context(), "the Event "+reason+" on "+name, func(ctx context.Context) error {
-		events, err := c.Kube.CoreV1().Events(apicluster.Namespace).List(ctx, metav1.ListOptions{FieldSelector: "reason=" + reason})
+		events, err := c.Kube.CoreV1().Events(apicluster.Namespace).List(ctx,
+			metav1.ListOptions{FieldSelector: "reason=" + reason})
 		if err != nil {
 			return err
 		}

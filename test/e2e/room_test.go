@@ -61,7 +61,8 @@ func (c roomNodes) wholeGPUs() {
 	if replacement := c.wantMoves("big", 1, small)[0]; replacement.Spec.NodeName != "b" {
 		c.t.Errorf("the replacement went to %s, want b", replacement.Spec.NodeName)
 	}
-	if got, want := c.waitEventOn(small.Name, "GPUPodEvicted"), "moves to b, to make room for Pod default/big"; !strings.Contains(got, want) {
+	const want = "moves to b, to make room for Pod default/big"
+	if got := c.waitEventOn(small.Name, "GPUPodEvicted"); !strings.Contains(got, want) {
 		c.t.Errorf("the Event says %q, want %q", got, want)
 	}
 	c.wantMetrics(scheduler, `gpupack_evictions_total{reason="MakeRoom",result="evicted"} 1`,
@@ -238,7 +239,8 @@ func (c roomNodes) killedInMidMove() {
 
 	scheduler := c.Monitor(withGangs)
 	c.wantPending(heldForOthers, "rival", lab.GPUs(1))
-	c.wantMetrics(scheduler, `gpupack_scheduler_held_nodes{reason="MakeRoom"} 1`, `gpupack_scheduler_held_idle_gpus{reason="MakeRoom"} 4`)
+	c.wantMetrics(scheduler, `gpupack_scheduler_held_nodes{reason="MakeRoom"} 1`,
+		`gpupack_scheduler_held_idle_gpus{reason="MakeRoom"} 4`)
 	c.want("a", "urgent", lab.GPUs(1), withPriority("system-cluster-critical"))
 
 	// Waiting out the lease would take a minute.
@@ -277,8 +279,7 @@ func (c roomNodes) deadline() {
 // The oldest small pod is replaced again and again, so no node ever comes free by itself.
 func (c roomNodes) starvingGang() {
 	c.Create(objects.Node("a", 4), objects.Node("b", 4), objects.Node("c", 4), objects.Gang("starving", 2))
-	reserving := apicluster.Scheduler{Flags: append([]string{"--reserve-after=1s"}, withGangs.Flags...)}
-	stop := c.Run(reserving)
+	stop := c.Run(reserving())
 	running := numbered("old", 11)
 	for i, name := range running {
 		c.Create(lab.NewPod(name, lab.GPUs(1), objects.BoundTo(string("bca"[i%3]))))
@@ -289,7 +290,7 @@ func (c roomNodes) starvingGang() {
 	id := c.holds()["a"].ID
 	stop()
 
-	c.Run(reserving)
+	c.Run(reserving())
 	for i, name := range running {
 		if i == len(running)/2 && c.holds()["a"].ID != id {
 			c.t.Error("the new leader has begun another reservation")
@@ -306,7 +307,7 @@ func (c roomNodes) reservationEnds() {
 	c.occupy("a", 1)
 	c.occupy("b", 8)
 	c.addMembers("over-the-cap", 2, lab.GPUs(8), inGroup("too-large"))
-	stop := c.Run(apicluster.Scheduler{Flags: append([]string{"--reserve-after=1s", "--reserve-max-gpus=15"}, withGangs.Flags...)})
+	stop := c.Run(reserving("--reserve-max-gpus=15"))
 	c.wantPending("Insufficient", "waits", lab.GPUs(8))
 	c.waitHeld("a")
 	if got := c.holds()["a"].For.Name; got != "waits" {
@@ -317,7 +318,7 @@ func (c roomNodes) reservationEnds() {
 	c.WaitBound("by-deletion")
 	stop()
 
-	c.Run(apicluster.Scheduler{Flags: append([]string{"--reserve-after=1s", "--reserve-timeout=2s"}, withGangs.Flags...)})
+	c.Run(reserving("--reserve-timeout=2s"))
 	c.waitEventOn("over-the-cap", "ReservationExpired")
 	c.Create(lab.NewPod("by-timeout", lab.Packed, lab.GPUs(1)))
 	c.WaitBound("by-timeout")
