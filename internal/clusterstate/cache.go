@@ -8,6 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/clock"
@@ -73,7 +74,7 @@ func NewCache(options Options) *Cache {
 	allocated := newAllocatedIndex(options.WithoutShares)
 	return &Cache{
 		options: options, nodes: map[string]*cachedNode{}, claims: map[claimKey]*resourceapi.ResourceClaim{},
-		allocated: allocated, changed: sets.New[string](), latest: newEmptySnapshot(allocated.state()),
+		allocated: allocated, changed: sets.New[string](), latest: newEmptySnapshot(allocated),
 	}
 }
 
@@ -232,22 +233,41 @@ func (c *Cache) setClaim(key claimKey, claim *resourceapi.ResourceClaim) {
 	c.allocated.replace(old, claim)
 	delete(c.claims, key)
 	if old != nil {
-		for result := range GPUResults(old) {
-			n := c.change(result.Pool)
+		for _, name := range nodesOf(old) {
+			n := c.change(name)
 			n.claims.Delete(key)
 			n.inventory = nil
-			c.forgetIfEmpty(result.Pool)
+			c.forgetIfEmpty(name)
 		}
 	}
 	if claim == nil || claim.Status.Allocation == nil {
 		return
 	}
 	c.claims[key] = claim
-	for result := range GPUResults(claim) {
-		n := c.change(result.Pool)
+	for _, name := range nodesOf(claim) {
+		n := c.change(name)
 		n.claims.Insert(key)
 		n.inventory = nil
 	}
+}
+
+// nodesOf names the nodes whose devices an allocated claim has. Another driver's pool need not
+// be named after its node, but the allocator then selects that node by its name.
+func nodesOf(claim *resourceapi.ResourceClaim) []string {
+	var names []string
+	for result := range GPUResults(claim) {
+		names = append(names, result.Pool)
+	}
+	if selector := claim.Status.Allocation.NodeSelector; selector != nil && len(names) == 0 {
+		for _, term := range selector.NodeSelectorTerms {
+			for _, field := range term.MatchFields {
+				if field.Operator == corev1.NodeSelectorOpIn {
+					names = append(names, field.Values...)
+				}
+			}
+		}
+	}
+	return slices.Compact(names)
 }
 
 // Snapshot returns the cluster as it is now.
@@ -293,15 +313,21 @@ func (c *Cache) claimsOf(n *cachedNode) []*resourceapi.ResourceClaim {
 	return claims
 }
 
-// isStored goes by the devices, since the claim for a pod's limits gets another UID when it is stored.
-// A claim with admin access can name the same devices as another.
+// isStored also goes by the owner, since the claim for a pod's limits gets another UID when it is stored.
 func (c *Cache) isStored(n *cachedNode, inFlight *resourceapi.ResourceClaim) bool {
+	owner := metav1.GetControllerOfNoCopy(inFlight)
+	isSame := func(stored *resourceapi.ResourceClaim) bool {
+		other := metav1.GetControllerOfNoCopy(stored)
+		return stored.UID == inFlight.UID || owner != nil && other != nil && owner.UID == other.UID
+	}
 	sameShare := func(a, b Result) bool {
 		return a.Device == b.Device && ptr.Equal(a.ShareID, b.ShareID) && Holds(&a) == Holds(&b)
 	}
 	results := inFlight.Status.Allocation.Devices.Results
 	for key := range n.claims {
-		if key.name.Name != "" && slices.EqualFunc(c.claims[key].Status.Allocation.Devices.Results, results, sameShare) {
+		stored := c.claims[key]
+		if key.name.Name != "" && isSame(stored) &&
+			slices.EqualFunc(stored.Status.Allocation.Devices.Results, results, sameShare) {
 			return true
 		}
 	}

@@ -171,6 +171,7 @@ func TestUnchangedInventoriesKeepTheirAddresses(t *testing.T) {
 func TestAShareCountsOnceWhileItIsStored(t *testing.T) {
 	f, cache := draNode(t, twoH100s, false), clusterstate.NewCache(clusterstate.Options{})
 	_, stored := f.claim("a", "gpu-0", "10Gi")
+	stored.OwnerReferences = []metav1.OwnerReference{{UID: "a", Controller: new(true)}}
 	inFlight := stored.DeepCopy()
 	inFlight.UID = "in-flight"
 	cache.UpdateNode(nil, f.object)
@@ -186,6 +187,28 @@ func TestAShareCountsOnceWhileItIsStored(t *testing.T) {
 	}
 	if allocations := cache.Snapshot().Nodes()[0].Allocations; len(allocations) != 1 {
 		t.Errorf("the allocations are %v, want one", allocations)
+	}
+}
+
+// A gang's dry run allocates the devices of its victims, whose claims are still stored.
+func TestAClaimInFlightIsToldFromAnotherWithTheSameDevice(t *testing.T) {
+	f, cache := draNode(t, twoH100s, false), clusterstate.NewCache(clusterstate.Options{})
+	_, victim := f.claim("victim", "gpu-0", "")
+	_, preemptor := f.claim("preemptor", "gpu-0", "")
+	preemptor.UID = "in-flight"
+	cache.UpdateClaim(nil, victim)
+	cache.SetClaimInFlight(preemptor.UID, preemptor)
+
+	snapshot := cache.Snapshot()
+	inventory := snapshot.Inventory("node")
+	if len(inventory.Claims) != 2 {
+		t.Fatalf("the node has %d claims, want both", len(inventory.Claims))
+	}
+	for kept := range 3 {
+		state := snapshot.AllocatedIf(snapshot.Allocated(), "node", inventory.WithClaims(inventory.Claims[:kept]))
+		if got, want := state.AllocatedDevices.Len(), min(kept, 1); got != want {
+			t.Errorf("with %d of the claims, %d devices are allocated, want %d", kept, got, want)
+		}
 	}
 }
 

@@ -20,7 +20,7 @@ import (
 type Inventory struct {
 	Status *AgentStatus
 	Pool   *Pool
-	// Claims has those that are allocated a device of the node.
+	// Claims has those that are allocated a device of the node, whatever its driver.
 	Claims []*resourceapi.ResourceClaim
 	Unread Unread
 }

@@ -23,6 +23,8 @@ type Snapshot struct {
 	nonLocal  *Pool
 	// published is shared by snapshots with the same slices.
 	published func() *published
+	// withoutShares is that of the cache's [Options].
+	withoutShares bool
 }
 
 type snapshotNode struct {
@@ -43,8 +45,8 @@ type published struct {
 	spanning []*compact.Slice
 }
 
-func newEmptySnapshot(allocated *allocatedShards) *Snapshot {
-	s := &Snapshot{allocated: allocated, nonLocal: NewPool("", nil)}
+func newEmptySnapshot(index *allocatedIndex) *Snapshot {
+	s := &Snapshot{allocated: index.state(), withoutShares: index.withoutShares, nonLocal: NewPool("", nil)}
 	s.published = sync.OnceValue(s.gatherPublished)
 	return s
 }

@@ -114,7 +114,7 @@ func TestUpstreamKeepsThePodsThatItMustSeeFail(t *testing.T) {
 		t.Error("a pod with an allocated claim was screened")
 	}
 	member := h.startGangCycle(newPod("member", lab.GPUs(9)))
-	if member.Screen(func(fwk.NodeInfo) *fwk.Status { return nil }) != nil {
+	if member.Screen(t.Context(), func(fwk.NodeInfo) *fwk.Status { return nil }) != nil {
 		t.Error("a gang's pod was screened")
 	}
 
@@ -122,7 +122,7 @@ func TestUpstreamKeepsThePodsThatItMustSeeFail(t *testing.T) {
 	ctx, state, worker := t.Context(), &fakeState{}, h.addPod(newPod("worker", lab.GPUs(1), objects.OwnedBy(job)))
 	h.preFilter(state, worker)
 	RankerOf(state).ChooseDomains(ctx, func(fwk.NodeInfo) bool { return false })
-	screening := RankerOf(state).Screen(func(fwk.NodeInfo) *fwk.Status { return nil })
+	screening := RankerOf(state).Screen(t.Context(), func(fwk.NodeInfo) *fwk.Status { return nil })
 	if screening.Open.Len() > 0 || h.plugins.Backlog().Has(worker) {
 		t.Errorf("the open nodes are %v, want none, and the pod left to upstream", screening.Open)
 	}
@@ -476,7 +476,7 @@ func TestJobWakesWhenAFaultIsCleared(t *testing.T) {
 				clearFault()
 			}
 			RankerOf(state).ChooseDomains(ctx, func(fwk.NodeInfo) bool { return true })
-			RankerOf(state).Screen(func(fwk.NodeInfo) *fwk.Status { return nil })
+			RankerOf(state).Screen(t.Context(), func(fwk.NodeInfo) *fwk.Status { return nil })
 			h.plugins.BeforeNextPod(ctx)
 			if !duringAttempt {
 				h.wantActivated()

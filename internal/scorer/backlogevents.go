@@ -183,7 +183,11 @@ func (u *backlogUpdate) judge(w *waitingShape, n *latestNode) {
 	}
 	name := n.info.Node().Name
 	if job := w.job; job != nil {
-		if gained := job.Room(u.ctx, []*placement.Host{{Node: n.model()}}) - job.room[name]; gained > 0 {
+		host := &placement.Host{Node: n.model()}
+		if emptied := w.withoutVictims(n.info); emptied != nil {
+			host.Node = emptiedNode(n.info, emptied, u.snapshot().Inventory(name))
+		}
+		if gained := job.Room(u.ctx, []*placement.Host{host}) - job.room[name]; gained > 0 {
 			job.room[name] += gained
 			job.shortfall -= gained
 		}
@@ -212,7 +216,8 @@ func (w *waitingShape) outdatesMessage(node string, reasons []string) bool {
 }
 
 func (u *backlogUpdate) verdictOn(w *waitingShape, n *latestNode) verdict {
-	return w.judge(n.info, func() placement.Reason { return w.request.Plan(u.ctx, n.model(), placement.Strategy{}).Reason })
+	plan := func() placement.Reason { return w.request.Plan(u.ctx, n.model(), placement.Strategy{}).Reason }
+	return w.judge(u.ctx, n.info, u.snapshot().Inventory(n.info.Node().Name), plan)
 }
 
 func (u *backlogUpdate) open(w *waitingShape, o openings) {

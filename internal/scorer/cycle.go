@@ -9,6 +9,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
+	corelisters "k8s.io/client-go/listers/core/v1"
+	policylisters "k8s.io/client-go/listers/policy/v1"
 	"k8s.io/dynamic-resource-allocation/cel"
 	"k8s.io/dynamic-resource-allocation/structured"
 	fwk "k8s.io/kube-scheduler/framework"
@@ -43,18 +45,33 @@ type planner struct {
 	requests, screens *lru.Cache
 	seed              maphash.Seed
 
+	// handle is that of the first profile. Only what all profiles share is read from it.
+	handle  fwk.Handle
+	pods    corelisters.PodLister
+	budgets policylisters.PodDisruptionBudgetLister
+	// nominees guards requestOf while filters run in parallel.
+	nominees sync.Mutex
+	// victims has a sets.Set[types.UID] for the UID of each recent preemptor. It tells of evictions
+	// that the informer has yet to show.
+	victims   *lru.Cache
+	releasing releasingNodes
+
 	latest *cycle
-	// preemption is set from a gang's failure until the queue is asked for the next pod.
+	// preemptor is set from a pod's failure until the queue is asked for the next, and preemption from a gang's.
+	preemptor  *podPreemption
 	preemption *gangPreemption
 }
 
 func newPlanner(upstream Upstream, watcher *watcher, handle fwk.Handle) *planner {
 	objects := draObjects{handle.SharedDRAManager()}
 	resolver, nodes := newResolver(objects, upstream.Features()), newNodeCache()
+	factory := handle.SharedInformerFactory()
 	return &planner{
 		upstream: upstream, watcher: watcher, objects: objects, resolver: resolver,
 		nodes: nodes, plans: planCache{parallelizer: handle.Parallelizer(), nodes: nodes}, mix: newPodMix(resolver),
 		requests: lru.New(maxRequests), screens: lru.New(maxRequests), seed: maphash.MakeSeed(),
+		handle: handle, pods: factory.Core().V1().Pods().Lister(), victims: lru.New(maxPreemptors),
+		budgets: factory.Policy().V1().PodDisruptionBudgets().Lister(),
 	}
 }
 
@@ -89,9 +106,17 @@ type cycle struct {
 	holds              podHolds
 	// preemption is set in the dry run of a gang's preemption.
 	preemption *gangPreemption
+	// preempting is set while the filters are asked what would fit after evictions. They then count
+	// a claim as free if the node has none of its pods.
+	preempting bool
+	// tenancies has the *tenancy of each *nodeState that some what-if has been built on.
+	tenancies sync.Map
 
 	// GPUPack sets these.
 
+	// reprieves is set once a gang's dry run has placed the pod. It has the views of its node, by
+	// a hash of their pods.
+	reprieves map[uint64]*nodeView
 	// domainLabels is the profile's, with the clique's first.
 	domainLabels []string
 	// admitFirst has the pods that must reach the kubelet before this one is bound.
@@ -116,6 +141,8 @@ type cycle struct {
 	allAllocated *structured.AllocatedState
 	// allocations has the fwk.StateData that Filter has allocated on each *clusterstate.Node.
 	allocations sync.Map
+	// toReserve has, by a node's name, the *nodeView that Reserve must allocate on in place of the cached node.
+	toReserve sync.Map
 	// reserved is set once the pod's DRA devices have been chosen.
 	reserved bool
 }
@@ -138,6 +165,11 @@ func (p *planner) startCycle(
 	defer cancel()
 	snapshot := p.watcher.cache.Snapshot()
 	p.resolver.Snapshot = snapshot
+	p.nodes.whatIf = nil
+	if p.preemption != nil {
+		p.preemption.startCycle(ctx, nodes, snapshot)
+		p.nodes.whatIf = p.preemption.withoutVictims
+	}
 	for _, n := range p.nodes.update(nodes, snapshot, inGang) {
 		if n.OffersGPUs() {
 			p.mix.observe(ctx, n.Pods...)
@@ -151,7 +183,7 @@ func (p *planner) startCycle(
 		failedNodes: p.watcher.startFailures.nodes(pod), preemption: p.preemption, classVersions: classVersions,
 	}
 	if c.preemption != nil {
-		c.preemption.startCycle(nodes)
+		c.preemption.requests[pod.UID] = c.request
 	}
 	c.plans = p.plans.tableFor(ctx, c.planKey)
 	c.timedOut, c.usesGPUs = ctx.Err() != nil, c.plans.usingGPUs > 0
@@ -200,18 +232,11 @@ func (c *cycle) node(name string) *nodeState { return c.planner.nodes.byName[nam
 // planOf may be called only on the latest cycle.
 func (c *cycle) planOf(n *nodeState) *placement.Plan { return &c.plans.plans[n.index] }
 
-// planOn says what the pod would get on a node. The node may be a copy from which
-// preemption has removed pods, or to which nominated pods were added.
+// planOn says what the pod would get on a node, as [cycle.viewOf] sees that.
 func (c *cycle) planOn(ctx context.Context, info fwk.NodeInfo) (*clusterstate.Node, placement.Plan) {
-	n := c.node(info.Node().Name)
-	switch {
-	case n == nil:
-		return newNode(info, nil), placement.Plan{Reason: placement.NoPlacementFound}
-	case !n.isBuiltFrom(info):
-		node := newNode(info, n.inventory)
-		return node, c.plan(ctx, n, node)
-	case !c.isLatest():
-		return n.Node, c.plan(ctx, n, n.Node)
+	if n := c.node(info.Node().Name); n != nil && c.isCached(n, info) {
+		return n.Node, *c.planOf(n)
 	}
-	return n.Node, *c.planOf(n)
+	v := c.viewOf(ctx, info)
+	return v.Node, v.plan
 }

@@ -61,9 +61,9 @@ func TestPlansFollowPendingAllocationsAndDeletedSlices(t *testing.T) {
 		observer.SliceChanged(slice, nil)
 	}
 	c := readCycle(h.try(pod).state)
-	if n := c.node("a"); len(c.devicesOn(n.Node).Slices) > 0 || c.planOf(n).HasGPUs() {
+	if n := c.node("a"); len(c.devicesOn(c.cachedView(n)).Slices) > 0 || c.planOf(n).HasGPUs() {
 		t.Errorf("after the slices were deleted, %d are left and the plan is %v",
-			len(c.devicesOn(n.Node).Slices), c.planOf(n).Reason)
+			len(c.devicesOn(c.cachedView(n)).Slices), c.planOf(n).Reason)
 	}
 }
 

@@ -65,13 +65,25 @@ func (r *domainRequirement) String() string {
 	return fmt.Sprintf("%s %s %q", r.label, r.reason, sets.List(r.values))
 }
 
-// ChooseDomains limits a job's first pod to the domains that have room for the whole job.
+// ChooseDomains limits a job's first pod to the domains that have room for the whole job, or else
+// to those in which preempting for the whole job costs least.
 func (c *cycle) ChooseDomains(ctx context.Context, feasible FeasibleFunc) {
 	if c.within == nil || c.within.unplaced == nil {
 		return
 	}
-	job := *c.within.unplaced
-	c.simulateJob(ctx, job, feasible, func(ctx context.Context, job *placement.Job, hosts []*placement.Host) {
+	c.findDomainsWithRoom(ctx, c.hosts(), c.feasibleHost(feasible))
+	switch {
+	case c.preemption != nil:
+		job, victims := *c.within.unplaced, c.preemption.jobVictims
+		c.within.keepCheapest(c.arrangeByDomain(ctx, victims, job, c.hosts(), c.feasibleHost(feasible)))
+	case c.within.allowsNone() && !c.inGang && mayPreempt(c.pod):
+		c.chooseDomainsToPreemptIn(ctx, feasible)
+	}
+}
+
+func (c *cycle) findDomainsWithRoom(ctx context.Context, hosts []*placement.Host, feasible func(*placement.Host) bool) {
+	c.within.values, c.within.shortfall = nil, 0
+	simulateJob(ctx, *c.within.unplaced, feasible, func(ctx context.Context, job *placement.Job) {
 		// Room on one node adds to a domain's only if the pods are alike.
 		if len(job.Waiting) == 1 {
 			if shortfall := job.Shortfall(ctx, hosts, c.within.label); shortfall > 0 && ctx.Err() == nil {
@@ -81,9 +93,6 @@ func (c *cycle) ChooseDomains(ctx context.Context, feasible FeasibleFunc) {
 		}
 		c.within.values = job.DomainsWithRoom(ctx, hosts, c.within.label)
 	})
-	if c.preemption != nil {
-		c.keepCheapestDomains(ctx, feasible)
-	}
 }
 
 // nodesNearJob returns the nodes on which the pod keeps its job closest together, or all
@@ -94,34 +103,42 @@ func (c *cycle) nodesNearJob(ctx context.Context, feasible FeasibleFunc) []*node
 	}
 	var near []*nodeState
 	canStart := func(node fwk.NodeInfo) bool { return !c.failedNodes.Has(node.Node().Name) && feasible(node) }
-	c.simulateJob(ctx, *c.together, canStart, func(ctx context.Context, job *placement.Job, hosts []*placement.Host) {
-		for _, host := range job.TightestDomain(ctx, hosts, c.domainLabels) {
+	simulateJob(ctx, *c.together, c.feasibleHost(canStart), func(ctx context.Context, job *placement.Job) {
+		for _, host := range job.TightestDomain(ctx, c.hosts(), c.domainLabels) {
 			near = append(near, c.node(host.Name))
 		}
 	})
 	return near
 }
 
-// simulateJob calls simulate with all nodes and a deadline. The job that it passes runs the
-// filters at most once on each node.
-func (c *cycle) simulateJob(
-	ctx context.Context, job placement.Job, feasible FeasibleFunc,
-	simulate func(context.Context, *placement.Job, []*placement.Host),
-) {
-	start := time.Now()
-	ctx, cancel := context.WithTimeout(ctx, planTimeout)
-	defer cancel()
+// hosts returns all nodes, with the pod's plans.
+func (c *cycle) hosts() []*placement.Host {
 	hosts := make([]*placement.Host, len(c.nodes()))
 	for i, n := range c.nodes() {
 		n.Plan, hosts[i] = *c.planOf(n), &n.Host
 	}
+	return hosts
+}
+
+func (c *cycle) feasibleHost(feasible FeasibleFunc) func(*placement.Host) bool {
+	return func(host *placement.Host) bool { return feasible(c.node(host.Name).info) }
+}
+
+// simulateJob calls simulate with a deadline. The job that it passes runs the filters at most once on each node.
+func simulateJob(
+	ctx context.Context, job placement.Job, feasible func(*placement.Host) bool,
+	simulate func(context.Context, *placement.Job),
+) {
+	start := time.Now()
+	ctx, cancel := context.WithTimeout(ctx, planTimeout)
+	defer cancel()
 	results := map[*placement.Host]bool{}
 	job.Feasible = func(host *placement.Host) bool {
 		if _, known := results[host]; !known {
-			results[host] = feasible(c.node(host.Name).info)
+			results[host] = feasible(host)
 		}
 		return results[host]
 	}
-	simulate(ctx, &job, hosts)
+	simulate(ctx, &job)
 	observeCall(callJob, start, ctx.Err())
 }

@@ -7,6 +7,7 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	schedulinghelpers "k8s.io/component-helpers/scheduling/corev1"
 	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
 
@@ -19,7 +20,7 @@ import (
 // Changes of GPUNodes and Jobs are no events of the scheduler's: see [watcher] and [jobLister].
 var (
 	packEvents = []fwk.ClusterEventWithHint{
-		on(fwk.AssignedPod, fwk.Delete, queueIf(freedGPUs)),
+		on(fwk.AssignedPod, fwk.Delete, queueIf(freedGPUsOrMadeWay)),
 		on(fwk.Node, fwk.Add|fwk.UpdateNodeAllocatable, nil),
 		on(fwk.Node, fwk.UpdateNodeAnnotation, queueIf(holdChanged)),
 		on(fwk.ResourceSlice, fwk.Add|fwk.Update, nil),
@@ -39,6 +40,7 @@ var (
 	}
 	// devicesEvents come on top of upstream's.
 	devicesEvents = []fwk.ClusterEventWithHint{
+		on(fwk.AssignedPod, fwk.Delete, queueIf(madeWay)),
 		on(fwk.TargetPod, fwk.Update, queueIf(annotationChanged[corev1.Pod](schema.AnnotationLinks))),
 		// A kubelet's version makes no event by itself, but a new kubelet also declares new features.
 		on(fwk.Node, fwk.Update, queueIf(kubeletGainedExtendedResources)),
@@ -75,9 +77,17 @@ func annotationChanged[T any, Object interface {
 	}
 }
 
-// freedGPUs counts any pod with init containers, since those can hold GPUs too.
-func freedGPUs(_, deleted, _ *corev1.Pod) bool {
-	return deleted == nil || workload.LongRunningGPUCount(deleted) > 0 || len(deleted.Spec.InitContainers) > 0
+// freedGPUsOrMadeWay counts any pod with init containers, since those can hold GPUs too.
+func freedGPUsOrMadeWay(pod, deleted, _ *corev1.Pod) bool {
+	return madeWay(pod, deleted, nil) || workload.LongRunningGPUCount(deleted) > 0 || len(deleted.Spec.InitContainers) > 0
+}
+
+// madeWay is true at the end of a nomination, which the queue shows as the deletion of a pod that has no
+// node. It is also true for a pod that may have been the waiting one's victim, although its claims are yet
+// to be deallocated: a preemptor that the queue has gated gets no other event.
+func madeWay(pod, deleted, _ *corev1.Pod) bool {
+	return deleted == nil || deleted.Spec.NodeName == "" && deleted.Status.NominatedNodeName != "" ||
+		schedulinghelpers.PodPriority(deleted) < schedulinghelpers.PodPriority(pod) && workload.AsksForDevices(deleted)
 }
 
 func isOwnClaim(pod *corev1.Pod, _, claim *resourceapi.ResourceClaim) bool {

@@ -47,15 +47,24 @@ func (s *fakeState) Read(key fwk.StateKey) (fwk.StateData, error) {
 func (s *fakeState) Write(key fwk.StateKey, data fwk.StateData) { s.data.Store(key, data) }
 func (*fakeState) IsPodGroupSchedulingCycle() bool              { return false }
 
+type resources map[corev1.ResourceName]int64
+
+// hasRoom is upstream's NodeResourcesFit, which leaves a limit that the node has none of to DRA.
+func hasRoom(node fwk.NodeInfo, pod *corev1.Pod) bool {
+	own := requested(pod).amounts
+	for name, all := range requested(append(podsOf(node), pod)...).amounts {
+		allocatable := workload.Value(name, node.Node().Status.Allocatable[name])
+		if own[name] > 0 && allocatable > 0 && all > allocatable {
+			return false
+		}
+	}
+	return int64(len(node.GetPods())) < node.Node().Status.Allocatable.Pods().Value()
+}
+
 type fakeResource struct {
 	fwk.Resource
 	amounts resources
 }
-
-func (r fakeResource) GetMilliCPU() int64       { return r.amounts[corev1.ResourceCPU] }
-func (r fakeResource) GetMemory() int64         { return r.amounts[corev1.ResourceMemory] }
-func (fakeResource) GetEphemeralStorage() int64 { return 0 }
-func (r fakeResource) GetAllowedPodNumber() int { return int(r.amounts[corev1.ResourcePods]) }
 
 func (r fakeResource) GetScalarResources() map[corev1.ResourceName]int64 {
 	scalars := resources{}
@@ -86,9 +95,6 @@ type fakePodInfo struct {
 }
 
 func (p fakePodInfo) GetPod() *corev1.Pod { return p.pod }
-func (p fakePodInfo) CalculateResource() fwk.PodResource {
-	return fwk.PodResource{Resource: requested(p.pod)}
-}
 
 type fakeNodeInfo struct {
 	fwk.NodeInfo
@@ -112,14 +118,6 @@ func (n *fakeNodeInfo) RemovePod(_ klog.Logger, pod *corev1.Pod) error {
 func (n *fakeNodeInfo) Node() *corev1.Node     { return n.node }
 func (n *fakeNodeInfo) GetPods() []fwk.PodInfo { return n.pods }
 
-func (n *fakeNodeInfo) GetRequested() fwk.Resource {
-	var pods []*corev1.Pod
-	for _, info := range n.pods {
-		pods = append(pods, info.GetPod())
-	}
-	return requested(pods...)
-}
-
 func (n *fakeNodeInfo) GetAllocatable() fwk.Resource {
 	amounts := resources{}
 	for name, quantity := range n.node.Status.Allocatable {
@@ -139,6 +137,7 @@ type fakeHandle struct {
 
 	mutex     sync.Mutex
 	activated []string
+	nominated map[string][]fwk.PodInfo
 }
 
 func (h *fakeHandle) ClientSet() kubernetes.Interface                        { return h.client }
@@ -148,6 +147,8 @@ func (h *fakeHandle) SharedDRAManager() fwk.SharedDRAManager                 { r
 func (h *fakeHandle) EventRecorder() events.EventRecorderLogger              { return &h.recorder }
 func (*fakeHandle) ProfileName() string                                      { return "gpupack" }
 func (*fakeHandle) Parallelizer() fwk.Parallelizer                           { return fakeParallelizer{} }
+
+func (h *fakeHandle) NominatedPodsForNode(node string) []fwk.PodInfo { return h.nominated[node] }
 
 func (h *fakeHandle) Activate(_ klog.Logger, pods map[string]*corev1.Pod) {
 	h.mutex.Lock()
@@ -293,8 +294,7 @@ func (u fakeUpstream) VictimPriority(pod *corev1.Pod) int32 {
 	return schedulinghelpers.PodPriority(pod)
 }
 
-func (fakeUpstream) Features() Features                       { return Features{ConsumableCapacity: true} }
-func (fakeUpstream) PodRequests(pod *corev1.Pod) fwk.Resource { return requested(pod) }
+func (fakeUpstream) Features() Features { return Features{ConsumableCapacity: true} }
 
 func (u fakeUpstream) NewDRAPlugin(context.Context, *configv1.DynamicResourcesArgs, fwk.Handle) (DRAPlugin, error) {
 	return u.dra, nil

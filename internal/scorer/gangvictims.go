@@ -2,140 +2,210 @@ package scorer
 
 import (
 	"context"
+	"hash/maphash"
+	"maps"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
+	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	fwk "k8s.io/kube-scheduler/framework"
 
-	"github.com/gpupack/gpupack/internal/victims"
-	"github.com/gpupack/gpupack/internal/workload"
+	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/placement"
 )
+
+// reasonChosenVictim is seen only by upstream's dry run.
+const reasonChosenVictim = "node(s) had a pod that is cheaper to evict than others"
 
 // gangPreemption follows upstream's dry run for a gang that does not fit.
 //
 // The dry run removes every pod of lower priority from the cluster, places the gang once,
 // and then reprieves the pods that still fit. Packing would see only empty nodes then. So
 // this remembers each node's pods, and tells which of them placing a pod there would evict.
+// The filters later refuse to reprieve those, and allocate the gang's claims beside the others.
 type gangPreemption struct {
-	upstream Upstream
-	groups   fwk.PodGroupLister
-	budgets  []*policyv1.PodDisruptionBudget
-	// podsBefore has each node's pods from before the dry run.
-	podsBefore map[string][]fwk.PodInfo
+	*jobVictims
+	planner    *planner
+	preemptors []*corev1.Pod
+	budgets    []*policyv1.PodDisruptionBudget
+	// before has each node as it was before the dry run.
+	before map[string]*nodeBefore
+	// requests has that of each pod whose cycle has begun, from before its claims were allocated.
+	requests map[types.UID]*placement.Request
 
-	// The dry run's first cycle sets these.
-
-	// potential has each node's removed pods, in the order in which upstream reprieves them.
-	potential map[string][]potentialVictim
-	// podsLeft counts each node's pods that were not removed.
-	podsLeft map[string]int
-
-	// evicted has the victims of the gang's pods that have been placed so far.
-	evicted sets.Set[*disruptionUnit]
+	// The dry run's first cycle sets the finder.
+	finder *victimFinder
+	// chosen has the victims of the pods that are placed on each node, or is nil if that is to be worked out.
+	chosen map[string]sets.Set[types.UID]
 }
 
-type potentialVictim struct {
-	requests resources
-	unit     *disruptionUnit
+type nodeBefore struct {
+	object *corev1.Node
+	pods   []fwk.PodInfo
+	// inventory is that of the dry run's first cycle. freed has those of its claims that go with the victims.
+	inventory *clusterstate.Inventory
+	freed     sets.Set[types.UID]
+	// emptied is latest without those claims.
+	latest, emptied *clusterstate.Inventory
 }
 
-// disruptionUnit is pods that are evicted together: one pod, or a PodGroup whose disruptionMode is All.
-type disruptionUnit struct{ cost victims.Cost }
-
-// PodGroupPostFilter runs just before upstream's preemption, and leaves the gang to that.
+// PodGroupPostFilter runs just before upstream's preemption, and leaves the gang to that unless it has preempted already.
 func (p *packPlugin) PodGroupPostFilter(
-	context.Context, fwk.PodGroupCycleState, fwk.PodGroupInfo, fwk.PodGroupSchedulingFunc,
+	_ context.Context, _ fwk.PodGroupCycleState, gang fwk.PodGroupInfo, _ fwk.PodGroupSchedulingFunc,
 ) (*fwk.PodGroupPostFilterResult, *fwk.Status) {
-	snapshot := p.handle.SnapshotSharedLister()
-	nodes, err := snapshot.NodeInfos().List()
+	pods := gang.GetUnscheduledPods()
+	if p.planner.awaitsClaims(pods) {
+		return &fwk.PodGroupPostFilterResult{NominatingInfos: nominationsOf(pods)}, fwk.NewStatus(fwk.Success, reasonReleasing)
+	}
+	nodes, err := p.handle.SnapshotSharedLister().NodeInfos().List()
 	if err != nil {
 		return nil, fwk.AsStatus(err)
 	}
-	budgets, err := p.budgets.List(labels.Everything())
+	budgets, err := p.planner.budgets.List(labels.Everything())
 	if err != nil {
 		return nil, fwk.AsStatus(err)
 	}
-	pods := make(map[string][]fwk.PodInfo, len(nodes))
+	g := &gangPreemption{
+		planner: p.planner, preemptors: pods, budgets: budgets,
+		before: make(map[string]*nodeBefore, len(nodes)), requests: map[types.UID]*placement.Request{},
+	}
+	g.jobVictims = newJobVictims(g.find)
 	for _, node := range nodes {
-		pods[node.Node().Name] = slices.Clone(node.GetPods())
+		g.before[node.Node().Name] = &nodeBefore{object: node.Node(), pods: slices.Clone(node.GetPods())}
 	}
-	p.planner.preemption = &gangPreemption{
-		upstream: p.planner.upstream, groups: snapshot.PodGroups(), budgets: budgets, podsBefore: pods,
-	}
+	p.planner.preemption = g
 	return nil, fwk.NewStatus(fwk.Unschedulable)
 }
 
-// startCycle finds the victims of the gang's pods that have been placed so far.
-func (g *gangPreemption) startCycle(nodes []fwk.NodeInfo) {
-	if g.potential == nil {
-		g.potential, g.podsLeft = map[string][]potentialVictim{}, map[string]int{}
-		groupUnits := map[types.NamespacedName]*disruptionUnit{}
-		for _, node := range nodes {
-			g.addPotentialVictims(node, groupUnits)
-		}
-	}
-	g.evicted = sets.New[*disruptionUnit]()
-	for _, node := range nodes {
-		if hasGangPods := len(node.GetPods()) > g.podsLeft[node.Node().Name]; hasGangPods {
-			g.evicted.Insert(g.victimsOn(node, freeOn(node)).UnsortedList()...)
-		}
-	}
-}
-
-func (g *gangPreemption) addPotentialVictims(node fwk.NodeInfo, groupUnits map[types.NamespacedName]*disruptionUnit) {
-	name, left := node.Node().Name, sets.New[types.UID]()
-	for _, info := range node.GetPods() {
-		left.Insert(info.GetPod().UID)
-	}
-	g.podsLeft[name] = left.Len()
-	// Evicting a pod that is terminating costs nothing.
-	removed := slices.DeleteFunc(g.podsBefore[name], func(info fwk.PodInfo) bool {
-		return left.Has(info.GetPod().UID) || info.GetPod().DeletionTimestamp != nil
+// awaitsClaims reports whether the claims of some victims of a gang are yet to be deallocated. Upstream
+// waits only for the pods.
+func (p *planner) awaitsClaims(gang []*corev1.Pod) bool {
+	return slices.ContainsFunc(p.nodesReleasingClaims(), func(n *nodeState) bool {
+		return slices.ContainsFunc(gang, func(pod *corev1.Pod) bool { return pod.Status.NominatedNodeName == n.name })
 	})
-	for _, v := range g.upstream.ReprieveOrder(removed, g.groups, g.budgets) {
-		cost, unit := victims.CostOf(v.GetPod(), v.Priority), g.unitOf(v.GetPod(), groupUnits)
-		if v.ViolatesBudget {
-			cost.BudgetViolations = 1
+}
+
+func nominationsOf(pods []*corev1.Pod) map[types.NamespacedName]*fwk.NominatingInfo {
+	nominations := make(map[types.NamespacedName]*fwk.NominatingInfo, len(pods))
+	for _, pod := range pods {
+		nominations[types.NamespacedName{Namespace: pod.Namespace, Name: pod.Name}] = &fwk.NominatingInfo{
+			NominatingMode: fwk.ModeOverride, NominatedNodeName: pod.Status.NominatedNodeName,
 		}
-		unit.cost = unit.cost.Add(cost)
-		requests := resourcesOf(v.CalculateResource().Resource, 1)
-		g.potential[name] = append(g.potential[name], potentialVictim{requests, unit})
 	}
+	return nominations
 }
 
-func (g *gangPreemption) unitOf(pod *corev1.Pod, groupUnits map[types.NamespacedName]*disruptionUnit) *disruptionUnit {
-	name := workload.GroupKeyOf(pod).PodGroup
-	group, err := g.groups.Get(name.Namespace, name.Name)
-	if err != nil || group.Spec.DisruptionMode == nil || group.Spec.DisruptionMode.All == nil {
-		return &disruptionUnit{}
+// startCycle finds the victims of the gang's pods that have been placed so far.
+func (g *gangPreemption) startCycle(ctx context.Context, nodes []fwk.NodeInfo, snapshot *clusterstate.Snapshot) {
+	if g.finder == nil {
+		g.start(nodes, snapshot)
 	}
-	if groupUnits[name] == nil {
-		groupUnits[name] = &disruptionUnit{}
-	}
-	return groupUnits[name]
-}
-
-// victimsOn returns the potential victims of a node that cannot be reprieved, given what
-// the gang leaves free there. It subtracts the reprieved pods from free.
-func (g *gangPreemption) victimsOn(node fwk.NodeInfo, free resources) sets.Set[*disruptionUnit] {
-	tryReprieve := func(v potentialVictim) bool {
-		if g.evicted.Has(v.unit) || !free.fits(v.requests) {
-			return false
+	clear(g.placed)
+	for _, node := range nodes {
+		for _, info := range node.GetPods() {
+			if pod := info.GetPod(); g.hasPlaced(pod) {
+				g.place(node.Node().Name, arrival{pod, g.requests[pod.UID]})
+			}
 		}
-		free.subtract(v.requests)
-		return true
 	}
-	units := sets.New[*disruptionUnit]()
-	for _, v := range victims.Reprieve(g.potential[node.Node().Name], tryReprieve) {
-		units.Insert(v.unit)
-	}
-	return units
+	g.chooseVictims(ctx)
 }
 
-func (g *gangPreemption) requestsOf(pod *corev1.Pod) resources {
-	return resourcesOf(g.upstream.PodRequests(pod), 1)
+// start takes the pods that the nodes have lost for the potential victims.
+func (g *gangPreemption) start(nodes []fwk.NodeInfo, snapshot *clusterstate.Snapshot) {
+	left := sets.New[types.UID]()
+	var all []fwk.PodInfo
+	for _, node := range nodes {
+		staying, before := podsOf(node), g.before[node.Node().Name]
+		for _, pod := range staying {
+			left.Insert(pod.UID)
+		}
+		all = append(all, before.pods...)
+		before.inventory, before.freed = snapshot.Inventory(node.Node().Name), sets.New[types.UID]()
+		t := newTenancy(before.object, podsIn(before.pods), before.inventory, g.planner.pods)
+		kept := t.keptBy(staying, g.preemptors).Claims
+		for _, claim := range t.inventory.Claims {
+			if !slices.Contains(kept, claim) {
+				before.freed.Insert(claim.UID)
+			}
+		}
+	}
+	isVictim := func(pod *corev1.Pod) bool { return !left.Has(pod.UID) }
+	g.finder = g.planner.newVictimFinder(g.preemptors, isVictim, g.budgets, func() []fwk.PodInfo { return all })
+}
+
+func (g *gangPreemption) find(ctx context.Context, name string) *nodeVictims {
+	before := g.before[name]
+	node := clusterstate.NewNode(before.object, podsIn(before.pods), before.inventory)
+	return g.finder.on(ctx, node, before.pods, before.inventory)
+}
+
+// withoutVictims returns a node's inventory once all potential victims have gone. Its address changes only with it.
+func (g *gangPreemption) withoutVictims(node string, inventory *clusterstate.Inventory) *clusterstate.Inventory {
+	before := g.before[node]
+	if before == nil || len(before.freed) == 0 || inventory == nil {
+		return inventory
+	}
+	if before.latest != inventory {
+		isFreed := func(claim *resourceapi.ResourceClaim) bool { return before.freed.Has(claim.UID) }
+		before.latest, before.emptied = inventory, inventory.WithClaims(slices.DeleteFunc(slices.Clone(inventory.Claims), isFreed))
+	}
+	return before.emptied
+}
+
+// hasPlaced reports whether a pod on a node is one of the gang's in the dry run. A nil preemption has none.
+func (g *gangPreemption) hasPlaced(pod *corev1.Pod) bool {
+	return g != nil && g.requests[pod.UID] != nil
+}
+
+func (g *gangPreemption) place(node string, a arrival) {
+	g.placed[node], g.chosen = append(g.placed[node], a), nil
+}
+
+func (g *gangPreemption) chooseVictims(ctx context.Context) {
+	g.chosen, g.evicted = map[string]sets.Set[types.UID]{}, sets.New[*disruptionUnit]()
+	for _, node := range slices.Sorted(maps.Keys(g.placed)) {
+		evicted := g.choose(ctx, node, g.placed[node]).evicted
+		g.chosen[node] = uidsOf(evicted)
+		for _, v := range evicted {
+			g.evicted.Insert(v.disruptionUnit)
+		}
+	}
+}
+
+// hasChosenVictim reports whether the dry run has put back a pod that is to be evicted.
+func (g *gangPreemption) hasChosenVictim(ctx context.Context, node fwk.NodeInfo) bool {
+	if g.chosen == nil {
+		g.chooseVictims(ctx)
+		for name, pods := range g.placed {
+			for _, a := range pods {
+				g.planner.victims.Add(a.pod.UID, g.chosen[name])
+			}
+		}
+	}
+	chosen := g.chosen[node.Node().Name]
+	return slices.ContainsFunc(node.GetPods(), func(info fwk.PodInfo) bool { return chosen.Has(info.GetPod().UID) })
+}
+
+// isReprieving reports whether a gang's dry run is filtering the pod again, to see whom it can spare.
+func (c *cycle) isReprieving() bool { return c.reprieves != nil }
+
+// reprieveView shows the node with the claims of the pods that are back, and with those that the gang's
+// earlier pods have just been allocated. The dry run asks again for each victim of any other node.
+func (c *cycle) reprieveView(ctx context.Context, n *nodeState, info fwk.NodeInfo) *nodeView {
+	var key uint64
+	for _, pod := range info.GetPods() {
+		key += maphash.String(c.planner.seed, string(pod.GetPod().UID))
+	}
+	if c.reprieves[key] == nil {
+		snapshot, before := c.planner.watcher.cache.Snapshot(), c.preemption.before[n.name]
+		t := newTenancy(before.object, podsIn(before.pods), snapshot.Inventory(n.name), c.planner.pods)
+		w := whatIf{cycle: c, node: n, tenancy: t, snapshot: snapshot}
+		c.reprieves[key] = w.view(ctx, info)
+	}
+	return c.reprieves[key]
 }

@@ -22,10 +22,14 @@ func protected(pod *corev1.Pod) { pod.Labels = map[string]string{protectedLabel:
 
 func terminating(pod *corev1.Pod) { pod.DeletionTimestamp = &metav1.Time{} }
 
+type fakeGang struct{ fwk.PodGroupInfo }
+
+func (fakeGang) GetUnscheduledPods() []*corev1.Pod { return []*corev1.Pod{newPod("preemptor")} }
+
 // startDryRun does what upstream's preemption does before it places a gang that outranks all pods.
 func (h *harness) startDryRun() {
 	h.t.Helper()
-	if _, status := h.pack.PodGroupPostFilter(h.t.Context(), nil, nil, nil); status.Code() != fwk.Unschedulable {
+	if _, status := h.pack.PodGroupPostFilter(h.t.Context(), nil, fakeGang{}, nil); status.Code() != fwk.Unschedulable {
 		h.t.Fatalf("PodGroupPostFilter returned %v, so upstream's preemption would not run", status)
 	}
 	for _, node := range h.handle.snapshot.nodes {
@@ -41,9 +45,9 @@ func TestPreemptingGangTakesTheCheapestVictims(t *testing.T) {
 	// By name, node a would win. In each case the pod of 4 GPUs costs less on b.
 	for name, test := range map[string]struct{ a, b pods }{
 		"a budget before priority": {pods{victim(8, protected)}, pods{victim(8, priority(5))}},
-		"priority before GPUs":     {pods{victim(4, priority(5)), victim(4, priority(5))}, pods{victim(8)}},
-		"GPUs before pods":         {pods{victim(8)}, pods{victim(4), victim(2), victim(2)}},
-		"pods":                     {pods{victim(4), victim(2), victim(2)}, pods{victim(4), victim(4)}},
+		"priority before pods":     {pods{victim(8, priority(5))}, pods{victim(2), victim(2), victim(2), victim(2)}},
+		"pods before GPUs":         {pods{victim(2), victim(2), victim(2), victim(2)}, pods{victim(8)}},
+		"GPUs":                     {pods{victim(8)}, pods{victim(4), victim(2), victim(2)}},
 		"a reprieved pod is free":  {pods{victim(8)}, pods{victim(4, protected, priority(9))}},
 		"so is a terminating one":  {pods{victim(8)}, pods{victim(8, terminating, priority(9))}},
 	} {

@@ -273,7 +273,7 @@ func (h *harness) try(pod *corev1.Pod) attempt {
 	upstreams := func(node fwk.NodeInfo) *fwk.Status {
 		h.filtered++
 		selected, _ := nodeaffinity.GetRequiredNodeAffinity(pod).Match(node.Node())
-		if !selected || !freeOn(node).fits(resourcesOf(requested(pod), 1)) {
+		if !selected || !hasRoom(node, pod) {
 			return fwk.NewStatus(fwk.Unschedulable, reasonUpstream)
 		}
 		return nil
@@ -312,7 +312,7 @@ func (h *harness) try(pod *corev1.Pod) attempt {
 		}
 	}
 	h.filtered = 0
-	if a.screening = ranker.Screen(upstreams); a.screening != nil {
+	if a.screening = ranker.Screen(ctx, upstreams); a.screening != nil {
 		h.checkScreening(a, feasible)
 	}
 	return a

@@ -74,7 +74,11 @@ func (p *jobsPlugin) PreFilter(
 	if label == "" {
 		return nil, fwk.NewStatus(fwk.Skip)
 	}
-	c.within = newDomainRequirement(label, builder.Within(ctx, group))
+	job := builder.Within(ctx, group)
+	if len(job.Placed) == 0 && !c.inGang {
+		job.Placed = c.nodesOfNominatedMembers()
+	}
+	c.within = newDomainRequirement(label, job)
 	return nil, nil
 }
 

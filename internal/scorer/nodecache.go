@@ -27,6 +27,8 @@ type nodeCache struct {
 	// listed is in the order of the scheduler's snapshot.
 	listed   []listedNode
 	snapshot *clusterstate.Snapshot
+	// whatIf, if set, replaces each node's inventory. It may change only for or after a pod of a gang.
+	whatIf func(node string, inventory *clusterstate.Inventory) *clusterstate.Inventory
 	// afterGang is set if the last update was for a pod of a gang.
 	afterGang bool
 
@@ -35,7 +37,6 @@ type nodeCache struct {
 	// byVersion has each *nodeState, the one rebuilt last in front.
 	byVersion list.List
 
-	overstated int
 	// held has the nodes with a hold.
 	held sets.Set[*nodeState]
 	// ofGroup has the nodes with pods of each group, and ofOwner those with GPU pods of each
@@ -135,14 +136,14 @@ func (c *nodeCache) relist(infos []fwk.NodeInfo) {
 // refresh rebuilds a node if it has changed.
 func (c *nodeCache) refresh(n *nodeState) {
 	inventory := c.snapshot.Inventory(n.name)
+	if c.whatIf != nil {
+		inventory = c.whatIf(n.name, inventory)
+	}
 	if inventory == n.inventory && n.isBuiltFrom(n.info) {
 		return
 	}
 	c.unindex(n)
 	n.rebuild(inventory)
-	if n.overstated {
-		c.overstated++
-	}
 	if n.hold != nil {
 		c.held.Insert(n)
 	}
@@ -154,9 +155,6 @@ func (c *nodeCache) refresh(n *nodeState) {
 }
 
 func (c *nodeCache) unindex(n *nodeState) {
-	if n.overstated {
-		c.overstated--
-	}
 	c.held.Delete(n)
 	c.ofGroup.remove(n, n.groups)
 	c.ofOwner.remove(n, n.replicaOwners)
@@ -208,10 +206,12 @@ func newNode(info fwk.NodeInfo, inventory *clusterstate.Inventory) *clusterstate
 	return clusterstate.NewNode(info.Node(), podsOf(info), inventory)
 }
 
-func podsOf(info fwk.NodeInfo) []*corev1.Pod {
-	pods := make([]*corev1.Pod, len(info.GetPods()))
-	for i, pod := range info.GetPods() {
-		pods[i] = pod.GetPod()
+func podsOf(info fwk.NodeInfo) []*corev1.Pod { return podsIn(info.GetPods()) }
+
+func podsIn(infos []fwk.PodInfo) []*corev1.Pod {
+	pods := make([]*corev1.Pod, len(infos))
+	for i, info := range infos {
+		pods[i] = info.GetPod()
 	}
 	return pods
 }

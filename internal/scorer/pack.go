@@ -7,7 +7,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	corelisters "k8s.io/client-go/listers/core/v1"
-	policylisters "k8s.io/client-go/listers/policy/v1"
 	fwk "k8s.io/kube-scheduler/framework"
 	"k8s.io/utils/clock"
 
@@ -26,7 +25,6 @@ type packPlugin struct {
 	handle  fwk.Handle
 	clock   clock.Clock
 	pods    corelisters.PodLister
-	budgets policylisters.PodDisruptionBudgetLister
 }
 
 var (
@@ -63,8 +61,8 @@ func (p *packPlugin) PreFilter(
 	}
 	c.domainLabels = p.domainLabels
 	state.Write(cycleKey, c)
-	nodesNeedFilter := p.planner.nodes.overstated > 0 || len(p.planner.nodes.held) > 0
-	if !nodesNeedFilter && !c.request.NeedsNVLink() && pod.Status.ExtendedResourceClaimStatus == nil {
+	needsFilter := c.mayTakeDevices() || c.preemption != nil || len(p.planner.nodes.held) > 0
+	if !needsFilter && pod.Status.ExtendedResourceClaimStatus == nil {
 		return nil, fwk.NewStatus(fwk.Skip)
 	}
 	return nil, nil
@@ -73,7 +71,8 @@ func (p *packPlugin) PreFilter(
 func (*packPlugin) PreFilterExtensions() fwk.PreFilterExtensions { return nil }
 
 // Filter rejects a node that is held for other pods, or could not start the pod although Kubernetes
-// offers its GPUs, or whose device plugin would not give the pod the NVLinks that it needs.
+// offers its GPUs. It also rejects one whose device plugin would not give the pod the NVLinks that it
+// needs, or whose devices a nominated pod needs.
 func (p *packPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo) *fwk.Status {
 	c := readCycle(state)
 	if c == nil {
@@ -86,16 +85,23 @@ func (p *packPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *core
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonStaleClaim)
 	}
 	n := c.node(info.Node().Name)
-	if n == nil || !c.request.NeedsNVLink() && !n.overstated {
+	if n == nil || !c.request.NeedsNVLink() && !n.overstated && c.isCached(n, info) {
 		return nil
 	}
-	switch _, plan := c.planOn(ctx, info); {
+	if c.isReprieving() && c.preemption.hasChosenVictim(ctx, info) {
+		return fwk.NewStatus(fwk.Unschedulable, reasonChosenVictim)
+	}
+	v := c.viewOf(ctx, info)
+	switch plan := &v.plan; {
 	case plan.Reason == placement.AgentNotServing:
 		p.planner.watcher.retryOnChange(n.Node, pod)
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonUnserved)
 	case plan.Reason == placement.DevicesWithdrawn:
 		p.planner.watcher.retryOnChange(n.Node, pod)
 		return fwk.NewStatus(fwk.Unschedulable, reasonUnhealthy)
+	case v.displacesNominee:
+		p.planner.watcher.rejectedPods.add(n.name, pod)
+		return fwk.NewStatus(fwk.Unschedulable, reasonNominated)
 	case c.request.NeedsNVLink() && !plan.HasGPUs() && !plan.UsesDRA:
 		return fwk.NewStatus(fwk.Unschedulable, reasonUnlinked)
 	}
@@ -145,11 +151,14 @@ func (*packPlugin) NormalizeScore(
 // Reserve notes which GPUs the kubelet is expected to give the pod.
 func (p *packPlugin) Reserve(_ context.Context, state fwk.CycleState, pod *corev1.Pod, nodeName string) *fwk.Status {
 	c := readCycle(state)
-	if c == nil || !c.isLatest() {
+	if c == nil || !c.isLatest() || c.isReprieving() {
 		return nil
 	}
 	if c.missedHold(nodeName) {
 		return statusHeld()
+	}
+	if c.preemption != nil {
+		c.preemption.place(nodeName, arrival{pod, c.request})
 	}
 	if n := c.node(nodeName); n != nil && c.planOf(n).GPUs != 0 && !c.planOf(n).UsesDRA && n.Wiring() != nil {
 		p.planner.watcher.predictions.expect(pod, c.planOf(n).GPUs)
@@ -160,6 +169,10 @@ func (p *packPlugin) Reserve(_ context.Context, state fwk.CycleState, pod *corev
 
 // Unreserve tells the backlog, since an event that came meanwhile has found the room taken. The
 // prediction is left for a later attempt to replace.
-func (p *packPlugin) Unreserve(_ context.Context, _ fwk.CycleState, _ *corev1.Pod, nodeName string) {
+func (p *packPlugin) Unreserve(_ context.Context, state fwk.CycleState, _ *corev1.Pod, nodeName string) {
 	p.planner.watcher.backlog.note(nodeName)
+	// A gang's dry run takes all of its pods off their nodes before it reprieves the first victim.
+	if c := readCycle(state); c != nil && c.preemption != nil && c.reprieves == nil {
+		c.reprieves = map[uint64]*nodeView{}
+	}
 }

@@ -51,6 +51,15 @@ func (p *Plugins) DRAObserver() DRAObserver { return p.watcher }
 // Backlog returns the backlog, which must be told of the queue's events.
 func (p *Plugins) Backlog() Backlog { return p.watcher.backlog }
 
+// Preemptor returns nil unless a pod that asks for devices is about to preempt. Only the scheduling
+// goroutine and its workers may call it.
+func (p *Plugins) Preemptor() Preemptor {
+	if p.planner == nil || p.planner.preemptor == nil {
+		return nil
+	}
+	return p.planner.preemptor
+}
+
 // NewPack makes the GPUPack plugin.
 func (p *Plugins) NewPack(ctx context.Context, args runtime.Object, handle fwk.Handle) (fwk.Plugin, error) {
 	settings, err := parseArgs(args)
@@ -69,7 +78,7 @@ func (p *Plugins) NewPack(ctx context.Context, args runtime.Object, handle fwk.H
 	factory := handle.SharedInformerFactory()
 	return &packPlugin{
 		settings: settings, planner: p.planner, handle: handle, clock: p.options.Clock,
-		pods: factory.Core().V1().Pods().Lister(), budgets: factory.Policy().V1().PodDisruptionBudgets().Lister(),
+		pods: factory.Core().V1().Pods().Lister(),
 	}, nil
 }
 
@@ -99,18 +108,18 @@ func (p *Plugins) NewDynamicResources(
 		return nil, err
 	}
 	return &devicesPlugin{
-		DRAPlugin: plugin, manager: handle.SharedDRAManager(),
+		DRAPlugin: plugin, handle: handle, manager: handle.SharedDRAManager(),
 		upstream: p.options.Upstream, features: p.options.Upstream.Features(),
 	}, nil
 }
 
 // BeforeNextPod must be called in the scheduling goroutine before each pod or pod group
-// is taken from the queue. That ends a gang's preemption, shows that this replica leads, and
+// is taken from the queue. That ends a preemption, shows that this replica leads, and
 // lets the backlog's next pod into the queue.
 func (p *Plugins) BeforeNextPod(ctx context.Context) {
 	if p.planner != nil {
 		p.watcher.startLeading(ctx)
-		p.planner.preemption = nil
+		p.planner.preemptor, p.planner.preemption = nil, nil
 		p.watcher.backlog.beforeNextPod(ctx)
 	}
 }

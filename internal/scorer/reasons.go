@@ -8,6 +8,7 @@ const (
 	reasonUnhealthy = "node(s) had too few healthy GPUs (see kubectl get gpunodes)"
 	reasonUnlinked  = "node(s) had no free NVLinked set of GPUs, which " + schema.AnnotationLinks + " requires"
 	reasonHeld      = "node(s) were held for other pods (see kubectl gpu top)"
+	reasonNominated = "node(s) kept their free devices for a pod that is nominated there"
 	// reasonNoDevices is upstream's wording.
 	reasonNoDevices  = "cannot allocate all claims"
 	reasonOldKubelet = "node(s) would serve the pod's limits through DRA, " +

@@ -1,6 +1,7 @@
 package scorer
 
 import (
+	"context"
 	"math/rand/v2"
 	"slices"
 
@@ -27,7 +28,7 @@ type tally struct {
 	nodes int
 }
 
-func (s *screen) update(nodes *nodeCache, plans *planTable) {
+func (s *screen) update(ctx context.Context, nodes *nodeCache, plans *planTable) {
 	stale := nodes.nodes
 	if s.byNode != nil && nodes.hasIndexesOf(s.version) {
 		stale = nodes.changedSince(s.version)
@@ -35,7 +36,7 @@ func (s *screen) update(nodes *nodeCache, plans *planTable) {
 		s.byNode, s.tallies = make([]*tally, len(nodes.nodes)), nil
 	}
 	for _, n := range stale {
-		s.set(n.index, s.judge(n.info, func() placement.Reason { return plans.plans[n.index].Reason }))
+		s.set(n.index, s.judge(ctx, n.info, n.inventory, func() placement.Reason { return plans.plans[n.index].Reason }))
 	}
 	s.tallies = slices.DeleteFunc(s.tallies, func(t *tally) bool { return t.nodes == 0 })
 	s.version = nodes.version
@@ -111,14 +112,14 @@ func (s *screen) witnesses(nodes *nodeCache) map[string]string {
 }
 
 // IsKnownUnfit implements [Ranker].
-func (c *cycle) IsKnownUnfit() bool {
-	s := c.screenOfShape(nil)
+func (c *cycle) IsKnownUnfit(ctx context.Context) bool {
+	s := c.screenOfShape(ctx, nil)
 	return s != nil && !s.hasOpenNode()
 }
 
 // Screen implements [Ranker]. A pod for which all nodes are closed joins the backlog.
-func (c *cycle) Screen(filter NodeFilter) *Screening {
-	s := c.screenOfShape(filter)
+func (c *cycle) Screen(ctx context.Context, filter NodeFilter) *Screening {
+	s := c.screenOfShape(ctx, filter)
 	if s == nil {
 		return nil
 	}
@@ -131,7 +132,7 @@ func (c *cycle) Screen(filter NodeFilter) *Screening {
 
 // screenOfShape returns the screen of the pod's shape, brought up to date. If there is none, it
 // takes a filter to make one.
-func (c *cycle) screenOfShape(filter NodeFilter) *screen {
+func (c *cycle) screenOfShape(ctx context.Context, filter NodeFilter) *screen {
 	// Upstream's Filter must see a claim that is allocated, so that PostFilter can free it. A gang
 	// fails at its first pod that does not fit, and has its own preemption.
 	if c.timedOut || c.inGang || c.request.HasAllocatedClaim() {
@@ -152,6 +153,6 @@ func (c *cycle) screenOfShape(filter NodeFilter) *screen {
 		}}
 		c.planner.screens.Add(key, s)
 	}
-	s.update(c.planner.nodes, c.plans)
+	s.update(ctx, c.planner.nodes, c.plans)
 	return s
 }

@@ -1,14 +1,15 @@
 package scorer
 
 import (
+	"context"
 	"fmt"
 
 	corev1 "k8s.io/api/core/v1"
 	schedulinghelpers "k8s.io/component-helpers/scheduling/corev1"
 	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
-	"k8s.io/utils/ptr"
 
+	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/hold"
 	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/workload"
@@ -55,7 +56,7 @@ func (c *cycle) shapeKey() (shapeKey, error) {
 	}
 	key := shapeKey{
 		request: c.request, spec: string(spec), checksDevices: c.checksDevices, workload: c.holds.workload,
-		mayPreempt: ptr.Deref(pod.PreemptionPolicy, "") != corev1.PreemptNever, priority: schedulinghelpers.PodPriority(c.pod),
+		mayPreempt: mayPreempt(c.pod), priority: schedulinghelpers.PodPriority(c.pod),
 	}
 	if c.within != nil {
 		key.group, key.domains = workload.GroupKeyOf(c.pod), c.within.String()
@@ -75,23 +76,32 @@ type verdict struct {
 func (v verdict) mayFit() bool { return v.status == nil || v.preemptible }
 
 // judge runs the filters in the order of the profile. It calls plan only if that decides.
-func (s *shape) judge(info fwk.NodeInfo, plan func() placement.Reason) verdict {
-	status := s.filter(info)
+func (s *shape) judge(
+	ctx context.Context, info fwk.NodeInfo, inventory *clusterstate.Inventory, plan func() placement.Reason,
+) verdict {
+	status, isHeldOff := s.filter(info), s.isHeldOff(info)
+	if status.IsSuccess() && isHeldOff {
+		status = statusHeld().WithPlugin(PackName)
+	} else if status.IsSuccess() {
+		status = s.ownRejection(info.Node(), plan)
+	}
 	switch {
-	case status.IsSuccess() && s.isHeldOff(info):
-		return verdict{status: statusHeld().WithPlugin(PackName)}
-	case status.IsSuccess():
-		return verdict{status: s.ownRejection(info.Node(), plan)}
 	case !status.IsRejected():
-		return verdict{} // The pass over the open nodes reports the error.
-	case status.Code() != fwk.Unschedulable || !s.mayPreempt || s.isHeldOff(info):
+		return verdict{} // The pass over the open nodes reports any error.
+	case status.Code() != fwk.Unschedulable || isHeldOff:
 		return verdict{status: status}
 	}
 	emptied := s.withoutVictims(info)
-	return verdict{status, emptied != nil && !s.filter(emptied).IsRejected() && s.ownRejection(info.Node(), plan) == nil}
+	if emptied == nil || s.filter(emptied).IsRejected() {
+		return verdict{status: status}
+	}
+	planEmptied := func() placement.Reason {
+		return s.request.Plan(ctx, emptiedNode(info, emptied, inventory), placement.Strategy{}).Reason
+	}
+	return verdict{status, s.ownRejection(info.Node(), planEmptied) == nil}
 }
 
-// ownRejection is what gpupack's filters say whichever pods preemption takes off the node.
+// ownRejection is what gpupack's filters say of a node, as far as a shape can tell.
 func (s *shape) ownRejection(node *corev1.Node, plan func() placement.Reason) *fwk.Status {
 	if status := s.within.filter(node); status != nil {
 		return status.WithPlugin(JobsName)
@@ -105,10 +115,18 @@ func (s *shape) ownRejection(node *corev1.Node, plan func() placement.Reason) *f
 // withoutVictims returns a copy of the node without the pods that preemption may evict, or nil
 // if it has none.
 func (s *shape) withoutVictims(info fwk.NodeInfo) fwk.NodeInfo {
+	if !s.mayPreempt {
+		return nil
+	}
+	return withoutPods(info, func(pod *corev1.Pod) bool { return s.victimPriority(pod) < s.priority })
+}
+
+// withoutPods returns a copy of the node without some of its pods, or nil if it has none of those.
+func withoutPods(info fwk.NodeInfo, leaves func(*corev1.Pod) bool) fwk.NodeInfo {
 	var emptied fwk.NodeInfo
 	for _, podInfo := range info.GetPods() {
 		pod := podInfo.GetPod()
-		if s.victimPriority(pod) >= s.priority {
+		if !leaves(pod) {
 			continue
 		}
 		if emptied == nil {

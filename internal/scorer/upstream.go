@@ -31,8 +31,6 @@ type Upstream interface {
 	// ActivateByPriority has pods tried again at once, but after all waiting pods of higher
 	// priority. It returns the priority of each of those that it has activated for this.
 	ActivateByPriority(logger klog.Logger, pods map[string]*corev1.Pod) (others []int32)
-	// PodRequests returns a pod's requests as kube-scheduler counts them.
-	PodRequests(pod *corev1.Pod) fwk.Resource
 	// VictimPriority returns the priority by which preemption judges a pod: its PodGroup's, or else
 	// its own. It may be called at any time.
 	VictimPriority(pod *corev1.Pod) int32
@@ -46,6 +44,21 @@ type Victim struct {
 	Priority       int32
 	ViolatesBudget bool
 }
+
+// Preemptor chooses the victims of the one pod for which upstream's preemption is running.
+type Preemptor interface {
+	// ChooseVictims returns the victims on a node, or refuses it if an earlier node's cost no more.
+	// It is called for all nodes in parallel, and returns only what the dry run has.
+	ChooseVictims(
+		ctx context.Context, node fwk.NodeInfo, budgets []*policyv1.PodDisruptionBudget, dryRun DryRun,
+	) ([]*corev1.Pod, *fwk.Status)
+	// CheapestNode names the node whose victims cost least.
+	CheapestNode() string
+}
+
+// DryRun is upstream's choice of victims on a node, from the pods that may be evicted. It succeeds
+// only if the preemptor passes all filters without them.
+type DryRun func(mayEvict func(*corev1.Pod) bool) ([]*corev1.Pod, *fwk.Status)
 
 // Features has the feature gates that the plugins depend on.
 type Features struct {
@@ -152,10 +165,10 @@ type Ranker interface {
 	// ChooseDomains runs after PreFilter. It decides which domains Filter lets a job's first pod enter.
 	ChooseDomains(ctx context.Context, feasible FeasibleFunc)
 	// IsKnownUnfit reports whether an earlier pod's screening shows that this one fits no node.
-	IsKnownUnfit() bool
+	IsKnownUnfit(ctx context.Context) bool
 	// Screen says which nodes could be feasible, or returns nil if it cannot tell. If none could, nor
 	// after a preemption, it adds the pod to the [Backlog].
-	Screen(filter NodeFilter) *Screening
+	Screen(ctx context.Context, filter NodeFilter) *Screening
 	// Candidates lists the nodes that the pod is expected to fit. It returns nil if only the filters can tell.
 	Candidates() []fwk.NodeInfo
 	// BestFirst yields the nodes that the pod is expected to fit, in the order in which

@@ -96,6 +96,10 @@ func (w *watcher) podChanged(old, pod *corev1.Pod) {
 	w.cache.UpdatePod(old, pod)
 	w.startFailures.podChanged(old, pod)
 	w.backlog.podChanged(w.logger, old, pod)
+	// A nominated pod may get other devices than were kept for it. The queue tells of a nomination's other ends.
+	if old != nil && pod != nil && old.Spec.NodeName != pod.Spec.NodeName && old.Status.NominatedNodeName != "" {
+		w.retryRejectedPods(old.Status.NominatedNodeName)
+	}
 }
 
 // nodeChanged retries pods even for a heartbeat, which can show that another plugin has taken over.

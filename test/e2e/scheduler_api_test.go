@@ -58,6 +58,8 @@ func TestSchedulerOnAPINodes(t *testing.T) {
 		{"within", apiNodes.within},
 		{"gangs in domains", apiNodes.gangsInDomains},
 		{"gang victims", apiNodes.gangVictims},
+		{"preempting for claims", apiNodes.preemptingForClaims},
+		{"preempting across restarts", apiNodes.preemptingAcrossRestarts},
 		{"replicas", apiNodes.replicas},
 		{"unserved nodes", apiNodes.unservedNodes},
 		{"rejecting node", apiNodes.rejectingNode},

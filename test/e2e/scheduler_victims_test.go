@@ -58,7 +58,7 @@ func (c apiNodes) gangVictims() {
 			pods: 2, gpus: 4, want: []string{"c-1"},
 		},
 		{
-			name: "rack", running: map[string][]int{"a1": nil, "a2": {8}, "b1": {1}, "b2": {1}},
+			name: "rack", running: map[string][]int{"a1": nil, "a2": {4, 4}, "b1": {1}, "b2": {1}},
 			pods: 2, gpus: 8, within: true, want: []string{"b1-0", "b2-0"},
 		},
 		{

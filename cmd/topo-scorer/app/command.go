@@ -165,9 +165,10 @@ func run(ctx context.Context, restConfig *rest.Config, opts *options.Options, co
 		return err
 	}
 	hooks.Install(ctx, scheduler, upstreamhooks.Callbacks{
-		DRA:      plugins.DRAObserver(),
-		Backlog:  plugins.Backlog(),
-		RankerOf: scorer.RankerOf,
+		DRA:       plugins.DRAObserver(),
+		Backlog:   plugins.Backlog(),
+		RankerOf:  scorer.RankerOf,
+		Preemptor: plugins.Preemptor,
 		BeforeNextPod: func() {
 			plugins.BeforeNextPod(ctx)
 			startControllers()

@@ -71,6 +71,7 @@ type harness struct {
 	screen func(scorer.NodeFilter) *scorer.Screening
 	// onPreFilter sees each pod's nodes.
 	onPreFilter func([]fwk.NodeInfo)
+	preemptor   scorer.Preemptor
 	// onEvent stands in for Backlog.Observe.
 	onEvent func(fwk.ClusterEvent) func(*corev1.Pod) bool
 
@@ -179,6 +180,7 @@ func (h *harness) sync() {
 		Backlog:       probe{h},
 		DRA:           probe{h},
 		RankerOf:      func(fwk.CycleState) scorer.Ranker { return probe{h} },
+		Preemptor:     func() scorer.Preemptor { return h.preemptor },
 		BeforeNextPod: func() { h.log("next") },
 	})
 	factory.Start(h.ctx.Done())
@@ -364,9 +366,9 @@ func (p probe) TiedWith(node fwk.NodeInfo) sets.Set[string] {
 
 func (p probe) Candidates() []fwk.NodeInfo { return slices.Collect(p.BestFirst(p.ctx, nil)) }
 
-func (probe) IsKnownUnfit() bool { return false }
+func (probe) IsKnownUnfit(context.Context) bool { return false }
 
-func (p probe) Screen(filter scorer.NodeFilter) *scorer.Screening {
+func (p probe) Screen(_ context.Context, filter scorer.NodeFilter) *scorer.Screening {
 	if p.screen == nil {
 		return nil
 	}

@@ -3,6 +3,7 @@
 //
 //   - [RegisterDefaults] adds a defaulter to upstream's global config scheme.
 //   - [Hooks.Install] replaces the scheduler's SchedulePod, FailureHandler and NextEntity, and wraps its queue and profiles.
+//     It also replaces how DefaultPreemption chooses one pod's victims and node.
 //   - [Hooks.NewDRAPlugin] steers upstream's DynamicResources plugin, and swaps its private cycle state.
 //   - [PaceWrites] wraps the transport of the scheduler's client and NextEntity, and replaces its Event recorder.
 //   - [PackSlices] changes what upstream's informer stores of ResourceSlices, if no plugin of upstream's reads them.
@@ -16,7 +17,6 @@ import (
 	"slices"
 	"sync"
 
-	corev1 "k8s.io/api/core/v1"
 	utilfeature "k8s.io/apiserver/pkg/util/feature"
 	"k8s.io/klog/v2"
 	configv1 "k8s.io/kube-scheduler/config/v1"
@@ -69,6 +69,8 @@ type Callbacks struct {
 	Backlog scorer.Backlog
 	// RankerOf is called after PreFilter. Where it returns nil, the pod is scheduled as upstream would.
 	RankerOf func(fwk.CycleState) scorer.Ranker
+	// Preemptor is called while one pod preempts. Where it returns nil, upstream chooses the victims.
+	Preemptor func() scorer.Preemptor
 	// BeforeNextPod is called in the scheduling goroutine before each pod or pod group is
 	// taken from the queue, and so only in the leader.
 	BeforeNextPod func()
@@ -85,6 +87,7 @@ func (h *Hooks) Install(ctx context.Context, sched *scheduler.Scheduler, callbac
 		}
 	}
 
+	wrapPreemption(sched, callbacks.Preemptor)
 	wrapProfiles(sched, callbacks.RankerOf)
 	wrapFailureHandler(ctx, sched)
 	wrapBindings(sched)
@@ -108,9 +111,4 @@ func (*Hooks) Features() scorer.Features {
 		ListTypeAttributes:      gates.Enabled(features.DRAListTypeAttributes),
 		ExtendedResourcesForced: gates.ExplicitlySet(features.DRAExtendedResource),
 	}
-}
-
-// PodRequests implements [scorer.Upstream].
-func (*Hooks) PodRequests(pod *corev1.Pod) fwk.Resource {
-	return (&framework.PodInfo{Pod: pod}).CalculateResource().Resource
 }

@@ -79,7 +79,7 @@ func (p *packingProfile) RunPreFilterPlugins(
 	if !p.mayNarrow {
 		return result, status, plugins
 	}
-	if !p.ranker.IsKnownUnfit() {
+	if !p.ranker.IsKnownUnfit(ctx) {
 		best, sample := s.best(ctx)
 		if sample {
 			return result, status, plugins
@@ -90,7 +90,7 @@ func (p *packingProfile) RunPreFilterPlugins(
 		}
 	}
 	if result.AllNodes() {
-		p.screening = p.ranker.Screen(p.nodeFilter(ctx, state, pod))
+		p.screening = p.ranker.Screen(ctx, p.nodeFilter(ctx, state, pod))
 	}
 	if p.screening != nil {
 		result = &fwk.PreFilterResult{NodeNames: p.screening.Open}

@@ -1,0 +1,193 @@
+package scorer
+
+import (
+	"context"
+	"slices"
+	"sync"
+
+	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	schedulinghelpers "k8s.io/component-helpers/scheduling/corev1"
+	fwk "k8s.io/kube-scheduler/framework"
+	"k8s.io/utils/ptr"
+)
+
+// maxPlansPerPreemptor bounds the search for fewer victims on further nodes, to about 0.2 s of CPU.
+// A node whose victims might break fewer budgets, or have a lower priority, is searched all the same.
+const maxPlansPerPreemptor = 8192
+
+const (
+	reasonDearer    = "node(s) had no cheaper victims"
+	reasonNoVictims = "node(s) had no pod whose eviction would help"
+	reasonReleasing = "waiting for the claims of pods that have ended to be deallocated"
+)
+
+func mayPreempt(pod *corev1.Pod) bool {
+	return ptr.Deref(pod.Spec.PreemptionPolicy, "") != corev1.PreemptNever
+}
+
+// PostFilter is upstream's, and then gets the pod ready for upstream's preemption, which runs next.
+func (p *devicesPlugin) PostFilter(
+	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, statuses fwk.NodeToStatusReader,
+) (*fwk.PostFilterResult, *fwk.Status) {
+	result, status := p.DRAPlugin.PostFilter(ctx, state, pod, statuses)
+	c := readCycle(state)
+	switch {
+	case c == nil || status.Code() != fwk.Unschedulable || !c.mayTakeDevices() || !mayPreempt(pod):
+		return result, status
+	case len(status.Reasons()) > 0:
+		// Upstream has released one of the pod's own claims, so it may fit without victims.
+		return result, fwk.NewStatus(fwk.UnschedulableAndUnresolvable, status.Reasons()...)
+	}
+	c.preempting = true
+	if node := p.nodeToWaitFor(ctx, state, statuses); node != "" {
+		nominating := &fwk.NominatingInfo{NominatingMode: fwk.ModeOverride, NominatedNodeName: node}
+		return &fwk.PostFilterResult{NominatingInfo: nominating}, fwk.NewStatus(fwk.Success, reasonReleasing)
+	}
+	c.planner.preemptor = &podPreemption{cycle: c}
+	return result, status
+}
+
+// nodeToWaitFor names a node that the pod fits once the claims of pods that have gone are deallocated.
+// Upstream waits only for the pods, and would then evict others or end the nomination.
+func (p *devicesPlugin) nodeToWaitFor(ctx context.Context, state fwk.CycleState, statuses fwk.NodeToStatusReader) string {
+	c := readCycle(state)
+	var own, others []*nodeState
+	for _, n := range c.planner.nodesReleasingClaims() {
+		if c.planner.isNominated(c.pod, n.name) {
+			own = append(own, n)
+		} else {
+			others = append(others, n)
+		}
+	}
+	// A pod that could evict nobody needs no nomination, and leaves such room to those before it.
+	if len(others) > 0 && p.hasVictims(c, statuses) {
+		own = append(own, others...)
+	}
+	for _, n := range own {
+		if p.handle.RunFilterPluginsWithNominatedPods(ctx, state, c.pod, n.info).IsSuccess() {
+			return n.name
+		}
+	}
+	return ""
+}
+
+// hasVictims reports whether upstream's preemption would try some node that has a pod of lower priority.
+func (p *devicesPlugin) hasVictims(c *cycle, statuses fwk.NodeToStatusReader) bool {
+	nodes, _ := statuses.NodesForStatusCode(p.handle.SnapshotSharedLister().NodeInfos(), fwk.Unschedulable) // Nil on an error.
+	return slices.ContainsFunc(nodes, func(node fwk.NodeInfo) bool {
+		return slices.ContainsFunc(node.GetPods(), func(info fwk.PodInfo) bool { return c.outranks(info.GetPod()) })
+	})
+}
+
+func (c *cycle) outranks(pod *corev1.Pod) bool {
+	return c.planner.upstream.VictimPriority(pod) < schedulinghelpers.PodPriority(c.pod)
+}
+
+func (c *cycle) newVictimFinder(budgets []*policyv1.PodDisruptionBudget) *victimFinder {
+	return c.planner.newVictimFinder(c.ownPods(), c.outranks, budgets, func() []fwk.PodInfo {
+		var pods []fwk.PodInfo
+		for _, n := range c.nodes() {
+			pods = append(pods, n.podInfos...)
+		}
+		return pods
+	})
+}
+
+// podPreemption is the [Preemptor] of a pod that belongs to no gang.
+type podPreemption struct {
+	cycle *cycle
+
+	mutex  sync.Mutex
+	finder *victimFinder
+	// node has the cheapest victims so far, at this price.
+	node  string
+	price price
+	plans int
+}
+
+var _ Preemptor = (*podPreemption)(nil)
+
+// CheapestNode implements [Preemptor].
+func (p *podPreemption) CheapestNode() string { return p.node }
+
+// ChooseVictims implements [Preemptor].
+func (p *podPreemption) ChooseVictims(
+	ctx context.Context, info fwk.NodeInfo, budgets []*policyv1.PodDisruptionBudget, dryRun DryRun,
+) ([]*corev1.Pod, *fwk.Status) {
+	c, anyPod := p.cycle, func(*corev1.Pod) bool { return true }
+	n := c.node(info.Node().Name)
+	if n == nil || !slices.ContainsFunc(n.Pods, c.outranks) {
+		return dryRun(anyPod)
+	}
+	candidates := p.finderFor(budgets).on(ctx, n.Node, n.podInfos, n.inventory)
+	if !p.mayImproveOn(candidates) {
+		return nil, fwk.NewStatus(fwk.Unschedulable, reasonDearer)
+	}
+	choice := candidates.cheapest(ctx, []arrival{{c.pod, c.request}}, func(*disruptionUnit) bool { return false })
+	if !p.mayImproveBy(choice) {
+		return nil, fwk.NewStatus(fwk.Unschedulable, reasonDearer)
+	}
+	chosen := uidsOf(choice.evicted)
+	victims, status := dryRun(func(pod *corev1.Pod) bool { return chosen.Has(pod.UID) })
+	// The model knows neither of ports and affinity, nor of other drivers' devices.
+	if status.IsRejected() {
+		victims, status = dryRun(anyPod)
+	}
+	switch {
+	case !status.IsSuccess():
+		return nil, status
+	case len(victims) == 0:
+		return nil, fwk.NewStatus(fwk.Unschedulable, reasonNoVictims)
+	}
+	p.offer(n.name, slices.DeleteFunc(slices.Clone(candidates.potential), func(v *potentialVictim) bool {
+		return !slices.ContainsFunc(victims, func(pod *corev1.Pod) bool { return pod.UID == v.pods[0].UID })
+	}))
+	return victims, nil
+}
+
+func (p *podPreemption) finderFor(budgets []*policyv1.PodDisruptionBudget) *victimFinder {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	if p.finder == nil {
+		p.finder = p.cycle.newVictimFinder(budgets)
+	}
+	return p.finder
+}
+
+// mayImproveOn goes by the node's cheapest pod.
+func (p *podPreemption) mayImproveOn(candidates *nodeVictims) bool {
+	least := slices.MinFunc(candidates.potential, func(a, b *potentialVictim) int { return a.compare(b.price) })
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	return p.node == "" || least.CompareRank(p.price.Cost) < 0 || p.plans < maxPlansPerPreemptor && least.compare(p.price) < 0
+}
+
+// mayImproveBy also counts the choice's plans.
+func (p *podPreemption) mayImproveBy(choice victimChoice) bool {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	p.plans += choice.plans
+	return p.node == "" || !choice.found || choice.price.compare(p.price) < 0
+}
+
+func (p *podPreemption) offer(node string, evicted []*potentialVictim) {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	if price := priceOfAll(evicted); p.node == "" || price.compare(p.price) < 0 {
+		p.node, p.price = node, price
+		p.cycle.planner.victims.Add(p.cycle.pod.UID, uidsOf(evicted))
+	}
+}
+
+func uidsOf(victims []*potentialVictim) sets.Set[types.UID] {
+	uids := sets.New[types.UID]()
+	for _, v := range victims {
+		for _, pod := range v.pods {
+			uids.Insert(pod.UID)
+		}
+	}
+	return uids
+}
