@@ -104,6 +104,10 @@ func untilInterrupted(ctx context.Context, do func(context.Context) error) error
 	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	context.AfterFunc(ctx, stop)
+	// Ctrl-C also ends a pipe's reader, and the next line of output must not end this program.
+	brokenPipe := make(chan os.Signal, 1)
+	signal.Notify(brokenPipe, syscall.SIGPIPE)
+	defer signal.Stop(brokenPipe)
 	return do(ctx)
 }
 

@@ -20,25 +20,25 @@ import (
 	"github.com/gpupack/gpupack/test/objects"
 )
 
-// replica adds a ReplicaSet and its one pod, which has run for some time.
-func (s *server) replica(name, node string, gpus int, ran time.Duration) *corev1.Pod {
+// replica adds a ReplicaSet and its one pod of a GPU, which has run for some time.
+func (s *server) replica(name, node string, ran time.Duration) *corev1.Pod {
 	set := &appsv1.ReplicaSet{ObjectMeta: metav1.ObjectMeta{Name: name}}
 	s.add(set)
-	pod := markReady(s.running(name, node, lab.Packed, lab.GPUs(gpus)))
+	pod := markReady(s.running(name, node, lab.Packed, lab.GPUs(1)))
 	pod.Status.StartTime = new(metav1.NewTime(time.Now().Add(-ran)))
 	adopt(set, pod)
 	return pod
 }
 
 // newScatteredServer has two nodes of two GPUs, with a pod of one on each.
-func newScatteredServer(t *testing.T) (s *server, a, b *corev1.Node) {
+func newScatteredServer(t *testing.T) (s *server, b *corev1.Node) {
 	t.Helper()
 	s = newServer(t)
-	a, _ = s.pluginNode("a", twoH100s)
+	s.pluginNode("a", twoH100s)
 	b, _ = s.pluginNode("b", twoH100s)
-	s.replica("young", "a", 1, 20*time.Minute)
-	s.replica("old", "b", 1, 10*time.Hour)
-	return s, a, b
+	s.replica("young", "a", 20*time.Minute)
+	s.replica("old", "b", 10*time.Hour)
+	return s, b
 }
 
 func (s *server) wantFailure(commandLine, text string) {
@@ -66,7 +66,7 @@ func (s *server) hold(node *corev1.Node, reason hold.Reason, w hold.Workload, pr
 
 // The server fails a test at any write, so these also show that a plan changes nothing.
 func TestMakeRoomPrintsItsPlan(t *testing.T) {
-	s, _, _ := newScatteredServer(t)
+	s, _ := newScatteredServer(t)
 	refuse(s.waiting(lab.GPUs(2)), "2 Insufficient nvidia.com/gpu")
 	s.want("make-room p", "Moving 1 pod starts pod/p on a.", "team/young a b 20m", "Nothing was changed")
 	s.want("make-room pod/p --min-run-time 1h", "team/old b a 10h")
@@ -86,13 +86,13 @@ func TestMakeRoomPrintsItsPlan(t *testing.T) {
 }
 
 func TestMakeRoomMovesNothingForAPodThatFits(t *testing.T) {
-	s, _, _ := newScatteredServer(t)
+	s, _ := newScatteredServer(t)
 	s.waiting(lab.GPUs(1))
 	s.want("make-room p --yes", "No move is needed")
 }
 
 func TestCompactPrintsItsPlan(t *testing.T) {
-	s, _, _ := newScatteredServer(t)
+	s, _ := newScatteredServer(t)
 	s.pluginNode("c", twoH100s)
 	s.running("bare", "c", lab.Packed, lab.GPUs(2))
 	s.want("compact", "Moving 1 pod empties 1 node: a.", "team/young a b 20m", "Nothing was changed")
@@ -102,7 +102,7 @@ func TestCompactPrintsItsPlan(t *testing.T) {
 }
 
 func TestMovesRefuseBadInput(t *testing.T) {
-	s, _, _ := newScatteredServer(t)
+	s, _ := newScatteredServer(t)
 	for commandLine, want := range map[string]string{
 		"make-room":                      "name one pod",
 		"make-room a b c":                "name one pod",
@@ -126,7 +126,7 @@ func TestNoMoveWithoutAllThatSafetyDependsOn(t *testing.T) {
 	for _, resource := range []string{
 		"poddisruptionbudgets", "pods", "nodes", "resourceclaims", "resourceslices", "gpunodes",
 	} {
-		s, _, _ := newScatteredServer(t)
+		s, _ := newScatteredServer(t)
 		s.waiting(lab.GPUs(2))
 		s.refused[resource] = http.StatusForbidden
 		s.wantFailure("make-room p --yes", "could not read "+resource)
@@ -148,10 +148,10 @@ func TestWhyPointsToMakeRoomOnlyIfThatWouldWork(t *testing.T) {
 		"preempting":      func(_ *server, pod *corev1.Pod) { refuse(pod, "2 full").Status.NominatedNodeName = "a" },
 		"lower priority":  func(_ *server, pod *corev1.Pod) { priority(-1)(pod) },
 		"too large":       func(_ *server, pod *corev1.Pod) { lab.GPUs(3)(pod) },
-		"no other place":  func(s *server, _ *corev1.Pod) { s.replica("third", "b", 1, time.Hour) },
+		"no other place":  func(s *server, _ *corev1.Pod) { s.replica("third", "b", time.Hour) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			s, _, _ := newScatteredServer(t)
+			s, _ := newScatteredServer(t)
 			change(s, s.waiting(lab.GPUs(2)))
 			s.want("why p", "!make-room", "!would fit on")
 		})
@@ -159,8 +159,8 @@ func TestWhyPointsToMakeRoomOnlyIfThatWouldWork(t *testing.T) {
 }
 
 func TestWhyNamesThePodsInTheWay(t *testing.T) {
-	s, _, _ := newScatteredServer(t)
-	s.replica("third", "b", 1, time.Hour)
+	s, _ := newScatteredServer(t)
+	s.replica("third", "b", time.Hour)
 	s.waiting(lab.GPUs(2))
 	s.want("why p", "too few GPUs are free in all", "In its way on a: team/young. Evicting is no fix")
 }
@@ -212,15 +212,16 @@ func TestWhyOfAGangBesideAHold(t *testing.T) {
 	s.pluginNode("a", twoH100s)
 	node, _ := s.pluginNode("b", twoH100s)
 	s.hold(node, hold.Reserve, hold.Workload{Kind: "Job", Namespace: "other", Name: "big"}, 0)
-	s.add(objects.Gang("g", 2), lab.NewPod("q", lab.Packed, lab.GPUs(2), inGroup("g")))
-	s.waiting(lab.GPUs(2), inGroup("g"))
+	s.add(objects.Gang("pair", 2), lab.NewPod("q", lab.Packed, lab.GPUs(2), inGroup("pair")))
+	s.waiting(lab.GPUs(2), inGroup("pair"))
 	s.want("why p", "1 of the 2 pods", "b is held for Job other/big", "!make-room")
 }
 
 func TestWhyOfAPreemption(t *testing.T) {
 	s := newServer(t)
 	s.pluginNode("a", twoH100s)
-	s.running("victim", "a", lab.GPUs(1)).DeletionTimestamp = new(metav1.NewTime(time.Now().Add(20*time.Minute + 30*time.Second)))
+	graceEnds := metav1.NewTime(time.Now().Add(20*time.Minute + 30*time.Second))
+	s.running("victim", "a", lab.GPUs(1)).DeletionTimestamp = &graceEnds
 	refuse(s.waiting(lab.GPUs(2), priority(10)), "1 full").Status.NominatedNodeName = "a"
 	s.add(lab.NewPod("small", lab.Packed, lab.GPUs(1)))
 	s.want("why p", "yet to end there: team/victim", "grace periods ends in 20m", "!Moving pods")
@@ -228,7 +229,7 @@ func TestWhyOfAPreemption(t *testing.T) {
 }
 
 func TestTopShowsRecentMoves(t *testing.T) {
-	s, _, b := newScatteredServer(t)
+	s, b := newScatteredServer(t)
 	s.pluginNode("c", twoH100s)
 	move := func(pod, namespace string, ago time.Duration) hold.Move {
 		return hold.Move{
@@ -237,7 +238,8 @@ func TestTopShowsRecentMoves(t *testing.T) {
 		}
 	}
 	s.annotate(b, schema.AnnotationMoves, map[string]any{
-		"version": 1, "moves": []hold.Move{move("first\x1b[2J", "other", 25*time.Minute), move("last", "team", 15*time.Minute)},
+		"version": 1,
+		"moves":   []hold.Move{move("first\x1b[2J", "other", 25*time.Minute), move("last", "team", 15*time.Minute)},
 	})
 	s.want("top a", `Recent moves 15m ago: team/last to b from a, to empty that node 25m ago: other/first\x1b[2J`)
 	s.want("top -o json -n team", `"pod": "last"`, `"to": "b"`, "!first")
@@ -245,7 +247,7 @@ func TestTopShowsRecentMoves(t *testing.T) {
 }
 
 func TestReplayFromCluster(t *testing.T) {
-	s, _, _ := newScatteredServer(t)
+	s, _ := newScatteredServer(t)
 	s.draNode("c", twoH100s)
 	s.draNode("d", twoH100s)
 	s.claiming("one-share", "c", "gpu-0", "30Gi")

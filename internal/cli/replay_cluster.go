@@ -39,8 +39,9 @@ func (o *replayOptions) runOnCluster(cmd *cobra.Command, policies []replay.Polic
 		return err
 	}
 	policy := defrag.Policy{Schedulers: []string{schema.SchedulerName}}
+	allNodes := moves.CompactOptions{Selector: labels.Everything()}
 	// Without a plan, the report names what could not be read.
-	if plan, err := moves.Compaction(ctx, cluster, policy, moves.CompactOptions{Selector: labels.Everything()}); err == nil {
+	if plan, err := moves.Compaction(ctx, cluster, policy, allNodes); err == nil {
 		report.NodesFreedByCompact = new(len(plan.Empties))
 	}
 	report.Unread = cluster.Gaps

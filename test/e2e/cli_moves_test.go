@@ -17,6 +17,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
+	resourceapi "k8s.io/api/resource/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -54,13 +55,14 @@ func TestCLIMoves(t *testing.T) {
 		{"interrupt", func(e movesEnv) { e.interrupt(os.Interrupt) }},
 		{"terminate", func(e movesEnv) { e.interrupt(syscall.SIGTERM) }},
 		{"compact", movesEnv.compact},
+		{"compact after a rollout", movesEnv.compactAfterRollout},
+		{"compact shares", movesEnv.compactShares},
 		{"compact plans again", movesEnv.compactPlansAgain},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			env := &lab.Env{Lab: shared.Lab, T: t, Namespace: apicluster.Namespace}
 			e := movesEnv{apiNodes{shared.For(t), t}, cliEnv{env}}
 			e.clear()
-			e.Run(apicluster.Scheduler{})
 			test.run(e)
 		})
 	}
@@ -114,17 +116,14 @@ func (e movesEnv) waitPods(running, refused int) sets.Set[string] {
 	return nodes
 }
 
-// scatter adds nodes of 8 GPUs, and for each a Deployment svc-N whose one pod has gone to an empty node.
+var spreading = lab.Annotated(schema.AnnotationPolicy, "spread")
+
+// scatter starts the scheduler on nodes of 8 GPUs, each with the one pod of a Deployment svc-N.
 func (e movesEnv) scatter(nodes int, options ...lab.PodOption) {
 	e.addPluginNodes(objects.Switched, numbered("node", nodes)...)
-	e.cli.Eventually("the scheduler to see all nodes", func(context.Context) error {
-		probe := packedPod("probe", 9)
-		defer e.Delete(probe)
-		return lacking(e.Place(probe).Reason, fmt.Sprint("0/", nodes, " nodes"))
-	})
+	e.Run(apicluster.Scheduler{})
 	for i := range nodes {
-		pod := packedPod(fmt.Sprint("svc-", i), 1, append(options, lab.Annotated(schema.AnnotationPolicy, "spread"))...)
-		e.Create(objects.Deployment(pod, 1))
+		e.Create(objects.Deployment(packedPod(fmt.Sprint("svc-", i), 1, append(options, spreading)...), 1))
 	}
 	if used := e.waitPods(nodes, 0); len(used) != nodes {
 		e.t.Fatalf("the pods are on %v, want one on each node", sets.List(used))
@@ -199,6 +198,7 @@ func (e movesEnv) protectedPods() {
 
 func (e movesEnv) ownSiblings() {
 	e.addPluginNodes(objects.Switched, "a", "b")
+	e.Run(apicluster.Scheduler{})
 	e.Create(objects.Job(packedPod("wide", 8), 3))
 	e.waitPods(2, 1)
 	e.wantNoPlan("job/wide")
@@ -234,8 +234,12 @@ func (e movesEnv) interrupt(signal os.Signal) {
 	e.Create(packedPod("big", 8))
 	e.waitPods(2, 1)
 	var output strings.Builder
-	command := e.Command(e.t.Context(), "kubectl", "gpu", "make-room", "big", "--yes")
-	command.Stdout, command.Stderr = &output, &output
+	command := e.Command(e.t.Context(), "kubectl", "gpu", "make-room", "big", "--yes", "-o", "json")
+	// Nobody reads its steps, as when the signal has ended the rest of a pipeline first.
+	reader, steps, err := os.Pipe()
+	e.Must(errors.Join(err, reader.Close()))
+	defer steps.Close()
+	command.Stdout, command.Stderr = &output, steps
 	e.Must(command.Start())
 
 	e.cli.waitOutput("top", "7 on hold", "held to make room for Pod default/big", "Recent moves",
@@ -245,7 +249,7 @@ func (e movesEnv) interrupt(signal os.Signal) {
 	e.cli.waitCause("seven", why.RoomHeld, "held to make room for Pod default/big")
 
 	e.Must(command.Process.Signal(signal))
-	if err := command.Wait(); err == nil || lacking(output.String(), "evicted from", "signal received") != nil {
+	if err := command.Wait(); err == nil || lacking(output.String(), `"evicted": [ {`, "signal received") != nil {
 		e.t.Errorf("the command ended with %v:\n%s", err, &output)
 	}
 	e.wantNoHold()
@@ -273,27 +277,60 @@ func (e movesEnv) grant(user string, change func(*rbacv1.PolicyRule)) string {
 	return " --as " + user
 }
 
-// A restart frees at most the node of the pod that it replaces, and compact all that budgets allow.
 func (e movesEnv) compact() {
 	e.scatter(4)
 	e.protect("svc-0")
 	e.protect("svc-1")
-	e.cli.kubectl("rollout restart deployment/svc-2")
-	e.cli.waitRolledOut("deployment/svc-2")
-	before := e.waitPods(4, 0)
 	as := e.grant("maintainer", func(*rbacv1.PolicyRule) {})
-	freed := len(before) - 2
 	e.cli.waitOutput("replay --from-cluster"+as, "4 nodes with 32 GPUs; 4 pods",
-		fmt.Sprintf("Packing would free %d of the %d nodes in use; compact could free %d now.",
-			len(before)-1, len(before), freed))
+		"Packing would free 3 of the 4 nodes in use; compact could free 2 now.")
 	e.cli.waitOutput("compact"+as, "Nodes that stay in use", "Nothing was changed")
 	e.cli.waitOutput("compact --yes -l pool=none"+as, "No node can be emptied")
 
 	var report moves.CompactReport
 	e.Must(e.decode("compact --yes"+as, &report))
-	after := e.waitPods(4, 0)
-	if emptied := sets.New(report.Outcome.Emptied...); len(emptied) != freed || !emptied.Equal(before.Difference(after)) {
-		e.t.Errorf("the nodes in use were %v and are %v, but compact says %+v", before, after, report.Outcome)
+	if used, emptied := e.waitPods(4, 0), report.Outcome.Emptied; len(emptied) != 2 || used.HasAny(emptied...) {
+		e.t.Errorf("the nodes in use are %v after %+v", sets.List(used), report.Outcome)
+	}
+	e.wantNoHold()
+}
+
+// The stock scheduler spreads 12 GPUs of pods over four nodes of 4. Under gpupack a restart need not
+// free one, since each new pod starts before an old one ends.
+func (e movesEnv) compactAfterRollout() {
+	e.addPluginNodes(objects.Pairs, numbered("node", 4)...)
+	stop := e.Run(apicluster.Scheduler{Stock: true})
+	apps := numbered("web", 5)
+	for i, gpus := range []int{2, 1, 1, 1, 1} {
+		e.Create(objects.Deployment(packedPod(apps[i], gpus, requesting(corev1.ResourceCPU, "8")), 2))
+		e.waitPods(2*(i+1), 0)
+	}
+	stop()
+	e.Run(apicluster.Scheduler{})
+	for _, app := range apps[1:] {
+		e.cli.kubectl("rollout restart deployment/" + app)
+		e.cli.waitRolledOut("deployment/" + app)
+	}
+	e.t.Logf("After the rollouts, %d nodes are in use.", len(e.waitPods(10, 0)))
+	e.t.Log(e.cli.kubectl("gpu compact --yes"))
+	if used := e.waitPods(10, 0); len(used) != 3 {
+		e.t.Errorf("the pods are on %v, want three nodes", sets.List(used))
+	}
+}
+
+// All pods are of one Deployment, whose plans must not take each other's replacements for their own.
+func (e movesEnv) compactShares() {
+	e.addDRANodes(objects.Switched, numbered("node", 4)...)
+	e.Run(apicluster.Scheduler{})
+	template := &resourceapi.ResourceClaimTemplate{ObjectMeta: metav1.ObjectMeta{Name: "share"}}
+	template.Spec.Spec = objects.Claim("", objects.Share("30Gi")).Spec
+	e.Create(template, objects.Deployment(lab.NewPod("chat", lab.Packed, lab.ClaimTemplate("share"), spreading), 8))
+	if used := e.waitPods(8, 0); len(used) != 4 {
+		e.t.Fatalf("the pods are on %v, want all nodes", sets.List(used))
+	}
+	e.Must(lacking(e.cli.kubectl("gpu compact --yes"), "Emptied 3 nodes by moving 6 pods."))
+	if used := e.waitPods(8, 0); len(used) != 1 {
+		e.t.Errorf("the pods are on %v, want one node", sets.List(used))
 	}
 	e.wantNoHold()
 }

@@ -55,11 +55,21 @@ func (o *Operator) act(ctx context.Context, read *snapshot.Movable, do func(*ses
 	return &s.outcome, err
 }
 
-func (s *session) run(ctx context.Context, plan *defrag.Plan) error {
+// run is a [runPlan].
+func (s *session) run(ctx context.Context, plan *defrag.Plan, replaced func()) error {
+	awaited := len(plan.Moves)
 	m := mover.Mover{
 		Holds: hold.Client{Nodes: s.Client.Kube.CoreV1().Nodes()}, Evictor: s.evictor, Timeout: s.Timeout,
-		Read:   func(context.Context) (*defrag.Planner, error) { return s.feed.Latest().Planner(s.Policy, time.Now()) },
-		Report: func(step mover.Step) { s.note(plan, step) },
+		Read: func(context.Context) (*defrag.Planner, error) { return s.feed.Latest().Planner(s.Policy, time.Now()) },
+		Report: func(step mover.Step) {
+			s.note(plan, step)
+			if step.Kind != mover.Replaced {
+				return
+			}
+			if awaited--; awaited == 0 {
+				replaced()
+			}
+		},
 	}
 	// The evictor's log would repeat what is printed here.
 	return m.Run(klog.NewContext(ctx, klog.Logger{}), plan)

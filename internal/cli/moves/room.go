@@ -64,7 +64,7 @@ func (o *Operator) PlanRoom(ctx context.Context, subject Subject) (*RoomReport, 
 
 // MakeRoom carries out a report's plan, and adds the outcome.
 func (o *Operator) MakeRoom(ctx context.Context, r *RoomReport) (err error) {
-	r.Outcome, err = o.act(ctx, r.read, func(s *session) error { return s.run(ctx, r.plan) })
+	r.Outcome, err = o.act(ctx, r.read, func(s *session) error { return s.run(ctx, r.plan, func() {}) })
 	return err
 }
 

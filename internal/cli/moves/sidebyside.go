@@ -10,59 +10,72 @@ import (
 	"github.com/gpupack/gpupack/internal/hold"
 )
 
-// footprint is what a plan must have to itself. A node takes one hold, and the replacements of one
-// workload cannot be told apart.
-type footprint struct {
-	nodes     sets.Set[string]
-	workloads sets.Set[hold.Workload]
+// runPlan carries out a plan. It calls replaced once all replacements have their nodes, which can be
+// long before the victims have ended.
+type runPlan func(ctx context.Context, plan *defrag.Plan, replaced func()) error
+
+// task is a plan that has not ended, and what it must have to itself. A node takes only one hold,
+// and a workload's replacements cannot be told apart while they are awaited.
+type task struct {
+	plan      *defrag.Plan
+	nodes     []string
+	workloads []hold.Workload
+	started   bool
+	err       error
 }
 
-func newFootprint() footprint { return footprint{sets.New[string](), sets.New[hold.Workload]()} }
-
-// add adds a plan's footprint, and reports whether that was apart from all before.
-func (f footprint) add(plan *defrag.Plan) (apart bool) {
-	apart = !f.nodes.Has(plan.Empties) && !slices.ContainsFunc(plan.Moves, func(m defrag.Move) bool {
-		return f.nodes.Has(m.To) || f.workloads.Has(hold.WorkloadOf(m.Pod))
-	})
-	f.nodes.Insert(plan.Empties)
+func newTask(plan *defrag.Plan) *task {
+	t := &task{plan: plan, nodes: []string{plan.Empties}}
 	for _, m := range plan.Moves {
-		f.nodes.Insert(m.To)
-		f.workloads.Insert(hold.WorkloadOf(m.Pod))
+		t.nodes, t.workloads = append(t.nodes, m.To), append(t.workloads, hold.WorkloadOf(m.Pod))
 	}
-	return apart
+	return t
 }
 
-// runSideBySide runs up to most plans at once, each after the earlier ones whose footprint meets its
-// own. After a failure it starts no more, as they may count on that plan. It returns once none runs,
-// with the errors by the node that was to be emptied.
-func runSideBySide(
-	ctx context.Context, plans []*defrag.Plan, most int, run func(context.Context, *defrag.Plan) error,
-) map[string]error {
-	type result struct {
-		plan *defrag.Plan
-		err  error
+// startable returns the tasks that have not started, and need nothing that an earlier one does.
+func startable(tasks []*task) []*task {
+	var free []*task
+	nodes, workloads := sets.New[string](), sets.New[hold.Workload]()
+	for _, t := range tasks {
+		if !t.started && !nodes.HasAny(t.nodes...) && !workloads.HasAny(t.workloads...) {
+			free = append(free, t)
+		}
+		nodes.Insert(t.nodes...)
+		workloads.Insert(t.workloads...)
 	}
-	unfinished, running := slices.Clone(plans), sets.New[*defrag.Plan]()
-	results, failures := make(chan result), map[string]error{}
-	for {
-		earlier := newFootprint()
-		for _, plan := range unfinished {
-			if len(running) == most || len(failures) > 0 || ctx.Err() != nil {
+	return free
+}
+
+// runSideBySide runs up to most plans at once. After a failure it starts no more, as they may count
+// on that plan. It returns once none runs, with the errors by the node that was to be emptied.
+func runSideBySide(ctx context.Context, plans []*defrag.Plan, most int, run runPlan) map[string]error {
+	tasks := make([]*task, len(plans))
+	for i, plan := range plans {
+		tasks[i] = newTask(plan)
+	}
+	replaced, ended, failures := make(chan *task), make(chan *task), map[string]error{}
+	for running := 0; ; {
+		for _, t := range startable(tasks) {
+			if running == most || len(failures) > 0 || ctx.Err() != nil {
 				break
 			}
-			if apart := earlier.add(plan); apart && !running.Has(plan) {
-				running.Insert(plan)
-				go func() { results <- result{plan, run(ctx, plan)} }()
-			}
+			t.started, running = true, running+1
+			go func() {
+				t.err = run(ctx, t.plan, func() { replaced <- t })
+				ended <- t
+			}()
 		}
-		if len(running) == 0 {
+		if running == 0 {
 			return failures
 		}
-		ended := <-results
-		running.Delete(ended.plan)
-		unfinished = slices.DeleteFunc(unfinished, func(plan *defrag.Plan) bool { return plan == ended.plan })
-		if ended.err != nil {
-			failures[ended.plan.Empties] = ended.err
+		select {
+		case t := <-replaced:
+			t.workloads = nil
+		case t := <-ended:
+			tasks, running = slices.DeleteFunc(tasks, func(other *task) bool { return other == t }), running-1
+			if t.err != nil {
+				failures[t.plan.Empties] = t.err
+			}
 		}
 	}
 }

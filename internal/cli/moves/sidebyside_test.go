@@ -6,6 +6,7 @@ import (
 	"slices"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -34,7 +35,7 @@ func TestPlansRunSideBySideOnlyIfApart(t *testing.T) {
 			ends[plan.Empties] = make(chan error)
 		}
 		go func() {
-			done <- runSideBySide(t.Context(), plans, 2, func(_ context.Context, plan *defrag.Plan) error {
+			done <- runSideBySide(t.Context(), plans, 2, func(_ context.Context, plan *defrag.Plan, _ func()) error {
 				started <- plan.Empties
 				return <-ends[plan.Empties]
 			})
@@ -64,6 +65,22 @@ func TestPlansRunSideBySideOnlyIfApart(t *testing.T) {
 		ends["e"] <- nil
 		if failures := <-done; len(failures) != 1 || failures["b"] == nil {
 			t.Errorf("the failures are %v, want b's", failures)
+		}
+	})
+}
+
+func TestAWorkloadsNextPlanDoesNotWaitForItsVictimsToEnd(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const grace, placing = 30 * time.Second, time.Second
+		plans, began := []*defrag.Plan{emptying("a", "x", "one"), emptying("b", "y", "one")}, time.Now()
+		runSideBySide(t.Context(), plans, 2, func(_ context.Context, _ *defrag.Plan, replaced func()) error {
+			time.Sleep(placing)
+			replaced()
+			time.Sleep(grace)
+			return nil
+		})
+		if took := time.Since(began); took != 2*placing+grace {
+			t.Errorf("it took %s on the test's own clock, want %s", took, 2*placing+grace)
 		}
 	})
 }
