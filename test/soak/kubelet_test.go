@@ -1,8 +1,6 @@
 package soak
 
 import (
-	"context"
-	"fmt"
 	"testing"
 
 	"github.com/gpupack/gpupack/internal/schema"
@@ -14,12 +12,7 @@ import (
 
 func (b *bed) wantFailed(fault check.Fault) {
 	b.T.Helper()
-	b.Eventually(fmt.Sprint("a pod to fail after ", fault), func(context.Context) error {
-		if counts := b.checker.Counts(); counts.Failed[fault] == 0 {
-			return fmt.Errorf("the counts are %+v", counts)
-		}
-		return nil
-	})
+	b.waitCounts("a pod that failed after "+string(fault), func(c check.Counts) bool { return c.Failed[fault] > 0 })
 }
 
 // restartKubeletBeforePlugin has the kubelet admit its pods again while it knows

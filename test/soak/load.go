@@ -14,7 +14,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/gpupack/gpupack/internal/evict"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/soak/check"
 )
@@ -23,11 +22,13 @@ const (
 	// jobsAtOnce ask for a little more than the lab has, so that some wait.
 	jobsAtOnce    = 28
 	nudgeInterval = 3 * time.Second
+	// patience is how long a user waits for a bound pod that gpupack may not evict, before ending its job.
+	patience = 40 * time.Second
 )
 
-// load plays the cluster's users and their jobs' controller. It replaces a pod that has failed or been
-// evicted. It deletes a job only once that has run for its lifetime, so a stuck job is still there when
-// the round ends.
+// load plays the cluster's users, and the controller of the jobs that Kubernetes does not manage. It replaces
+// their pods that have failed or been evicted. It deletes a job only once that has run for its lifetime, so a
+// stuck job is still there when the round ends.
 type load struct {
 	env     *lab.Env
 	checker *check.Checker
@@ -36,9 +37,13 @@ type load struct {
 	jobs []*job
 	// source supplies replacements for the jobs that have finished. While it is nil, no job finishes.
 	source *mix
-	// pods is the result of the last list call, and err is the error of the last reconcile.
-	pods map[string]*corev1.Pod
-	err  error
+	// pods and previousPods are the results of the last two list calls.
+	pods, previousPods map[string]*corev1.Pod
+	// holds is by node, and moves by pod.
+	holds map[string]check.Hold
+	moves map[string]moveRecord
+	// err is the error of the last reconcile.
+	err error
 }
 
 func (l *load) feed(source *mix) {
@@ -57,7 +62,7 @@ func (l *load) submit(jobs ...*job) {
 
 func (l *load) add(j *job) {
 	for _, name := range j.pods {
-		l.checker.Creating(name, j.ask)
+		l.checker.Creating(name, j.ask, j.terms)
 	}
 	l.jobs = append(l.jobs, j)
 }
@@ -99,19 +104,45 @@ func (l *load) lastError() error {
 	return l.err
 }
 
+// catchUp tells the checker what has happened to the jobs' pods by now.
+func (l *load) catchUp(ctx context.Context) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.observe(ctx)
+}
+
+func (l *load) observe(ctx context.Context) error {
+	var list corev1.PodList
+	if err := l.env.Client.List(ctx, &list, client.InNamespace(l.env.Namespace)); err != nil {
+		return err
+	}
+	// The nodes are read second, so they have the record of each move that the pods show.
+	if err := l.readNodes(ctx); err != nil {
+		return err
+	}
+	l.pods, l.previousPods = map[string]*corev1.Pod{}, l.pods
+	for i := range list.Items {
+		l.pods[list.Items[i].Name] = &list.Items[i]
+	}
+	for _, j := range l.jobs {
+		if !j.ending && l.hasFailed(j) {
+			l.end(j, false)
+		}
+		if !j.ending {
+			l.replaceLostPods(ctx, j)
+		}
+		l.adopt(j)
+	}
+	return nil
+}
+
 // reconcile takes each job a step further. A step that fails, as all do while the API server is down, is
 // retried by the next call.
 func (l *load) reconcile(ctx context.Context) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	var list corev1.PodList
-	l.err = l.env.Client.List(ctx, &list, client.InNamespace(l.env.Namespace))
-	if l.err != nil {
+	if l.err = l.observe(ctx); l.err != nil {
 		return
-	}
-	l.pods = map[string]*corev1.Pod{}
-	for i := range list.Items {
-		l.pods[list.Items[i].Name] = &list.Items[i]
 	}
 	l.jobs = slices.DeleteFunc(l.jobs, func(j *job) bool {
 		return j.deleted && !slices.ContainsFunc(slices.Concat(j.pods, j.replaced), func(name string) bool {
@@ -130,11 +161,8 @@ func (l *load) reconcile(ctx context.Context) {
 }
 
 func (l *load) step(ctx context.Context, j *job) (err error) {
-	if j.created == len(j.objects) && !j.ending {
-		l.replaceLostPods(ctx, j)
-		if l.isFinished(j) {
-			l.end(j, false)
-		}
+	if j.created == len(j.objects) && !j.ending && (l.isFinished(j) || l.isAbandoned(j)) {
+		l.end(j, false)
 	}
 	switch {
 	case j.deleted:
@@ -150,66 +178,11 @@ func (l *load) step(ctx context.Context, j *job) (err error) {
 	return l.nudge(ctx, j)
 }
 
-func (l *load) replaceLostPods(ctx context.Context, j *job) {
-	for _, name := range slices.Clone(j.pods) {
-		if l.noteLoss(ctx, name) {
-			j.pods = slices.DeleteFunc(j.pods, func(other string) bool { return other == name })
-			j.replaced = append(j.replaced, name)
-			l.checker.Creating(j.addPod(), j.ask)
-		}
-	}
-}
-
-// noteLoss tells the checker of a pod that was evicted or failed.
-func (l *load) noteLoss(ctx context.Context, name string) (lost bool) {
-	var refusal string
-	switch pod := l.pods[name]; {
-	case pod == nil || pod.DeletionTimestamp != nil:
-		l.env.T.Logf("%s   %s is going: %s", now(), name, l.eventMessage(ctx, name, evict.EventEvicted))
-		l.checker.Evicted(name)
-		return true
-	case pod.Status.Phase == corev1.PodFailed && pod.Status.Message != "":
-		refusal = pod.Status.Message
-	case l.checker.Unexplained(name):
-		refusal = l.eventMessage(ctx, name, "UnexpectedAdmissionError")
-		if refusal == "" {
-			return false
-		}
-	case pod.Status.Phase != corev1.PodFailed:
-		return false
-	}
-	node := l.pods[name].Spec.NodeName
-	l.env.T.Logf("%s   the kubelet of %s failed %s: %s", now(), node, name, refusal)
-	l.checker.Failed(name, node, refusal, boundAt(l.pods[name]))
-	return true
-}
-
-// boundAt returns when a pod was bound, in whole seconds. Without a PodScheduled condition, it returns
-// the earliest possible time.
-func boundAt(pod *corev1.Pod) time.Time {
-	for _, condition := range pod.Status.Conditions {
-		if condition.Type == corev1.PodScheduled {
-			return condition.LastTransitionTime.Time
-		}
-	}
-	return pod.CreationTimestamp.Time
-}
-
-// eventMessage returns the message of a pod's Event, or "" if there is none or the API server is down.
-func (l *load) eventMessage(ctx context.Context, pod, reason string) string {
-	var events corev1.EventList
-	err := l.env.Client.List(ctx, &events, client.InNamespace(l.env.Namespace),
-		client.MatchingFields{"involvedObject.name": pod, "reason": reason})
-	if err != nil || len(events.Items) == 0 {
-		return ""
-	}
-	return events.Items[0].Message
-}
-
 // isFinished reports whether a job has run for its lifetime. It is false while a pod is not running,
 // so a job has to survive a reboot, and while a pod is on a dead GPU, so gpupack has to evict it.
 func (l *load) isFinished(j *job) bool {
-	if slices.ContainsFunc(j.pods, func(name string) bool { return !l.checker.Running(name) || l.checker.Hangs(name) }) {
+	if len(j.pods) < j.size ||
+		slices.ContainsFunc(j.pods, func(name string) bool { return !l.checker.Running(name) || l.checker.Hangs(name) }) {
 		return false
 	}
 	if j.started.IsZero() {
@@ -218,10 +191,20 @@ func (l *load) isFinished(j *job) bool {
 	return l.source != nil && time.Since(j.started) >= j.life
 }
 
+// isAbandoned reports whether a job's user must end it, because gpupack may not
+// evict a pod that is on a dead GPU or cannot start.
+func (l *load) isAbandoned(j *job) bool {
+	return j.resistsEviction() && slices.ContainsFunc(j.pods, func(name string) bool {
+		pod := l.pods[name]
+		isBound := pod != nil && pod.Spec.NodeName != ""
+		return l.checker.Hangs(name) || isBound && !l.checker.Running(name) && time.Since(boundAt(pod)) > patience
+	})
+}
+
 func (l *load) create(ctx context.Context, j *job) error {
 	for _, object := range j.objects[j.created:] {
 		object.SetNamespace(l.env.Namespace)
-		if pod, ok := object.(*corev1.Pod); ok {
+		if pod, ok := object.(*corev1.Pod); ok && j.terms.Protection != check.Bare {
 			pod.OwnerReferences = []metav1.OwnerReference{
 				{APIVersion: "v1", Kind: "ConfigMap", Name: j.owner.Name, UID: j.owner.UID, Controller: new(true)},
 			}
@@ -239,7 +222,7 @@ func (l *load) create(ctx context.Context, j *job) error {
 }
 
 func (l *load) delete(ctx context.Context, j *job) error {
-	var options []client.DeleteOption
+	options := []client.DeleteOption{client.PropagationPolicy(metav1.DeletePropagationBackground)}
 	if j.forced {
 		options = append(options, client.GracePeriodSeconds(0))
 	}

@@ -57,10 +57,15 @@ func newNode(ctx context.Context, n *lab.Node, namespace string, checker *check.
 
 // watch gives the checker a snapshot of the node, unless the node is off. Errors can be ignored: if no
 // snapshot ever succeeded, no pod would count as having run, and the soak would fail.
-func (n *node) watch(ctx context.Context) {
+func (n *node) watch(ctx context.Context, load *load) {
 	n.watching.Lock()
 	defer n.watching.Unlock()
-	if snapshot, err := n.snapshot(ctx); err == nil {
+	snapshot, err := n.snapshot(ctx)
+	// A container can end sooner than the load would next hear of its pod's eviction.
+	if err == nil && n.checker.Misses(snapshot) {
+		err = load.catchUp(ctx)
+	}
+	if err == nil {
 		n.checker.Observe(snapshot)
 	}
 	n.keepLogs()

@@ -56,13 +56,22 @@ func jobOf(name, shapeName string, options ...lab.PodOption) *job {
 func (b *bed) run(j *job) lab.Container {
 	b.T.Helper()
 	b.load.submit(j)
+	return b.WaitRunning(b.waitRunning(j))
+}
+
+// waitRunning waits until the checker has seen all of a job's pods run, and names the first.
+func (b *bed) waitRunning(j *job) (pod string) {
+	b.T.Helper()
 	b.Eventually(j.name+" to run", func(context.Context) error {
-		if !b.checker.Running(j.pods[0]) {
-			return errors.New("it does not")
+		b.load.mu.Lock()
+		defer b.load.mu.Unlock()
+		if len(j.pods) < j.size || slices.ContainsFunc(j.pods, func(name string) bool { return !b.checker.Running(name) }) {
+			return fmt.Errorf("it has the pods %v", j.pods)
 		}
+		pod = j.pods[0]
 		return nil
 	})
-	return b.WaitRunning(j.pods[0])
+	return pod
 }
 
 // swapGPU gives a running container another GPU in place of its own.
@@ -165,9 +174,10 @@ func TestPlantedStuckPods(t *testing.T) {
 	b.run(jobOf("large", "limit-4"))
 	b.load.submit(jobOf("too-large", "limit-2"), jobOf("gang", "gang-limit"))
 	b.Eventually("pods that do not fit to pass", b.stuckJobs)
+	// Their priority gets them past a hold for the two that wait.
 	b.load.submit(
-		jobOf("unseen", "limit-1", func(pod *corev1.Pod) { pod.Spec.SchedulerName = "nobody" }),
-		jobOf("unstarted", "limit-1g", func(pod *corev1.Pod) {
+		jobOf("unseen", "limit-1", ranked(patient), func(pod *corev1.Pod) { pod.Spec.SchedulerName = "nobody" }),
+		jobOf("unstarted", "limit-1g", ranked(patient), func(pod *corev1.Pod) {
 			pod.Spec.Containers[0].Image = "localhost/absent:lab"
 			pod.Spec.Containers[0].ImagePullPolicy = corev1.PullNever
 		}))

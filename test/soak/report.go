@@ -30,6 +30,12 @@ func (r *report) format(s *soak) string {
 	}
 	fmt.Fprintf(table, "Evicted from a dead GPU\t%d\n", counts.EvictedForDeadGPU)
 	fmt.Fprintf(table, "Evicted as unable to start\t%d\n", counts.EvictedUnstarted)
+	fmt.Fprintf(table, "Preempted\t%d\n", counts.Preempted)
+	fmt.Fprintf(table, "Of those, running on a DRA node\t%d\n", counts.PreemptedFromDRA)
+	fmt.Fprintf(table, "Moved\t%d\n", counts.Moved)
+	for _, reason := range []string{"MakeRoom", "Reserve"} {
+		fmt.Fprintf(table, "Holds for the reason %s\t%d\n", reason, counts.Holds[reason])
+	}
 	fmt.Fprintf(table, "Calls of PodResources List by another program\t%d\n", s.lists())
 
 	fmt.Fprint(table, "\nFault\tTimes\n")

@@ -86,17 +86,17 @@ func (s *soak) stuckJobs(ctx context.Context) error {
 		}
 		snapshots[n] = snapshot
 	}
-	return s.load.stuck(func(ask check.Ask, needsDRA bool) (room int) {
+	return s.load.stuck(func(j *job, needsDRA bool) (room int) {
 		for n, snapshot := range snapshots {
-			if isDRA := n.Mode == v1alpha1.ModeDRA; isDRA || !needsDRA {
-				room += s.checker.Room(snapshot, ask, isDRA)
+			if isDRA := n.Mode == v1alpha1.ModeDRA; (isDRA || !needsDRA) && !s.load.isClosedTo(n.Name, j) {
+				room += s.checker.Room(snapshot, j.ask, isDRA)
 			}
 		}
 		return room
 	})
 }
 
-func (l *load) stuck(room func(ask check.Ask, needsDRA bool) int) error {
+func (l *load) stuck(room func(j *job, needsDRA bool) int) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	var errs []error
@@ -121,7 +121,7 @@ func (l *load) stuck(room func(ask check.Ask, needsDRA bool) int) error {
 		needsDRA := slices.ContainsFunc(unbound, func(name string) bool {
 			return l.pods[name].Status.ExtendedResourceClaimStatus != nil
 		})
-		if len(unbound) > 0 && room(j.ask, needsDRA) >= len(unbound) {
+		if len(unbound) > 0 && room(j, needsDRA) >= len(unbound) {
 			errs = append(errs, check.FitsRuns.Violated("there is room for %v, but the first is %s",
 				unbound, lab.Describe(l.pods[unbound[0]])))
 		}
@@ -132,7 +132,9 @@ func (l *load) stuck(room func(ask check.Ask, needsDRA bool) int) error {
 // leftovers finds what remains of jobs that have all been deleted.
 func (s *soak) leftovers(ctx context.Context) error {
 	var claims resourceapi.ResourceClaimList
-	errs := []error{s.stuckJobs(ctx), s.Client.List(ctx, &claims, client.InNamespace(s.Namespace))}
+	errs := []error{
+		s.stuckJobs(ctx), s.load.leftoverHolds(), s.Client.List(ctx, &claims, client.InNamespace(s.Namespace)),
+	}
 	for _, claim := range claims.Items {
 		errs = append(errs, check.NothingLeft.Violated("claim %s exists", claim.Name))
 	}

@@ -14,6 +14,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/utils/clock"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/soak/check"
@@ -28,11 +29,13 @@ const (
 	// waitTimeout allows for two of the one-minute timers with which the kubelet and
 	// the DRA driver find what a fault has left.
 	waitTimeout = 150 * time.Second
+	// provingPods is how many pods should be enough to bring about moves and preemptions.
+	provingPods = 300
 )
 
 // values makes upgrades and the change of leader quick, spreads the scheduler as
-// the chart does, and lets the soak read its metrics.
-const values = `
+// the chart does, lets the soak read its metrics, and has pods moved and nodes held within seconds.
+var values = fmt.Sprintf(`
 logVerbosity: 2
 updateStrategy: {rollingUpdate: {maxUnavailable: 2}}
 draDriver:
@@ -40,12 +43,16 @@ draDriver:
 scheduler:
   replicas: 2
   affinity: null
+  defragment: {enabled: true, after: 2s, minRunTime: %s, coolDown: %s, movesPerHour: 3600, timeout: %s}
+  reserveAfter: 15s
+  reserveMaxGPUs: %d
+  reserveTimeout: %s
   extraArgs:
   - --leader-elect-lease-duration=8s
   - --leader-elect-renew-deadline=6s
   - --leader-elect-retry-period=1s
   - --authorization-always-allow-paths=/healthz,/livez,/readyz,/metrics
-`
+`, check.MinRunTime, check.CoolDown, check.MoveTimeout, wholeGPUs+1, check.ReserveTimeout)
 
 // plan sizes a run. The seed fixes the jobs and faults, but not their timing.
 type plan struct {
@@ -74,6 +81,10 @@ func start(e *lab.Env, violated func(error)) *soak {
 	s := &soak{Env: e, checker: check.New(violated, clock.RealClock{}), injected: map[string]int{}}
 	s.load = &load{env: e, checker: s.checker}
 	e.Create(claimTemplates()...)
+	// The lab's other tests share the classes, so they stay.
+	for _, class := range priorityClasses {
+		e.Must(client.IgnoreAlreadyExists(e.Client.Create(e.T.Context(), class.DeepCopy())))
+	}
 	for _, leased := range e.Leased() {
 		n, err := newNode(e.T.Context(), leased, e.Namespace, s.checker)
 		e.Must(err)
@@ -84,7 +95,9 @@ func start(e *lab.Env, violated func(error)) *soak {
 	var workers sync.WaitGroup
 	e.T.Cleanup(func() { cancel(); workers.Wait() })
 	for _, n := range s.nodes {
-		workers.Go(func() { wait.UntilWithContext(ctx, n.watch, lookInterval) })
+		workers.Go(func() {
+			wait.UntilWithContext(ctx, func(ctx context.Context) { n.watch(ctx, s.load) }, lookInterval)
+		})
 		workers.Go(func() { wait.UntilWithContext(ctx, n.listPodResources, lookInterval) })
 	}
 	workers.Go(func() { wait.UntilWithContext(ctx, s.load.reconcile, loadInterval) })
@@ -129,6 +142,9 @@ func run(e *lab.Env, p plan) {
 		}
 		return check.Growth(result.before, result.after)
 	})
+	if counts := s.checker.Counts(); counts.Ran >= provingPods && (counts.Moved == 0 || counts.PreemptedFromDRA == 0) {
+		e.T.Errorf("no pod was moved, or no claim preempted, so the invariants about them were not put to the test")
+	}
 }
 
 // round spreads the faults evenly over the pods, and does not wait for gpupack

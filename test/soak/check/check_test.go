@@ -74,7 +74,7 @@ func newChecker(pods ...given) (*Checker, *[]Invariant) {
 		found = append(found, violation.Invariant)
 	}, clocktesting.NewFakeClock(time.Now()))
 	for i, g := range pods {
-		c.Creating(fmt.Sprint(i), g.Ask)
+		c.Creating(fmt.Sprint(i), g.Ask, Terms{})
 		if g.deleted {
 			c.Deleting(fmt.Sprint(i))
 		}
@@ -150,7 +150,7 @@ func TestWhatFollowsALook(t *testing.T) {
 		}
 	}
 	newPodOnGPU1 := func(c *Checker) {
-		c.Creating("2", limit(1).Ask)
+		c.Creating("2", limit(1).Ask, Terms{})
 		c.Observe(snapshotOf(append(pods, limit(1))...))
 	}
 	for name, test := range map[string]struct {
@@ -175,7 +175,7 @@ func TestWhatFollowsALook(t *testing.T) {
 		"a node reboots":           {then: func(c *Checker) { c.PoweredOff("n"); c.Observe(snapshotOf()) }},
 		"a working pod is evicted": {then: func(c *Checker) { c.Evicted("0") }, want: []Invariant{Undisturbed}},
 		"a waiting pod is evicted": {
-			then: func(c *Checker) { c.Creating("2", Ask{}); c.Evicted("2") }, counts: Counts{EvictedUnstarted: 1},
+			then: func(c *Checker) { c.Creating("2", Ask{}, Terms{}); c.Evicted("2") }, counts: Counts{EvictedUnstarted: 1},
 		},
 		"a dead GPU's pod is evicted": {
 			then: func(c *Checker) {

@@ -1,5 +1,5 @@
-// Package check judges a soak run by what its containers really have. It trusts
-// no record that gpupack or Kubernetes keeps, and does no I/O.
+// Package check judges a soak run by what its containers really have, and by what the soak
+// knows of its own jobs. It trusts no record of who holds a GPU, and does no I/O.
 package check
 
 import (
@@ -29,6 +29,10 @@ const (
 	NothingLeft    Invariant = "nothing left"
 	Flat           Invariant = "flat"
 	NoCrash        Invariant = "no crash"
+	BudgetsKept    Invariant = "budgets kept"
+	ProtectedStay  Invariant = "protected pods stay"
+	CoolDownKept   Invariant = "cool-down kept"
+	HoldsEnd       Invariant = "holds end"
 )
 
 // Violation is the error for a broken invariant.
@@ -52,6 +56,11 @@ type Counts struct {
 	Failed map[Fault]int
 	// EvictedForDeadGPU and EvictedUnstarted count those that gpupack replaced.
 	EvictedForDeadGPU, EvictedUnstarted int
+	// Preempted counts the victims of preemption, and PreemptedFromDRA those of them that ran on a DRA device.
+	Preempted, PreemptedFromDRA int
+	Moved                       int
+	// Holds counts plans and reservations, by their reason.
+	Holds map[string]int
 }
 
 // Checker is told what the soak does, and checks the invariants against snapshots of the nodes. It is
@@ -64,13 +73,17 @@ type Checker struct {
 	pods map[string]*pod
 	// running holds each node's containers by ID, as they were first seen.
 	running map[string]map[string]holder
-	// unhealthy records, for each unhealthy GPU, how many pods had been created when its fault was published.
-	unhealthy map[nodeGPU]int
+	// unhealthy records when each unhealthy GPU's fault was published.
+	unhealthy map[nodeGPU]moment
 	// dead has the GPUs that are broken so that their pods should be evicted.
 	dead       map[nodeGPU]bool
 	injections []*injection
-	reported   map[error]bool
-	counts     Counts
+	// unreplaced has, for each job, the losses that no new pod has followed yet.
+	unreplaced map[string][]loss
+	// heldSince has when each hold was first seen, by ID.
+	heldSince map[string]time.Time
+	reported  map[error]bool
+	counts    Counts
 }
 
 type nodeGPU struct {
@@ -78,11 +91,24 @@ type nodeGPU struct {
 	gpu  int
 }
 
+// moment is a time, and how many pods the checker had been told of by then.
+type moment struct {
+	time time.Time
+	pods int
+}
+
 type pod struct {
 	Ask
+	Terms
 
-	number      int
-	ran, ending bool
+	number int
+	// created is set for a pod that a controller made, of which the checker is told late.
+	created            time.Time
+	ran, ending, moved bool
+	// ranAt is when it was first seen to run, and endedAt when it began to end.
+	ranAt, endedAt time.Time
+	// replacesMoveAt is when the pod that it replaces was moved, if that was.
+	replacesMoveAt time.Time
 	// byDRA is set once the pod has been seen with a GPU from the DRA driver.
 	byDRA         bool
 	lastOnDeadGPU time.Time
@@ -93,17 +119,28 @@ type pod struct {
 // New returns a checker that reports each violation once.
 func New(report func(error), clock clock.PassiveClock) *Checker {
 	return &Checker{
-		report: report, clock: clock, counts: Counts{Failed: map[Fault]int{}},
+		report: report, clock: clock, counts: Counts{Failed: map[Fault]int{}, Holds: map[string]int{}},
 		pods: map[string]*pod{}, running: map[string]map[string]holder{},
-		unhealthy: map[nodeGPU]int{}, dead: map[nodeGPU]bool{}, reported: map[error]bool{},
+		unhealthy: map[nodeGPU]moment{}, dead: map[nodeGPU]bool{}, reported: map[error]bool{},
+		unreplaced: map[string][]loss{}, heldSince: map[string]time.Time{},
 	}
 }
 
 // Creating is called before a pod is created.
-func (c *Checker) Creating(name string, ask Ask) {
+func (c *Checker) Creating(name string, ask Ask, terms Terms) {
+	c.Created(name, ask, terms, time.Time{})
+}
+
+// Created is called for a pod that a controller has created, after the call for any that it replaces.
+func (c *Checker) Created(name string, ask Ask, terms Terms, at time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.pods[name] = &pod{Ask: ask, number: len(c.pods)}
+	c.pods[name] = &pod{Ask: ask, Terms: terms, number: len(c.pods), created: at}
+	c.takePlace(c.pods[name])
+}
+
+func (p *pod) isNewerThan(m moment) bool {
+	return p.number >= m.pods && (p.created.IsZero() || p.created.After(m.time))
 }
 
 // Deleting is called before a pod is deleted.
@@ -111,7 +148,7 @@ func (c *Checker) Deleting(name string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	p := c.pods[name]
-	p.ending = true
+	p.ending, p.endedAt = true, c.clock.Now()
 	if p.unexplained != "" {
 		c.violated(Undisturbed, "the container of %s ended, and its kubelet did not say why", p.unexplained)
 	}
@@ -135,7 +172,7 @@ func (c *Checker) Dying(node string, gpu int) {
 func (c *Checker) KnownUnhealthy(node string, gpu int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.unhealthy[nodeGPU{node, gpu}] = len(c.pods)
+	c.unhealthy[nodeGPU{node, gpu}] = moment{c.clock.Now(), len(c.pods)}
 }
 
 // Repairing is called before a GPU is repaired.
@@ -169,8 +206,21 @@ func (c *Checker) Counts() Counts {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	counts := c.counts
-	counts.Failed = maps.Clone(counts.Failed)
+	counts.Failed, counts.Holds = maps.Clone(counts.Failed), maps.Clone(counts.Holds)
 	return counts
+}
+
+// Misses reports whether a snapshot lacks a container whose pod is not known to be ending.
+// The caller should then tell of the latest evictions before it calls [Checker.Observe].
+func (c *Checker) Misses(snapshot *Snapshot) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for id, h := range c.running[snapshot.Node] {
+		if !h.pod.ending && !slices.ContainsFunc(snapshot.Containers, func(c lab.Container) bool { return c.ID == id }) {
+			return true
+		}
+	}
+	return false
 }
 
 // Observe checks one snapshot of a node. A node's snapshots must come in order.
@@ -190,7 +240,7 @@ func (c *Checker) Observe(snapshot *Snapshot) {
 			continue
 		}
 		if !h.pod.ran {
-			h.pod.ran = true
+			h.pod.ran, h.pod.ranAt = true, c.clock.Now()
 			c.counts.Ran++
 		}
 		h.pod.byDRA = !h.fromPlugin()
@@ -219,7 +269,7 @@ func (c *Checker) checkHealth(h holder) {
 		if c.dead[nodeGPU{h.Node, gpu}] {
 			h.pod.lastOnDeadGPU = c.clock.Now()
 		}
-		if since, unhealthy := c.unhealthy[nodeGPU{h.Node, gpu}]; unhealthy && h.pod.number >= since {
+		if since, unhealthy := c.unhealthy[nodeGPU{h.Node, gpu}]; unhealthy && h.pod.isNewerThan(since) {
 			c.violated(NotSick, "%s was created after GPU %d was known to be unhealthy", h, gpu)
 		}
 	}

@@ -120,7 +120,8 @@ func (c *Checker) Failed(name, node, message string, bound time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	p := c.pods[name]
-	p.ending, p.unexplained = true, ""
+	p.unexplained = ""
+	c.lose(p, loss{})
 	for _, i := range c.suspects(p, node) {
 		if i.explains(message, bound) {
 			c.counts.Failed[i.fault]++
@@ -151,7 +152,7 @@ func (c *Checker) Evicted(name string) {
 	default:
 		c.counts.EvictedUnstarted++
 	}
-	c.pods[name].ending = true
+	c.lose(c.pods[name], loss{})
 }
 
 // Hangs reports whether a pod was running on a dead GPU in the last snapshot.
