@@ -70,11 +70,12 @@ func (a *agent) reconcileAsFollower(ctx context.Context) {
 // the node's devices. When the leader left, the kubelet would fall back on the backup's endpoints
 // and options, and for five minutes would start no pod whose limit DRA serves.
 func (a *agent) leaveKubeletDuringHandover() {
-	if a.ownership.Keeps() {
+	switch {
+	case a.ownership.Keeps():
 		a.handoverSeenAt = time.Time{}
-	} else if a.handoverSeenAt.IsZero() {
+	case a.handoverSeenAt.IsZero():
 		a.handoverSeenAt = a.clock.Now()
-	} else if a.clock.Since(a.handoverSeenAt) >= withdrawalDelay {
+	case a.clock.Since(a.handoverSeenAt) >= withdrawalDelay:
 		a.service.Stop()
 	}
 }
