@@ -52,7 +52,7 @@ func (w *world) allowancesOf(pod *corev1.Pod) []*allowance {
 		return []*allowance{{reason: "it is under several PodDisruptionBudgets, so the Eviction API refuses it"}}
 	}
 	job := w.batchJobOf(pod)
-	if job == nil || effectOfEviction(job.Spec.PodFailurePolicy) == ignored {
+	if job == nil || effectOfEviction(job.Spec.PodFailurePolicy, pod) == ignored {
 		return found
 	}
 	if w.jobFailures[job.UID] == nil {

@@ -373,19 +373,3 @@ func (c *clearer) cover(deficits []deficit, set podSet, then func(podSet)) {
 	}
 	extend(rest, amount, available, set)
 }
-
-// enlarge returns a clearance that does make room, and includes one that turned out not to. It
-// starts from all pods that may leave, and spares the costliest first.
-func (s *search) enlarge(site *site, n *nodeState, d *demand, least []*resident) (clearance, bool) {
-	victims := s.candidatesOn(site, n)
-	if len(victims) == len(least) || s.after(site, n, victims, d) == nil {
-		return clearance{}, false
-	}
-	for _, r := range slices.Backward(slices.Clone(victims)) {
-		fewer := slices.DeleteFunc(slices.Clone(victims), func(other *resident) bool { return other == r })
-		if !slices.Contains(least, r) && s.after(site, n, fewer, d) != nil {
-			victims = fewer
-		}
-	}
-	return s.newClearance(victims), true
-}

@@ -122,12 +122,11 @@ func unitShare(n *clusterstate.Node, want *placement.Want) int {
 // waitFor finds the nodes on which the pods would start at the least cost, if the pods in their way
 // simply went. The search says which pods and sites count. It returns nil if there are none.
 func (g *goal) waitFor(s *search) *outcome {
-	s.vanish = true
+	s.vanish, g.steps = true, quickSteps
 	mayHost := s.mayHost
 	var best *outcome
 	for _, in := range g.domains {
 		s.mayHost = func(site *site, d *demand) bool { return in.admits(site, d) && (mayHost == nil || mayHost(site, d)) }
-		g.steps = quickSteps
 		o := s.oneByOne(g.demands, func(*outcome) bool { return true })
 		if o != nil && (best == nil || s.compareOutcomes(o, best) < 0) {
 			best = o

@@ -33,7 +33,7 @@ func whyJobMayFail(job *batchv1.Job, pod *corev1.Pod) string {
 	isEnding := func(c batchv1.JobCondition) bool {
 		return c.Status == corev1.ConditionTrue && c.Type != batchv1.JobSuspended
 	}
-	effect := effectOfEviction(job.Spec.PodFailurePolicy)
+	effect := effectOfEviction(job.Spec.PodFailurePolicy, pod)
 	switch {
 	case ptr.Deref(job.Spec.ManagedBy, batchv1.JobControllerName) != batchv1.JobControllerName:
 		return "its Job is managed by " + *job.Spec.ManagedBy
@@ -70,12 +70,20 @@ const (
 
 // effectOfEviction follows the Job controller, for which the first rule that matches decides. Only
 // the condition DisruptionTarget is sure to match: an evicted pod may end with any exit code.
-func effectOfEviction(policy *batchv1.PodFailurePolicy) evictionEffect {
+func effectOfEviction(policy *batchv1.PodFailurePolicy, pod *corev1.Pod) evictionEffect {
 	isDisruption := func(p batchv1.PodFailurePolicyOnPodConditionsPattern) bool {
 		return p.Type == corev1.DisruptionTarget && p.Status != corev1.ConditionFalse && p.Status != corev1.ConditionUnknown
 	}
+	// As it stops the pod, the kubelet changes the conditions that the pod has.
+	mayMatch := func(p batchv1.PodFailurePolicyOnPodConditionsPattern) bool {
+		return isDisruption(p) ||
+			slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == p.Type })
+	}
 	worst := ignored
 	for _, rule := range ptr.Deref(policy, batchv1.PodFailurePolicy{}).Rules {
+		if rule.OnExitCodes == nil && !slices.ContainsFunc(rule.OnPodConditions, mayMatch) {
+			continue
+		}
 		switch rule.Action {
 		case batchv1.PodFailurePolicyActionIgnore:
 		case batchv1.PodFailurePolicyActionCount:

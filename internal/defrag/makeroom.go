@@ -226,6 +226,9 @@ func (g *goal) lacksWholeGPUs() bool {
 // explain says why a search has found no plan. The held sites were closed to it.
 func (g *goal) explain(failed *search, held []*site) *NoPlanError {
 	nearest := g.nearestIfAllLeft()
+	if nearest == nil && failed.isSpent() {
+		return &NoPlanError{Cause: Undecided}
+	}
 	if nearest == nil {
 		for _, s := range held {
 			s.closed = false

@@ -21,10 +21,12 @@ import (
 // stuckAfter is how long past its grace period a terminating pod still counts as about to leave.
 const stuckAfter = 5 * time.Minute
 
-// removalTaints are those by which autoscalers mark a node that they will remove.
-var removalTaints = []string{
-	"ToBeDeletedByClusterAutoscaler", "DeletionCandidateOfClusterAutoscaler", "karpenter.sh/disrupted",
-}
+// The taints by which autoscalers mark a node that they are removing, or will if it stays as it is.
+const (
+	taintToBeDeleted       = "ToBeDeletedByClusterAutoscaler"
+	taintDisrupted         = "karpenter.sh/disrupted"
+	taintDeletionCandidate = "DeletionCandidateOfClusterAutoscaler"
+)
 
 // world is the cluster as one call of a Planner changes it on paper.
 type world struct {
@@ -60,8 +62,8 @@ type site struct {
 	// state is the base after the moves that are being tried.
 	state *nodeState
 	hold  *hold.Hold
-	// closed is set if no pod may go there.
-	closed bool
+	// closed is set if no pod may go there, and isUnwanted if none is to be moved there.
+	closed, isUnwanted bool
 
 	// These are filled when first needed.
 
@@ -114,6 +116,7 @@ func (p *Planner) newWorld(ctx context.Context, target *Target, ignored ...*core
 	}
 	for i, n := range p.Nodes {
 		s := &site{index: i, hold: hold.Of(n.Object), closed: takesNoPods(n)}
+		s.isUnwanted = hasTaint(n.Object, taintDeletionCandidate)
 		s.setBase(w.withoutLeaving(n, waiting))
 		w.sites = append(w.sites, s)
 		w.hasAvoiders = w.hasAvoiders || slices.ContainsFunc(n.Pods, avoidsPods)
@@ -129,9 +132,12 @@ func (p *Planner) newWorld(ctx context.Context, target *Target, ignored ...*core
 }
 
 func takesNoPods(n *clusterstate.Node) bool {
-	isRemoval := func(taint corev1.Taint) bool { return slices.Contains(removalTaints, taint.Key) }
 	return n.Object.Spec.Unschedulable || clusterstate.IsNodeNotReady(n.Object) || n.HasGPUs() && n.Problem() != "" ||
-		n.Object.DeletionTimestamp != nil || slices.ContainsFunc(n.Object.Spec.Taints, isRemoval)
+		n.Object.DeletionTimestamp != nil || hasTaint(n.Object, taintToBeDeleted) || hasTaint(n.Object, taintDisrupted)
+}
+
+func hasTaint(node *corev1.Node, key string) bool {
+	return slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == key })
 }
 
 // withoutLeaving takes off a node its terminating pods, and the claims that outlast their pods for a moment.
