@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -22,6 +23,7 @@ type replayOptions struct {
 	nodeCount, gpusPerNode int
 	policies               []string
 	seeds                  int
+	movable                float64
 	placements, svg        string
 	output                 *format
 }
@@ -50,7 +52,10 @@ The files are CSV with these columns:
   kubectl gpu replay --from-cluster
 
   # See how long jobs wait on 40 nodes of 8 GPUs
-  kubectl gpu replay --node-count 40 --jobs jobs.csv`,
+  kubectl gpu replay --node-count 40 --jobs jobs.csv
+
+  # See how long they wait if the scheduler may move 60% of them
+  kubectl gpu replay --node-count 40 --jobs jobs.csv --movable 0.6`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
 	}
@@ -66,6 +71,7 @@ The files are CSV with these columns:
 	flags.StringVar(&o.svg, "svg", "", "draw allocation against demand in this `file`")
 	flags.IntVar(&o.nodeCount, "node-count", 0, "with --jobs, use `n` equal nodes in place of --nodes")
 	flags.IntVar(&o.gpusPerNode, "gpus-per-node", 8, "give each of those nodes `n` GPUs")
+	flags.Float64Var(&o.movable, "movable", 0, "with --jobs, let this `fraction` move to make room")
 	flags.BoolVar(&o.fromCluster, "from-cluster", false, "read the cluster's nodes and GPU pods, not files")
 	o.connection, o.output = newConnection(cmd, kube), newFormat(cmd)
 	flags.Lookup("namespace").Hidden = true
@@ -86,6 +92,9 @@ func (o *replayOptions) run(cmd *cobra.Command) error {
 	}
 	progress := newProgressLine(cmd.ErrOrStderr(), time.Now)
 	comparison := replay.Comparison{Policies: policies, Progress: progress.update}
+	if cmd.Flags().Changed("movable") {
+		comparison.Moving = &replay.Moving{Fraction: o.movable}
+	}
 	if cmd.Flags().Changed("node-count") {
 		comparison.Nodes = replay.UniformNodes(o.nodeCount, o.gpusPerNode)
 	} else {
@@ -144,6 +153,7 @@ func (o *replayOptions) checkCombination(cmd *cobra.Command) error {
 		{"jobs", "seeds"}, {"jobs", "placements"}, {"jobs", "svg"}, {"seeds", "placements"},
 		{"from-cluster", "nodes"}, {"from-cluster", "pods"}, {"from-cluster", "jobs"},
 		{"from-cluster", "node-count"}, {"from-cluster", "gpus-per-node"},
+		{"pods", "movable"}, {"from-cluster", "movable"},
 	} {
 		if given(pair[0]) && given(pair[1]) {
 			return fmt.Errorf("--%s cannot be used with --%s", pair[1], pair[0])
@@ -165,6 +175,9 @@ func (o *replayOptions) checkValues(cmd *cobra.Command) error {
 	inRange("seeds", o.seeds, replay.MaxSeeds)
 	inRange("node-count", o.nodeCount, replay.MaxNodes)
 	inRange("gpus-per-node", o.gpusPerNode, gpu.MaxGPUs)
+	if math.IsNaN(o.movable) || o.movable < 0 || o.movable > 1 {
+		errs = append(errs, fmt.Errorf("--movable is %v: want 0 to 1", o.movable))
+	}
 	return errors.Join(errs...)
 }
 

@@ -44,3 +44,14 @@ func MovesTo(node *corev1.Node) []Move {
 func (m *Move) MayHaveMade(pod *corev1.Pod) bool {
 	return WorkloadOf(pod) == m.Workload && !pod.CreationTimestamp.Before(&m.Time)
 }
+
+// WithMoves returns a copy of a Node that has these records and no other annotation, for simulations.
+func WithMoves(node *corev1.Node, moves []Move) *corev1.Node {
+	with := *node
+	with.Annotations = nil
+	if len(moves) > 0 {
+		value, _ := json.Marshal(moveList{version, moves}) // These types always encode.
+		with.Annotations = map[string]string{schema.AnnotationMoves: string(value)}
+	}
+	return &with
+}

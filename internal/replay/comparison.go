@@ -11,6 +11,8 @@ import (
 type Comparison struct {
 	Nodes    []Node
 	Policies []Policy
+	// Moving, if set, lets running jobs move out of the way of those that wait.
+	Moving *Moving
 	// Progress, if set, is told how many of all the pods or jobs have been
 	// tried. It is called from several goroutines.
 	Progress func(done, total int)

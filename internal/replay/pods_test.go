@@ -230,7 +230,7 @@ func TestProtocolMeasuresAtFullDemand(t *testing.T) {
 	// Each node holds one pod, and 14 pods ask for 100%.
 	nodes := slices.Repeat([]Node{{CPU: 64_000, Memory: 1 << 38, GPUs: 7}}, 8)
 	var done, total int
-	c := Comparison{nodes, []Policy{BestFit}, func(d, t int) { done, total = d, t }}
+	c := Comparison{Nodes: nodes, Policies: []Policy{BestFit}, Progress: func(d, t int) { done, total = d, t }}
 	report, err := c.Protocol(t.Context(), wholePods(4), 1)
 	if err != nil {
 		t.Fatal(err)

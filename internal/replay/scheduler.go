@@ -124,6 +124,12 @@ func (s *scheduler) schedule(ctx context.Context, pod *corev1.Pod, r *request) P
 	return Placement{Node: unplaced}
 }
 
+// bind puts a pod on a node that has room for it.
+func (s *scheduler) bind(ctx context.Context, pod *corev1.Pod, r *request, node int) {
+	plan := r.resolved.Plan(ctx, s.nodes[node], s.strategy)
+	s.setNode(node, r.resolved.Assume(s.nodes[node], pod, &plan))
+}
+
 // keepForever drops the lists by which a node's pods could be removed, and leaves what they hold
 // taken. Each new pod would copy those lists, which is slow once a node has thousands.
 func (s *scheduler) keepForever(node int) {

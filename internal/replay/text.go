@@ -2,6 +2,7 @@ package replay
 
 import (
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -44,12 +45,19 @@ func (r *JobReport) String() string {
 	if r.Oversized > 0 {
 		fmt.Fprintf(&out, "Left out: %s too large for the empty cluster\n", plural(r.Oversized, "job"))
 	}
+	results := r.Results
+	if r.Pool != nil {
+		fmt.Fprintf(&out, "%.4g%% of the jobs may move\n", 100**r.Movable)
+		pool := *r.Pool
+		pool.Policy = "pool*"
+		results = append(slices.Clip(results), pool)
+	}
 	out.WriteString("Mean wait in hours\n\n")
 
 	var rows strings.Builder
 	addRow := func(gpus, jobs string, cell func(JobResult) string) {
 		rows.WriteString(gpus + "\t" + jobs)
-		for _, result := range r.Results {
+		for _, result := range results {
 			rows.WriteString("\t" + cell(result))
 		}
 		rows.WriteString("\n")
@@ -62,7 +70,16 @@ func (r *JobReport) String() string {
 		})
 	}
 	addRow("all", strconv.Itoa(r.Jobs-r.Oversized), func(j JobResult) string { return hours(j.MeanWaitSeconds) })
-	return out.String() + align(rows.String())
+	if r.Pool == nil {
+		return out.String() + align(rows.String())
+	}
+	addRow("moves", "", func(j JobResult) string {
+		if j.Moves == nil {
+			return "-"
+		}
+		return strconv.Itoa(*j.Moves)
+	})
+	return out.String() + align(rows.String()) + "\n* if all GPUs were in one node\n"
 }
 
 func align(rows string) string {

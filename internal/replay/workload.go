@@ -11,6 +11,7 @@ import (
 const (
 	workloadStream = iota
 	tieStream
+	movableStream
 )
 
 func newRandom(seed, stream uint64) *rand.Rand {
