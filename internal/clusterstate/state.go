@@ -184,7 +184,7 @@ func (n *Node) Summary() v1alpha1.Summary {
 	summary := v1alpha1.Summary{Total: int32(len(n.GPUs)), Free: int32(n.FreeGPUs().Len())}
 	var products []string
 	for i := range n.GPUs {
-		if g := &n.GPUs[i]; g.FirstFault() == nil || g.isHeldUnderOldConfig() {
+		if g := &n.GPUs[i]; g.FirstFault() == nil || g.IsHeldUnderOldConfig() {
 			summary.Healthy++
 		}
 		if !n.Reported {

@@ -71,7 +71,7 @@ func (n *Node) Without(leaving ...*corev1.Pod) *Node {
 	// The device plugin offers a GPU again when the last pod that got it under an earlier config has gone.
 	var returning allocator.Set
 	for i := range (released &^ stillHeld).All() {
-		if n.GPUs[i].isHeldUnderOldConfig() {
+		if n.GPUs[i].IsHeldUnderOldConfig() {
 			returning |= allocator.SetOf(i)
 		}
 	}
@@ -90,14 +90,15 @@ func isSamePod(a, b *corev1.Pod) bool {
 func (n *Node) AssumeHealthy(gpus allocator.Set) *Node {
 	for i := range n.GPUs {
 		// Such a GPU is healthy already. It returns only when its pod ends.
-		if n.GPUs[i].isHeldUnderOldConfig() {
+		if n.GPUs[i].IsHeldUnderOldConfig() {
 			gpus &^= allocator.SetOf(i)
 		}
 	}
 	return n.withoutFaults(gpus)
 }
 
-func (g *GPU) isHeldUnderOldConfig() bool {
+// IsHeldUnderOldConfig reports whether the GPU is offered again only once its pods have ended.
+func (g *GPU) IsHeldUnderOldConfig() bool {
 	fault := g.FirstFault()
 	return fault != nil && fault.Reason == v1alpha1.FaultHeldUnderOldConfig
 }

@@ -44,7 +44,8 @@ func budgetsByNamespace(all []*policyv1.PodDisruptionBudget) map[string][]*budge
 func (w *world) allowancesOf(pod *corev1.Pod) []*allowance {
 	var found []*allowance
 	for _, b := range w.budgets()[pod.Namespace] {
-		if b.selector.Matches(labels.Set(pod.Labels)) {
+		// The Eviction API checks no budget for a pod that has not started.
+		if pod.Status.Phase != corev1.PodPending && b.selector.Matches(labels.Set(pod.Labels)) {
 			found = append(found, &b.allowance)
 		}
 	}
@@ -52,7 +53,7 @@ func (w *world) allowancesOf(pod *corev1.Pod) []*allowance {
 		return []*allowance{{reason: "it is under several PodDisruptionBudgets, so the Eviction API refuses it"}}
 	}
 	job := w.batchJobOf(pod)
-	if job == nil || effectOfEviction(job.Spec.PodFailurePolicy, pod) == ignored {
+	if job == nil || w.onlyBudgets || effectOfEviction(job.Spec.PodFailurePolicy, pod) == ignored {
 		return found
 	}
 	if w.jobFailures[job.UID] == nil {

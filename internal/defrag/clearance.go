@@ -150,6 +150,10 @@ func (c *clearer) run() {
 		scalars = append(scalars, c.deficitOf(name, c.request.Resources().Of(name)-c.node.Left(name)))
 	}
 	c.eachWant(wants, podSet{}, func(set podSet) { c.cover(scalars, set, c.add) })
+	// It is not known what such a GPU would offer, so the search is left to enlarge the empty set.
+	if slices.ContainsFunc(c.node.GPUs, func(g clusterstate.GPU) bool { return g.IsHeldUnderOldConfig() }) {
+		c.add(podSet{})
+	}
 	// The first way to make up a lone deficit takes the largest pods, and so the fewest.
 	takesOne := len(wants) == 1 && !slices.ContainsFunc(wants[0], func(w placement.Want) bool { return w.Count > 1 })
 	isLone := len(scalars) == 0 && takesOne || len(scalars) == 1 && c.searched == 1

@@ -122,7 +122,7 @@ func unitShare(n *clusterstate.Node, want *placement.Want) int {
 // waitFor finds the nodes on which the pods would start at the least cost, if the pods in their way
 // simply went. The search says which pods and sites count. It returns nil if there are none.
 func (g *goal) waitFor(s *search) *outcome {
-	s.vanish, g.steps = true, quickSteps
+	s.vanish, s.evictsNone, g.steps = true, true, quickSteps
 	mayHost := s.mayHost
 	var best *outcome
 	for _, in := range g.domains {

@@ -8,7 +8,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpupack/gpupack/internal/hold"
-	"github.com/gpupack/gpupack/internal/workload"
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
@@ -264,7 +263,7 @@ func inGPUs(share int) float64 { return float64(share) / allocator.Whole }
 // nearestIfAllLeft places the target past the fewest pods that must stay, or returns nil.
 func (g *goal) nearestIfAllLeft() *outcome {
 	s := g.newSearch()
-	s.mayLeave = func(r *resident) bool { return !workload.IsTiedToNode(r.pod) && r.pod.Spec.NodeName != "" }
+	s.mayLeave = mayEnd
 	s.costOf = func(r *resident) cost {
 		c := costOfMoving(r)
 		if g.ownReason(r) != "" {

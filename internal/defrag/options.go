@@ -123,7 +123,7 @@ func (s *search) enlarge(d *demand, o *option) []*resident {
 }
 
 func (s *search) mayEvict(victims []*resident) bool {
-	if s.vanish {
+	if s.evictsNone {
 		return true
 	}
 	r, reason := overdraws(victims)

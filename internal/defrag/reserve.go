@@ -32,7 +32,7 @@ func (p *Planner) NearestToFree(ctx context.Context, target *Target, maxGPUs int
 	}
 	nearest := func(mayHost func(*search, *site) bool) *outcome {
 		s := g.newSearch()
-		s.mayLeave, s.costOf = g.mayEnd, costOfWaiting
+		s.mayLeave, s.costOf = g.mayWaitFor, costOfWaiting
 		s.mayHost = func(site *site, _ *demand) bool { return mayHost(s, site) }
 		s.prefer = func(a, b *site) int { return compareBools(isOwn(b), isOwn(a)) }
 		return g.waitFor(s)
@@ -60,9 +60,9 @@ func (p *Planner) NearestToFree(ctx context.Context, target *Target, maxGPUs int
 	return nil, &NoPlanError{Cause: NeverFits}
 }
 
-// mayEnd is false of the pods that cannot be waited for. The target's own would wait for it in turn.
-func (g *goal) mayEnd(r *resident) bool {
-	return !workload.IsTiedToNode(r.pod) && r.pod.Spec.NodeName != "" && !workload.Same(r.pod, g.target.Pods[0])
+// mayWaitFor is false of the target's own pods, which may be waiting for it in turn.
+func (g *goal) mayWaitFor(r *resident) bool {
+	return mayEnd(r) && !workload.Same(r.pod, g.target.Pods[0])
 }
 
 func costOfWaiting(r *resident) cost {

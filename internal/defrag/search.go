@@ -23,6 +23,8 @@ type search struct {
 	prefer  func(a, b *site) int
 	// vanish is set if the victims need no places, as when they are waited for.
 	vanish bool
+	// evictsNone is set if the victims draw on no allowance.
+	evictsNone bool
 	// thorough is set to try every place for a replacement, also those that others must leave. It
 	// otherwise gets only the best of the free ones.
 	thorough bool

@@ -68,7 +68,8 @@ func firstReason(r *resident, rules ...func(*resident) string) string {
 
 // lastingReason has the rules that a plan's own progress cannot set off, so that Check can apply them again.
 func (w *world) lastingReason(r *resident) string {
-	return firstReason(r, w.whyNotReplaced, w.whyProtected, w.whyInGang, w.whyJobStays, w.whyClaimsStay, w.whyDataStays)
+	return firstReason(r,
+		w.whyNotReplaced, w.whyProtected, w.whyOutOfReach, w.whyInGang, w.whyJobStays, w.whyClaimsStay, w.whyDataStays)
 }
 
 // replacers has the controllers that are known to replace an evicted pod with one like it.
@@ -106,7 +107,12 @@ func (w *world) whyProtected(r *resident) string {
 		return "it is of the same workload"
 	case t != nil && r.priority > t.Priority:
 		return fmt.Sprintf("its priority of %d is higher than %d", r.priority, t.Priority)
-	case r.pod.Status.Phase != corev1.PodRunning || r.pod.DeletionTimestamp != nil:
+	}
+	return ""
+}
+
+func (w *world) whyOutOfReach(r *resident) string {
+	if r.pod.Status.Phase != corev1.PodRunning || r.pod.DeletionTimestamp != nil {
 		return reasonNotRunning
 	}
 	return w.Policy.outOfScope(r.pod)

@@ -41,6 +41,8 @@ type world struct {
 	terminating []*corev1.Pod
 	// hasAvoiders is set if any pod has required anti-affinity.
 	hasAvoiders bool
+	// onlyBudgets is set if Jobs' backoff limits are no allowances, as the pods are to end for good.
+	onlyBudgets bool
 	// steps is the work that the search may still do.
 	steps int
 

@@ -9,6 +9,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/gpupack/gpupack/internal/cli/moves"
 	"github.com/gpupack/gpupack/internal/cli/repair"
@@ -17,7 +18,6 @@ import (
 	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/defrag"
 	"github.com/gpupack/gpupack/internal/schema"
-	"github.com/gpupack/gpupack/internal/victims"
 	"github.com/gpupack/gpupack/internal/workload"
 )
 
@@ -42,7 +42,7 @@ func (s *survey) advise(ctx context.Context, c *Cause) {
 	subject, plan, err := s.planRoom(ctx, planner)
 	switch {
 	case err != nil:
-		s.findPodsInTheWay(ctx, c, explainNoPlan(c, err))
+		s.findPodsInTheWay(ctx, c, planner, explainNoPlan(c, err))
 		s.suggestReserving(ctx, c, planner)
 	case len(plan.Moves) > 0:
 		s.suggestMoves(c, subject, plan)
@@ -103,25 +103,22 @@ func explainNoPlan(c *Cause, err error) (namesPods bool) {
 
 // findPodsInTheWay finds the fewest pods whose leaving would let this one fit. It promises that only
 // of pods that end for good, since a replacement could take the room back.
-func (s *survey) findPodsInTheWay(ctx context.Context, c *Cause, named bool) {
+func (s *survey) findPodsInTheWay(ctx context.Context, c *Cause, planner *defrag.Planner, named bool) {
 	if s.feasible != "" {
 		return // It is the pod's group that lacks room.
 	}
-	var models []*clusterstate.Node
+	usable := sets.New[string]()
 	for _, n := range where(s.nodes, func(n *candidate) bool { return n.isUsable() && !n.closed }) {
-		models = append(models, n.Model)
+		usable.Insert(n.Model.Name)
 	}
-	search := victims.Search{
-		Resolver: s.cluster.Resolver, Pod: s.pod, Request: s.request, Budgets: s.movable.Budgets, Now: s.Now,
-	}
-	found := search.Run(ctx, models)
+	found := planner.InTheWay(ctx, s.pod, func(n *clusterstate.Node) bool { return usable.Has(n.Name) })
 	if found == nil {
 		return
 	}
-	c.Room = &Room{Node: found.Node.Name, Pods: podNames(found.Victims), Fewest: found.Fewest}
+	c.Room = &Room{Node: found.Node, Pods: podNames(found.Pods), Fewest: found.Fewest}
 	names := screen.Some(c.Room.Pods, 2*mostNamed)
 	switch {
-	case !slices.ContainsFunc(found.Victims, func(pod *corev1.Pod) bool { return metav1.GetControllerOf(pod) != nil }):
+	case !slices.ContainsFunc(found.Pods, func(pod *corev1.Pod) bool { return metav1.GetControllerOf(pod) != nil }):
 		c.detailf("It would fit on %s after the end of %s.", c.Room.Node, names)
 	case !named:
 		c.detailf("In its way on %s: %s. Evicting is no fix, since a replacement could take the room back.",
