@@ -4,13 +4,43 @@ import (
 	"context"
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	schedulingv1 "k8s.io/api/scheduling/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/objects"
 )
+
+func preemption() Case {
+	return Case{
+		Name:  "Preemption",
+		Title: "On a full GPU, an urgent share of 40Gi preempts the one share that is in its way",
+		Need:  lab.Need{DRA: 1, Machine: "model: H100-80GB\ncount: 1\n"},
+		Run: func(e *lab.Env) {
+			share := func(name, memory, class string) []client.Object {
+				pod := lab.NewPod(name, lab.Packed, lab.Claim(name))
+				pod.Spec.PriorityClassName = class
+				return []client.Object{objects.Claim(name, objects.Share(memory)), pod}
+			}
+			urgent := &schedulingv1.PriorityClass{ObjectMeta: metav1.ObjectMeta{Name: e.Namespace}, Value: 1000}
+			e.Create(urgent)
+			start(e, slices.Concat(share("batch-50gi", "50Gi", ""), share("batch-20gi", "20Gi", ""))...)
+			e.T.Logf("Then, with a higher priorityClassName:")
+			wantGPUs(e, start(e, share("urgent-40gi", "40Gi", urgent.Name)...)[0], 1)
+			e.WaitEvent("batch-50gi", "Preempted")
+			e.T.Logf("%-11s %s", "batch-50gi", "Preempted")
+			if e.Pod("batch-20gi").DeletionTimestamp != nil {
+				e.T.Errorf("batch-20gi was preempted too")
+			}
+			show(e, "batch-20gi")
+		},
+	}
+}
 
 var advice = regexp.MustCompile(`(?m)^ +kubectl gpu (make-room .*)$`)
 

@@ -25,7 +25,7 @@ type Case struct {
 func All() []Case {
 	return []Case{
 		linkedPair(), migSlice(), memoryShares(), packing(), stockSpreads(), waitsForRoom(), tour(),
-		makeRoom(), production(),
+		preemption(), makeRoom(), production(),
 	}
 }
 
