@@ -21,13 +21,12 @@ import (
 )
 
 // replica adds a ReplicaSet and its one pod of a GPU, which has run for some time.
-func (s *server) replica(name, node string, ran time.Duration) *corev1.Pod {
+func (s *server) replica(name, node string, ran time.Duration) {
 	set := &appsv1.ReplicaSet{ObjectMeta: metav1.ObjectMeta{Name: name}}
 	s.add(set)
 	pod := markReady(s.running(name, node, lab.Packed, lab.GPUs(1)))
 	pod.Status.StartTime = new(metav1.NewTime(time.Now().Add(-ran)))
 	adopt(set, pod)
-	return pod
 }
 
 // newScatteredServer has two nodes of two GPUs, with a pod of one on each.
@@ -163,6 +162,10 @@ func TestWhyNamesThePodsInTheWay(t *testing.T) {
 	s.replica("third", "b", time.Hour)
 	s.waiting(lab.GPUs(2))
 	s.want("why p", "too few GPUs are free in all", "In its way on a: team/young. Evicting is no fix")
+	s.add(schedulerLease(time.Hour))
+	if causes := s.explain("p").Causes; len(causes) != 2 || causes[1].Room == nil {
+		t.Errorf("with the scheduler down, the causes are %+v, want room in the second", causes)
+	}
 }
 
 func TestWhyNamesReserveAfterForAStarvedPod(t *testing.T) {

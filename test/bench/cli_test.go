@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -86,15 +87,20 @@ func measureCLI(b *testing.B, mode v1alpha1.Mode) {
 	for first := 0; first < cliNodes; first += 100 {
 		fillForCLI(b, cluster, mode, first, first+100)
 	}
+	waiting := lab.NewPod("waiting", lab.Packed, lab.GPUs(6))
 	if mode == v1alpha1.ModeDRA {
-		cluster.Create(objects.Claim("waiting", objects.GPUs(6)),
-			lab.NewPod("waiting", lab.Packed, lab.Claim("waiting")))
-	} else {
-		cluster.Create(lab.NewPod("waiting", lab.Packed, lab.GPUs(6)))
+		cluster.Create(objects.Claim("waiting", objects.GPUs(6)))
+		waiting = lab.NewPod("waiting", lab.Packed, lab.Claim("waiting"))
 	}
+	cluster.Create(waiting)
+	// For a pod that no scheduler has tried, `why` would plan no moves.
+	waiting.Status.Conditions = []corev1.PodCondition{
+		{Type: corev1.PodScheduled, Status: corev1.ConditionFalse, Reason: corev1.PodReasonUnschedulable},
+	}
+	cluster.UpdateStatus(waiting)
 	for _, c := range []struct{ command, want string }{
 		{"top", "8000 GPUs on 1000 nodes"},
-		{"why waiting", "after the end of"},
+		{"why waiting", "Moving pods would not help"},
 		{"topo node-0500", "NV18"},
 	} {
 		median, usage := runCLI(b, cluster, c.command, c.want)

@@ -18,6 +18,7 @@ import (
 	policyv1 "k8s.io/api/policy/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	resourceapi "k8s.io/api/resource/v1"
+	schedulingv1 "k8s.io/api/scheduling/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -54,6 +55,7 @@ func TestCLIMoves(t *testing.T) {
 		{"gang", movesEnv.gang},
 		{"interrupt", func(e movesEnv) { e.interrupt(os.Interrupt) }},
 		{"terminate", func(e movesEnv) { e.interrupt(syscall.SIGTERM) }},
+		{"preemptor", movesEnv.preemptor},
 		{"compact", movesEnv.compact},
 		{"compact after a rollout", movesEnv.compactAfterRollout},
 		{"compact shares", movesEnv.compactShares},
@@ -254,6 +256,19 @@ func (e movesEnv) interrupt(signal os.Signal) {
 	}
 	e.wantNoHold()
 	e.WaitBound("seven")
+}
+
+func (e movesEnv) preemptor() {
+	e.scatter(1, apicluster.SlowToEnd)
+	e.Create(&schedulingv1.PriorityClass{ObjectMeta: metav1.ObjectMeta{Name: "urgent"}, Value: 1000})
+	e.cli.Eventually("the class to be known", func(ctx context.Context) error {
+		pod := packedPod("urgent", 8)
+		pod.Namespace, pod.Spec.PriorityClassName = apicluster.Namespace, "urgent"
+		return e.Client.Create(ctx, pod)
+	})
+	e.cli.waitCause("urgent", why.Preempting, "have yet to end there: default/svc-0-")
+	e.wantPending("", "small", lab.GPUs(1))
+	e.cli.waitCause("small", why.RoomHeld, "node-000 is kept for default/urgent")
 }
 
 // grant gives a user the manual's roles, and returns the flag to act as that user.

@@ -81,8 +81,12 @@ func (e *evidence) explainWaiting(ctx context.Context, r *Report) {
 	toPod := where(objections, func(c Cause) bool { return c.refusedNodes == 0 })
 	toNodes := where(objections, func(c Cause) bool { return c.refusedNodes > 0 })
 	lack := slices.IndexFunc(causes, func(c Cause) bool { return c.lacksRoom })
-	if lack >= 0 && isTried && len(toPod) == 0 && s.holdersKnown && e.overview == nil && !e.isGettingRoom() {
-		s.advise(ctx, &causes[lack])
+	if lack >= 0 && s.holdersKnown && e.overview == nil && !e.isGettingRoom() {
+		// The advice goes first, since a long list of details is cut short.
+		c, details := &causes[lack], causes[lack].Details
+		c.Details = nil
+		s.advise(ctx, c, isTried && len(toPod) == 0)
+		c.Details = append(c.Details, details...)
 	}
 	r.Causes = slices.Concat(r.Causes, toPod, causes, toNodes)
 	if len(r.Causes) == 0 {

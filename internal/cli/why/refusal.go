@@ -67,7 +67,10 @@ var checked = []objection{
 		NoDomainWithRoom, []string{"domain"},
 		"The scheduler finds no domain with room for its job.", "Wait for other pods to end, or let the job spread",
 	},
-	{RoomHeld, []string{"held for other pods"}, "The scheduler refuses nodes that are held for other pods.", ""},
+	{
+		RoomHeld, []string{"held for other pods", "nominated there"},
+		"The scheduler refuses nodes whose room is held for other pods.", "",
+	},
 	{AgentNotServing, []string{"no agent serving"}, "The scheduler refuses nodes whose GPUs are not being served.", ""},
 	{SickGPUs, []string{"too few healthy gpus"}, "The scheduler refuses nodes whose GPUs are unhealthy.", ""},
 	{

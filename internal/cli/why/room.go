@@ -22,7 +22,8 @@ import (
 )
 
 // advise adds to a lack of room the moves that make-room would make, or else why there are none.
-func (s *survey) advise(ctx context.Context, c *Cause) {
+// If the pod lacks more than room, moves would not start it, and only the pods in its way are named.
+func (s *survey) advise(ctx context.Context, c *Cause, lacksOnlyRoom bool) {
 	if s.movable == nil {
 		movable, err := s.Client.ReadForMoves(ctx, s.cluster)
 		if !s.succeeded(snapshot.Budgets, err) {
@@ -38,6 +39,10 @@ func (s *survey) advise(ctx context.Context, c *Cause) {
 	planner, err := s.movable.Planner(policy, s.Now)
 	if err != nil {
 		return // The answer ends with what could not be read.
+	}
+	if !lacksOnlyRoom {
+		s.findPodsInTheWay(ctx, c, planner, false)
+		return
 	}
 	subject, plan, err := s.planRoom(ctx, planner)
 	switch {
