@@ -66,7 +66,7 @@ The files are CSV with these columns:
 	flags.StringVar(&o.jobs, "jobs", "", "CSV `file` of jobs, which wait, run and leave")
 	flags.StringSliceVar(&o.policies, "policy", nil,
 		"stock, spread, best-fit or lookahead; join `names`\nwith commas (default all; best-fit for --placements)")
-	flags.IntVar(&o.seeds, "seeds", 0, "shuffle the pods and measure at 100% demand, `n` times")
+	flags.IntVar(&o.seeds, "seeds", 0, "shuffle the pods and measure at 100% demand, `n` times;\nwith --movable, draw the jobs that move n times")
 	flags.StringVar(&o.placements, "placements", "", "write each pod's node and GPUs to this CSV `file`")
 	flags.StringVar(&o.svg, "svg", "", "draw allocation against demand in this `file`")
 	flags.IntVar(&o.nodeCount, "node-count", 0, "with --jobs, use `n` equal nodes in place of --nodes")
@@ -93,7 +93,7 @@ func (o *replayOptions) run(cmd *cobra.Command) error {
 	progress := newProgressLine(cmd.ErrOrStderr(), time.Now)
 	comparison := replay.Comparison{Policies: policies, Progress: progress.update}
 	if cmd.Flags().Changed("movable") {
-		comparison.Moving = &replay.Moving{Fraction: o.movable}
+		comparison.Moving = &replay.Moving{Fraction: o.movable, Seeds: o.seeds}
 	}
 	if cmd.Flags().Changed("node-count") {
 		comparison.Nodes = replay.UniformNodes(o.nodeCount, o.gpusPerNode)
@@ -150,7 +150,7 @@ func (o *replayOptions) checkCombination(cmd *cobra.Command) error {
 	given := cmd.Flags().Changed
 	for _, pair := range [][2]string{
 		{"pods", "jobs"}, {"nodes", "node-count"}, {"nodes", "gpus-per-node"}, {"pods", "node-count"},
-		{"jobs", "seeds"}, {"jobs", "placements"}, {"jobs", "svg"}, {"seeds", "placements"},
+		{"jobs", "placements"}, {"jobs", "svg"}, {"seeds", "placements"},
 		{"from-cluster", "nodes"}, {"from-cluster", "pods"}, {"from-cluster", "jobs"},
 		{"from-cluster", "node-count"}, {"from-cluster", "gpus-per-node"},
 		{"pods", "movable"}, {"from-cluster", "movable"},
@@ -158,6 +158,9 @@ func (o *replayOptions) checkCombination(cmd *cobra.Command) error {
 		if given(pair[0]) && given(pair[1]) {
 			return fmt.Errorf("--%s cannot be used with --%s", pair[1], pair[0])
 		}
+	}
+	if given("jobs") && given("seeds") && !given("movable") {
+		return errors.New("--seeds cannot be used with --jobs, unless --movable is")
 	}
 	if !o.fromCluster && (!given("nodes") && !given("node-count") || !given("pods") && !given("jobs")) {
 		return errors.New("give --nodes with --pods or --jobs, or --from-cluster; see --help for examples")

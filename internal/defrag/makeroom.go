@@ -16,8 +16,8 @@ import (
 const (
 	quickSteps = 20_000_000
 	// A thorough search gets thoroughSteps, and some more for each node.
-	thoroughSteps        = 400_000
-	thoroughStepsPerNode = 4_000
+	thoroughSteps        = 100_000
+	thoroughStepsPerNode = 500
 	// extraMoves is how far a thorough search goes beyond the moves that the target itself needs.
 	extraMoves = 4
 )

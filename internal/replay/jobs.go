@@ -3,6 +3,7 @@ package replay
 import (
 	"cmp"
 	"context"
+	"math"
 	"slices"
 
 	"github.com/gpupack/gpupack/pkg/allocator"
@@ -20,9 +21,10 @@ type JobReport struct {
 	// the first and the last submission. It is 0 if they coincide.
 	LoadPercent float64     `json:"loadPercent"`
 	Results     []JobResult `json:"results"`
-	// Movable and Pool are set if jobs may move. Pool has the waits if all GPUs were in one node,
+	// Movable, Seeds and Pool are only set if jobs may move. Pool has the waits if all GPUs were in one node,
 	// so that none is ever lost to fragmentation.
 	Movable *float64   `json:"movable,omitempty"`
+	Seeds   int        `json:"seeds,omitempty"`
 	Pool    *JobResult `json:"pool,omitempty"`
 }
 
@@ -34,6 +36,8 @@ type JobResult struct {
 	BySize []Wait `json:"bySize"`
 	// Moves is set if jobs may move.
 	Moves *int `json:"moves,omitempty"`
+	// BySeed has the result of each draw of the jobs that may move, if there are several.
+	BySeed []JobResult `json:"bySeed,omitempty"`
 }
 
 // Wait is how long the jobs of one size waited.
@@ -59,24 +63,55 @@ func (c Comparison) Jobs(ctx context.Context, jobs []Job) (*JobReport, error) {
 	slices.SortStableFunc(jobs, func(a, b Job) int { return cmp.Compare(a.Submitted, b.Submitted) })
 	report.Oversized, report.LoadPercent = report.Jobs-len(jobs), load(jobs, gpus)
 
-	var err error
-	p := &progress{report: c.Progress, total: len(jobs) * len(c.Policies)}
-	report.Results, err = inParallel(ctx, len(c.Policies), func(ctx context.Context, i int) (JobResult, error) {
-		nodes := newJobNodes(trace, pods, c.Policies[i])
+	draws := 1
+	if c.Moving != nil {
+		draws, report.Seeds = max(c.Moving.Seeds, 1), c.Moving.Seeds
+	}
+	p := &progress{report: c.Progress, total: len(jobs) * len(c.Policies) * draws}
+	runs, err := inParallel(ctx, len(c.Policies)*draws, func(ctx context.Context, i int) (JobResult, error) {
+		policy := c.Policies[i/draws]
+		nodes := newJobNodes(trace, pods, policy)
 		t := newTimeline(nodes, jobs)
 		if c.Moving != nil {
-			t.mover = newMover(t, nodes, c.Nodes, c.Moving)
+			t.mover = newMover(t, nodes, c.Nodes, drawMovable(len(jobs), c.Moving.Fraction, uint64(i%draws)))
 		}
 		err := t.run(ctx, p)
-		return t.result(c.Policies[i]), err
+		return t.result(policy), err
 	})
-	if err != nil || c.Moving == nil {
-		return report, err
+	if err != nil {
+		return nil, err
+	}
+	for ofPolicy := range slices.Chunk(runs, draws) {
+		report.Results = append(report.Results, meanOfDraws(ofPolicy))
+	}
+	if c.Moving == nil {
+		return report, nil
 	}
 	t := newTimeline(&gpuPool{gpus}, jobs)
 	err = t.run(ctx, &progress{})
 	report.Movable, report.Pool = &c.Moving.Fraction, new(t.result(""))
 	return report, err
+}
+
+// meanOfDraws sums up runs that differ only in which jobs may move.
+func meanOfDraws(runs []JobResult) JobResult {
+	if len(runs) == 1 {
+		return runs[0]
+	}
+	meanOf := func(value func(JobResult) float64) float64 {
+		sum := 0.0
+		for _, run := range runs {
+			sum += value(run)
+		}
+		return sum / float64(len(runs))
+	}
+	mean := JobResult{Policy: runs[0].Policy, BySize: slices.Clone(runs[0].BySize), BySeed: runs}
+	mean.MeanWaitSeconds = meanOf(func(r JobResult) float64 { return r.MeanWaitSeconds })
+	mean.Moves = new(int(math.Round(meanOf(func(r JobResult) float64 { return float64(*r.Moves) }))))
+	for i := range mean.BySize {
+		mean.BySize[i].MeanWaitSeconds = meanOf(func(r JobResult) float64 { return r.BySize[i].MeanWaitSeconds })
+	}
+	return mean
 }
 
 func load(jobs []Job, gpus int) float64 {

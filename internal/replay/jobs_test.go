@@ -110,7 +110,7 @@ func TestMovingOnUnequalNodes(t *testing.T) {
 	reports := map[float64]*JobReport{}
 	still, err := c.Jobs(t.Context(), jobs)
 	for _, fraction := range []float64{0, 1} {
-		c.Moving = &Moving{Fraction: fraction}
+		c.Moving = &Moving{Fraction: fraction, Seeds: 2}
 		if err == nil {
 			reports[fraction], err = c.Jobs(t.Context(), jobs)
 		}

@@ -10,9 +10,10 @@ import (
 
 // Moving says which jobs may move.
 type Moving struct {
-	// Fraction is each job's chance of being movable, which is drawn with the Seed. A gang never moves.
+	// Fraction is each job's chance of being movable. A gang never moves.
 	Fraction float64
-	Seed     uint64
+	// Seeds, unless zero, is the number of draws to average over.
+	Seeds int
 }
 
 // What a move costs a job, in seconds: the time to start again, and its work since a checkpoint.
@@ -42,12 +43,21 @@ type mover struct {
 	moves  int
 }
 
+func drawMovable(jobs int, fraction float64, seed uint64) []bool {
+	movable, random := make([]bool, jobs), newRandom(seed, movableStream)
+	for i := range movable {
+		movable[i] = random.Float64() < fraction
+	}
+	return movable
+}
+
 // newMover makes itself the timeline's host, to follow the jobs that start and end.
-func newMover(t *timeline, nodes *jobNodes, shapes []Node, moving *Moving) *mover {
-	m := &mover{timeline: t, nodes: nodes, view: newClusterView(shapes), resumed: map[*runningJob]int64{}}
-	random := newRandom(moving.Seed, movableStream)
-	for _, job := range t.jobs {
-		m.movable = append(m.movable, random.Float64() < moving.Fraction && job.GPUs <= nodes.podGPUs)
+func newMover(t *timeline, nodes *jobNodes, shapes []Node, movable []bool) *mover {
+	for i, job := range t.jobs {
+		movable[i] = movable[i] && job.GPUs <= nodes.podGPUs
+	}
+	m := &mover{
+		timeline: t, nodes: nodes, view: newClusterView(shapes), movable: movable, resumed: map[*runningJob]int64{},
 	}
 	t.host = m
 	return m

@@ -47,7 +47,11 @@ func (r *JobReport) String() string {
 	}
 	results := r.Results
 	if r.Pool != nil {
-		fmt.Fprintf(&out, "%.4g%% of the jobs may move\n", 100**r.Movable)
+		fmt.Fprintf(&out, "%.4g%% of the jobs may move", 100**r.Movable)
+		if r.Seeds > 0 {
+			out.WriteString(", over " + plural(r.Seeds, "seed"))
+		}
+		out.WriteString("\n")
 		pool := *r.Pool
 		pool.Policy = "pool*"
 		results = append(slices.Clip(results), pool)

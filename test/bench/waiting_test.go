@@ -2,6 +2,7 @@ package bench
 
 import (
 	"fmt"
+	"math"
 	"slices"
 	"testing"
 
@@ -50,4 +51,69 @@ func BenchmarkWaiting(b *testing.B) {
 			}
 		})
 	}
+}
+
+// BenchmarkMoving replays the traces under best-fit with moves, and reports how much of the gap in large jobs' mean
+// wait between no moves and the pool they close. Jobs that may not move keep some of that gap open whatever
+// the planner does, and how much depends on the draw. So it is the run in which all may move that must close 90%.
+func BenchmarkMoving(b *testing.B) {
+	const movable, seeds, mostMovesPer100Jobs = 0.6, 10, 6
+	for _, test := range []struct {
+		trace string
+		nodes int
+	}{
+		{"cluster04", 78}, {"cluster04", 90}, {"cluster04", 104}, {"cluster07", 40}, {"cluster07", 46}, {"cluster07", 54},
+	} {
+		b.Run(fmt.Sprintf("%s/%d-nodes", test.trace, test.nodes), func(b *testing.B) {
+			jobs, err := replay.ReadJobs(dataFile(b, "itp", test.trace+".csv"))
+			if err != nil {
+				b.Fatal(err)
+			}
+			run := func(moving *replay.Moving) *replay.JobReport {
+				nodes, policies := replay.UniformNodes(test.nodes, 8), []replay.Policy{replay.BestFit}
+				report, err := replay.Comparison{Nodes: nodes, Policies: policies, Moving: moving}.Jobs(b.Context(), jobs)
+				if err != nil {
+					b.Fatal(err)
+				}
+				return report
+			}
+			var none, some, all *replay.JobReport
+			for b.Loop() {
+				none, some, all = run(nil), run(&replay.Moving{Fraction: movable, Seeds: seeds}), run(&replay.Moving{Fraction: 1})
+			}
+			still, moved, pool := none.Results[0], some.Results[0], *some.Pool
+			closed := func(r replay.JobResult) float64 {
+				return 100 * (largeJobsWait(still) - largeJobsWait(r)) / (largeJobsWait(still) - largeJobsWait(pool))
+			}
+			least, most := math.Inf(1), math.Inf(-1)
+			for _, draw := range moved.BySeed {
+				least, most = min(least, closed(draw)), max(most, closed(draw))
+			}
+			moves := 100 * float64(*moved.Moves) / float64(len(jobs))
+			for unit, value := range map[string]float64{
+				"h-still": largeJobsWait(still), "h-moved": largeJobsWait(moved), "h-pool": largeJobsWait(pool),
+				"%closed": closed(moved), "%closed-least": least, "%closed-most": most,
+				"%closed-if-all-move": closed(all.Results[0]), "moves/100jobs": moves,
+				"%change-of-all":         100 * (moved.MeanWaitSeconds/still.MeanWaitSeconds - 1),
+				"%change-of-all-in-pool": 100 * (pool.MeanWaitSeconds/still.MeanWaitSeconds - 1),
+			} {
+				b.ReportMetric(value, unit)
+			}
+			if moves > mostMovesPer100Jobs || least <= 0 || closed(all.Results[0]) < 90 {
+				b.Errorf("%.1f moves per 100 jobs close %.0f%% of the gap at least, and %.0f%% if all jobs may move",
+					moves, least, closed(all.Results[0]))
+			}
+		})
+	}
+}
+
+// largeJobsWait is the mean wait in hours of the jobs of 8 GPUs or more.
+func largeJobsWait(r replay.JobResult) float64 {
+	seconds, jobs := 0.0, 0
+	for _, w := range r.BySize {
+		if w.GPUs >= 8 {
+			seconds, jobs = seconds+w.MeanWaitSeconds*float64(w.Jobs), jobs+w.Jobs
+		}
+	}
+	return seconds / float64(jobs) / 3600
 }
