@@ -20,11 +20,7 @@ func (p *Planner) Check(ctx context.Context, plan *Plan) error {
 			evicted[hold.WorkloadOf(move.Pod)] = true
 		}
 	}
-	// A replacement that is being bound has its room in the plan already.
-	replacements := slices.DeleteFunc(slices.Clone(p.Waiting), func(pod *corev1.Pod) bool {
-		return !evicted[hold.WorkloadOf(pod)]
-	})
-	w := p.newWorld(ctx, plan.Target, replacements...)
+	w := p.newWorld(ctx, plan.Target, p.standIns(plan, evicted)...)
 	placed, err := w.readStarts(plan.Starts)
 	if err != nil {
 		return err
@@ -57,6 +53,18 @@ func (p *Planner) Check(ctx context.Context, plan *Plan) error {
 		return err
 	}
 	return w.prove(leaving, placed)
+}
+
+// standIns lists the waiting pods that may take one of a plan's places, though it does not name
+// them. One that is being bound would seem to be in its own way.
+func (p *Planner) standIns(plan *Plan, evicted map[hold.Workload]bool) []*corev1.Pod {
+	return slices.DeleteFunc(slices.Clone(p.Waiting), func(pod *corev1.Pod) bool {
+		own := hold.WorkloadOf(pod)
+		if len(plan.Starts) == 0 || own != hold.WorkloadOf(plan.Starts[0].Pod) {
+			return !evicted[own]
+		}
+		return slices.ContainsFunc(plan.Starts, func(s Start) bool { return s.Pod.UID == pod.UID })
+	})
 }
 
 func (w *world) readStarts(starts []Start) ([]placed, error) {
@@ -141,7 +149,7 @@ func (w *world) checkVictim(pod *corev1.Pod, r *resident, evicted map[hold.Workl
 }
 
 func staysError(staying ...StayingPod) *NoPlanError {
-	return &NoPlanError{Cause: PodsStay, Node: staying[0].Pod.Spec.NodeName, Staying: staying}
+	return &NoPlanError{Cause: PodsStay, Node: nodeOf(staying[0].Pod), Staying: staying}
 }
 
 func (w *world) checkEmptied(node string, leaving []*resident) error {

@@ -47,6 +47,12 @@ func TestCheck(t *testing.T) {
 			c.bind(c.pods["t"], "a")
 			c.pods["t"].Spec.NodeName = ""
 		}},
+		"a sibling of the target is being bound": {change: func(c *cluster, plan *defrag.Plan) {
+			evict(c, plan)
+			sibling := c.wait("t1", replicaOf("t"), c.asks(objects.GPUs(2)))
+			c.bind(sibling, "a")
+			sibling.Spec.NodeName = ""
+		}},
 		"the place is taken": {want: "ns/one no longer fits on b", change: func(c *cluster, plan *defrag.Plan) {
 			evict(c, plan)
 			c.holds("b", "urgent", objects.GPUs(1), "gpu-0")

@@ -35,6 +35,8 @@ var now = time.Date(2027, 1, 1, 12, 0, 0, 0, time.UTC)
 type cluster struct {
 	tb     testing.TB
 	policy defrag.Policy
+	// routesLimits is set if DRA nodes serve nvidia.com/gpu.
+	routesLimits bool
 
 	nodes    map[string]*corev1.Node
 	statuses map[string]*clusterstate.AgentStatus
@@ -62,7 +64,12 @@ func (c *cluster) PodGroup(_, name string) *schedulingv1beta1.PodGroup { return 
 func (c *cluster) Volume(_, claim string) *corev1.PersistentVolume     { return c.volumes[claim] }
 func (c *cluster) Claim(_, name string) *resourceapi.ResourceClaim     { return c.claims[name] }
 
-func (*cluster) ClassOfResource(corev1.ResourceName) *resourceapi.DeviceClass { return nil }
+func (c *cluster) ClassOfResource(name corev1.ResourceName) *resourceapi.DeviceClass {
+	if c.routesLimits && name == schema.ResourceGPU {
+		return c.Class(schema.ClassGPU)
+	}
+	return nil
+}
 
 func (c *cluster) Class(name string) *resourceapi.DeviceClass {
 	return c.classes[slices.IndexFunc(c.classes, func(class *resourceapi.DeviceClass) bool { return class.Name == name })]
@@ -155,14 +162,21 @@ func (c *cluster) bind(pod *corev1.Pod, node string) bool {
 			memory = fmt.Sprint(bytes)
 		}
 	}
+	if len(devices) > 0 && len(pod.Spec.ResourceClaims) == 0 {
+		claim := objects.Claim(pod.Name+"-limits", objects.GPUs(len(devices)))
+		claim.Namespace, claim.UID = "ns", types.UID(claim.Name)
+		c.claims[claim.Name] = claim
+		pod.Status.ExtendedResourceClaimStatus = &corev1.PodExtendedResourceClaimStatus{ResourceClaimName: claim.Name}
+	}
 	if len(devices) > 0 {
-		objects.AllocateEach(c.claims[schema.ClaimNames(pod)[0]], pod, devices, memory)
+		objects.AllocateEach(c.claims[schema.AllClaimNames(pod)[0]], pod, devices, memory)
 	}
 	return true
 }
 
 // evict deletes a pod with its claim, and returns its waiting replacement.
 func (c *cluster) evict(pod *corev1.Pod) *corev1.Pod {
+	delete(c.claims, pod.Name+"-limits")
 	delete(c.pods, pod.Name)
 	next := pod.DeepCopy()
 	next.Name += "x"

@@ -62,7 +62,7 @@ func (e *NoPlanError) Error() string {
 	case PodsStay:
 		var parts []string
 		for _, s := range e.Staying[:min(len(e.Staying), maxNamedPods)] {
-			parts = append(parts, fmt.Sprintf("%s stays on %s, since %s", nameOf(s.Pod), s.Pod.Spec.NodeName, s.Reason))
+			parts = append(parts, fmt.Sprintf("%s stays on %s, since %s", nameOf(s.Pod), nodeOf(s.Pod), s.Reason))
 		}
 		if more := len(e.Staying) - maxNamedPods; more > 0 {
 			parts = append(parts, fmt.Sprintf("and %d more cannot move", more))

@@ -60,10 +60,18 @@ func TestPlacesPassTheSchedulersFilters(t *testing.T) {
 		"a soft taint": {toB, taint("b", "x", corev1.TaintEffectPreferNoSchedule)},
 		"a cordon":     {toC, func(c *cluster) { c.nodes["b"].Spec.Unschedulable = true }},
 		"not Ready": {toC, func(c *cluster) {
-			c.nodes["b"].Status.Conditions = []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionUnknown}}
+			c.nodes["b"].Status.Conditions = []corev1.NodeCondition{
+				{Type: corev1.NodeReady, Status: corev1.ConditionUnknown},
+			}
 		}},
-		"marked for removal":       {toC, taint("b", "DeletionCandidateOfClusterAutoscaler", corev1.TaintEffectPreferNoSchedule)},
-		"the target may keep such": {toB, taint("a", "DeletionCandidateOfClusterAutoscaler", corev1.TaintEffectPreferNoSchedule)},
+		"marked for removal": {
+			toC,
+			taint("b", "DeletionCandidateOfClusterAutoscaler", corev1.TaintEffectPreferNoSchedule),
+		},
+		"the target may keep such": {
+			toB,
+			taint("a", "DeletionCandidateOfClusterAutoscaler", corev1.TaintEffectPreferNoSchedule),
+		},
 		"being removed": {toC, func(c *cluster) {
 			taint("b", "karpenter.sh/disrupted", corev1.TaintEffectNoSchedule)(c)
 			c.pods["a0"].Spec.Tolerations = []corev1.Toleration{{Operator: corev1.TolerationOpExists}}

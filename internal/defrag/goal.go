@@ -112,7 +112,8 @@ func unitShare(n *clusterstate.Node, want *placement.Want) int {
 	}
 	least := 1.0
 	for i, d := range want.Devices {
-		if previous := want.Devices[max(i-1, 0)]; i == 0 || d.Profile != previous.Profile || d.MemoryBytes != previous.MemoryBytes {
+		if previous := want.Devices[max(i-1, 0)]; i == 0 || d.Profile != previous.Profile ||
+			d.MemoryBytes != previous.MemoryBytes {
 			least = min(least, n.Share(&clusterstate.Allocation{Device: d, Amount: d.AmountFor(want.Capacities)}))
 		}
 	}

@@ -31,7 +31,11 @@ func (p *Planner) InTheWay(ctx context.Context, pod *corev1.Pod, mayUse func(*cl
 	if o == nil || o.cost.moves == 0 {
 		return nil
 	}
-	return &Room{Node: o.placed[0].site.base.Name, Pods: podsOf(o.victims()), Fewest: o.cost.moves <= max(s.leastMoves(demands), 1)}
+	return &Room{
+		Node:   o.placed[0].site.base.Name,
+		Pods:   podsOf(o.victims()),
+		Fewest: o.cost.moves <= max(s.leastMoves(demands), 1),
+	}
 }
 
 // mayEnd is false of a pod that would come straight back, and of one that is only nominated to its site.

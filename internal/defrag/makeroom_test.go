@@ -8,6 +8,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/hold"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
@@ -183,6 +184,13 @@ func TestMakeRoomOnDevices(t *testing.T) {
 			c.holds("a", "one", objects.GPUs(1), "gpu-0")
 			c.wait("t", c.asks(objects.Share("50Gi"), objects.Share("60Gi")))
 		}},
+		"limits that DRA serves": {"t@a one>b", func(c *cluster) {
+			c.routesLimits = true
+			c.machine("a", h100s(2), v1alpha1.ModeDRA)
+			c.node("b", 1)
+			c.bind(c.wait("one", lab.GPUs(1)), "a")
+			c.wait("t", lab.GPUs(2))
+		}},
 		"a victim's selector": {"!has no other place", func(c *cluster) {
 			c.machine("a", h100s(2), v1alpha1.ModeDRA)
 			c.machine("b", h100s(1), v1alpha1.ModeDRA)
@@ -190,6 +198,33 @@ func TestMakeRoomOnDevices(t *testing.T) {
 			c.wait("t", c.asks(objects.GPUs(2)))
 		}},
 	})
+}
+
+func TestInTheWay(t *testing.T) {
+	c := newCluster(t)
+	c.node("a", 8, 4, 2, 2)
+	c.wait("t", lab.GPUs(4))
+	expect := func(want ...string) {
+		t.Helper()
+		var got []string
+		if room := c.planner().
+			InTheWay(t.Context(), c.pods["t"], func(*clusterstate.Node) bool { return true }); room != nil {
+			for _, pod := range room.Pods {
+				got = append(got, pod.Name)
+			}
+		}
+		if !slices.Equal(got, want) {
+			t.Errorf("got %v, want %v", got, want)
+		}
+	}
+	bare(c.pods["a0"])
+	expect("a0")
+	priority(1)(c.pods["a0"])
+	expect("a1", "a2")
+	c.budget("web", 1)
+	labelled("web")(c.pods["a1"])
+	labelled("web")(c.pods["a2"])
+	expect()
 }
 
 func TestMakeRoomForGangs(t *testing.T) {

@@ -23,6 +23,8 @@ func (t *Target) Workload() hold.Workload { return hold.WorkloadOf(t.Pods[0]) }
 
 // Plan is moves that are proved to have a place. On each node the victims leave first, then the
 // target's pods start, and then the replacements do in the order of Moves.
+//
+// A victim may also leave to make a place for the replacement of an earlier one.
 type Plan struct {
 	// Target and Starts are set if the plan makes room, and Empties if it frees that node.
 	Target  *Target

@@ -48,3 +48,5 @@ func (p *Policy) outOfScope(pod *corev1.Pod) string {
 }
 
 func nameOf(pod *corev1.Pod) string { return pod.Namespace + "/" + pod.Name }
+
+func nodeOf(pod *corev1.Pod) string { return cmp.Or(pod.Spec.NodeName, pod.Status.NominatedNodeName) }

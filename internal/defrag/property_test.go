@@ -182,7 +182,12 @@ func TestPlansAgreeWithBruteForce(t *testing.T) {
 		}
 	}
 	if withMoves < 200 || proved < withMoves*9/10 || emptied < 200 {
-		t.Errorf("%d plans had moves, of which %d were proved the fewest, and %d nodes were emptied", withMoves, proved, emptied)
+		t.Errorf(
+			"%d plans had moves, of which %d were proved the fewest, and %d nodes were emptied",
+			withMoves,
+			proved,
+			emptied,
+		)
 	}
 }
 

@@ -213,7 +213,10 @@ func (w *world) whyDataStays(r *resident) string {
 
 func writesTo(pod *corev1.Pod, volume string) bool {
 	return slices.ContainsFunc(slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers), func(c corev1.Container) bool {
-		return slices.ContainsFunc(c.VolumeMounts, func(m corev1.VolumeMount) bool { return m.Name == volume && !m.ReadOnly })
+		return slices.ContainsFunc(
+			c.VolumeMounts,
+			func(m corev1.VolumeMount) bool { return m.Name == volume && !m.ReadOnly },
+		)
 	})
 }
 

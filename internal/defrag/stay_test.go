@@ -68,25 +68,49 @@ func TestWhoStays(t *testing.T) {
 		"a StatefulSet's moves":           {moves, victim(ownedBy("apps/v1", "StatefulSet", "s"))},
 		"a ReplicationController's moves": {moves, victim(ownedBy("v1", "ReplicationController", "r"))},
 		"no controller":                   {"!ns/a0 stays on a, since it has no controller", victim(bare)},
-		"an unknown controller":           {"!a StatefulSet, is not known", victim(ownedBy("apps.kruise.io/v1", "StatefulSet", "s"))},
-		"a DaemonSet's":                   {"!would not fit even if", victim(ownedBy("apps/v1", "DaemonSet", "d"))},
-		"opted out":                       {"!the annotation gpupack.io/do-not-evict", victim(lab.Annotated(schema.AnnotationDoNotEvict, "true"))},
-		"higher priority":                 {"!its priority of 1 is higher than 0", victim(priority(1))},
-		"the target's own":                {"!same workload", victim(replicaOf("t"))},
-		"starting":                        {"!not running", func(c *cluster) { c.pods["a0"].Status.Phase = corev1.PodPending }},
+		"an unknown controller": {
+			"!a StatefulSet, is not known",
+			victim(ownedBy("apps.kruise.io/v1", "StatefulSet", "s")),
+		},
+		"a DaemonSet's": {"!would not fit even if", victim(ownedBy("apps/v1", "DaemonSet", "d"))},
+		"opted out": {
+			"!the annotation gpupack.io/do-not-evict",
+			victim(lab.Annotated(schema.AnnotationDoNotEvict, "true")),
+		},
+		"higher priority":  {"!its priority of 1 is higher than 0", victim(priority(1))},
+		"the target's own": {"!same workload", victim(replicaOf("t"))},
+		"starting": {
+			"!not running",
+			func(c *cluster) { c.pods["a0"].Status.Phase = corev1.PodPending },
+		},
 		"stuck terminating": {"!not running", func(c *cluster) {
 			c.pods["a0"].DeletionTimestamp = new(metav1.NewTime(now.Add(-time.Hour)))
 		}},
-		"young":               {"!run for only 60m of the least 120m", func(c *cluster) { c.policy.MinRunTime = 2 * time.Hour }},
+		"young": {
+			"!run for only 60m of the least 120m",
+			func(c *cluster) { c.policy.MinRunTime = 2 * time.Hour },
+		},
 		"cooling down":        {"!moved 29m ago", moved(29 * time.Minute)},
 		"cooled down":         {moves, moved(31 * time.Minute)},
 		"its workload waits":  {"!has pods that wait", func(c *cluster) { c.wait("other", replicaOf("a0"), lab.GPUs(8)) }},
 		"another scheduler's": {"!its scheduler, other,", func(c *cluster) { c.pods["a0"].Spec.SchedulerName = "other" }},
-		"another namespace's": {"!its namespace", func(c *cluster) { c.policy.Namespaces, c.pods["a0"].Namespace = []string{"ns"}, "x" }},
-		"within its budget":   {moves, func(c *cluster) { c.budget("web", 1); victim(labelled("web"))(c) }},
-		"against its budget":  {"!PodDisruptionBudget web", func(c *cluster) { c.budget("web", 0); victim(labelled("web"))(c) }},
-		"a budget that lags":  {"!PodDisruptionBudget web", func(c *cluster) { c.budget("web", 1).Generation = 1; victim(labelled("web"))(c) }},
-		"two budgets":         {"!several", func(c *cluster) { c.budget("web", 1); c.budget("web", 1); victim(labelled("web"))(c) }},
+		"another namespace's": {
+			"!its namespace",
+			func(c *cluster) { c.policy.Namespaces, c.pods["a0"].Namespace = []string{"ns"}, "x" },
+		},
+		"within its budget": {moves, func(c *cluster) { c.budget("web", 1); victim(labelled("web"))(c) }},
+		"against its budget": {
+			"!PodDisruptionBudget web",
+			func(c *cluster) { c.budget("web", 0); victim(labelled("web"))(c) },
+		},
+		"a budget that lags": {
+			"!PodDisruptionBudget web",
+			func(c *cluster) { c.budget("web", 1).Generation = 1; victim(labelled("web"))(c) },
+		},
+		"two budgets": {
+			"!several",
+			func(c *cluster) { c.budget("web", 1); c.budget("web", 1); victim(labelled("web"))(c) },
+		},
 		"one budget, two pods": {"!PodDisruptionBudget web", func(c *cluster) {
 			c.budget("web", 1)
 			c.run("a", "a1", lab.GPUs(1), labelled("web"))
@@ -101,16 +125,28 @@ func TestWhoStays(t *testing.T) {
 			fields := metav1.NewFieldsV1(`{"f:spec":{"f:nodeName":{}}}`)
 			c.pods["a0"].ManagedFields = []metav1.ManagedFieldsEntry{{Manager: "kube-controller-manager", FieldsV1: fields}}
 		}},
-		"a gang's":                {"!the gang g", func(c *cluster) { c.groups["g"] = objects.Gang("g", 1); victim(inGroup("g"))(c) }},
-		"an unread PodGroup's":    {"!cannot be read", victim(inGroup("g"))},
-		"a JobSet's":              {"!jobset.sigs.k8s.io", victim(labelled("jobset.sigs.k8s.io/jobset-name"))},
-		"a Volcano gang's":        {"!scheduling.k8s.io/group-name", victim(lab.Annotated("scheduling.k8s.io/group-name", "g"))},
-		"a named claim":           {"!names the claim shared", victim(lab.Claim("shared"))},
-		"a host path":             {"!its node's disk", victim(mounts(hostPath, false))},
-		"a host path, only read":  {moves, victim(mounts(hostPath, true))},
-		"scratch space":           {moves, victim(mounts(corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}, false))},
-		"a network volume":        {moves, func(c *cluster) { c.volume("a0") }},
-		"a local volume":          {"!on the node's disk", func(c *cluster) { c.volume("a0").Spec.Local = &corev1.LocalVolumeSource{} }},
+		"a gang's": {
+			"!the gang g",
+			func(c *cluster) { c.groups["g"] = objects.Gang("g", 1); victim(inGroup("g"))(c) },
+		},
+		"an unread PodGroup's": {"!cannot be read", victim(inGroup("g"))},
+		"a JobSet's":           {"!jobset.sigs.k8s.io", victim(labelled("jobset.sigs.k8s.io/jobset-name"))},
+		"a Volcano gang's": {
+			"!scheduling.k8s.io/group-name",
+			victim(lab.Annotated("scheduling.k8s.io/group-name", "g")),
+		},
+		"a named claim":          {"!names the claim shared", victim(lab.Claim("shared"))},
+		"a host path":            {"!its node's disk", victim(mounts(hostPath, false))},
+		"a host path, only read": {moves, victim(mounts(hostPath, true))},
+		"scratch space": {
+			moves,
+			victim(mounts(corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}, false)),
+		},
+		"a network volume": {moves, func(c *cluster) { c.volume("a0") }},
+		"a local volume": {
+			"!on the node's disk",
+			func(c *cluster) { c.volume("a0").Spec.Local = &corev1.LocalVolumeSource{} },
+		},
 		"an unread volume":        {"!cannot be read", func(c *cluster) { c.volume("a0"); clear(c.volumes) }},
 		"a volume that is shared": {"!attached", func(c *cluster) { c.run("a", "reader"); c.volume("a0", "reader") }},
 		"smaller":                 {moves, func(c *cluster) { c.policy.OnlySmaller = true }},
@@ -131,7 +167,10 @@ func TestPodWithOtherDevicesStays(t *testing.T) {
 		t.Errorf("with only a GPU it stays, since %s", reason)
 	}
 	results := &c.claims["one-gpu"].Status.Allocation.Devices.Results
-	*results = append(*results, resourceapi.DeviceRequestAllocationResult{Driver: objects.NICDriver, Pool: "a", Device: "nic"})
+	*results = append(
+		*results,
+		resourceapi.DeviceRequestAllocationResult{Driver: objects.NICDriver, Pool: "a", Device: "nic"},
+	)
 	if reason := c.planner().WhyStays(t.Context(), pod, &defrag.Target{Pods: []*corev1.Pod{c.wait("t")}}); reason == "" {
 		t.Error("with a network card it may move")
 	}
@@ -177,11 +216,14 @@ func TestNoMoveFailsAJob(t *testing.T) {
 		"another condition":      {moves, policy(6, on("ConfigIssue", "FailJob"))},
 		"its index has a retry":  {moves, perIndex(1)},
 		"its index has none":     {"!backoffLimitPerIndex", perIndex(2)},
-		"a deadline":             {"!activeDeadlineSeconds", job(func(j *batchv1.Job) { j.Spec.ActiveDeadlineSeconds = new(int64(9999)) })},
-		"suspended":              {"!suspended", job(func(j *batchv1.Job) { j.Spec.Suspend = new(true) })},
-		"managed by another":     {"!managed by x.io/y", job(func(j *batchv1.Job) { j.Spec.ManagedBy = new("x.io/y") })},
-		"a drained work queue":   {"!starts no more pods", job(func(j *batchv1.Job) { j.Status.Succeeded = 1 })},
-		"unread":                 {"!its Job cannot be read", func(c *cluster) { clear(c.jobs) }},
+		"a deadline": {
+			"!activeDeadlineSeconds",
+			job(func(j *batchv1.Job) { j.Spec.ActiveDeadlineSeconds = new(int64(9999)) }),
+		},
+		"suspended":            {"!suspended", job(func(j *batchv1.Job) { j.Spec.Suspend = new(true) })},
+		"managed by another":   {"!managed by x.io/y", job(func(j *batchv1.Job) { j.Spec.ManagedBy = new("x.io/y") })},
+		"a drained work queue": {"!starts no more pods", job(func(j *batchv1.Job) { j.Status.Succeeded = 1 })},
+		"unread":               {"!its Job cannot be read", func(c *cluster) { clear(c.jobs) }},
 		"within a domain": {"!gpupack.io/within", job(func(j *batchv1.Job) {
 			j.Annotations = map[string]string{schema.AnnotationWithin: "rack"}
 		})},

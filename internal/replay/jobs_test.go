@@ -87,14 +87,25 @@ func TestJobsThatMove(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			c := Comparison{Nodes: UniformNodes(2, 8), Policies: []Policy{BestFit}, Moving: &Moving{Fraction: test.fraction}}
+			c := Comparison{
+				Nodes:    UniformNodes(2, 8),
+				Policies: []Policy{BestFit},
+				Moving:   &Moving{Fraction: test.fraction},
+			}
 			report, err := c.Jobs(t.Context(), test.jobs)
 			if err != nil {
 				t.Fatal(err)
 			}
 			result := report.Results[0]
-			if wait := result.BySize[len(result.BySize)-1].MeanWaitSeconds; wait != test.wait || *result.Moves != test.moves {
-				t.Errorf("got a wait of %v s after %d moves, want %v s after %d", wait, *result.Moves, test.wait, test.moves)
+			if wait := result.BySize[len(result.BySize)-1].MeanWaitSeconds; wait != test.wait ||
+				*result.Moves != test.moves {
+				t.Errorf(
+					"got a wait of %v s after %d moves, want %v s after %d",
+					wait,
+					*result.Moves,
+					test.wait,
+					test.moves,
+				)
 			}
 		})
 	}

@@ -54,7 +54,10 @@ func newClusterView(shapes []Node) *clusterView {
 	for i, shape := range shapes {
 		// The planner wants the nodes in order of name.
 		node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprintf("%09d", i)}}
-		node.Status.Allocatable = corev1.ResourceList{corev1.ResourcePods: count(math.MaxInt32), schema.ResourceGPU: count(shape.GPUs)}
+		node.Status.Allocatable = corev1.ResourceList{
+			corev1.ResourcePods: count(math.MaxInt32),
+			schema.ResourceGPU:  count(shape.GPUs),
+		}
 		v.objects, v.indexes[node.Name] = append(v.objects, node), i
 	}
 	return v
@@ -106,7 +109,10 @@ func (v *clusterView) remove(job *runningJob) {
 // record notes a move on the node that it goes to, which starts the replacement's cool-down.
 func (v *clusterView) record(move *defrag.Move, now int64) {
 	node := v.indexes[move.To]
-	moves := append(hold.MovesTo(v.objects[node]), hold.Move{Time: metav1.Unix(now, 0), Workload: hold.WorkloadOf(move.Pod)})
+	moves := append(
+		hold.MovesTo(v.objects[node]),
+		hold.Move{Time: metav1.Unix(now, 0), Workload: hold.WorkloadOf(move.Pod)},
+	)
 	v.objects[node], v.nodes[node] = hold.WithMoves(v.objects[node], moves), nil
 	v.recorded = append(v.recorded, record{node, now})
 }

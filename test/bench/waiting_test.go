@@ -79,7 +79,13 @@ func BenchmarkMoving(b *testing.B) {
 			}
 			var none, some, all *replay.JobReport
 			for b.Loop() {
-				none, some, all = run(nil), run(&replay.Moving{Fraction: movable, Seeds: seeds}), run(&replay.Moving{Fraction: 1})
+				none, some, all = run(
+					nil,
+				), run(
+					&replay.Moving{Fraction: movable, Seeds: seeds},
+				), run(
+					&replay.Moving{Fraction: 1},
+				)
 			}
 			still, moved, pool := none.Results[0], some.Results[0], *some.Pool
 			closed := func(r replay.JobResult) float64 {
