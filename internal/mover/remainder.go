@@ -111,10 +111,12 @@ func (r *remainder) observeStarts(arrived, waiting []*corev1.Pod) error {
 		}
 		return r.placed.Has(s.Pod.UID)
 	})
-	// Room that came by itself spares the victims.
+	// Room that came by itself spares the victims, unless an evicted pod is to have their place.
+	evicted := slices.DeleteFunc(slices.Clone(r.Moves), func(m defrag.Move) bool { return !m.Evicted })
 	r.Moves = slices.DeleteFunc(r.Moves, func(m defrag.Move) bool {
 		from := m.Pod.Spec.NodeName
-		return !m.Evicted && (len(r.Starts) == 0 || served.Has(from) && !r.startsOn(from))
+		isSpare := len(r.Starts) == 0 || served.Has(from) && !r.startsOn(from)
+		return !m.Evicted && isSpare && !slices.ContainsFunc(evicted, comesAfter(&m))
 	})
 	if len(r.Starts) == 0 {
 		r.report(Step{Kind: Started})
@@ -145,6 +147,12 @@ func (r *remainder) startsOn(node string) bool {
 // nextVictim returns nil if no pod is to be evicted now. Where replacements must come in turn, a
 // victim runs on until its turn, unless that is after the target, which waits for it to leave.
 func (r *remainder) nextVictim() *defrag.Move {
+	// Those that make places for others go first, so that a refusal leaves no evicted pod without one.
+	for i := range slices.Backward(r.Moves) {
+		if move := &r.Moves[i]; !move.Evicted && slices.ContainsFunc(r.Moves, comesAfter(move)) {
+			return move
+		}
+	}
 	for i := range r.Moves {
 		move := &r.Moves[i]
 		isFirst := !slices.ContainsFunc(r.Moves[:i], func(m defrag.Move) bool { return m.To == move.To })
@@ -153,6 +161,12 @@ func (r *remainder) nextVictim() *defrag.Move {
 		}
 	}
 	return nil
+}
+
+// comesAfter matches the moves that go to a victim's node from another.
+func comesAfter(victim *defrag.Move) func(defrag.Move) bool {
+	node := victim.Pod.Spec.NodeName
+	return func(m defrag.Move) bool { return m.To == node && m.Pod.Spec.NodeName != node }
 }
 
 func (r *remainder) dropMove(victim types.UID) {

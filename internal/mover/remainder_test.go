@@ -115,3 +115,14 @@ func TestVictimsWaitTheirTurnUnlessTheTargetWaitsForThem(t *testing.T) {
 		t.Errorf("evicted at once (-want +got):\n%s", diff)
 	}
 }
+
+func TestAChainOfMovesStartsAtItsEnd(t *testing.T) {
+	r := newRemainder(planOf("job-1@>a one-1@a>b two-1@b>c three-1@c>d"), func(Step) {})
+	var evicted []string
+	for move := r.nextVictim(); move != nil; move = r.nextVictim() {
+		move.Evicted, evicted = true, append(evicted, move.Pod.Name)
+	}
+	if diff := cmp.Diff([]string{"three-1", "two-1", "one-1"}, evicted); diff != "" {
+		t.Errorf("evicted (-want +got):\n%s", diff)
+	}
+}
