@@ -78,6 +78,8 @@ type waitingShape struct {
 	// earlier ones. Those end if that pod comes back.
 	untried, tried openings
 	triedBy        types.UID
+	// postponed is set if that pod has found the room kept for nominated pods.
+	postponed bool
 }
 
 // openings is why a shape's pods may fit now.

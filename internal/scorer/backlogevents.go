@@ -31,6 +31,9 @@ func (b *backlog) Observe(ctx context.Context, event fwk.ClusterEvent, oldObject
 				nodes.Insert(old.Spec.NodeName)
 				u.memberLeft(workload.GroupKeyOf(old))
 			}
+			if old != nil && isNominee(old) {
+				u.resume()
+			}
 			if pod := informer.As[corev1.Pod](newObject); pod != nil && old == nil {
 				u.memberPlaced(workload.GroupKeyOf(pod))
 			}
@@ -222,6 +225,7 @@ func (u *backlogUpdate) verdictOn(w *waitingShape, n *latestNode) verdict {
 
 func (u *backlogUpdate) open(w *waitingShape, o openings) {
 	w.untried.add(o)
+	w.postponed = false
 	u.due.Insert(w)
 	u.servedAbove = math.MaxInt64
 }

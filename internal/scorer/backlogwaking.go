@@ -104,6 +104,9 @@ func (u *backlogUpdate) takeNext() *waitingPod {
 	due := u.due.UnsortedList()
 	slices.SortFunc(due, func(a, b *waitingShape) int { return compareTurns(a.pods[0], b.pods[0]) })
 	for _, w := range due {
+		if w.postponed {
+			continue
+		}
 		isPaused := int64(w.priority) < u.servedAbove && u.pause.holds(u.clock.Now(), w.priority)
 		if isPaused || u.activated != nil && u.activated.shape.priority >= w.priority {
 			break
@@ -133,14 +136,17 @@ func (u *backlogUpdate) isStillOpen(w *waitingShape) bool {
 	return w.tried.needsAttempt
 }
 
-// endStalls also ends a pause. It runs until the context ends.
+// endStalls also ends a pause, and lets one more pod of each postponed shape try. It runs until the context ends.
 func (b *backlog) endStalls(ctx context.Context) {
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-b.clock.After(stallPeriod):
-			b.update(ctx, func(*backlogUpdate) { b.activated = nil })
+			b.update(ctx, func(u *backlogUpdate) {
+				b.activated = nil
+				u.resume()
+			})
 		}
 	}
 }

@@ -86,7 +86,7 @@ func freedGPUsOrMadeWay(pod, deleted, _ *corev1.Pod) bool {
 // node. It is also true for a pod that may have been the waiting one's victim, although its claims are yet
 // to be deallocated: a preemptor that the queue has gated gets no other event.
 func madeWay(pod, deleted, _ *corev1.Pod) bool {
-	return deleted == nil || deleted.Spec.NodeName == "" && deleted.Status.NominatedNodeName != "" ||
+	return deleted == nil || isNominee(deleted) ||
 		schedulinghelpers.PodPriority(deleted) < schedulinghelpers.PodPriority(pod) && workload.AsksForDevices(deleted)
 }
 

@@ -61,6 +61,8 @@ func (n *simulatedNode) bestOffer(ctx context.Context, pod arrival, limit int) o
 		})
 		if o := (offer{priceOfAll(further).Cost, count}); o.compare(best) < 0 {
 			best = o
+		} else if !sparesLargerVictim(n.job.on(ctx, n.name), choice) {
+			break
 		}
 		switch {
 		case count >= limit || ctx.Err() != nil:
@@ -72,6 +74,17 @@ func (n *simulatedNode) bestOffer(ctx context.Context, pod arrival, limit int) o
 		}
 	}
 	return best
+}
+
+// sparesLargerVictim reports whether more pods might be cheaper each, by evicting a victim that is too large for these.
+func sparesLargerVictim(node *nodeVictims, choice victimChoice) bool {
+	var largest float64
+	for _, v := range choice.evicted {
+		largest = max(largest, v.share)
+	}
+	return slices.ContainsFunc(node.potential, func(v *potentialVictim) bool {
+		return v.share > largest && v.CompareRank(choice.price.Cost) <= 0
+	})
 }
 
 func (n *simulatedNode) add(ctx context.Context, pod arrival, count int) {

@@ -39,8 +39,9 @@ type gangPreemption struct {
 
 	// The dry run's first cycle sets the finder.
 	finder *victimFinder
-	// chosen has the victims of the pods that are placed on each node, or is nil if that is to be worked out.
-	chosen map[string]sets.Set[types.UID]
+	// chosen has the victims of the pods that are placed on each node. It is settled once all have been.
+	chosen  map[string]sets.Set[types.UID]
+	settled bool
 }
 
 type nodeBefore struct {
@@ -163,7 +164,7 @@ func (g *gangPreemption) hasPlaced(pod *corev1.Pod) bool {
 }
 
 func (g *gangPreemption) place(node string, a arrival) {
-	g.placed[node], g.chosen = append(g.placed[node], a), nil
+	g.placed[node], g.settled = append(g.placed[node], a), false
 }
 
 func (g *gangPreemption) chooseVictims(ctx context.Context) {
@@ -179,7 +180,8 @@ func (g *gangPreemption) chooseVictims(ctx context.Context) {
 
 // hasChosenVictim reports whether the dry run has put back a pod that is to be evicted.
 func (g *gangPreemption) hasChosenVictim(ctx context.Context, node fwk.NodeInfo) bool {
-	if g.chosen == nil {
+	if !g.settled {
+		g.settled = true
 		g.chooseVictims(ctx)
 		for name, pods := range g.placed {
 			for _, a := range pods {

@@ -121,14 +121,25 @@ func (c *cycle) chooseDomainsToPreemptIn(ctx context.Context, feasible FeasibleF
 	c.within.keepCheapest(arrangements)
 }
 
-// emptiedHosts returns all nodes without the pods that the cycle's pod may evict, and the NodeInfos of those that had any.
+// emptiedHosts returns all nodes without the pods that the cycle's pod may evict, and the NodeInfo of
+// each that differs. It returns none of those if the pod has neither preempted nor could.
 func (c *cycle) emptiedHosts() ([]*placement.Host, map[*placement.Host]fwk.NodeInfo) {
 	hosts, infos := c.hosts(), map[*placement.Host]fwk.NodeInfo{}
-	for i, n := range c.nodes() {
+	replace := func(n *nodeState, info fwk.NodeInfo) {
+		staying := podsOf(info)
+		host := &placement.Host{Node: clusterstate.NewNode(n.Object, staying, c.tenancyOf(n).keptBy(staying, c.ownPods()))}
+		hosts[n.index], infos[host] = host, info
+	}
+	for _, n := range c.nodes() {
 		if emptied := withoutPods(n.info, c.outranks); emptied != nil {
-			staying := podsOf(emptied)
-			hosts[i] = &placement.Host{Node: clusterstate.NewNode(n.Object, staying, c.tenancyOf(n).keptBy(staying, c.ownPods()))}
-			infos[hosts[i]] = emptied
+			replace(n, emptied)
+		}
+	}
+	if len(infos) > 0 || isNominee(c.pod) {
+		for _, n := range c.planner.nodesReleasingClaims() {
+			if infos[hosts[n.index]] == nil {
+				replace(n, n.info)
+			}
 		}
 	}
 	return hosts, infos

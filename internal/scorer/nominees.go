@@ -21,6 +21,11 @@ import (
 // maxPreemptors bounds those whose victims are remembered.
 const maxPreemptors = 1024
 
+// isNominee is false for a pod that has been given a node, whose status may still name one.
+func isNominee(pod *corev1.Pod) bool {
+	return pod.Spec.NodeName == "" && pod.Status.NominatedNodeName != ""
+}
+
 // arrival is a pod that is to come to a node.
 type arrival struct {
 	pod     *corev1.Pod

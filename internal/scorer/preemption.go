@@ -12,11 +12,14 @@ import (
 	schedulinghelpers "k8s.io/component-helpers/scheduling/corev1"
 	fwk "k8s.io/kube-scheduler/framework"
 	"k8s.io/utils/ptr"
+
+	"github.com/gpupack/gpupack/internal/victims"
 )
 
-// maxPlansPerPreemptor bounds the search for fewer victims on further nodes, to about 0.2 s of CPU.
+// maxWork bounds the search for fewer victims on further nodes, to about 0.2 s of CPU. A plan counts
+// once for each pod of its node.
 // A node whose victims might break fewer budgets, or have a lower priority, is searched all the same.
-const maxPlansPerPreemptor = 8192
+const maxWork = 1 << 16
 
 const (
 	reasonDearer    = "node(s) had no cheaper victims"
@@ -34,6 +37,9 @@ func (p *devicesPlugin) PostFilter(
 ) (*fwk.PostFilterResult, *fwk.Status) {
 	result, status := p.DRAPlugin.PostFilter(ctx, state, pod, statuses)
 	c := readCycle(state)
+	if c != nil {
+		c.postponeShapeIfRoomIsKept(ctx)
+	}
 	switch {
 	case c == nil || status.Code() != fwk.Unschedulable || !c.mayTakeDevices() || !mayPreempt(pod):
 		return result, status
@@ -105,7 +111,7 @@ type podPreemption struct {
 	// node has the cheapest victims so far, at this price.
 	node  string
 	price price
-	plans int
+	work  int
 }
 
 var _ Preemptor = (*podPreemption)(nil)
@@ -122,30 +128,36 @@ func (p *podPreemption) ChooseVictims(
 	if n == nil || !slices.ContainsFunc(n.Pods, c.outranks) {
 		return dryRun(anyPod)
 	}
+	if !p.isWorthSearching(n) {
+		return nil, fwk.NewStatus(fwk.Unschedulable, reasonDearer)
+	}
 	candidates := p.finderFor(budgets).on(ctx, n.Node, n.podInfos, n.inventory)
-	if !p.mayImproveOn(candidates) {
+	cheapest := slices.MinFunc(candidates.potential, func(a, b *potentialVictim) int { return a.compare(b.price) })
+	p.spend(n, 1)
+	if !p.wouldImprove(cheapest.price) {
 		return nil, fwk.NewStatus(fwk.Unschedulable, reasonDearer)
 	}
 	choice := candidates.cheapest(ctx, []arrival{{c.pod, c.request}}, func(*disruptionUnit) bool { return false })
-	if !p.mayImproveBy(choice) {
+	p.spend(n, choice.plans)
+	if choice.found && !p.wouldImprove(choice.price) {
 		return nil, fwk.NewStatus(fwk.Unschedulable, reasonDearer)
 	}
 	chosen := uidsOf(choice.evicted)
-	victims, status := dryRun(func(pod *corev1.Pod) bool { return chosen.Has(pod.UID) })
+	pods, status := dryRun(func(pod *corev1.Pod) bool { return chosen.Has(pod.UID) })
 	// The model knows neither of ports and affinity, nor of other drivers' devices.
 	if status.IsRejected() {
-		victims, status = dryRun(anyPod)
+		pods, status = dryRun(anyPod)
 	}
 	switch {
 	case !status.IsSuccess():
 		return nil, status
-	case len(victims) == 0:
+	case len(pods) == 0:
 		return nil, fwk.NewStatus(fwk.Unschedulable, reasonNoVictims)
 	}
 	p.offer(n.name, slices.DeleteFunc(slices.Clone(candidates.potential), func(v *potentialVictim) bool {
-		return !slices.ContainsFunc(victims, func(pod *corev1.Pod) bool { return pod.UID == v.pods[0].UID })
+		return !slices.ContainsFunc(pods, func(pod *corev1.Pod) bool { return pod.UID == v.pods[0].UID })
 	}))
-	return victims, nil
+	return pods, nil
 }
 
 func (p *podPreemption) finderFor(budgets []*policyv1.PodDisruptionBudget) *victimFinder {
@@ -157,20 +169,27 @@ func (p *podPreemption) finderFor(budgets []*policyv1.PodDisruptionBudget) *vict
 	return p.finder
 }
 
-// mayImproveOn goes by the node's cheapest pod.
-func (p *podPreemption) mayImproveOn(candidates *nodeVictims) bool {
-	least := slices.MinFunc(candidates.potential, func(a, b *potentialVictim) int { return a.compare(b.price) })
+// isWorthSearching is true of every node until the work is used up.
+func (p *podPreemption) isWorthSearching(n *nodeState) bool {
 	p.mutex.Lock()
-	defer p.mutex.Unlock()
-	return p.node == "" || least.CompareRank(p.price.Cost) < 0 || p.plans < maxPlansPerPreemptor && least.compare(p.price) < 0
+	hasWork, best := p.node == "" || p.work < maxWork, p.price
+	p.mutex.Unlock()
+	return hasWork || slices.ContainsFunc(n.Pods, func(pod *corev1.Pod) bool {
+		priority := p.cycle.planner.upstream.VictimPriority(pod)
+		return pod.DeletionTimestamp != nil || victims.CostOf(pod, priority).CompareRank(best.Cost) < 0
+	})
 }
 
-// mayImproveBy also counts the choice's plans.
-func (p *podPreemption) mayImproveBy(choice victimChoice) bool {
+func (p *podPreemption) spend(n *nodeState, plans int) {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
-	p.plans += choice.plans
-	return p.node == "" || !choice.found || choice.price.compare(p.price) < 0
+	p.work += plans * len(n.Pods)
+}
+
+func (p *podPreemption) wouldImprove(price price) bool {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	return p.node == "" || price.compare(p.price) < 0
 }
 
 func (p *podPreemption) offer(node string, evicted []*potentialVictim) {
@@ -182,9 +201,9 @@ func (p *podPreemption) offer(node string, evicted []*potentialVictim) {
 	}
 }
 
-func uidsOf(victims []*potentialVictim) sets.Set[types.UID] {
+func uidsOf(evicted []*potentialVictim) sets.Set[types.UID] {
 	uids := sets.New[types.UID]()
-	for _, v := range victims {
+	for _, v := range evicted {
 		for _, pod := range v.pods {
 			uids.Insert(pod.UID)
 		}

@@ -58,7 +58,9 @@ func (n *nodeVictims) cheapest(ctx context.Context, pods []arrival, isPaid func(
 			s.running = append(s.running, v)
 		}
 	}
-	s.run(ctx)
+	if ctx.Err() == nil {
+		s.run(ctx)
+	}
 	return victimChoice{evicted: append(free, s.best...), price: s.price, found: s.found, plans: s.plans}
 }
 

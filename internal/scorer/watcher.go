@@ -97,7 +97,8 @@ func (w *watcher) podChanged(old, pod *corev1.Pod) {
 	w.startFailures.podChanged(old, pod)
 	w.backlog.podChanged(w.logger, old, pod)
 	// A nominated pod may get other devices than were kept for it. The queue tells of a nomination's other ends.
-	if old != nil && pod != nil && old.Spec.NodeName != pod.Spec.NodeName && old.Status.NominatedNodeName != "" {
+	if old != nil && pod != nil && isNominee(old) && pod.Spec.NodeName != "" {
+		w.backlog.update(klog.NewContext(context.Background(), w.logger), (*backlogUpdate).resume)
 		w.retryRejectedPods(old.Status.NominatedNodeName)
 	}
 }

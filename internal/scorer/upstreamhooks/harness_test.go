@@ -71,7 +71,11 @@ type harness struct {
 	screen func(scorer.NodeFilter) *scorer.Screening
 	// onPreFilter sees each pod's nodes.
 	onPreFilter func([]fwk.NodeInfo)
-	preemptor   scorer.Preemptor
+	// onFilter sees the nodes that upstream's filters pass, and onReserve each call of Reserve and Unreserve.
+	onFilter  func(*corev1.Pod, fwk.NodeInfo)
+	onReserve func(call string)
+	// preemptor chooses the victims of every single pod.
+	preemptor scorer.Preemptor
 	// onEvent stands in for Backlog.Observe.
 	onEvent func(fwk.ClusterEvent) func(*corev1.Pod) bool
 
@@ -321,9 +325,25 @@ func countPods(nodes []fwk.NodeInfo) int {
 
 func (probe) PreFilterExtensions() fwk.PreFilterExtensions { return nil }
 
-func (p probe) Filter(_ context.Context, _ fwk.CycleState, _ *corev1.Pod, node fwk.NodeInfo) *fwk.Status {
+func (p probe) Filter(_ context.Context, _ fwk.CycleState, pod *corev1.Pod, node fwk.NodeInfo) *fwk.Status {
 	p.log("filter %s", node.Node().Name)
+	if p.onFilter != nil {
+		p.onFilter(pod, node)
+	}
 	return nil
+}
+
+func (p probe) Reserve(context.Context, fwk.CycleState, *corev1.Pod, string) *fwk.Status {
+	if p.onReserve != nil {
+		p.onReserve("reserve")
+	}
+	return nil
+}
+
+func (p probe) Unreserve(context.Context, fwk.CycleState, *corev1.Pod, string) {
+	if p.onReserve != nil {
+		p.onReserve("unreserve")
+	}
 }
 
 // Score gives the best node the least possible lead, so that any weighted sum would overturn it.

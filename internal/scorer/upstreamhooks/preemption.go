@@ -53,10 +53,11 @@ func isRunning(victim preemption.Victim) bool {
 
 // GetOffsetAndNumCandidates gives a Preemptor all nodes, since a sample can miss the lowest priority.
 func (s victimSelector) GetOffsetAndNumCandidates(nodes int32) (offset, candidates int32) {
-	if s.preemptor() == nil {
-		return s.DefaultPreemption.GetOffsetAndNumCandidates(nodes)
+	offset, candidates = s.DefaultPreemption.GetOffsetAndNumCandidates(nodes)
+	if s.preemptor() != nil {
+		candidates = nodes
 	}
-	return 0, nodes
+	return offset, candidates
 }
 
 func (s victimSelector) SelectVictimsOnNode(

@@ -290,7 +290,7 @@ func TestGangPreemptionPlacesTheGangOnceWithoutAnyVictim(t *testing.T) {
 	}
 }
 
-// GPUPack predicts a gang's victims from this order, and from the pods' requests alone.
+// GPUPack takes from this order which victims break a budget.
 func TestGangPreemptionReprievesInReprieveOrder(t *testing.T) {
 	h := newHarness(t, features.GenericWorkload)
 	var infos []fwk.PodInfo
