@@ -2,6 +2,7 @@ package placement
 
 import (
 	"context"
+	"slices"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
 )
@@ -19,4 +20,17 @@ func (r *Request) SelectsOtherDevices(ctx context.Context, n *clusterstate.Node)
 		}
 	}
 	return false
+}
+
+// SelectsNonLocalDevices reports whether a request could get devices that belong to no single node.
+func (r *Request) SelectsNonLocalDevices() bool {
+	isNonLocal := func(request deviceRequest) bool { return request.nonLocal }
+	for _, claim := range r.claims {
+		for _, alternatives := range claim.requests {
+			if slices.ContainsFunc(alternatives, isNonLocal) {
+				return true
+			}
+		}
+	}
+	return slices.ContainsFunc(r.limits, func(l limitRequest) bool { return l.viaDRA != nil && l.viaDRA.nonLocal })
 }

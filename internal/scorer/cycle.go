@@ -117,6 +117,8 @@ type cycle struct {
 	// reprieves is set once a gang's dry run has placed the pod. It has the views of its node, by
 	// a hash of their pods.
 	reprieves map[uint64]*nodeView
+	// skipsReserve is set in that reprieve if no later pod of the node has yet to see this one's devices.
+	skipsReserve bool
 	// domainLabels is the profile's, with the clique's first.
 	domainLabels []string
 	// admitFirst has the pods that must reach the kubelet before this one is bound.
@@ -233,10 +235,9 @@ func (c *cycle) node(name string) *nodeState { return c.planner.nodes.byName[nam
 func (c *cycle) planOf(n *nodeState) *placement.Plan { return &c.plans.plans[n.index] }
 
 // planOn says what the pod would get on a node, as [cycle.viewOf] sees that.
-func (c *cycle) planOn(ctx context.Context, info fwk.NodeInfo) (*clusterstate.Node, placement.Plan) {
+func (c *cycle) planOn(ctx context.Context, info fwk.NodeInfo) placement.Plan {
 	if n := c.node(info.Node().Name); n != nil && c.isCached(n, info) {
-		return n.Node, *c.planOf(n)
+		return *c.planOf(n)
 	}
-	v := c.viewOf(ctx, info)
-	return v.Node, v.plan
+	return c.viewOf(ctx, info).plan
 }

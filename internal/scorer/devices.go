@@ -135,7 +135,16 @@ func (p *devicesPlugin) filterView(
 			return status
 		}
 	}
+	key, isShared := c.allocationKeyOf(v)
+	if isShared {
+		if _, known := c.preemption.allocatable.Load(key); known {
+			return nil
+		}
+	}
 	_, status := p.allocate(ctx, state, pod, info, v)
+	if isShared && status.IsSuccess() {
+		c.preemption.allocatable.Store(key, true)
+	}
 	return status
 }
 
@@ -175,7 +184,11 @@ func (p *devicesPlugin) Score(
 func (p *devicesPlugin) Reserve(
 	ctx context.Context, state fwk.CycleState, pod *corev1.Pod, nodeName string,
 ) *fwk.Status {
-	if c := readCycle(state); c != nil && (c.isLatest() && !c.reserved || c.isReprieving()) {
+	c := readCycle(state)
+	if c != nil && c.skipsReserve {
+		return nil
+	}
+	if c != nil && (c.isLatest() && !c.reserved || c.isReprieving()) {
 		c.reserved = true
 		if n := c.node(nodeName); n != nil && c.mayAllocate() {
 			allocation, status := p.allocate(ctx, state, pod, n.info, c.viewToReserve(n))
@@ -199,8 +212,11 @@ func (p *devicesPlugin) Reserve(
 // Unreserve is upstream's, and then wakes the pods that found the devices taken. No
 // API event says that a pending allocation was given up.
 func (p *devicesPlugin) Unreserve(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, nodeName string) {
-	p.DRAPlugin.Unreserve(ctx, state, pod, nodeName)
 	c := readCycle(state)
+	if c != nil && c.skipsReserve {
+		return
+	}
+	p.DRAPlugin.Unreserve(ctx, state, pod, nodeName)
 	hadClaims := len(pod.Spec.ResourceClaims) > 0 || c != nil && len(c.extended) > 0
 	// No other pod has seen what a gang undoes within its cycle.
 	if hadClaims && !state.IsPodGroupSchedulingCycle() {

@@ -40,7 +40,7 @@ func TestQueueingHints(t *testing.T) {
 		return &corev1.Node{Status: corev1.NodeStatus{NodeInfo: corev1.NodeSystemInfo{KubeletVersion: version}}}
 	}
 	byPlugin := map[string][]fwk.ClusterEventWithHint{"pack": packEvents, "jobs": jobsEvents, "devices": devicesEvents}
-	nominee := newPod("nominee")
+	nominee, victim := newPod("nominee"), newPod("victim", lab.Claim("other"), priority(-1))
 	nominee.Status.NominatedNodeName = "node"
 	tombstone := cache.DeletedFinalStateUnknown{Obj: newPod("cpu")}
 	withinRack := &schedulingv1beta1.PodGroup{ObjectMeta: waiting.ObjectMeta}
@@ -56,7 +56,7 @@ func TestQueueingHints(t *testing.T) {
 		"another pod ends":       {fwk.AssignedPod, fwk.Delete, newPod("cpu"), nil, "jobs"},
 		"a tombstone":            {fwk.AssignedPod, fwk.Delete, tombstone, nil, "jobs"},
 		"an unreadable event":    {fwk.AssignedPod, fwk.Delete, "text", nil, "devices jobs pack"},
-		"a victim ends":          {fwk.AssignedPod, fwk.Delete, newPod("low", lab.Claim("c"), priority(-1)), nil, "devices jobs pack"},
+		"a victim ends":          {fwk.AssignedPod, fwk.Delete, victim, nil, "devices jobs pack"},
 		"an equal ends":          {fwk.AssignedPod, fwk.Delete, newPod("equal", lab.Claim("c")), nil, "jobs"},
 		"a nomination ends":      {fwk.AssignedPod, fwk.Delete, nominee, nil, "devices jobs pack"},
 		"NVLink is given up":     {fwk.TargetPod, fwk.Update, waiting, without(schema.AnnotationLinks), "devices pack"},

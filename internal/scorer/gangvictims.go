@@ -5,6 +5,7 @@ import (
 	"hash/maphash"
 	"maps"
 	"slices"
+	"sync"
 
 	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
@@ -42,6 +43,21 @@ type gangPreemption struct {
 	// chosen has the victims of the pods that are placed on each node. It is settled once all have been.
 	chosen  map[string]sets.Set[types.UID]
 	settled bool
+	// allocatable has each allocationKey for which upstream's allocator has found devices.
+	allocatable sync.Map
+	// reprieved has the states of nodes in which all of the gang's pods there have been filtered again.
+	reprieved sets.Set[reprieveKey]
+}
+
+type allocationKey struct {
+	request *placement.Request
+	node    *clusterstate.Node
+}
+
+// reprieveKey has a hash of the pods that are bound to a node.
+type reprieveKey struct {
+	node string
+	pods uint64
 }
 
 type nodeBefore struct {
@@ -60,7 +76,12 @@ func (p *packPlugin) PodGroupPostFilter(
 ) (*fwk.PodGroupPostFilterResult, *fwk.Status) {
 	pods := gang.GetUnscheduledPods()
 	if p.planner.awaitsClaims(pods) {
-		return &fwk.PodGroupPostFilterResult{NominatingInfos: nominationsOf(pods)}, fwk.NewStatus(fwk.Success, reasonReleasing)
+		return &fwk.PodGroupPostFilterResult{
+				NominatingInfos: nominationsOf(pods),
+			}, fwk.NewStatus(
+				fwk.Success,
+				reasonReleasing,
+			)
 	}
 	nodes, err := p.handle.SnapshotSharedLister().NodeInfos().List()
 	if err != nil {
@@ -73,6 +94,7 @@ func (p *packPlugin) PodGroupPostFilter(
 	g := &gangPreemption{
 		planner: p.planner, preemptors: pods, budgets: budgets,
 		before: make(map[string]*nodeBefore, len(nodes)), requests: map[types.UID]*placement.Request{},
+		reprieved: sets.New[reprieveKey](),
 	}
 	g.jobVictims = newJobVictims(g.find)
 	for _, node := range nodes {
@@ -153,7 +175,8 @@ func (g *gangPreemption) withoutVictims(node string, inventory *clusterstate.Inv
 	}
 	if before.latest != inventory {
 		isFreed := func(claim *resourceapi.ResourceClaim) bool { return before.freed.Has(claim.UID) }
-		before.latest, before.emptied = inventory, inventory.WithClaims(slices.DeleteFunc(slices.Clone(inventory.Claims), isFreed))
+		kept := slices.DeleteFunc(slices.Clone(inventory.Claims), isFreed)
+		before.latest, before.emptied = inventory, inventory.WithClaims(kept)
 	}
 	return before.emptied
 }
@@ -200,14 +223,35 @@ func (c *cycle) isReprieving() bool { return c.reprieves != nil }
 // earlier pods have just been allocated. The dry run asks again for each victim of any other node.
 func (c *cycle) reprieveView(ctx context.Context, n *nodeState, info fwk.NodeInfo) *nodeView {
 	var key uint64
-	for _, pod := range info.GetPods() {
-		key += maphash.String(c.planner.seed, string(pod.GetPod().UID))
+	g, state, earlier := c.preemption, reprieveKey{node: n.name}, 0
+	for _, podInfo := range info.GetPods() {
+		pod := podInfo.GetPod()
+		hash := maphash.String(c.planner.seed, string(pod.UID))
+		key += hash
+		if g.hasPlaced(pod) {
+			earlier++
+		} else if pod.Spec.NodeName != "" {
+			state.pods += hash
+		}
 	}
+	if earlier == len(g.placed[n.name])-1 {
+		g.reprieved.Insert(state)
+	}
+	c.skipsReserve = g.reprieved.Has(state)
 	if c.reprieves[key] == nil {
-		snapshot, before := c.planner.watcher.cache.Snapshot(), c.preemption.before[n.name]
+		snapshot, before := c.planner.watcher.cache.Snapshot(), g.before[n.name]
 		t := newTenancy(before.object, podsIn(before.pods), snapshot.Inventory(n.name), c.planner.pods)
 		w := whatIf{cycle: c, node: n, tenancy: t, snapshot: snapshot}
 		c.reprieves[key] = w.view(ctx, info)
 	}
 	return c.reprieves[key]
+}
+
+// allocationKeyOf reports false unless the allocator's answer on the view holds for the gang's like pods too.
+// The dry run filters all nodes for each pod, and that would otherwise be most of its work.
+func (c *cycle) allocationKeyOf(v *nodeView) (allocationKey, bool) {
+	if c.preemption == nil || c.isReprieving() || c.request.HasAllocatedClaim() {
+		return allocationKey{}, false
+	}
+	return allocationKey{c.request, v.Node}, !c.request.SelectsNonLocalDevices()
 }

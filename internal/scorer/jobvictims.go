@@ -46,7 +46,6 @@ func (j *jobVictims) on(ctx context.Context, node string) *nodeVictims {
 // choose returns the victims of some pods on a node. A PodGroup that is evicted elsewhere costs nothing more.
 func (j *jobVictims) choose(ctx context.Context, node string, pods []arrival) victimChoice {
 	candidates := j.on(ctx, node)
-	isPaid := func(unit *disruptionUnit) bool { return unit.isGroup && j.evicted.Has(unit) }
 	var key maphash.Hash
 	key.SetSeed(j.seed)
 	maphash.WriteComparable(&key, candidates)
@@ -54,13 +53,13 @@ func (j *jobVictims) choose(ctx context.Context, node string, pods []arrival) vi
 		maphash.WriteComparable(&key, a.request)
 	}
 	for _, v := range candidates.potential {
-		if isPaid(v.disruptionUnit) {
+		if v.isGroup && j.evicted.Has(v.disruptionUnit) {
 			maphash.WriteComparable(&key, v)
 		}
 	}
 	choice, known := j.choices[key.Sum64()]
 	if !known {
-		choice = candidates.cheapest(ctx, pods, isPaid)
+		choice = candidates.cheapest(ctx, victimQuery{pods: pods, paid: j.evicted})
 		if ctx.Err() == nil {
 			j.choices[key.Sum64()] = choice
 		}

@@ -66,7 +66,10 @@ func (p *planner) nomineesAhead(node string, pod *corev1.Pod) []*corev1.Pod {
 // isNominated also knows of a nomination that is yet to show in the pod's status.
 func (p *planner) isNominated(pod *corev1.Pod, node string) bool {
 	return pod.Status.NominatedNodeName == node ||
-		slices.ContainsFunc(podsIn(p.handle.NominatedPodsForNode(node)), func(n *corev1.Pod) bool { return n.UID == pod.UID })
+		slices.ContainsFunc(
+			podsIn(p.handle.NominatedPodsForNode(node)),
+			func(n *corev1.Pod) bool { return n.UID == pod.UID },
+		)
 }
 
 // isLeaving reports whether a pod is terminating, or is about to for one of its node's nominees.
@@ -102,7 +105,12 @@ func (w *whatIf) withNominees(ctx context.Context, now *nodeView, nominees []*co
 
 // keepDevices plans the nominees on a DRA node as it will be when their victims' claims are
 // deallocated, and adds a claim for those devices to the node as it is.
-func (w *whatIf) keepDevices(ctx context.Context, now *nodeView, staying, nominees []*corev1.Pod, arrivals []arrival) *nodeView {
+func (w *whatIf) keepDevices(
+	ctx context.Context,
+	now *nodeView,
+	staying, nominees []*corev1.Pod,
+	arrivals []arrival,
+) *nodeView {
 	lasting := w.tenancy.keptBy(staying, nominees, w.ownPods())
 	later := clusterstate.NewNode(w.tenancy.object, staying, lasting)
 	// The pod gets its first choice if the nominees can do without that.

@@ -132,7 +132,7 @@ func (*packPlugin) NormalizeScore(
 	for i := range scores {
 		ranked[i] = &rankedNode{&scores[i], placement.Plan{Reason: placement.NoPlacementFound}}
 		if n := c.node(scores[i].Name); n != nil {
-			_, ranked[i].plan = c.planOn(ctx, n.info)
+			ranked[i].plan = c.planOn(ctx, n.info)
 		}
 	}
 	slices.SortFunc(ranked, func(a, b *rankedNode) int {

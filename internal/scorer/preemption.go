@@ -82,7 +82,10 @@ func (p *devicesPlugin) nodeToWaitFor(ctx context.Context, state fwk.CycleState,
 
 // hasVictims reports whether upstream's preemption would try some node that has a pod of lower priority.
 func (p *devicesPlugin) hasVictims(c *cycle, statuses fwk.NodeToStatusReader) bool {
-	nodes, _ := statuses.NodesForStatusCode(p.handle.SnapshotSharedLister().NodeInfos(), fwk.Unschedulable) // Nil on an error.
+	nodes, _ := statuses.NodesForStatusCode(
+		p.handle.SnapshotSharedLister().NodeInfos(),
+		fwk.Unschedulable,
+	) // Nil on an error.
 	return slices.ContainsFunc(nodes, func(node fwk.NodeInfo) bool {
 		return slices.ContainsFunc(node.GetPods(), func(info fwk.PodInfo) bool { return c.outranks(info.GetPod()) })
 	})
@@ -132,14 +135,8 @@ func (p *podPreemption) ChooseVictims(
 		return nil, fwk.NewStatus(fwk.Unschedulable, reasonDearer)
 	}
 	candidates := p.finderFor(budgets).on(ctx, n.Node, n.podInfos, n.inventory)
-	cheapest := slices.MinFunc(candidates.potential, func(a, b *potentialVictim) int { return a.compare(b.price) })
-	p.spend(n, 1)
-	if !p.wouldImprove(cheapest.price) {
-		return nil, fwk.NewStatus(fwk.Unschedulable, reasonDearer)
-	}
-	choice := candidates.cheapest(ctx, []arrival{{c.pod, c.request}}, func(*disruptionUnit) bool { return false })
-	p.spend(n, choice.plans)
-	if choice.found && !p.wouldImprove(choice.price) {
+	choice, mayImprove := p.search(ctx, n, candidates)
+	if !mayImprove {
 		return nil, fwk.NewStatus(fwk.Unschedulable, reasonDearer)
 	}
 	chosen := uidsOf(choice.evicted)
@@ -180,16 +177,24 @@ func (p *podPreemption) isWorthSearching(n *nodeState) bool {
 	})
 }
 
-func (p *podPreemption) spend(n *nodeState, plans int) {
+// search returns the node's cheapest victims by the model, unless those of an earlier node cost no more.
+func (p *podPreemption) search(ctx context.Context, n *nodeState, candidates *nodeVictims) (victimChoice, bool) {
+	query := victimQuery{pods: []arrival{{p.cycle.pod, p.cycle.request}}}
+	p.mutex.Lock()
+	if p.node != "" {
+		query.toBeat = new(p.price)
+	}
+	p.work += len(n.Pods)
+	p.mutex.Unlock()
+	isCheaper := func(price price) bool { return query.toBeat == nil || price.compare(*query.toBeat) < 0 }
+	if !slices.ContainsFunc(candidates.potential, func(v *potentialVictim) bool { return isCheaper(v.price) }) {
+		return victimChoice{}, false
+	}
+	choice := candidates.cheapest(ctx, query)
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
-	p.work += plans * len(n.Pods)
-}
-
-func (p *podPreemption) wouldImprove(price price) bool {
-	p.mutex.Lock()
-	defer p.mutex.Unlock()
-	return p.node == "" || price.compare(p.price) < 0
+	p.work += choice.plans * len(n.Pods)
+	return choice, !choice.found || isCheaper(choice.price)
 }
 
 func (p *podPreemption) offer(node string, evicted []*potentialVictim) {

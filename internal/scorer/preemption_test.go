@@ -88,9 +88,11 @@ func TestVictimSearchIsAsCheapAsTryingEverySet(t *testing.T) {
 				}
 			}
 		}
-		got := candidates.cheapest(t.Context(), arrivals, func(*disruptionUnit) bool { return false })
-		if got.found != want.found || got.price != want.price {
-			t.Errorf("seed %d: the victims are %v, want %v", seed, uidsOf(got.evicted), uidsOf(want.evicted))
+		for _, toBeat := range []*price{nil, new(want.price.add(price{runTime: 1}))} {
+			got := candidates.cheapest(t.Context(), victimQuery{pods: arrivals, toBeat: toBeat})
+			if got.found != want.found || got.found && got.price != want.price {
+				t.Errorf("seed %d: the victims are %v, want %v", seed, uidsOf(got.evicted), uidsOf(want.evicted))
+			}
 		}
 		evicting += min(len(want.evicted), 1)
 	}
@@ -104,8 +106,9 @@ func (h *harness) nominate(pod *corev1.Pod, node string) {
 	h.handle.nominated = map[string][]fwk.PodInfo{node: {fakePodInfo{pod: pod}}}
 }
 
-// filterBesideNominees returns what gpupack's filters say of a node to which the framework has added its nominees.
-func (h *harness) filterBesideNominees(pod *corev1.Pod, node string) *fwk.Status {
+// filterBesideNominees returns what gpupack's filters say of node a, once the framework has added its nominees.
+func (h *harness) filterBesideNominees(pod *corev1.Pod) *fwk.Status {
+	const node = "a"
 	state := h.try(pod).state
 	info := &fakeNodeInfo{node: h.info(node).node, pods: slices.Concat(h.info(node).pods, h.handle.nominated[node])}
 	if status := h.pack.Filter(h.t.Context(), state, pod, info); status != nil {
@@ -122,11 +125,11 @@ func TestLinkedSetIsKeptOnADevicePluginsNode(t *testing.T) {
 	h.setGPUNode("a", objects.OneBridge, v1alpha1.ModeDevicePlugin, heldBy("victim", 1))
 	h.nominate(newPod("urgent", lab.GPUs(2), needsNVLink), "a")
 	pod := newPod("pod", lab.GPUs(1))
-	_, plan := h.startCycle(pod).planOn(t.Context(), h.info("a"))
-	if got := h.filterBesideNominees(pod, "a"); (got.Message() == reasonNominated) != plan.GPUs.Has(3) {
+	plan := h.startCycle(pod).planOn(t.Context(), h.info("a"))
+	if got := h.filterBesideNominees(pod); (got.Message() == reasonNominated) != plan.GPUs.Has(3) {
 		t.Errorf("the pod would get the GPUs %v, and the node's status is %v", slices.Collect(plan.GPUs.All()), got)
 	}
-	if got := h.filterBesideNominees(newPod("three", lab.GPUs(3)), "a"); got.Message() != reasonNominated {
+	if got := h.filterBesideNominees(newPod("three", lab.GPUs(3))); got.Message() != reasonNominated {
 		t.Errorf("a pod that would take GPU 3 gets the status %v", got)
 	}
 }
@@ -142,7 +145,7 @@ func TestVictimCountsAsLeavingOnceItIsChosen(t *testing.T) {
 	urgent := newPod("urgent", lab.Claim("urgent"), priority(1))
 	h.nominate(urgent, "a")
 	one, two := newPod("one", lab.Claim("one")), newPod("two", lab.Claim("two"))
-	if got := h.filterBesideNominees(one, "a"); got.Message() != reasonNominated {
+	if got := h.filterBesideNominees(one); got.Message() != reasonNominated {
 		t.Errorf("while it is not known what the nominee will get, the status is %v", got)
 	}
 
@@ -151,10 +154,10 @@ func TestVictimCountsAsLeavingOnceItIsChosen(t *testing.T) {
 	_, status := preemption.ChooseVictims(t.Context(), h.info("a"), nil,
 		func(func(*corev1.Pod) bool) ([]*corev1.Pod, *fwk.Status) { return victims, nil })
 	h.must(status.AsError())
-	if got := h.filterBesideNominees(one, "a"); got != nil {
+	if got := h.filterBesideNominees(one); got != nil {
 		t.Errorf("the GPU that the nominee does not need is refused: %v", got)
 	}
-	if got := h.filterBesideNominees(two, "a"); got.Message() != reasonNominated {
+	if got := h.filterBesideNominees(two); got.Message() != reasonNominated {
 		t.Errorf("a pod that would leave the nominee too few gets the status %v", got)
 	}
 }

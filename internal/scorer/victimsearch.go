@@ -3,8 +3,11 @@ package scorer
 import (
 	"cmp"
 	"context"
+	"iter"
 	"math/bits"
 	"slices"
+
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/placement"
@@ -47,12 +50,24 @@ type victimChoice struct {
 	plans int
 }
 
-// cheapest returns the victims for some pods together. It pays nothing for a unit that isPaid.
-func (n *nodeVictims) cheapest(ctx context.Context, pods []arrival, isPaid func(*disruptionUnit) bool) victimChoice {
-	s := &victimSearch{nodeVictims: n, arrivals: slices.Concat(n.nominees, pods)}
+// victimQuery asks for the victims of some pods together.
+type victimQuery struct {
+	pods []arrival
+	// paid has the PodGroups that are evicted elsewhere, and so cost nothing more.
+	paid sets.Set[*disruptionUnit]
+	// toBeat, if set, is the price that the caller has elsewhere. Unless some victims cost less, the
+	// choice has that price and none of them.
+	toBeat *price
+}
+
+func (n *nodeVictims) cheapest(ctx context.Context, query victimQuery) victimChoice {
+	s := &victimSearch{nodeVictims: n, arrivals: slices.Concat(n.nominees, query.pods)}
+	if query.toBeat != nil {
+		s.price, s.found = *query.toBeat, true
+	}
 	var free []*potentialVictim
 	for _, v := range n.potential {
-		if v.price == (price{}) || isPaid(v.disruptionUnit) {
+		if v.price == (price{}) || v.isGroup && query.paid.Has(v.disruptionUnit) {
 			free = append(free, v)
 		} else {
 			s.running = append(s.running, v)
@@ -65,19 +80,21 @@ func (n *nodeVictims) cheapest(ctx context.Context, pods []arrival, isPaid func(
 }
 
 func (s *victimSearch) run(ctx context.Context) {
-	if s.try(ctx, nil) == placement.Fits {
+	// Most nodes that a gang is offered need no victims, and nearly all of a single pod's do.
+	if !s.found && s.try(ctx, nil) == placement.Fits {
 		s.found = true
 		return
 	}
 	emptied := s.with(nil)
 	admitted, reason := admit(ctx, emptied, s.arrivals)
 	if reason != placement.Fits {
+		s.found = false
 		return
 	}
 	need := needOf(emptied, admitted)
-	for _, onSet := range s.victimsOfSets(need) {
-		// Whole GPUs take all of their pods, so no later set can cost less.
-		isDearer := need.whole && s.found && priceOfAll(onSet).compare(s.price) >= 0
+	for onSet := range s.victimsOfSets(need) {
+		// No later set of whole GPUs costs less.
+		isDearer := need.whole && !s.isCheaper(priceOfAll(onSet))
 		if isDearer || s.plans >= maxPlansPerNode || ctx.Err() != nil {
 			break
 		}
@@ -90,7 +107,8 @@ func (s *victimSearch) run(ctx context.Context) {
 		default:
 		}
 	}
-	if !s.found {
+	// Devices whose GPU is not known belong to no set.
+	if !s.found || need.unplaced {
 		s.planLimit = s.plans + maxPlansPerSet
 		s.branch(ctx, nil, s.running)
 	}
@@ -107,7 +125,7 @@ func (s *victimSearch) try(ctx context.Context, evicted []*potentialVictim) plac
 func (s *victimSearch) branch(ctx context.Context, evicted, undecided []*potentialVictim) {
 	price := priceOfAll(evicted)
 	switch {
-	case s.found && price.compare(s.price) >= 0:
+	case !s.isCheaper(price):
 	case len(undecided) == 0:
 		s.best, s.price, s.found = evicted, price, true
 	default:
@@ -132,6 +150,8 @@ type gpuNeed struct {
 	// whole is set if they take so many GPUs entirely. Otherwise they use at most so many.
 	whole bool
 	count int
+	// unplaced is set if they take devices that are only counted.
+	unplaced bool
 }
 
 func needOf(emptied, admitted *clusterstate.Node) gpuNeed {
@@ -140,7 +160,7 @@ func needOf(emptied, admitted *clusterstate.Node) gpuNeed {
 	for _, a := range admitted.Allocations[len(emptied.Allocations):] {
 		need.count += max(a.Replicas, 1)
 		if gpu := a.Device.GPU; gpu == clusterstate.NoGPU || emptied.Share(&a) < 1 {
-			need.whole = false
+			need.whole, need.unplaced = false, need.unplaced || gpu == clusterstate.NoGPU
 		} else {
 			taken |= allocator.SetOf(gpu)
 		}
@@ -154,17 +174,14 @@ func needOf(emptied, admitted *clusterstate.Node) gpuNeed {
 	return need
 }
 
-// victimsOfSets lists the potential victims on each set of GPUs that might be enough to clear, the cheapest first.
-func (s *victimSearch) victimsOfSets(need gpuNeed) [][]*potentialVictim {
-	on := func(gpus allocator.Set) []*potentialVictim {
-		return slices.DeleteFunc(slices.Clone(s.running), func(v *potentialVictim) bool { return v.gpus&gpus == 0 })
-	}
+// victimsOfSets yields the potential victims on each set of GPUs that might be enough to clear, the cheapest first.
+func (s *victimSearch) victimsOfSets(need gpuNeed) iter.Seq[[]*potentialVictim] {
 	var busy allocator.Set
 	for _, v := range s.running {
 		busy |= v.gpus & need.usable
 	}
 	gpus := slices.SortedStableFunc(busy.All(), func(a, b int) int {
-		return priceOfAll(on(allocator.SetOf(a))).compare(priceOfAll(on(allocator.SetOf(b))))
+		return s.priceOn(allocator.SetOf(a)).compare(s.priceOn(allocator.SetOf(b)))
 	})
 	gpus = gpus[:min(len(gpus), maxSearchedGPUs)]
 	// A set may need more GPUs than are lacking, as when the free ones are not linked.
@@ -177,31 +194,47 @@ func (s *victimSearch) victimsOfSets(need gpuNeed) [][]*potentialVictim {
 		gpus  allocator.Set
 		price price
 	}
-	var sets []pricedSet
+	var candidates []pricedSet
 	for mask := range uint(1) << len(gpus) {
 		if size := bits.OnesCount(mask); size < least || size > need.count {
 			continue
 		}
-		var set pricedSet
+		var set allocator.Set
 		for i := range allocator.Set(mask).All() {
-			set.gpus |= allocator.SetOf(gpus[i])
+			set |= allocator.SetOf(gpus[i])
 		}
-		for _, v := range s.running {
-			if v.gpus&set.gpus != 0 {
-				set.price = set.price.add(v.price)
-			}
+		// Whole GPUs take all of their pods.
+		if price := s.priceOn(set); !need.whole || s.isCheaper(price) {
+			candidates = append(candidates, pricedSet{set, price})
 		}
-		sets = append(sets, set)
 	}
-	slices.SortStableFunc(sets, func(a, b pricedSet) int {
+	slices.SortStableFunc(candidates, func(a, b pricedSet) int {
 		return cmp.Or(a.price.compare(b.price), cmp.Compare(a.gpus.Len(), b.gpus.Len()))
 	})
-	var lists [][]*potentialVictim
-	for _, set := range sets[:min(len(sets), maxPlansPerNode)] {
-		// A pod of several GPUs makes many sets the same.
-		if list := on(set.gpus); len(lists) == 0 || !slices.Equal(list, lists[len(lists)-1]) {
-			lists = append(lists, list)
+	return func(yield func([]*potentialVictim) bool) {
+		var last []*potentialVictim
+		for i, set := range candidates {
+			onSet := slices.DeleteFunc(
+				slices.Clone(s.running),
+				func(v *potentialVictim) bool { return v.gpus&set.gpus == 0 },
+			)
+			// A pod of several GPUs makes many sets the same.
+			if (i == 0 || !slices.Equal(onSet, last)) && !yield(onSet) {
+				return
+			}
+			last = onSet
 		}
 	}
-	return lists
 }
+
+func (s *victimSearch) priceOn(gpus allocator.Set) price {
+	var sum price
+	for _, v := range s.running {
+		if v.gpus&gpus != 0 {
+			sum = sum.add(v.price)
+		}
+	}
+	return sum
+}
+
+func (s *victimSearch) isCheaper(price price) bool { return !s.found || price.compare(s.price) < 0 }

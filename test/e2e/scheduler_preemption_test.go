@@ -153,8 +153,9 @@ func (a *arena) join(pod, node, other string, options ...lab.PodOption) {
 	a.UpdateStatus(claim)
 }
 
-// runWithNIC binds a pod that has one device of another driver.
-func (a *arena) runWithNIC(pod, node, nic string, options ...lab.PodOption) {
+// runWithNIC binds a pod that has one device of another driver on node a.
+func (a *arena) runWithNIC(pod, nic string, options ...lab.PodOption) {
+	const node = "a"
 	claim := objects.Claim(a.named(pod), objects.Devices(objects.NICDriver, 1))
 	claim.Finalizers = []string{resourceapi.Finalizer}
 	a.Create(claim)
@@ -187,9 +188,14 @@ func (a *arena) submit(name string, request objects.Request, options ...lab.PodO
 func (a *arena) submitFromTemplate(name string, request objects.Request, options ...lab.PodOption) {
 	pod, claim := a.newPod(name, append(options, lab.ClaimTemplate("template"))...), objects.Claim(a.named(name), request)
 	a.Create(pod)
-	claim.OwnerReferences = []metav1.OwnerReference{*metav1.NewControllerRef(pod, corev1.SchemeGroupVersion.WithKind("Pod"))}
+	claim.OwnerReferences = []metav1.OwnerReference{
+		*metav1.NewControllerRef(pod, corev1.SchemeGroupVersion.WithKind("Pod")),
+	}
 	a.Create(claim)
-	a.patchStatus(pod, fmt.Sprintf(`{"resourceClaimStatuses": [{"name": "template", "resourceClaimName": %q}]}`, claim.Name))
+	a.patchStatus(
+		pod,
+		fmt.Sprintf(`{"resourceClaimStatuses": [{"name": "template", "resourceClaimName": %q}]}`, claim.Name),
+	)
 }
 
 func (a *arena) newPod(name string, options ...lab.PodOption) *corev1.Pod {
@@ -207,11 +213,28 @@ func (a *arena) submitGang(size int, request objects.Request, options ...lab.Pod
 	return numbered("gang", size)
 }
 
+// submitGangWithNICs creates one of two pods, each with a GPU and a claim for another driver's device.
+func (a *arena) submitGangWithNICs() []string {
+	gang, pods := objects.Gang(a.named("gang"), 2), numbered("gang", 2)
+	gang.Spec.PriorityClassName = "preempting-urgent"
+	a.Create(gang)
+	for _, name := range pods {
+		nic := a.claiming(name+"-nic", objects.Devices(objects.NICDriver, 1))
+		a.submit(name, objects.GPUs(1), nic, urgent, inGroup(gang.Name))
+	}
+	return pods
+}
+
 func (a *arena) waitPod(name, what string, condition func(*corev1.Pod) bool) {
 	a.t.Helper()
 	a.Must(lab.Poll(a.t.Context(), "pod "+name+" to be "+what, func(context.Context) error {
 		if pod := a.pod(a.named(name)); !condition(pod) {
-			return fmt.Errorf("it is on %q, nominated to %q: %s", pod.Spec.NodeName, pod.Status.NominatedNodeName, refusalOf(pod))
+			return fmt.Errorf(
+				"it is on %q, nominated to %q: %s",
+				pod.Spec.NodeName,
+				pod.Status.NominatedNodeName,
+				refusalOf(pod),
+			)
 		}
 		return nil
 	}))
@@ -300,10 +323,12 @@ func (a *arena) wantGangPreempts(pods []string, nodes string, victims ...string)
 	a.waitNominated(pods...)
 	deallocate := a.end(victims...)
 	a.Must(lab.Poll(a.t.Context(), "the gang to wait for the claims", func(ctx context.Context) error {
-		gang, err := a.Kube.SchedulingV1beta1().PodGroups(apicluster.Namespace).Get(ctx, a.named("gang"), metav1.GetOptions{})
+		gang, err := a.Kube.SchedulingV1beta1().
+			PodGroups(apicluster.Namespace).
+			Get(ctx, a.named("gang"), metav1.GetOptions{})
 		waits := func(c metav1.Condition) bool { return strings.Contains(c.Message, awaitsClaims) }
 		if err == nil && !slices.ContainsFunc(gang.Status.Conditions, waits) {
-			return errors.New(fmt.Sprint("its conditions are ", gang.Status.Conditions))
+			return fmt.Errorf("its conditions are %v", gang.Status.Conditions)
 		}
 		return err
 	}))
@@ -348,6 +373,7 @@ podMaxBackoffSeconds: 1
 		arenaCase{"gang of small pods", (*arena).gangOfSmallPods},
 		arenaCase{"gang of shares", (*arena).gangOfShares},
 		arenaCase{"gang in a rack", (*arena).linkedGangInRack},
+		arenaCase{"gang with network cards", (*arena).gangWithNICs},
 		arenaCase{"gang too large", (*arena).gangTooLarge},
 		arenaCase{"gang as victim", (*arena).gangAsVictim},
 	)
@@ -547,7 +573,7 @@ func (a *arena) twoPreemptors() {
 func (a *arena) otherDriversDevice() {
 	a.addNodes(twoGPUs, "a")
 	a.Create(objects.NICSlice(a.named("a")))
-	a.runWithNIC("victim", "a", "nic-0")
+	a.runWithNIC("victim", "nic-0")
 	a.sync()
 	a.submit("urgent", objects.GPUs(1), urgent, a.claiming("nics", objects.Devices(objects.NICDriver, 2)))
 	a.waitNominated("urgent")
@@ -620,24 +646,34 @@ func (a *arena) linkedGangInRack() {
 	a.wantGangPreempts(a.submitGang(2, objects.GPUs(2), needsNVLink, withinRack), "y", "y1-1", "y2-3")
 }
 
+// The model knows only GPUs, so the allocator must tell that the second pod needs the card's holder to go.
+func (a *arena) gangWithNICs() {
+	a.addNodes(objects.Pairs, "a")
+	a.Create(objects.NICSlice(a.named("a")))
+	a.run("on-0", "a", whole(0), middling)
+	a.run("on-1", "a", whole(1), middling)
+	a.run("on-2", "a", whole(2))
+	a.runWithNIC("with-nic", "nic-0")
+	a.run("bystander", "a", holding{})
+	a.sync()
+	a.wantGangPreempts(a.submitGangWithNICs(), "a", "on-2", "with-nic")
+}
+
 // Each of its pods alone would fit in the place of a victim.
 func (a *arena) gangTooLarge() {
 	a.addNodes(twoGPUs, "a")
 	a.Create(objects.NICSlice(a.named("a")))
 	a.run("on-0", "a", whole(0))
 	a.run("on-1", "a", whole(1))
-	a.runWithNIC("with-nic", "a", "nic-0")
-	a.runWithNIC("stays", "a", "nic-1", urgent)
+	a.runWithNIC("with-nic", "nic-0")
+	a.runWithNIC("stays", "nic-1", urgent)
 	a.sync()
-	gang := objects.Gang(a.named("gang"), 2)
-	gang.Spec.PriorityClassName = "preempting-urgent"
-	a.Create(gang)
-	for _, name := range []string{"first", "second"} {
-		nic := a.claiming(name+"-nic", objects.Devices(objects.NICDriver, 1))
-		a.submit(name, objects.GPUs(1), nic, urgent, inGroup(gang.Name))
+	for _, pod := range a.submitGangWithNICs() {
+		a.waitPod(pod, "refused", func(pod *corev1.Pod) bool { return refusalOf(pod) != "" })
+		if node := a.pod(a.named(pod)).Status.NominatedNodeName; node != "" {
+			a.t.Errorf("pod %s is nominated to %s", pod, node)
+		}
 	}
-	a.waitRefused("first", "cannot allocate all claims")
-	a.waitRefused("second", " ")
 	a.wantTerminating()
 }
 

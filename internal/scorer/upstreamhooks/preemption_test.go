@@ -87,7 +87,12 @@ func TestFiltersSeeANomineeWithoutANodeAndThenTheNodeAlone(t *testing.T) {
 	h.create(objects.Node("a", 0), newPod("bound", objects.BoundTo("a")), nominee, newPod("pod"))
 	h.start()
 	h.waitBound("pod")
-	h.wantFirstCalls([]string{"pod beside"}, `pod beside bound on "a"`, `pod beside nominee on ""`, `pod beside bound on "a"`)
+	h.wantFirstCalls(
+		[]string{"pod beside"},
+		`pod beside bound on "a"`,
+		`pod beside nominee on ""`,
+		`pod beside bound on "a"`,
+	)
 }
 
 // GPUPack takes Unreserve for the start of the reprieve, and allocates the pods' claims again in it.
@@ -95,7 +100,11 @@ func TestGangPreemptionUnreservesBeforeItFiltersAndReservesForAVictim(t *testing
 	h := newHarness(t, features.GenericWorkload)
 	h.onFilter = func(_ *corev1.Pod, node fwk.NodeInfo) { h.log("dry filter beside %d", len(node.GetPods())) }
 	h.onReserve = func(call string) { h.log("dry %s", call) }
-	h.create(objects.Node("a", 1), newPod("victim", lab.GPUs(1), objects.BoundTo("a")), newPod("spared", objects.BoundTo("a")))
+	h.create(
+		objects.Node("a", 1),
+		newPod("victim", lab.GPUs(1), objects.BoundTo("a")),
+		newPod("spared", objects.BoundTo("a")),
+	)
 	h.createGang(10, newPod("high", lab.GPUs(1)))
 	h.start()
 	h.wantFirstCalls([]string{"dry"},
