@@ -27,6 +27,7 @@ const (
 
 // churned returns nodes of 8 GPUs that were full, and of whose pods a part has since ended.
 func churned(tb testing.TB, kind churnedKind, nodes int, ended, immovable float64) *cluster {
+	tb.Helper()
 	c, random := newCluster(tb), rand.New(rand.NewPCG(5, 6))
 	add := func(node string, first, gpus int, memory string) {
 		if random.Float64() < ended {

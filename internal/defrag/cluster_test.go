@@ -51,6 +51,7 @@ type cluster struct {
 }
 
 func newCluster(tb testing.TB) *cluster {
+	tb.Helper()
 	return &cluster{
 		tb: tb, policy: defrag.Policy{Schedulers: []string{corev1.DefaultSchedulerName}}, classes: objects.Classes(),
 		nodes: map[string]*corev1.Node{}, statuses: map[string]*clusterstate.AgentStatus{},
@@ -176,8 +177,8 @@ func (c *cluster) bind(pod *corev1.Pod, node string) bool {
 
 // evict deletes a pod with its claim, and returns its waiting replacement.
 func (c *cluster) evict(pod *corev1.Pod) *corev1.Pod {
-	delete(c.claims, pod.Name+"-limits")
 	delete(c.pods, pod.Name)
+	delete(c.claims, pod.Name+"-limits")
 	next := pod.DeepCopy()
 	next.Name += "x"
 	next.UID, next.Spec.NodeName, next.Status = types.UID(next.Name), "", corev1.PodStatus{Phase: corev1.PodPending}

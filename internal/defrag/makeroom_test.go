@@ -22,6 +22,7 @@ type testCase struct {
 }
 
 func runCases(t *testing.T, common func(*cluster), cases map[string]testCase) {
+	t.Helper()
 	for name, test := range cases {
 		t.Run(name, func(t *testing.T) {
 			c := newCluster(t)

@@ -89,6 +89,7 @@ func (p *puzzle) fewestMoves() int {
 
 // cluster names the nodes and the running pods by their indexes.
 func (p *puzzle) cluster(t *testing.T) *cluster {
+	t.Helper()
 	c := newCluster(t)
 	c.budget("guarded", int32(p.allowed))
 	for i, node := range p.nodes {
@@ -112,6 +113,7 @@ func (p *puzzle) cluster(t *testing.T) *cluster {
 
 // apply carries out plans in numbers, and fails if one breaks a rule.
 func (p *puzzle) apply(t *testing.T, plans ...*defrag.Plan) {
+	t.Helper()
 	index := func(name string) int { return int(name[0] - '0') }
 	left, guarded, moved := slices.Clone(p.nodes), 0, map[string]bool{}
 	for _, pod := range p.pods {
