@@ -201,7 +201,7 @@ func TestPlansForPartsOfGPUsCanBeCarriedOut(t *testing.T) {
 	}
 	large := []objects.Request{objects.GPUs(1), objects.GPUs(2), objects.Share("70Gi"), objects.MIG("4g.40gb")}
 	random, moves := rand.New(rand.NewPCG(3, 4)), 0
-	for round := range 18 {
+	for range 32 {
 		c := newCluster(t)
 		for _, node := range []string{"a", "b"} {
 			c.machine(node, h100s(2), v1alpha1.ModeDRA)
@@ -221,20 +221,22 @@ func TestPlansForPartsOfGPUsCanBeCarriedOut(t *testing.T) {
 				bare(pod)
 			}
 		}
-		plans, _ := c.planner().Compact(t.Context(), nil)
-		if round%3 > 0 {
-			c.wait("t", c.asks(large[random.IntN(len(large))]))
-			plans = nil
-			if plan, err := c.makeRoom(); err == nil {
-				plans = append(plans, plan)
+		for _, i := range random.Perm(len(large)) {
+			c.wait("t", c.asks(large[i]))
+			if plan, err := c.makeRoom(); err == nil && len(plan.Moves) > 0 {
+				c.carryOut(plan)
+				moves += len(plan.Moves)
+				break
 			}
+			delete(c.pods, "t")
 		}
+		plans, _ := c.planner().Compact(t.Context(), nil)
 		for _, plan := range plans {
 			c.carryOut(plan)
 			moves += len(plan.Moves)
 		}
 	}
-	if moves < 5 {
+	if moves < 10 {
 		t.Errorf("only %d pods moved", moves)
 	}
 }
