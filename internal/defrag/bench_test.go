@@ -25,12 +25,12 @@ const (
 	claims churnedKind = "claims"
 )
 
-// churned returns nodes of 8 GPUs that were full, and of whose pods a part has since ended.
+// churned returns nodes of 8 GPUs that were full, and of whose pods a part has since ended. None is empty.
 func churned(tb testing.TB, kind churnedKind, nodes int, ended, immovable float64) *cluster {
 	tb.Helper()
 	c, random := newCluster(tb), rand.New(rand.NewPCG(5, 6))
 	add := func(node string, first, gpus int, memory string) {
-		if random.Float64() < ended {
+		if random.Float64() < ended && first > 0 {
 			return
 		}
 		name, app := fmt.Sprint("p", len(c.pods)), fmt.Sprint("app", len(c.pods)%(nodes*3/4))
