@@ -74,7 +74,11 @@ func (p *planner) isNominated(pod *corev1.Pod, node string) bool {
 
 // isLeaving reports whether a pod is terminating, or is about to for one of its node's nominees.
 func (p *planner) isLeaving(pod *corev1.Pod, nominees []*corev1.Pod) bool {
-	return pod.DeletionTimestamp != nil || slices.ContainsFunc(nominees, func(nominee *corev1.Pod) bool {
+	return pod.DeletionTimestamp != nil || p.isChosenVictim(pod, nominees)
+}
+
+func (p *planner) isChosenVictim(pod *corev1.Pod, nominees []*corev1.Pod) bool {
+	return slices.ContainsFunc(nominees, func(nominee *corev1.Pod) bool {
 		cached, _ := p.victims.Get(nominee.UID) // Nil when absent.
 		victims, _ := cached.(sets.Set[types.UID])
 		return victims.Has(pod.UID)

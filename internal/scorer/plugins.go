@@ -119,7 +119,7 @@ func (p *Plugins) NewDynamicResources(
 func (p *Plugins) BeforeNextPod(ctx context.Context) {
 	if p.planner != nil {
 		p.watcher.startLeading(ctx)
-		p.planner.preemptor, p.planner.preemption = nil, nil
+		p.planner.endPreemption()
 		p.watcher.backlog.beforeNextPod(ctx)
 	}
 }

@@ -111,16 +111,25 @@ type podPreemption struct {
 
 	mutex  sync.Mutex
 	finder *victimFinder
-	// node has the cheapest victims so far, at this price.
-	node  string
-	price price
-	work  int
+	// node has the cheapest victims so far.
+	node    string
+	price   price
+	victims sets.Set[types.UID]
+	work    int
 }
 
 var _ Preemptor = (*podPreemption)(nil)
 
 // CheapestNode implements [Preemptor].
 func (p *podPreemption) CheapestNode() string { return p.node }
+
+// endPreemption remembers the victims that the last pod has chosen, if any.
+func (p *planner) endPreemption() {
+	if last := p.preemptor; last != nil && last.node != "" {
+		p.victims.Add(last.cycle.pod.UID, last.victims)
+	}
+	p.preemptor, p.preemption = nil, nil
+}
 
 // ChooseVictims implements [Preemptor].
 func (p *podPreemption) ChooseVictims(
@@ -171,7 +180,11 @@ func (p *podPreemption) isWorthSearching(n *nodeState) bool {
 	p.mutex.Lock()
 	hasWork, best := p.node == "" || p.work < maxWork, p.price
 	p.mutex.Unlock()
-	return hasWork || slices.ContainsFunc(n.Pods, func(pod *corev1.Pod) bool {
+	// A nominee's victims may be leaving.
+	if hasWork || len(p.cycle.planner.handle.NominatedPodsForNode(n.name)) > 0 {
+		return true
+	}
+	return slices.ContainsFunc(n.Pods, func(pod *corev1.Pod) bool {
 		priority := p.cycle.planner.upstream.VictimPriority(pod)
 		return pod.DeletionTimestamp != nil || victims.CostOf(pod, priority).CompareRank(best.Cost) < 0
 	})
@@ -201,8 +214,7 @@ func (p *podPreemption) offer(node string, evicted []*potentialVictim) {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
 	if price := priceOfAll(evicted); p.node == "" || price.compare(p.price) < 0 {
-		p.node, p.price = node, price
-		p.cycle.planner.victims.Add(p.cycle.pod.UID, uidsOf(evicted))
+		p.node, p.price, p.victims = node, price, uidsOf(evicted)
 	}
 }
 

@@ -22,6 +22,11 @@ func (h *harness) startCycle(pod *corev1.Pod) *cycle {
 	return h.plugins.planner.startCycle(h.t.Context(), pod, allocator.BestFit, h.handle.snapshot.nodes, false)
 }
 
+func (h *harness) startPreemption(pod *corev1.Pod) Preemptor {
+	h.plugins.planner.preemptor = &podPreemption{cycle: h.startCycle(pod)}
+	return h.plugins.Preemptor()
+}
+
 // bindAsPlanned runs a pod on the devices that a request would get on the first node, unless it does not fit.
 func (h *harness) bindAsPlanned(name string, request objects.Request, policy allocator.Policy, options ...lab.PodOption) {
 	claim, pod := h.addClaim(name, request), newPod(name, append(options, lab.Claim(name))...)
@@ -150,15 +155,38 @@ func TestVictimCountsAsLeavingOnceItIsChosen(t *testing.T) {
 	}
 
 	victims := podsOf(h.info("a"))
-	preemption := &podPreemption{cycle: h.startCycle(urgent)}
+	preemption := h.startPreemption(urgent)
 	_, status := preemption.ChooseVictims(t.Context(), h.info("a"), nil,
 		func(func(*corev1.Pod) bool) ([]*corev1.Pod, *fwk.Status) { return victims, nil })
 	h.must(status.AsError())
+	h.plugins.BeforeNextPod(t.Context())
 	if got := h.filterBesideNominees(one); got != nil {
 		t.Errorf("the GPU that the nominee does not need is refused: %v", got)
 	}
 	if got := h.filterBesideNominees(two); got.Message() != reasonNominated {
 		t.Errorf("a pod that would leave the nominee too few gets the status %v", got)
+	}
+}
+
+// The queue may retry the pod as soon as the eviction has been sent. The other node's victim is as cheap.
+func TestPreemptorKeepsItsVictimUntilThatIsSeenToTerminate(t *testing.T) {
+	h := newHarness(t)
+	for _, node := range []string{"a", "b"} {
+		h.addPluginNode(node, objects.Pairs)
+		h.bind(newPod("on-"+node, lab.GPUs(4)), node)
+	}
+	urgent := newPod("urgent", lab.GPUs(4), priority(1))
+	for _, order := range [][]string{{"a", "b"}, {"b", "a"}} {
+		preemption := h.startPreemption(urgent)
+		for _, node := range order {
+			dryRun := func(func(*corev1.Pod) bool) ([]*corev1.Pod, *fwk.Status) { return podsOf(h.info(node)), nil }
+			preemption.ChooseVictims(t.Context(), h.info(node), nil, dryRun)
+		}
+		if got := preemption.CheapestNode(); got != "a" {
+			t.Fatalf("with the nodes in the order %v, the pod preempts on %s, want a", order, got)
+		}
+		h.nominate(urgent, "a")
+		h.plugins.BeforeNextPod(t.Context())
 	}
 }
 

@@ -134,14 +134,16 @@ func (f *victimFinder) on(
 		tenancy:  sync.OnceValue(func() *tenancy { return newTenancy(node.Object, node.Pods, inventory, f.planner.pods) }),
 		nominees: f.planner.arrivalsOf(ctx, nominees), waiting: slices.Concat(nominees, f.preemptors),
 	}
+	// A preemptor can be tried again before the snapshot shows its own victims as terminating.
+	evicting := slices.Concat(nominees, f.nominatedTo(node.Name))
 	var running []fwk.PodInfo
 	for _, info := range pods {
 		switch pod := info.GetPod(); {
 		case !f.isVictim(pod):
 			n.staying = append(n.staying, pod)
-		case f.takesGroupAlong(pod):
+		case f.takesGroupAlong(pod) && !f.planner.isChosenVictim(pod, evicting):
 			n.add(node, pod, f.groupUnits()[workload.GroupKeyOf(pod).PodGroup])
-		case f.planner.isLeaving(pod, nominees):
+		case f.planner.isLeaving(pod, evicting):
 			n.add(node, pod, &disruptionUnit{})
 		default:
 			running = append(running, info)
@@ -156,6 +158,17 @@ func (f *victimFinder) on(
 			cmp.Compare(a.share, b.share), cmp.Compare(a.milliCPU, b.milliCPU), cmp.Compare(a.memory, b.memory))
 	})
 	return n
+}
+
+// nominatedTo returns those of the preemptors that have preempted on a node.
+func (f *victimFinder) nominatedTo(node string) []*corev1.Pod {
+	if len(f.preemptors) == 1 && f.planner.isNominated(f.preemptors[0], node) {
+		return f.preemptors
+	}
+	// A gang backs off for long enough that the status is up to date.
+	return slices.DeleteFunc(slices.Clone(f.preemptors), func(pod *corev1.Pod) bool {
+		return pod.Status.NominatedNodeName != node
+	})
 }
 
 func (n *nodeVictims) add(node *clusterstate.Node, pod *corev1.Pod, unit *disruptionUnit) *potentialVictim {
