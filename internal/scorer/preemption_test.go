@@ -106,7 +106,9 @@ func TestVictimSearchIsAsCheapAsTryingEverySet(t *testing.T) {
 	}
 }
 
-func (h *harness) nominate(pod *corev1.Pod, node string) {
+// nominate makes the pod the one nominee of node a.
+func (h *harness) nominate(pod *corev1.Pod) {
+	const node = "a"
 	pod.Status.NominatedNodeName = node
 	h.handle.nominated = map[string][]fwk.PodInfo{node: {fakePodInfo{pod: pod}}}
 }
@@ -128,7 +130,7 @@ func TestLinkedSetIsKeptOnADevicePluginsNode(t *testing.T) {
 	h.addPluginNode("a", objects.OneBridge)
 	h.bind(newPod("victim", lab.GPUs(1), terminating), "a")
 	h.setGPUNode("a", objects.OneBridge, v1alpha1.ModeDevicePlugin, heldBy("victim", 1))
-	h.nominate(newPod("urgent", lab.GPUs(2), needsNVLink), "a")
+	h.nominate(newPod("urgent", lab.GPUs(2), needsNVLink))
 	pod := newPod("pod", lab.GPUs(1))
 	plan := h.startCycle(pod).planOn(t.Context(), h.info("a"))
 	if got := h.filterBesideNominees(pod); (got.Message() == reasonNominated) != plan.GPUs.Has(3) {
@@ -148,7 +150,7 @@ func TestVictimCountsAsLeavingOnceItIsChosen(t *testing.T) {
 	h.addClaim("one", objects.GPUs(1))
 	h.addClaim("two", objects.GPUs(2))
 	urgent := newPod("urgent", lab.Claim("urgent"), priority(1))
-	h.nominate(urgent, "a")
+	h.nominate(urgent)
 	one, two := newPod("one", lab.Claim("one")), newPod("two", lab.Claim("two"))
 	if got := h.filterBesideNominees(one); got.Message() != reasonNominated {
 		t.Errorf("while it is not known what the nominee will get, the status is %v", got)
@@ -185,7 +187,7 @@ func TestPreemptorKeepsItsVictimUntilThatIsSeenToTerminate(t *testing.T) {
 		if got := preemption.CheapestNode(); got != "a" {
 			t.Fatalf("with the nodes in the order %v, the pod preempts on %s, want a", order, got)
 		}
-		h.nominate(urgent, "a")
+		h.nominate(urgent)
 		h.plugins.BeforeNextPod(t.Context())
 	}
 }
@@ -205,7 +207,7 @@ func TestBacklogTriesOnePodWhileTheRoomIsKeptForANominee(t *testing.T) {
 			h.bind(newPod("second-victim", lab.GPUs(2)), "a")
 			first, nominee := newPod("first", lab.GPUs(1)), newPod("urgent", lab.GPUs(4), priority(1))
 			h.wantBacklogged(first, newPod("second", lab.GPUs(1)))
-			h.nominate(nominee, "a")
+			h.nominate(nominee)
 			h.remove("first-victim", "a")
 			h.wantActivated("first")
 

@@ -41,6 +41,13 @@ var (
 	guarded  = labelled("preempting-guarded")
 )
 
+// withImpatientGangs shortens the back-off with which each wait of a gang ends.
+var withImpatientGangs = apicluster.Scheduler{Flags: withGangs.Flags, Config: `apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+leaderElection: {leaderElect: false}
+podMaxBackoffSeconds: 1
+`}
+
 // arena is the nodes of one case of preemption. Neither kubelets nor controllers run, so a victim stays
 // terminating, and its claims allocated, until the case ends them. It puts its name before all names.
 type arena struct {
@@ -202,25 +209,31 @@ func (a *arena) newPod(name string, options ...lab.PodOption) *corev1.Pod {
 	return lab.NewPod(a.named(name), append(options, lab.Packed, inPool(a.name))...)
 }
 
-// submitGang creates an urgent gang whose pods, named as numbered does, each have a claim.
-func (a *arena) submitGang(size int, request objects.Request, options ...lab.PodOption) []string {
+// addGang creates an urgent gang. It returns the option of its pods, and their names.
+func (a *arena) addGang(size int) (lab.PodOption, []string) {
 	gang := objects.Gang(a.named("gang"), size)
 	gang.Spec.PriorityClassName = "preempting-urgent"
 	a.Create(gang)
-	for _, name := range numbered("gang", size) {
-		a.submit(name, request, append(options, urgent, inGroup(gang.Name))...)
+	return func(pod *corev1.Pod) {
+		urgent(pod)
+		inGroup(gang.Name)(pod)
+	}, numbered("gang", size)
+}
+
+// submitGang creates one whose pods each have a claim.
+func (a *arena) submitGang(size int, request objects.Request, options ...lab.PodOption) []string {
+	gang, pods := a.addGang(size)
+	for _, name := range pods {
+		a.submit(name, request, append(options, gang)...)
 	}
-	return numbered("gang", size)
+	return pods
 }
 
 // submitGangWithNICs creates one of two pods, each with a GPU and a claim for another driver's device.
 func (a *arena) submitGangWithNICs() []string {
-	gang, pods := objects.Gang(a.named("gang"), 2), numbered("gang", 2)
-	gang.Spec.PriorityClassName = "preempting-urgent"
-	a.Create(gang)
+	gang, pods := a.addGang(2)
 	for _, name := range pods {
-		nic := a.claiming(name+"-nic", objects.Devices(objects.NICDriver, 1))
-		a.submit(name, objects.GPUs(1), nic, urgent, inGroup(gang.Name))
+		a.submit(name, objects.GPUs(1), gang, a.claiming(name+"-nic", objects.Devices(objects.NICDriver, 1)))
 	}
 	return pods
 }
@@ -316,7 +329,7 @@ func (a *arena) wantPreempts(node string, victims ...string) {
 	a.wantTerminating()
 }
 
-// wantGangPreempts is wantPreempts for the pods of submitGang.
+// wantGangPreempts is wantPreempts for the pods of addGang.
 func (a *arena) wantGangPreempts(pods []string, nodes string, victims ...string) {
 	a.t.Helper()
 	a.wantTerminating(victims...)
@@ -349,12 +362,7 @@ func (a *arena) sync() {
 
 func (c apiNodes) preemptingForClaims() {
 	c.addPriorities()
-	// Each wait of a gang for its victims ends with a back-off.
-	c.Run(apicluster.Scheduler{Flags: withGangs.Flags, Config: `apiVersion: kubescheduler.config.k8s.io/v1
-kind: KubeSchedulerConfiguration
-leaderElection: {leaderElect: false}
-podMaxBackoffSeconds: 1
-`})
+	c.Run(withImpatientGangs)
 	c.inArenas(
 		arenaCase{"lowest", (*arena).lowestVictim},
 		arenaCase{"fewest", (*arena).fewestVictims},
@@ -693,37 +701,62 @@ func (a *arena) gangAsVictim() {
 	a.wantPreempts("d", "d1", "d2")
 }
 
-// The scheduler restarts while the victim terminates, and again while its claim outlasts it.
+// These preemptors have limits that DRA serves.
 func (c apiNodes) preemptingAcrossRestarts() {
 	c.addPriorities()
 	class := objects.Classes()[0]
 	class.Name, class.Spec.ExtendedResourceName = "preempting", new(string(schema.ResourceGPU))
 	c.Create(class)
 	defer c.Delete(class)
-	c.inArenas(arenaCase{"restart", func(a *arena) {
-		a.addNodes(twoGPUs, "a", "b")
-		a.run("victim", "a", whole(0))
-		a.run("next-best", "b", whole(0, 1), middling)
-		stop := a.Run(apicluster.Scheduler{})
-		a.Create(a.newPod("urgent", urgent, lab.GPUs(2)))
-		a.waitNominated("urgent")
-		a.wantTerminating("victim")
-		stop()
+	c.inArenas(arenaCase{"restart", (*arena).restart}, arenaCase{"gang restart", (*arena).gangRestart})
+}
 
-		a.submit("during-grace", objects.GPUs(1))
-		stop = a.Run(apicluster.Scheduler{})
-		a.waitRefused("during-grace", keptForNominee)
-		stop()
+// The scheduler restarts while the victim terminates, and again while its claim outlasts it.
+func (a *arena) restart() {
+	a.addNodes(twoGPUs, "a", "b")
+	a.run("victim", "a", whole(0))
+	a.run("next-best", "b", whole(0, 1), middling)
+	stop := a.Run(apicluster.Scheduler{})
+	a.Create(a.newPod("urgent", urgent, lab.GPUs(2)))
+	a.waitNominated("urgent")
+	a.wantTerminating("victim")
+	stop()
 
-		deallocate := a.end("victim")
-		a.Create(a.newPod("after-grace", lab.GPUs(1)))
-		a.Run(apicluster.Scheduler{})
-		a.waitRefused("urgent", awaitsClaims)
-		a.waitRefused("after-grace", keptForNominee)
-		deallocate()
-		a.wantOn("a", "urgent")
-		a.wantTerminating()
-	}})
+	a.submit("during-grace", objects.GPUs(1))
+	stop = a.Run(apicluster.Scheduler{})
+	a.waitRefused("during-grace", keptForNominee)
+	stop()
+
+	deallocate := a.end("victim")
+	a.Create(a.newPod("after-grace", lab.GPUs(1)))
+	a.Run(apicluster.Scheduler{})
+	a.waitRefused("urgent", awaitsClaims)
+	a.waitRefused("after-grace", keptForNominee)
+	deallocate()
+	a.wantOn("a", "urgent")
+	a.wantTerminating()
+}
+
+// The gang's two pods have one GPU each, and share a claim for a third.
+func (a *arena) gangRestart() {
+	a.addNodes(objects.Pairs, "a")
+	a.run("on-0", "a", whole(0))
+	a.run("on-1", "a", whole(1), middling)
+	a.run("on-2", "a", whole(2))
+	stop := a.Run(withImpatientGangs)
+	gang, pods := a.addGang(2)
+	common := a.claiming("common", objects.GPUs(1))
+	for _, name := range pods {
+		a.Create(a.newPod(name, gang, common, lab.GPUs(1)))
+	}
+	a.waitNominated(pods...)
+	a.wantTerminating("on-0", "on-2")
+	stop()
+
+	a.submit("other", objects.GPUs(1))
+	a.Run(withImpatientGangs)
+	a.waitRefused("other", keptForNominee)
+	a.wantGangPreempts(pods, "a", "on-0", "on-2")
 }
 
 func urgentOn(e draEnv) lab.PodOption {
