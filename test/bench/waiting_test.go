@@ -54,15 +54,18 @@ func BenchmarkWaiting(b *testing.B) {
 }
 
 // BenchmarkMoving replays the traces under best-fit with moves, and reports how much of the gap in large jobs' mean
-// wait between no moves and the pool they close. Jobs that may not move keep some of that gap open whatever
-// the planner does, and how much depends on the draw. So it is the run in which all may move that must close 90%.
+// wait between no moves and the pool they close. The aim is 80%, which cluster04 misses, since jobs that may not
+// move keep some of the gap open. On both traces the run in which all may move must close 90%.
 func BenchmarkMoving(b *testing.B) {
 	const movable, seeds, mostMovesPer100Jobs = 0.6, 10, 6
 	for _, test := range []struct {
 		trace string
 		nodes int
+		// closes is the least percentage for the mean of the draws.
+		closes float64
 	}{
-		{"cluster04", 78}, {"cluster04", 90}, {"cluster04", 104}, {"cluster07", 40}, {"cluster07", 46}, {"cluster07", 54},
+		{"cluster04", 78, 50}, {"cluster04", 90, 70}, {"cluster04", 104, 70},
+		{"cluster07", 40, 80}, {"cluster07", 46, 80}, {"cluster07", 54, 80},
 	} {
 		b.Run(fmt.Sprintf("%s/%d-nodes", test.trace, test.nodes), func(b *testing.B) {
 			jobs, err := replay.ReadJobs(dataFile(b, "itp", test.trace+".csv"))
@@ -79,13 +82,8 @@ func BenchmarkMoving(b *testing.B) {
 			}
 			var none, some, all *replay.JobReport
 			for b.Loop() {
-				none, some, all = run(
-					nil,
-				), run(
-					&replay.Moving{Fraction: movable, Seeds: seeds},
-				), run(
-					&replay.Moving{Fraction: 1},
-				)
+				none, all = run(nil), run(&replay.Moving{Fraction: 1})
+				some = run(&replay.Moving{Fraction: movable, Seeds: seeds})
 			}
 			still, moved, pool := none.Results[0], some.Results[0], *some.Pool
 			closed := func(r replay.JobResult) float64 {
@@ -105,9 +103,9 @@ func BenchmarkMoving(b *testing.B) {
 			} {
 				b.ReportMetric(value, unit)
 			}
-			if moves > mostMovesPer100Jobs || least <= 0 || closed(all.Results[0]) < 90 {
-				b.Errorf("%.1f moves per 100 jobs close %.0f%% of the gap at least, and %.0f%% if all jobs may move",
-					moves, least, closed(all.Results[0]))
+			if moves > mostMovesPer100Jobs || closed(moved) < test.closes || closed(all.Results[0]) < 90 {
+				b.Errorf("%.1f moves per 100 jobs close %.0f%% of the gap, and %.0f%% if all jobs may move",
+					moves, closed(moved), closed(all.Results[0]))
 			}
 		})
 	}
