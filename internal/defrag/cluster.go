@@ -7,6 +7,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
 	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/placement"
@@ -28,6 +29,8 @@ type Cluster struct {
 // not be read, and a pod that depends on it then stays.
 type Objects interface {
 	Job(namespace, name string) *batchv1.Job
+	// Replicator returns the ReplicaSet, StatefulSet or ReplicationController of that kind and name.
+	Replicator(kind, namespace, name string) metav1.Object
 	PodGroup(namespace, name string) *schedulingv1beta1.PodGroup
 	// Volume returns the volume that a PersistentVolumeClaim is bound to.
 	Volume(namespace, claimName string) *corev1.PersistentVolume

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
@@ -48,6 +49,8 @@ type cluster struct {
 	groups   map[string]*schedulingv1beta1.PodGroup
 	volumes  map[string]*corev1.PersistentVolume
 	budgets  []*policyv1.PodDisruptionBudget
+	// editOwner, if set, changes each ReplicaSet, StatefulSet and ReplicationController.
+	editOwner func(metav1.Object, *corev1.PodSpec)
 }
 
 func newCluster(tb testing.TB) *cluster {
@@ -64,6 +67,27 @@ func (c *cluster) Job(_, name string) *batchv1.Job                     { return 
 func (c *cluster) PodGroup(_, name string) *schedulingv1beta1.PodGroup { return c.groups[name] }
 func (c *cluster) Volume(_, claim string) *corev1.PersistentVolume     { return c.volumes[claim] }
 func (c *cluster) Claim(_, name string) *resourceapi.ResourceClaim     { return c.claims[name] }
+
+func (c *cluster) Replicator(kind, _, name string) metav1.Object {
+	var owner metav1.Object
+	var template *corev1.PodTemplateSpec
+	switch kind {
+	case "ReplicaSet":
+		set := &appsv1.ReplicaSet{}
+		owner, template = set, &set.Spec.Template
+	case "StatefulSet":
+		set := &appsv1.StatefulSet{}
+		owner, template = set, &set.Spec.Template
+	default:
+		template = &corev1.PodTemplateSpec{}
+		owner = &corev1.ReplicationController{Spec: corev1.ReplicationControllerSpec{Template: template}}
+	}
+	owner.SetUID(types.UID(kind + "/" + name))
+	if c.editOwner != nil {
+		c.editOwner(owner, &template.Spec)
+	}
+	return owner
+}
 
 func (c *cluster) ClassOfResource(name corev1.ResourceName) *resourceapi.DeviceClass {
 	if c.routesLimits && name == schema.ResourceGPU {

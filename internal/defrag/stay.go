@@ -1,7 +1,6 @@
 package defrag
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"slices"
@@ -13,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	apischema "k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/duration"
+	"k8s.io/utils/ptr"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/evict"
@@ -68,8 +68,8 @@ func firstReason(r *resident, rules ...func(*resident) string) string {
 
 // lastingReason has the rules that a plan's own progress cannot set off, so that Check can apply them again.
 func (w *world) lastingReason(r *resident) string {
-	return firstReason(r,
-		w.whyNotReplaced, w.whyProtected, w.whyOutOfReach, w.whyInGang, w.whyJobStays, w.whyClaimsStay, w.whyDataStays)
+	return firstReason(r, w.whyNotReplaced, w.whyProtected, w.whyOutOfReach, w.whyInGang, w.whyJobStays,
+		w.whyClaimsStay, w.whyDataStays, whySlowToEnd)
 }
 
 // replacers has the controllers that are known to replace an evicted pod with one like it.
@@ -80,11 +80,7 @@ var replacers = []apischema.GroupKind{
 	{Group: batchv1.GroupName, Kind: "Job"},
 }
 
-func (*world) whyNotReplaced(r *resident) string {
-	setsNodeName := func(entry metav1.ManagedFieldsEntry) bool {
-		return entry.Manager == "kube-controller-manager" && entry.FieldsV1 != nil &&
-			bytes.Contains(entry.FieldsV1.GetRawBytes(), []byte(`"f:nodeName"`))
-	}
+func (w *world) whyNotReplaced(r *resident) string {
 	switch owner := metav1.GetControllerOfNoCopy(r.pod); {
 	case workload.IsTiedToNode(r.pod):
 		return "it is tied to its node"
@@ -92,8 +88,8 @@ func (*world) whyNotReplaced(r *resident) string {
 		return "it has no controller that would replace it"
 	case !slices.Contains(replacers, apischema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind).GroupKind()):
 		return "its controller, a " + owner.Kind + ", is not known to replace it"
-	case slices.ContainsFunc(r.pod.ManagedFields, setsNodeName):
-		return reasonNamesNode
+	case workload.OwningJob(r.pod) == nil: // Jobs have rules of their own.
+		return w.whyReplacementDiffers(r.pod, owner)
 	}
 	return ""
 }
@@ -231,6 +227,17 @@ func (w *world) whyVolumeStays(r *resident, claim string) string {
 		return "its PersistentVolumeClaim " + claim + " is on the node's disk"
 	case !attachesToMany(volume) && slices.ContainsFunc(r.site.base.Pods, usesClaim):
 		return "another pod keeps its PersistentVolumeClaim " + claim + " attached to the node"
+	}
+	return ""
+}
+
+// MaxGracePeriod is the longest termination grace period of a pod that moves. Nodes are held until
+// the pod has ended, and its owner must not be able to hold them for as long as they like.
+const MaxGracePeriod = 30 * time.Minute
+
+func whySlowToEnd(r *resident) string {
+	if seconds := ptr.Deref(r.pod.Spec.TerminationGracePeriodSeconds, 0); seconds > int64(MaxGracePeriod/time.Second) {
+		return fmt.Sprintf("its termination grace period of %d seconds is longer than %s", seconds, human(MaxGracePeriod))
 	}
 	return ""
 }

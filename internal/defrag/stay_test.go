@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
@@ -121,9 +122,8 @@ func TestWhoStays(t *testing.T) {
 			c.run("b", "first", set).Status.Conditions = []corev1.PodCondition{{Type: corev1.PodReady, Status: "False"}}
 			victim(set)(c)
 		}},
-		"a template with a node's name": {"!names the node", func(c *cluster) {
-			fields := metav1.NewFieldsV1(`{"f:spec":{"f:nodeName":{}}}`)
-			c.pods["a0"].ManagedFields = []metav1.ManagedFieldsEntry{{Manager: "kube-controller-manager", FieldsV1: fields}}
+		"slow to end": {"!grace period of 1801 seconds", func(c *cluster) {
+			c.pods["a0"].Spec.TerminationGracePeriodSeconds = new(int64(1801))
 		}},
 		"a gang's": {
 			"!the gang g",
@@ -156,6 +156,44 @@ func TestWhoStays(t *testing.T) {
 			victim(lab.GPUs(4))(c)
 			c.pods["t"].Spec.NodeSelector = map[string]string{corev1.LabelHostname: "a"}
 		}},
+	})
+}
+
+func TestAPodStaysUnlessItsReplacementIsLikeIt(t *testing.T) {
+	const differs = "!would replace it with a different pod"
+	template := func(options ...lab.PodOption) func(*cluster) {
+		return func(c *cluster) {
+			c.editOwner = func(_ metav1.Object, spec *corev1.PodSpec) { *spec = lab.NewPod("", options...).Spec }
+		}
+	}
+	owner := func(edit func(metav1.Object)) func(*cluster) {
+		return func(c *cluster) { c.editOwner = func(o metav1.Object, _ *corev1.PodSpec) { edit(o) } }
+	}
+	statefulSet := func(edit func(*appsv1.StatefulSet)) func(*cluster) {
+		return func(c *cluster) {
+			victim(ownedBy("apps/v1", "StatefulSet", "s"))(c)
+			owner(func(o metav1.Object) { edit(o.(*appsv1.StatefulSet)) })(c)
+		}
+	}
+	selects := func(pod *corev1.Pod) { pod.Spec.NodeSelector = map[string]string{"pool": "new"} }
+	runCases(t, oneInTheWay, map[string]testCase{
+		"the same template": {moves, template(lab.GPUs(1))},
+		"admission has added to the pod": {moves, func(c *cluster) {
+			template(lab.GPUs(1))(c)
+			spec := &c.pods["a0"].Spec
+			spec.Containers = append([]corev1.Container{{Name: "proxy"}}, spec.Containers...)
+		}},
+		"a node's name":       {"!names the node", template(lab.GPUs(1), objects.BoundTo("a"))},
+		"more GPUs":           {differs, template(lab.GPUs(2))},
+		"more CPUs":           {differs, template(lab.GPUs(1), cpus(2))},
+		"a new claim":         {differs, template(lab.GPUs(1), lab.ClaimTemplate("more"))},
+		"a new selector":      {differs, template(lab.GPUs(1), selects)},
+		"a new revision":      {differs, statefulSet(func(s *appsv1.StatefulSet) { s.Status.UpdateRevision = "2" })},
+		"an unobserved edit":  {differs, statefulSet(func(s *appsv1.StatefulSet) { s.Generation = 2 })},
+		"an owner's namesake": {"!its ReplicaSet cannot be read", owner(func(o metav1.Object) { o.SetUID("new") })},
+		"an owner that is being deleted": {
+			"!makes no more pods", owner(func(o metav1.Object) { o.SetDeletionTimestamp(new(metav1.Now())) }),
+		},
 	})
 }
 

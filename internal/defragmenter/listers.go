@@ -16,6 +16,7 @@ import (
 	batchinformers "k8s.io/client-go/informers/batch/v1"
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
+	appslisters "k8s.io/client-go/listers/apps/v1"
 	batchlisters "k8s.io/client-go/listers/batch/v1"
 	corelisters "k8s.io/client-go/listers/core/v1"
 	policylisters "k8s.io/client-go/listers/policy/v1"
@@ -39,6 +40,11 @@ type listers struct {
 	budgets      policylisters.PodDisruptionBudgetLister
 	volumeClaims corelisters.PersistentVolumeClaimLister
 	volumes      corelisters.PersistentVolumeLister
+
+	replicaSets            appslisters.ReplicaSetLister
+	statefulSets           appslisters.StatefulSetLister
+	replicationControllers corelisters.ReplicationControllerLister
+
 	// podGroups is nil in a cluster without gangs, and jobs until watchJobs is called.
 	podGroups schedulinglisters.PodGroupLister
 	jobs      batchlisters.JobLister
@@ -47,10 +53,12 @@ type listers struct {
 var _ defrag.Objects = (*listers)(nil)
 
 func newListers(factory informers.SharedInformerFactory) *listers {
-	core := factory.Core().V1()
+	core, apps := factory.Core().V1(), factory.Apps().V1()
 	l := &listers{
 		nodes: core.Nodes(), pods: core.Pods().Lister(), budgets: factory.Policy().V1().PodDisruptionBudgets().Lister(),
 		volumeClaims: core.PersistentVolumeClaims().Lister(), volumes: core.PersistentVolumes().Lister(),
+		replicaSets: apps.ReplicaSets().Lister(), statefulSets: apps.StatefulSets().Lister(),
+		replicationControllers: core.ReplicationControllers().Lister(),
 	}
 	l.nodes.Informer() // The factory starts only the informers that it has been asked for.
 	if utilfeature.DefaultFeatureGate.Enabled(gangsGate) {
@@ -111,6 +119,25 @@ func (l *listers) cluster(resolver *placement.Resolver, now time.Time) *defrag.C
 func (l *listers) Job(namespace, name string) *batchv1.Job {
 	job, _ := l.jobs.Jobs(namespace).Get(name)
 	return job
+}
+
+func (l *listers) Replicator(kind, namespace, name string) metav1.Object {
+	switch kind {
+	case "ReplicaSet":
+		return objectOrNil(l.replicaSets.ReplicaSets(namespace).Get(name))
+	case "StatefulSet":
+		return objectOrNil(l.statefulSets.StatefulSets(namespace).Get(name))
+	default:
+		return objectOrNil(l.replicationControllers.ReplicationControllers(namespace).Get(name))
+	}
+}
+
+// objectOrNil keeps a nil pointer from becoming an interface that is not nil.
+func objectOrNil(object metav1.Object, err error) metav1.Object {
+	if err != nil {
+		return nil
+	}
+	return object
 }
 
 func (l *listers) PodGroup(namespace, name string) *schedulingv1beta1.PodGroup {

@@ -41,9 +41,8 @@ func (r *run) evict(ctx context.Context, move *defrag.Move) error {
 		return nil
 	case evict.Evicted:
 		move.Evicted = true
-		// A pod that will not end must not keep nodes held for as long as it likes.
-		graceSeconds := min(ptr.Deref(pod.Spec.TerminationGracePeriodSeconds, 0), int64(r.Timeout/time.Second))
-		if deadline := now.Add(time.Duration(graceSeconds)*time.Second + r.Timeout); deadline.After(r.deadline) {
+		grace := time.Duration(ptr.Deref(pod.Spec.TerminationGracePeriodSeconds, 0)) * time.Second
+		if deadline := now.Add(grace + r.Timeout); deadline.After(r.deadline) {
 			r.deadline = deadline
 		}
 		r.report(Step{Kind: Evicted, Move: new(*move)})

@@ -43,8 +43,8 @@ type Mover struct {
 	Evictor Evictor
 	// Read returns a planner on the latest state. It is called twice a second, so it should read from a cache.
 	Read func(context.Context) (*defrag.Planner, error)
-	// Timeout is how long the pods may take to get their places after an eviction. The victim's
-	// grace period is added, up to as much again.
+	// Timeout is how long the pods may take to get their places after an eviction, on top of the
+	// victim's grace period, which is at most [defrag.MaxGracePeriod].
 	Timeout time.Duration
 	// Report, if set, is told of each step.
 	Report func(Step)

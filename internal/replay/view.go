@@ -145,9 +145,13 @@ func (v *clusterView) planner(policy defrag.Policy, now int64) *defrag.Planner {
 	return &defrag.Planner{Cluster: cluster, Policy: policy}
 }
 
-// noObjects implements [defrag.Objects] for pods that refer to nothing.
+// noObjects implements [defrag.Objects] for pods that refer to nothing but a ReplicaSet, whose UID is its name.
 type noObjects struct{}
 
 func (noObjects) Job(_, _ string) *batchv1.Job                     { return nil }
 func (noObjects) PodGroup(_, _ string) *schedulingv1beta1.PodGroup { return nil }
 func (noObjects) Volume(_, _ string) *corev1.PersistentVolume      { return nil }
+
+func (noObjects) Replicator(_, _, name string) metav1.Object {
+	return &appsv1.ReplicaSet{ObjectMeta: metav1.ObjectMeta{UID: types.UID(name)}}
+}

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"sync"
 
+	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
@@ -47,6 +48,8 @@ type Objects struct {
 	PodGroups    []*schedulingv1beta1.PodGroup
 	VolumeClaims []*corev1.PersistentVolumeClaim
 	Volumes      []*corev1.PersistentVolume
+	// Replicators has ReplicaSets, StatefulSets and ReplicationControllers, by kind.
+	Replicators map[string][]metav1.Object
 
 	Gaps Gaps
 }
@@ -216,5 +219,18 @@ func (o *Objects) Add(object runtime.Object) {
 		o.VolumeClaims = append(o.VolumeClaims, object)
 	case *corev1.PersistentVolume:
 		o.Volumes = append(o.Volumes, object)
+	case *appsv1.ReplicaSet:
+		o.addReplicator("ReplicaSet", object)
+	case *appsv1.StatefulSet:
+		o.addReplicator("StatefulSet", object)
+	case *corev1.ReplicationController:
+		o.addReplicator("ReplicationController", object)
 	}
+}
+
+func (o *Objects) addReplicator(kind string, object metav1.Object) {
+	if o.Replicators == nil {
+		o.Replicators = map[string][]metav1.Object{}
+	}
+	o.Replicators[kind] = append(o.Replicators[kind], object)
 }

@@ -28,6 +28,10 @@ const (
 	PodGroups    Resource = "podgroups"
 	VolumeClaims Resource = "persistentvolumeclaims"
 	Volumes      Resource = "persistentvolumes"
+
+	ReplicaSets            Resource = "replicasets"
+	StatefulSets           Resource = "statefulsets"
+	ReplicationControllers Resource = "replicationcontrollers"
 )
 
 // mostNamed bounds a warning, as each malformed GPUNode is a gap.

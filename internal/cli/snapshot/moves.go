@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
@@ -35,7 +36,7 @@ var neededForMoves = []Resource{Nodes, Pods, GPUNodes, Slices, Claims, Classes, 
 // moveSources lists what decides whether these pods may move. It leaves out what none of them
 // refers to, so that no right to read that is needed.
 func (c *Client) moveSources(pods []*corev1.Pod) []source {
-	all, core := fields.Everything(), c.Kube.CoreV1().RESTClient()
+	all, core, apps := fields.Everything(), c.Kube.CoreV1().RESTClient(), c.Kube.AppsV1().RESTClient()
 	sources := []source{
 		{Budgets, c.Kube.PolicyV1().RESTClient(), &policyv1.PodDisruptionBudget{}, all},
 		{Jobs, c.Kube.BatchV1().RESTClient(), &batchv1.Job{}, all},
@@ -48,7 +49,24 @@ func (c *Client) moveSources(pods []*corev1.Pod) []source {
 		sources = append(sources, source{VolumeClaims, core, &corev1.PersistentVolumeClaim{}, all},
 			source{Volumes, core, &corev1.PersistentVolume{}, all})
 	}
+	for _, s := range []struct {
+		kind string
+		source
+	}{
+		{"ReplicaSet", source{ReplicaSets, apps, &appsv1.ReplicaSet{}, all}},
+		{"StatefulSet", source{StatefulSets, apps, &appsv1.StatefulSet{}, all}},
+		{"ReplicationController", source{ReplicationControllers, core, &corev1.ReplicationController{}, all}},
+	} {
+		if slices.ContainsFunc(pods, func(pod *corev1.Pod) bool { return hasControllerOfKind(pod, s.kind) }) {
+			sources = append(sources, s.source)
+		}
+	}
 	return sources
+}
+
+func hasControllerOfKind(pod *corev1.Pod, kind string) bool {
+	owner := metav1.GetControllerOfNoCopy(pod)
+	return owner != nil && owner.Kind == kind
 }
 
 func hasVolumeClaim(pod *corev1.Pod) bool {
@@ -68,6 +86,8 @@ type Movable struct {
 	podGroups    map[types.NamespacedName]*schedulingv1beta1.PodGroup
 	volumeClaims map[types.NamespacedName]*corev1.PersistentVolumeClaim
 	volumes      map[types.NamespacedName]*corev1.PersistentVolume
+	// replicators is by kind first.
+	replicators map[string]map[types.NamespacedName]metav1.Object
 }
 
 // ReadAll reads the whole cluster, for a plan.
@@ -89,8 +109,12 @@ func (c *Client) ReadForMoves(ctx context.Context, cluster *Cluster) (*Movable, 
 }
 
 func newMovable(cluster *Cluster, objects *Objects) *Movable {
+	replicators := map[string]map[types.NamespacedName]metav1.Object{}
+	for kind, list := range objects.Replicators {
+		replicators[kind] = byName(list)
+	}
 	return &Movable{
-		Cluster: cluster, Gaps: objects.Gaps, Budgets: objects.Budgets,
+		Cluster: cluster, Gaps: objects.Gaps, Budgets: objects.Budgets, replicators: replicators,
 		jobs: byName(objects.Jobs), podGroups: byName(objects.PodGroups),
 		volumeClaims: byName(objects.VolumeClaims), volumes: byName(objects.Volumes),
 	}
@@ -131,6 +155,11 @@ func (m *Movable) Planner(policy defrag.Policy, now time.Time) (*defrag.Planner,
 // Job returns the named Job, or nil.
 func (m *Movable) Job(namespace, name string) *batchv1.Job {
 	return m.jobs[types.NamespacedName{Namespace: namespace, Name: name}]
+}
+
+// Replicator returns the named ReplicaSet, StatefulSet or ReplicationController, or nil.
+func (m *Movable) Replicator(kind, namespace, name string) metav1.Object {
+	return m.replicators[kind][types.NamespacedName{Namespace: namespace, Name: name}]
 }
 
 // PodGroup returns the named PodGroup, or nil.

@@ -29,8 +29,8 @@ const (
 	podGroups                      = snapshot.PodGroups
 	jobs                           = snapshot.Jobs
 	deployments  snapshot.Resource = "deployments"
-	replicaSets  snapshot.Resource = "replicasets"
-	statefulSets snapshot.Resource = "statefulsets"
+	replicaSets                    = snapshot.ReplicaSets
+	statefulSets                   = snapshot.StatefulSets
 	quotas       snapshot.Resource = "resourcequotas"
 )
 

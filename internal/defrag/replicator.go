@@ -1,0 +1,75 @@
+package defrag
+
+import (
+	"slices"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// whyReplacementDiffers is for a pod of a ReplicaSet, StatefulSet or ReplicationController. A place
+// is proved for a pod like the victim, so the controller must make one.
+func (w *world) whyReplacementDiffers(pod *corev1.Pod, ref *metav1.OwnerReference) string {
+	owner := w.Objects.Replicator(ref.Kind, pod.Namespace, ref.Name)
+	if owner == nil || owner.GetUID() != ref.UID {
+		return "its " + ref.Kind + " cannot be read"
+	}
+	var template *corev1.PodTemplateSpec
+	hasNewerRevision := false
+	switch owner := owner.(type) {
+	case *appsv1.ReplicaSet:
+		template = &owner.Spec.Template
+	case *corev1.ReplicationController:
+		template = owner.Spec.Template
+	case *appsv1.StatefulSet:
+		template = &owner.Spec.Template
+		hasNewerRevision = owner.Status.ObservedGeneration < owner.Generation ||
+			owner.Status.UpdateRevision != pod.Labels[appsv1.StatefulSetRevisionLabel]
+	}
+	switch {
+	case template == nil || owner.GetDeletionTimestamp() != nil:
+		return "its " + ref.Kind + " makes no more pods"
+	case template.Spec.NodeName != "":
+		return reasonNamesNode
+	case hasNewerRevision || !needsNoMore(&template.Spec, &pod.Spec):
+		return "its " + ref.Kind + " would replace it with a different pod"
+	}
+	return ""
+}
+
+// needsNoMore reports whether a pod has all of a template's needs, as it does unless the template was
+// edited or the pod resized. It may have more, since admission adds defaults and sidecars.
+func needsNoMore(template, pod *corev1.PodSpec) bool {
+	isIn := equality.Semantic.DeepDerivative
+	return isIn(template.NodeSelector, pod.NodeSelector) && isIn(template.Affinity, pod.Affinity) &&
+		isIn(template.TopologySpreadConstraints, pod.TopologySpreadConstraints) &&
+		isIn(template.ResourceClaims, pod.ResourceClaims) && isIn(template.Resources, pod.Resources) &&
+		isIn(template.PriorityClassName, pod.PriorityClassName) &&
+		containersNeedNoMore(template.InitContainers, pod.InitContainers) &&
+		containersNeedNoMore(template.Containers, pod.Containers)
+}
+
+func containersNeedNoMore(template, pod []corev1.Container) bool {
+	for i := range template {
+		at := slices.IndexFunc(pod, func(c corev1.Container) bool { return c.Name == template[i].Name })
+		if at < 0 {
+			return false
+		}
+		wanted, has := &template[i].Resources, &pod[at].Resources
+		if exceeds(wanted.Requests, has.Requests) || exceeds(wanted.Limits, has.Limits) {
+			return false
+		}
+	}
+	return true
+}
+
+func exceeds(wanted, has corev1.ResourceList) bool {
+	for name, quantity := range wanted {
+		if quantity.Cmp(has[name]) > 0 {
+			return true
+		}
+	}
+	return false
+}
