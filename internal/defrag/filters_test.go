@@ -76,10 +76,12 @@ func TestPlacesPassTheSchedulersFilters(t *testing.T) {
 			taint("b", "karpenter.sh/disrupted", corev1.TaintEffectNoSchedule)(c)
 			c.pods["a0"].Spec.Tolerations = []corev1.Toleration{{Operator: corev1.TolerationOpExists}}
 		}},
-		"held":        {toC, func(c *cluster) { c.hold("b", hold.Hold{Reason: hold.Compact}) }},
-		"a nominee":   {toC, func(c *cluster) { c.wait("urgent", lab.GPUs(2)).Status.NominatedNodeName = "b" }},
-		"memory, CPU": {toC, func(c *cluster) { c.run("b", "hog", cpus(64)) }},
-		"a host port": {toC, func(c *cluster) { c.run("b", "web", hostPort); victim(hostPort)(c) }},
+		"held":                          {toC, func(c *cluster) { c.hold("b", hold.Hold{Reason: hold.Compact}) }},
+		"reserved":                      {toC, func(c *cluster) { c.hold("b", hold.Hold{Reason: hold.Reserve}) }},
+		"reserved for a lower priority": {toB, func(c *cluster) { c.hold("b", hold.Hold{Reason: hold.Reserve, Priority: -1}) }},
+		"a nominee":                     {toC, func(c *cluster) { c.wait("urgent", lab.GPUs(2)).Status.NominatedNodeName = "b" }},
+		"memory, CPU":                   {toC, func(c *cluster) { c.run("b", "hog", cpus(64)) }},
+		"a host port":                   {toC, func(c *cluster) { c.run("b", "web", hostPort); victim(hostPort)(c) }},
 		"its anti-affinity": {toC, func(c *cluster) {
 			c.run("b", "db", labelled("db"))
 			victim(avoids("db", zone))(c)

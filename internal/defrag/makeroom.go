@@ -30,8 +30,9 @@ func (p *Planner) MakeRoom(ctx context.Context, target *Target) (*Plan, error) {
 		return nil, err
 	}
 	var held []*site
+	own := &hold.Hold{Reason: hold.MakeRoom, For: target.Workload(), Priority: target.Priority}
 	for _, s := range g.sites {
-		if !s.closed && !s.hold.GivesWayTo(hold.MakeRoom, target.Workload()) {
+		if !s.closed && !s.hold.GivesWayTo(own) {
 			s.closed, held = true, append(held, s)
 		}
 	}

@@ -13,6 +13,9 @@ import (
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
+// DefaultReserveMaxGPUs is the default of the most GPUs that reserved nodes have together.
+const DefaultReserveMaxGPUs = 64
+
 // Why a target needs no nodes held for it.
 var (
 	ErrNotLarge = errors.New("any GPU that comes free would start it")

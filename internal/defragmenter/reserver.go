@@ -23,7 +23,7 @@ const (
 )
 
 // reserveLease is long, since each renewal is a write to a Node and a reservation can last hours.
-const reserveLease = 10 * time.Minute
+const reserveLease = hold.MaxDuration
 
 // reserver keeps the nodes nearest to free for one large workload at a time.
 type reserver struct {

@@ -34,7 +34,7 @@ type Client struct{ Nodes typedcorev1.NodeInterface }
 // Acquire puts a hold on a node, unless it has another.
 func (c Client) Acquire(ctx context.Context, name string, h Hold) error {
 	return c.write(ctx, name, schema.AnnotationHold, func(node *corev1.Node) (*string, error) {
-		if current := Of(node); !current.GivesWayTo(h.Reason, h.For) && current.ID != h.ID {
+		if current := Of(node); !current.GivesWayTo(&h) && current.ID != h.ID {
 			return nil, ErrHeld
 		}
 		h.Version = version

@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	schedulinghelpers "k8s.io/component-helpers/scheduling/corev1"
 
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/internal/workload"
@@ -19,6 +20,9 @@ import (
 
 // version is that of both annotations' formats.
 const version = 1
+
+// MaxDuration is the longest that a hold lasts without renewal, whatever its annotation says.
+const MaxDuration = 10 * time.Minute
 
 // Reason says what a node is held for.
 type Reason string
@@ -127,7 +131,9 @@ func (h *Hold) Purpose() string {
 }
 
 // Duration is how long the hold lasts unless it is renewed.
-func (h *Hold) Duration() time.Duration { return time.Duration(h.DurationSeconds) * time.Second }
+func (h *Hold) Duration() time.Duration {
+	return min(time.Duration(h.DurationSeconds)*time.Second, MaxDuration)
+}
 
 // IsDueForRenewal leaves the writer time for two more tries.
 func (h *Hold) IsDueForRenewal(now time.Time) bool {
@@ -166,10 +172,18 @@ func (h *Hold) OpenPlace(w Workload, pods []*corev1.Pod) *Place {
 	return nil
 }
 
-// Admits reports whether a pod may go to a node with these pods. The priority is its PodGroup's,
-// if it has one. The hold may be nil.
-func (h *Hold) Admits(pod *corev1.Pod, priority int32, pods []*corev1.Pod) bool {
-	return !h.Closes(priority, pods) || workload.IsTiedToNode(pod) || h.OpenPlace(WorkloadOf(pod), pods) != nil
+// Admits reports whether a pod may go to the named node, which has these pods. The hold may be nil.
+//
+// A pod that was nominated before the hold keeps its room. Otherwise it would preempt a second time.
+func (h *Hold) Admits(pod *corev1.Pod, node string, pods []*corev1.Pod) bool {
+	return !h.Closes(schedulinghelpers.PodPriority(pod), pods) || workload.IsTiedToNode(pod) ||
+		pod.Status.NominatedNodeName == node || h.OpenPlace(WorkloadOf(pod), pods) != nil
+}
+
+// AwaitsReplacement reports whether a place for one of the workload's moved pods is yet to be
+// filled, on a node with these pods.
+func (h *Hold) AwaitsReplacement(w Workload, pods []*corev1.Pod) bool {
+	return slices.ContainsFunc(h.Places, func(p Place) bool { return p.Workload == w && p.Replaces != "" && !p.isFilled(pods) })
 }
 
 // KeepsSameRoom reports whether two holds admit the same pods. Either may be nil.
@@ -180,10 +194,10 @@ func (h *Hold) KeepsSameRoom(other *Hold) bool {
 	return h.ID == other.ID && h.Priority == other.Priority && h.Ordered == other.Ordered && slices.Equal(h.Places, other.Places)
 }
 
-// GivesWayTo reports whether another hold may take this one's node. Moving pods out of a
-// workload's way is quicker than its reservation. The hold may be nil.
-func (h *Hold) GivesWayTo(reason Reason, w Workload) bool {
-	return h == nil || h.Reason == Reserve && reason == MakeRoom && h.For == w
+// GivesWayTo reports whether another hold may take this one's node. Only a reservation does, to moves
+// for its own workload, which are quicker, or for one of higher priority. The hold may be nil.
+func (h *Hold) GivesWayTo(other *Hold) bool {
+	return h == nil || h.Reason == Reserve && other.Reason == MakeRoom && (other.For == h.For || other.Priority > h.Priority)
 }
 
 func (p Place) isFilled(pods []*corev1.Pod) bool { return p.Workload.Count(pods) >= p.Pods }

@@ -67,17 +67,20 @@ func TestAdmits(t *testing.T) {
 	places := []Place{{Workload: WorkloadOf(target), Pods: 1}, {Workload: WorkloadOf(moved), Pods: 1}}
 	anyOrder, ordered, empty := &Hold{Priority: 5, Places: places}, &Hold{Priority: 5, Places: places, Ordered: true}, &Hold{}
 	for name, test := range map[string]struct {
-		hold     *Hold
-		pod      *corev1.Pod
-		priority int32
-		onNode   []*corev1.Pod
-		want     bool
+		hold      *Hold
+		pod       *corev1.Pod
+		priority  int32
+		nominated string
+		onNode    []*corev1.Pod
+		want      bool
 	}{
 		"no hold":                        {pod: other, want: true},
 		"equal priority":                 {hold: anyOrder, pod: other, priority: 5},
 		"higher priority":                {hold: anyOrder, pod: other, priority: 6, want: true},
 		"a DaemonSet's pod":              {hold: empty, pod: podOf("DaemonSet", "agent"), want: true},
 		"a node to be emptied":           {hold: empty, pod: other},
+		"nominated to the node":          {hold: empty, pod: other, nominated: "node", want: true},
+		"nominated elsewhere":            {hold: empty, pod: other, nominated: "other"},
 		"its place":                      {hold: anyOrder, pod: moved, want: true},
 		"before its turn":                {hold: ordered, pod: moved},
 		"in its turn":                    {hold: ordered, pod: moved, onNode: []*corev1.Pod{target}, want: true},
@@ -85,7 +88,9 @@ func TestAdmits(t *testing.T) {
 		"a terminating pod fills none":   {hold: anyOrder, pod: moved, onNode: []*corev1.Pod{leaving}, want: true},
 		"open once all places are taken": {hold: ordered, pod: other, onNode: []*corev1.Pod{target, moved}, want: true},
 	} {
-		if got := test.hold.Admits(test.pod, test.priority, test.onNode); got != test.want {
+		pod := test.pod.DeepCopy()
+		pod.Spec.Priority, pod.Status.NominatedNodeName = &test.priority, test.nominated
+		if got := test.hold.Admits(pod, "node", test.onNode); got != test.want {
 			t.Errorf("%s: Admits is %t", name, got)
 		}
 	}
@@ -134,6 +139,17 @@ func TestANodeHasOneHold(t *testing.T) {
 	step("expire", c.Expire(ctx, node()), nil, "")
 	step("renew too late", c.Renew(ctx, "node", plan), ErrLost, "")
 	step("release a deleted node", c.Release(ctx, "gone", plan.ID), nil, "")
+}
+
+func TestAReplacementIsKnownDespiteAClockThatIsAhead(t *testing.T) {
+	pod := podOf("ReplicaSet", "web")
+	pod.CreationTimestamp = metav1.Now()
+	for ahead, want := range map[time.Duration]bool{-time.Hour: true, 10 * time.Second: true, time.Hour: false} {
+		move := Move{Workload: WorkloadOf(pod), Time: metav1.NewTime(pod.CreationTimestamp.Add(ahead))}
+		if got := move.MayHaveMade(pod); got != want {
+			t.Errorf("with a move %s after the pod was made, MayHaveMade is %t", ahead, got)
+		}
+	}
 }
 
 func TestMovesAreBounded(t *testing.T) {

@@ -2,12 +2,16 @@ package hold
 
 import (
 	"encoding/json"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/gpupack/gpupack/internal/schema"
 )
+
+// maxClockSkew is how far the clock of a move's writer, which may be a laptop, can be ahead of the API server's.
+const maxClockSkew = time.Minute
 
 // Move records that a pod was evicted to go to a node. The record is on that node, since the one
 // that the pod left may be removed.
@@ -42,7 +46,7 @@ func MovesTo(node *corev1.Node) []Move {
 
 // MayHaveMade reports whether a pod may be the replacement of the one that moved.
 func (m *Move) MayHaveMade(pod *corev1.Pod) bool {
-	return WorkloadOf(pod) == m.Workload && !pod.CreationTimestamp.Before(&m.Time)
+	return WorkloadOf(pod) == m.Workload && m.Time.Sub(pod.CreationTimestamp.Time) <= maxClockSkew
 }
 
 // WithMoves returns a copy of a Node that has these records and no other annotation, for simulations.

@@ -179,9 +179,10 @@ func (p *planner) startCycle(
 	}
 	p.mix.observe(ctx, pod)
 
-	classVersions := p.objects.classVersions()
+	classVersions, holds := p.objects.classVersions(), holdsFor(pod, p.nodes.held)
 	c := &cycle{
-		planKey: p.planKeyOf(ctx, pod, policy), planner: p, pod: pod, inGang: inGang, snapshot: snapshot,
+		planKey: p.planKeyOf(ctx, pod, holds.policyFor(policy)), holds: holds,
+		planner: p, pod: pod, inGang: inGang, snapshot: snapshot,
 		failedNodes: p.watcher.startFailures.nodes(pod), preemption: p.preemption, classVersions: classVersions,
 	}
 	if c.preemption != nil {
@@ -189,7 +190,7 @@ func (p *planner) startCycle(
 	}
 	c.plans = p.plans.tableFor(ctx, c.planKey)
 	c.timedOut, c.usesGPUs = ctx.Err() != nil, c.plans.usingGPUs > 0
-	c.onlyNodeOfReplicas, c.holds = c.findOnlyNodeOfReplicas(), holdsFor(pod, p.nodes.held)
+	c.onlyNodeOfReplicas = c.findOnlyNodeOfReplicas()
 	p.latest = c
 	observeCall(callPlan, start, ctx.Err())
 	return c

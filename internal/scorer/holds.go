@@ -10,6 +10,7 @@ import (
 	fwk "k8s.io/kube-scheduler/framework"
 
 	"github.com/gpupack/gpupack/internal/hold"
+	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
 // podHolds is what the nodes' holds mean for one pod.
@@ -20,6 +21,8 @@ type podHolds struct {
 	keptPlaces sets.Set[string]
 	// outranked names the nodes whose held room it may take, thanks to its priority.
 	outranked sets.Set[string]
+	// isPlanned is set if a plan of moves has a place that is open to it.
+	isPlanned bool
 }
 
 func holdsFor(pod *corev1.Pod, held sets.Set[*nodeState]) podHolds {
@@ -32,7 +35,9 @@ func holdsFor(pod *corev1.Pod, held sets.Set[*nodeState]) podHolds {
 		if n.hold.HasPlaceFor(own) {
 			holds.workload = own
 		}
-		switch place := n.hold.OpenPlace(own, n.Pods); {
+		place := n.hold.OpenPlace(own, n.Pods)
+		holds.isPlanned = holds.isPlanned || place != nil && n.hold.Reason != hold.Reserve
+		switch {
 		case place != nil && place.Replaces != "":
 			holds.keptPlaces.Insert(n.name)
 		case place == nil && priority > n.hold.Priority && n.hold.Closes(math.MinInt32, n.Pods):
@@ -42,12 +47,46 @@ func holdsFor(pod *corev1.Pod, held sets.Set[*nodeState]) podHolds {
 	return holds
 }
 
+// policyFor makes a plan's pod take the GPUs that the plan was proved with. On others it could leave
+// the pods after it no room.
+func (h *podHolds) policyFor(wanted allocator.Policy) allocator.Policy {
+	if h.isPlanned {
+		return allocator.BestFit
+	}
+	return wanted
+}
+
+// nodeWithComingPlace returns a node that keeps a place for the pod as a replacement, but on which
+// pods must first end or arrive. It returns nil if there is none.
+func (c *cycle) nodeWithComingPlace() *nodeState {
+	isEnding := func(pod *corev1.Pod) bool { return pod.DeletionTimestamp != nil }
+	for n := range c.planner.nodes.held {
+		if n.hold.AwaitsReplacement(c.holds.workload, n.Pods) &&
+			(!c.holds.keptPlaces.Has(n.name) || slices.ContainsFunc(n.Pods, isEnding)) {
+			return n
+		}
+	}
+	return nil
+}
+
+// waitForKeptPlace keeps a replacement from preempting, since a move must cost no other pod its room.
+// It returns nil for any other pod.
+func (c *cycle) waitForKeptPlace() *fwk.Status {
+	n := c.nodeWithComingPlace()
+	if n == nil {
+		return nil
+	}
+	// The filters that rejected the pod may not ask for a retry when the hold ends.
+	c.planner.watcher.retryOnChange(n.Node, c.pod)
+	return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, "a place is kept for it on "+n.name)
+}
+
 // statusHeld is unresolvable, since preempting pods does not end a hold.
 func statusHeld() *fwk.Status { return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonHeld) }
 
 func isHeldAgainst(pod *corev1.Pod, info fwk.NodeInfo) bool {
 	h := hold.Of(info.Node())
-	return h != nil && !h.Admits(pod, schedulinghelpers.PodPriority(pod), podsOf(info))
+	return h != nil && !h.Admits(pod, info.Node().Name, podsOf(info))
 }
 
 func (s *shape) isHeldOff(info fwk.NodeInfo) bool {

@@ -39,6 +39,9 @@ func (p *devicesPlugin) PostFilter(
 	c := readCycle(state)
 	if c != nil {
 		c.postponeShapeIfRoomIsKept(ctx)
+		if waits := c.waitForKeptPlace(); waits != nil && status.IsRejected() {
+			return result, waits
+		}
 	}
 	switch {
 	case c == nil || status.Code() != fwk.Unschedulable || !c.mayTakeDevices() || !mayPreempt(pod):

@@ -10,7 +10,8 @@ import (
 type podsByUID = map[string]*corev1.Pod
 
 // rejectedPods remembers the pods for which Filter rejected each node because its agent
-// offers less than Kubernetes does, or for a nominated pod. The queue gets no event when that ends.
+// offers less than Kubernetes does, or for a nominated pod, and those that wait for a place on it.
+// The queue gets no event when that ends.
 type rejectedPods struct {
 	mutex  sync.Mutex
 	byNode map[string]podsByUID

@@ -76,21 +76,35 @@ func (c roomNodes) asking(template string, requests ...objects.Request) lab.PodO
 // waitRunningApp returns a running pod of an app, other than the one given.
 func (c roomNodes) waitRunningApp(app string, other *corev1.Pod) *corev1.Pod {
 	c.t.Helper()
-	var running *corev1.Pod
-	c.Must(lab.Poll(c.t.Context(), "a new pod of "+app, func(ctx context.Context) error {
+	return c.waitPodOfApp(app, "to run", func(pod *corev1.Pod) bool {
+		return pod.Status.Phase == corev1.PodRunning && pod.DeletionTimestamp == nil && (other == nil || pod.UID != other.UID)
+	})
+}
+
+func (c roomNodes) waitPodOfApp(app, what string, matches func(*corev1.Pod) bool) (found *corev1.Pod) {
+	c.t.Helper()
+	c.Must(lab.Poll(c.t.Context(), "a pod of "+app+" "+what, func(ctx context.Context) error {
 		pods, err := c.Kube.CoreV1().Pods(apicluster.Namespace).List(ctx, metav1.ListOptions{LabelSelector: "app=" + app})
 		if err != nil {
 			return err
 		}
 		for _, pod := range pods.Items {
-			if pod.Status.Phase == corev1.PodRunning && pod.DeletionTimestamp == nil && (other == nil || pod.UID != other.UID) {
-				running = &pod
+			if matches(&pod) {
+				found = &pod
 				return nil
 			}
 		}
-		return errors.New("none runs")
+		return errors.New("there is none")
 	}))
-	return running
+	return found
+}
+
+// holdNode puts a hold with the ID "test" on a node, and waits until the scheduler has accepted it.
+func (c roomNodes) holdNode(node string, h hold.Hold) {
+	c.t.Helper()
+	h.ID, h.DurationSeconds = "test", 600
+	c.Must(hold.Client{Nodes: c.Kube.CoreV1().Nodes()}.Acquire(c.t.Context(), node, h))
+	c.waitHeld(node)
 }
 
 // moved returns those of the pods that have been evicted.

@@ -11,6 +11,7 @@ import (
 	policyv1 "k8s.io/api/policy/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/hold"
@@ -44,6 +45,9 @@ func TestSchedulerMakesRoom(t *testing.T) {
 		{"killed in mid-move", roomNodes.killedInMidMove},
 		{"outranked", roomNodes.outranked},
 		{"deadline", roomNodes.deadline},
+		{"another policy", roomNodes.anotherPolicy},
+		{"replacement does not preempt", roomNodes.replacementDoesNotPreempt},
+		{"nominee keeps its node", roomNodes.nomineeKeepsItsNode},
 		{"starving gang", roomNodes.starvingGang},
 		{"reservation ends", roomNodes.reservationEnds},
 	} {
@@ -148,7 +152,7 @@ func (c roomNodes) gang() {
 
 // Every node but one could be freed by one move, of a pod that must stay. That one takes two.
 func (c roomNodes) protectedPods() {
-	for _, name := range []string{"bare", "budget", "cooling", "fragile", "opted-out", "outranks", "sink", "two"} {
+	for _, name := range []string{"bare", "budget", "cooling", "fragile", "opted-out", "outranks", "pinned", "sink", "two"} {
 		c.Create(objects.Node(name, 8))
 	}
 	c.Run(defragmenting())
@@ -175,6 +179,7 @@ func (c roomNodes) protectedPods() {
 		cooling, c.waitRunningApp("fragile", nil), c.service("budget", "budget", lab.GPUs(1)),
 		c.service("opted-out", "opted-out", lab.GPUs(1), lab.Annotated(schema.AnnotationDoNotEvict, "true")),
 		c.service("outranks", "outranks", lab.GPUs(1), withPriority("system-cluster-critical")),
+		c.service("pinned", "", lab.GPUs(1), objects.BoundTo("pinned")),
 	}
 	movable := []*corev1.Pod{c.waitRunningApp("sturdy", nil), c.service("two", "two", lab.GPUs(1))}
 
@@ -265,15 +270,79 @@ func (c roomNodes) outranked() {
 	c.waitHeld()
 }
 
+// The victim outstays its grace period.
 func (c roomNodes) deadline() {
 	c.Run(defragmenting("--defragment-timeout=2s"))
-	c.fragment(apicluster.SlowToEnd)
+	c.fragment(apicluster.SlowToEnd, func(pod *corev1.Pod) { pod.Spec.TerminationGracePeriodSeconds = new(int64(2)) })
 	c.Create(lab.NewPod("big", lab.Packed, lab.GPUs(8)))
 	if got := c.waitEventOn("big", "FailedMakingRoom"); !strings.Contains(got, "timed out") {
 		c.t.Errorf("the Event says %q", got)
 	}
 	c.waitHeld()
 	c.want("a", "rival", lab.GPUs(1))
+}
+
+// The three shares fit b's two GPUs only if the first goes to the fuller one, which spread would avoid.
+func (c roomNodes) anotherPolicy() {
+	for _, name := range []string{"a", "b"} {
+		machine := objects.WithOwnUUIDs(objects.Machine(c.t, twoH100s), name)
+		c.Create(objects.Node(name, 0), objects.GPUNode(name, machine, v1alpha1.ModeDRA))
+		c.Create(apicluster.AsObjects(objects.Slices(name, machine, false))...)
+	}
+	c.Run(defragmenting())
+	c.Create(lab.NewPod("stays", lab.Packed, preferring(corev1.LabelHostname, "b"), c.asking("stays", objects.Share("35Gi"))))
+	c.WaitBound("stays")
+	var shares []*corev1.Pod
+	spread := lab.Annotated(schema.AnnotationPolicy, "spread")
+	for i, memory := range []string{"43Gi", "39Gi", "38Gi"} {
+		name := fmt.Sprint("share-", i)
+		shares = append(shares, c.service(name, "a", c.asking(name, objects.Share(memory)), spread))
+	}
+	c.Create(lab.NewPod("big", lab.Packed, c.asking("big", objects.GPUs(2))))
+	c.wantMoves("big", 3, shares...)
+}
+
+// The replacement's place is on its own node, where it must wait for the victim to end. It outranks b's pod.
+func (c roomNodes) replacementDoesNotPreempt() {
+	c.addPriorities()
+	c.Create(objects.Node("a", 4), objects.Node("b", 2))
+	c.Run(withGangs)
+	c.occupy("b", 2)
+	old := c.service("moved", "a", lab.GPUs(2), middling, apicluster.SlowToEnd)
+	c.occupy("a", 2, middling)
+	c.holdNode("a", hold.Hold{Reason: hold.MakeRoom, Priority: 10, Places: []hold.Place{
+		{Workload: hold.WorkloadOf(old), Pods: 1, Replaces: old.Name, From: "a"},
+	}})
+	c.Must(c.Client.Delete(c.t.Context(), old))
+	c.waitPodOfApp("moved", "to wait for its place", func(pod *corev1.Pod) bool {
+		return strings.Contains(refusalOf(pod), "a place is kept for it")
+	})
+	bystander := &corev1.Pod{}
+	c.Must(c.Client.Get(c.t.Context(), client.ObjectKey{Namespace: apicluster.Namespace, Name: "b-2"}, bystander))
+	if bystander.DeletionTimestamp != nil {
+		c.t.Error("the replacement has preempted a pod")
+	}
+
+	// Without the hold it is a pod like any other.
+	c.Must(hold.Client{Nodes: c.Kube.CoreV1().Nodes()}.Release(c.t.Context(), "a", "test"))
+	if got := c.waitRunningApp("moved", old).Spec.NodeName; got != "b" {
+		c.t.Errorf("the replacement went to %s, want b", got)
+	}
+}
+
+// Held off its node, a preemptor would have evicted a pod in vain, and be free to evict more.
+func (c roomNodes) nomineeKeepsItsNode() {
+	c.addPriorities()
+	c.Create(objects.Node("a", 2))
+	c.Run(withGangs)
+	c.occupy("a", 2, apicluster.SlowToEnd)
+	c.Create(lab.NewPod("preemptor", lab.Packed, lab.GPUs(2), middling, labelled("preemptor")))
+	c.waitPodOfApp("preemptor", "to be nominated", func(pod *corev1.Pod) bool { return pod.Status.NominatedNodeName == "a" })
+	c.holdNode("a", hold.Hold{Reason: hold.Compact, Priority: 10})
+	c.remove("a-2")
+	if got := c.WaitBound("preemptor"); got != "a" {
+		c.t.Errorf("the preemptor went to %s, want a", got)
+	}
 }
 
 // The oldest small pod is replaced again and again, so no node ever comes free by itself.

@@ -19,7 +19,7 @@ func (e *evidence) workload() hold.Workload { return hold.WorkloadOf(e.pod) }
 
 // isHeldOff reports whether a hold keeps the pod off a node. Only topo-scorer honours holds.
 func (e *evidence) isHeldOff(n *snapshot.Node) bool {
-	return n.Hold != nil && !n.Hold.Source.Admits(e.pod, priorityOf(e.pod), n.Model.Pods) &&
+	return n.Hold != nil && !n.Hold.Source.Admits(e.pod, n.Name, n.Model.Pods) &&
 		e.schedulerReadsAnnotations()
 }
 
