@@ -13,6 +13,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
+	utilfeature "k8s.io/apiserver/pkg/util/feature"
 	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/kubernetes/scheme"
@@ -31,6 +32,9 @@ import (
 
 // component is the source of Events.
 const component = "gpupack-defragmenter"
+
+// gangsGate is the feature gate without which the scheduler watches no PodGroups.
+const gangsGate = "GenericWorkload"
 
 // Scheduler is what the controller needs to know of the scheduler that it runs in.
 type Scheduler interface {
@@ -71,7 +75,8 @@ func NewController(
 	if err != nil {
 		return nil, err
 	}
-	c := newController(opts, clock.RealClock{}, client, newListers(factory), scheduler)
+	listers := newListers(factory, utilfeature.DefaultFeatureGate.Enabled(gangsGate))
+	c := newController(opts, clock.RealClock{}, client, listers, scheduler)
 	return c, errors.Join(c.evictor.Register(registerer, string(hold.MakeRoom)), registerer.Register(c.metrics))
 }
 

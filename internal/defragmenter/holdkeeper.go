@@ -1,8 +1,10 @@
 package defragmenter
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -10,6 +12,7 @@ import (
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
+	"github.com/gpupack/gpupack/internal/defrag"
 	"github.com/gpupack/gpupack/internal/hold"
 	"github.com/gpupack/gpupack/internal/informer"
 	"github.com/gpupack/gpupack/internal/schema"
@@ -142,11 +145,14 @@ func (k *holdKeeper) syncMoves(ctx context.Context, node *corev1.Node) (time.Dur
 	if !hasAnnotation(node, schema.AnnotationMoves) {
 		return 0, nil
 	}
-	// A cool-down runs from the replacement's start, which a plan waits up to two timeouts for.
-	keep := max(time.Hour, k.opts.CoolDown+2*k.opts.Timeout)
-	left := func(m hold.Move) time.Duration { return keep - k.clock.Since(m.Time.Time) }
-	if moves := hold.MovesTo(node); len(moves) > 0 && left(moves[0]) > 0 {
-		return left(moves[0]), nil
+	// A cool-down runs from the replacement's start, which may come only after the victim has ended.
+	keep := max(time.Hour, defrag.MaxGracePeriod+k.opts.Timeout+k.opts.CoolDown)
+	// A record from a clock that is far ahead would otherwise count against the limit until its time has come.
+	left := func(m hold.Move) time.Duration { return keep - k.clock.Since(m.Time.Time).Abs() }
+	if moves := hold.MovesTo(node); len(moves) > 0 {
+		if next := left(slices.MinFunc(moves, func(a, b hold.Move) int { return cmp.Compare(left(a), left(b)) })); next > 0 {
+			return next, nil
+		}
 	}
 	return 0, k.holds.ForgetMoves(ctx, node.Name, func(m hold.Move) bool { return left(m) <= 0 })
 }

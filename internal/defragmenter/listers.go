@@ -11,7 +11,6 @@ import (
 	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
-	utilfeature "k8s.io/apiserver/pkg/util/feature"
 	"k8s.io/client-go/informers"
 	batchinformers "k8s.io/client-go/informers/batch/v1"
 	coreinformers "k8s.io/client-go/informers/core/v1"
@@ -29,9 +28,6 @@ import (
 	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/workload"
 )
-
-// gangsGate is the feature gate without which the scheduler watches no PodGroups.
-const gangsGate = "GenericWorkload"
 
 // listers reads the scheduler's informers. A lister fails only for an absent object, and then returns nil.
 type listers struct {
@@ -52,7 +48,7 @@ type listers struct {
 
 var _ defrag.Objects = (*listers)(nil)
 
-func newListers(factory informers.SharedInformerFactory) *listers {
+func newListers(factory informers.SharedInformerFactory, hasGangs bool) *listers {
 	core, apps := factory.Core().V1(), factory.Apps().V1()
 	l := &listers{
 		nodes: core.Nodes(), pods: core.Pods().Lister(), budgets: factory.Policy().V1().PodDisruptionBudgets().Lister(),
@@ -61,7 +57,7 @@ func newListers(factory informers.SharedInformerFactory) *listers {
 		replicationControllers: core.ReplicationControllers().Lister(),
 	}
 	l.nodes.Informer() // The factory starts only the informers that it has been asked for.
-	if utilfeature.DefaultFeatureGate.Enabled(gangsGate) {
+	if hasGangs {
 		l.podGroups = factory.Scheduling().V1beta1().PodGroups().Lister()
 	}
 	return l

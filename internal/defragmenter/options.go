@@ -31,7 +31,7 @@ func NewOptions() *Options {
 	return &Options{
 		After: defrag.DefaultAfter, MinRunTime: defrag.DefaultMinRunTime, CoolDown: defrag.DefaultCoolDown,
 		MovesPerHour: defrag.DefaultMovesPerHour, Timeout: mover.DefaultTimeout,
-		ReserveMaxGPUs: 64, ReserveTimeout: 12 * time.Hour,
+		ReserveMaxGPUs: defrag.DefaultReserveMaxGPUs, ReserveTimeout: 12 * time.Hour,
 	}
 }
 

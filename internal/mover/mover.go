@@ -81,11 +81,11 @@ type run struct {
 	left  *remainder
 	holds *holds
 
-	accepted bool
-	deadline time.Time
-	// checked is when the plan was last checked, and doubted is set if it failed then.
-	checked time.Time
-	doubted bool
+	accepted  bool
+	deadline  time.Time
+	lastCheck time.Time
+	// recheckFailed is set if the last recheck has.
+	recheckFailed bool
 	// failure is why the plan was given up. The run goes on until the evicted pods are replaced.
 	failure error
 }
@@ -105,7 +105,7 @@ func (m *Mover) Run(ctx context.Context, plan *defrag.Plan) (err error) {
 	r.holds = newHolds(m.Holds, string(uuid.NewUUID()), plan, r.clock.Now())
 	defer func() { err = errors.Join(r.failure, err, r.holds.releaseAll(ctx)) }()
 	for {
-		busy, err := r.step(ctx)
+		hasEvicted, err := r.step(ctx)
 		switch {
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
@@ -120,7 +120,7 @@ func (m *Mover) Run(ctx context.Context, plan *defrag.Plan) (err error) {
 		if r.clock.Now().After(r.deadline) {
 			return r.timedOut()
 		}
-		if !busy {
+		if !hasEvicted {
 			select {
 			case <-ctx.Done():
 			case <-r.clock.After(pollInterval):
@@ -129,8 +129,8 @@ func (m *Mover) Run(ctx context.Context, plan *defrag.Plan) (err error) {
 	}
 }
 
-// step does the next thing that the latest state allows. It reports whether more may follow at once.
-func (r *run) step(ctx context.Context) (busy bool, err error) {
+// step does the next thing that the latest state allows. After an eviction, more may follow at once.
+func (r *run) step(ctx context.Context) (hasEvicted bool, err error) {
 	planner, err := r.Read(ctx)
 	if err != nil {
 		return false, err
@@ -157,7 +157,7 @@ func (r *run) step(ctx context.Context) (busy bool, err error) {
 }
 
 func (r *run) check(ctx context.Context, planner *defrag.Planner) error {
-	r.checked = r.clock.Now()
+	r.lastCheck = r.clock.Now()
 	if err := planner.Check(ctx, r.left.Plan); err != nil {
 		return fmt.Errorf("the plan no longer holds: %w", err)
 	}
@@ -167,14 +167,14 @@ func (r *run) check(ctx context.Context, planner *defrag.Planner) error {
 // recheck keeps nodes from being held for a target whose room has gone, as to a pod of higher priority.
 // It takes two failures in a row, since a pod that is being bound can seem to be in its own way.
 func (r *run) recheck(ctx context.Context, planner *defrag.Planner) error {
-	if len(r.left.Starts) == 0 || r.clock.Since(r.checked) < recheckInterval {
+	if len(r.left.Starts) == 0 || r.clock.Since(r.lastCheck) < recheckInterval {
 		return nil
 	}
 	err := r.check(ctx, planner)
-	if r.doubted && err != nil {
+	if r.recheckFailed && err != nil {
 		return err
 	}
-	r.doubted = err != nil
+	r.recheckFailed = err != nil
 	return nil
 }
 

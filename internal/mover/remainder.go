@@ -67,25 +67,43 @@ func (r *remainder) observe(cluster *defrag.Cluster) error {
 
 // observeReplacements gives each new pod to a move of its workload, if it can to one for its node.
 func (r *remainder) observeReplacements(arrived []*corev1.Pod) {
-	assign := func(pod *corev1.Pod, anyNode bool) bool {
-		i := slices.IndexFunc(r.Moves, func(m defrag.Move) bool {
-			return m.Evicted && hold.WorkloadOf(m.Pod) == hold.WorkloadOf(pod) && (anyNode || m.To == pod.Spec.NodeName)
-		})
-		if i >= 0 {
-			r.report(Step{Kind: Replaced, Move: new(r.Moves[i]), Node: pod.Spec.NodeName})
-			r.Moves = slices.Delete(r.Moves, i, i+1)
-		}
-		return i >= 0
-	}
 	var elsewhere []*corev1.Pod
 	for _, pod := range arrived {
-		if !assign(pod, false) {
+		if i := r.moveTo(pod, true); i >= 0 {
+			r.endMove(i, pod)
+		} else {
 			elsewhere = append(elsewhere, pod)
 		}
 	}
 	for _, pod := range elsewhere {
-		assign(pod, true)
+		i := slices.IndexFunc(r.Moves, func(m defrag.Move) bool { return m.Evicted && isOfWorkloadOf(m, pod) })
+		if i < 0 {
+			continue
+		}
+		// It has taken the place of a sibling that still runs, so that one gets its place and its turn.
+		if sibling := r.moveTo(pod, false); sibling >= 0 {
+			a, b := &r.Moves[i], &r.Moves[sibling]
+			a.To, a.OrderMatters, b.To, b.OrderMatters = b.To, b.OrderMatters, a.To, a.OrderMatters
+			*a, *b, i = *b, *a, sibling
+		}
+		r.endMove(i, pod)
 	}
+}
+
+func isOfWorkloadOf(m defrag.Move, pod *corev1.Pod) bool {
+	return hold.WorkloadOf(m.Pod) == hold.WorkloadOf(pod)
+}
+
+// moveTo returns the index of the first move of a new pod's workload to its node, or -1.
+func (r *remainder) moveTo(pod *corev1.Pod, evicted bool) int {
+	return slices.IndexFunc(r.Moves, func(m defrag.Move) bool {
+		return m.Evicted == evicted && isOfWorkloadOf(m, pod) && m.To == pod.Spec.NodeName
+	})
+}
+
+func (r *remainder) endMove(index int, replacement *corev1.Pod) {
+	r.report(Step{Kind: Replaced, Move: new(r.Moves[index]), Node: replacement.Spec.NodeName})
+	r.Moves = slices.Delete(r.Moves, index, index+1)
 }
 
 // observeStarts goes by node first, since any pod of the workload may take a place.
@@ -116,7 +134,7 @@ func (r *remainder) observeStarts(arrived, waiting []*corev1.Pod) error {
 	r.Moves = slices.DeleteFunc(r.Moves, func(m defrag.Move) bool {
 		from := m.Pod.Spec.NodeName
 		isSpare := len(r.Starts) == 0 || served.Has(from) && !r.startsOn(from)
-		return !m.Evicted && isSpare && !slices.ContainsFunc(evicted, comesAfter(&m))
+		return !m.Evicted && isSpare && !slices.ContainsFunc(evicted, goesToNodeOf(&m))
 	})
 	if len(r.Starts) == 0 {
 		r.report(Step{Kind: Started})
@@ -149,7 +167,7 @@ func (r *remainder) startsOn(node string) bool {
 func (r *remainder) nextVictim() *defrag.Move {
 	// Those that make places for others go first, so that a refusal leaves no evicted pod without one.
 	for i := range slices.Backward(r.Moves) {
-		if move := &r.Moves[i]; !move.Evicted && slices.ContainsFunc(r.Moves, comesAfter(move)) {
+		if move := &r.Moves[i]; !move.Evicted && slices.ContainsFunc(r.Moves, goesToNodeOf(move)) {
 			return move
 		}
 	}
@@ -163,8 +181,8 @@ func (r *remainder) nextVictim() *defrag.Move {
 	return nil
 }
 
-// comesAfter matches the moves that go to a victim's node from another.
-func comesAfter(victim *defrag.Move) func(defrag.Move) bool {
+// goesToNodeOf matches the moves that go to a victim's node from another.
+func goesToNodeOf(victim *defrag.Move) func(defrag.Move) bool {
 	node := victim.Pod.Spec.NodeName
 	return func(m defrag.Move) bool { return m.To == node && m.Pod.Spec.NodeName != node }
 }

@@ -78,6 +78,9 @@ func TestRemainderFollowsTheCluster(t *testing.T) {
 		"a new pod before an eviction": {after: before + " web-4@c", want: plan},
 		"replacements go by node":      {evicted: 2, after: "job-1@ job-2@ web-3@d web-4@d", want: "job-1@>a job-2@>b web-1@a>c"},
 		"a replacement goes elsewhere": {evicted: 2, after: "job-1@ job-2@ web-4@b web-5@c", want: "job-1@>a job-2@>b"},
+		"a replacement takes a sibling's place": {
+			evicted: 1, after: "job-1@ job-2@ web-2@b web-3@d web-4@d", want: "job-1@>a job-2@>b web-2@b>c",
+		},
 		"a pod takes another's place":  {evicted: 2, after: "job-1@ job-2@a", want: "job-1@>b web-1@a>c web-2@b>d"},
 		"so does one outside the plan": {evicted: 2, after: "job-1@ job-2@ job-3@a", want: "job-2@>b web-1@a>c web-2@b>d"},
 		"room elsewhere spares a pod":  {after: "job-1@c job-2@ web-1@a web-2@b", want: "job-2@>b web-2@b>d"},
