@@ -175,7 +175,18 @@ func TestWhyNamesReserveAfterForAStarvedPod(t *testing.T) {
 	small.CreationTimestamp = metav1.NewTime(time.Now().Add(-time.Hour))
 	s.want("why p", "Moving pods would not help", "after the end of team/small", "!reserveAfter")
 	large.CreationTimestamp = metav1.NewTime(time.Now().Add(-5 * time.Hour))
-	s.want("why p", "In the 5h that it has waited", "1 later pod", "scheduler.reserveAfter")
+	s.want("why p", "In the 5h that it has waited", "1 later pod", "scheduler.reserveAfter", "!reserveMaxGPUs")
+
+	for _, name := range []string{"b", "c"} {
+		node := objects.Node(name, 40)
+		node.Status.Allocatable = node.Status.Capacity.DeepCopy()
+		s.add(node)
+		s.running("on-"+name, name, lab.Packed, lab.GPUs(1))
+	}
+	s.add(objects.Gang("pair", 2), lab.NewPod("q", lab.Packed, lab.GPUs(40), inGroup("pair")))
+	lab.GPUs(40)(large)
+	inGroup("pair")(large)
+	s.want("why p", "raise scheduler.reserveMaxGPUs")
 }
 
 func TestAllCommandsHonourAHold(t *testing.T) {

@@ -152,8 +152,13 @@ func (s *survey) suggestReserving(ctx context.Context, c *Cause, planner *defrag
 	}
 	c.detailf("In the %s that it has waited, GPUs that it could use have gone to %s.",
 		s.since(s.pod.CreationTimestamp.Time), screen.Count(later, "later pod"))
-	c.fix("Set the chart value scheduler.reserveAfter, so that a job that has waited that long keeps "+
-		"the GPUs that come free", "")
+	action := "Set the chart value scheduler.reserveAfter, so that a job that has waited that long keeps " +
+		"the GPUs that come free"
+	if _, err := planner.NearestToFree(ctx, target, defrag.DefaultReserveMaxGPUs); err != nil {
+		action += fmt.Sprintf(". This one needs nodes with more than %d GPUs, so raise scheduler.reserveMaxGPUs too",
+			defrag.DefaultReserveMaxGPUs)
+	}
+	c.fix(action, "")
 }
 
 // podNames returns NAMESPACE/NAME for each distinct pod, sorted.
