@@ -194,7 +194,27 @@ func (r *remainder) dropMove(victim types.UID) {
 // giveUp leaves only the places of the pods that have been evicted.
 func (r *remainder) giveUp() {
 	r.Starts, r.Empties = nil, ""
+	r.turnBackRing()
 	r.Moves = slices.DeleteFunc(r.Moves, func(m defrag.Move) bool { return !m.Evicted })
+}
+
+// turnBackRing is for pods that were to trade nodes, of which one had to go before its place was
+// free. If a pod now stays, those that were to follow it get back the room that they left.
+func (r *remainder) turnBackRing() {
+	var staying []string
+	for _, move := range r.Moves {
+		if !move.Evicted {
+			staying = append(staying, move.Pod.Spec.NodeName)
+		}
+	}
+	for ; len(staying) > 0; staying = staying[1:] {
+		for i := range r.Moves {
+			move := &r.Moves[i]
+			if from := move.Pod.Spec.NodeName; move.Evicted && move.To == staying[0] && move.To != from {
+				move.To, staying = from, append(staying, from)
+			}
+		}
+	}
 }
 
 func (r *remainder) awaitsReplacements() bool {

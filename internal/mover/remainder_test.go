@@ -129,3 +129,19 @@ func TestAChainOfMovesStartsAtItsEnd(t *testing.T) {
 		t.Errorf("evicted (-want +got):\n%s", diff)
 	}
 }
+
+func TestGivingUpTurnsARingOfMovesBack(t *testing.T) {
+	for steps, want := range map[string]string{
+		"job-1@>a one-1@a>b two-1@b>c three-1@c>a": "two-1@b>b three-1@c>c",
+		"job-1@>a one-1@a>b two-1@b>c three-1@c>d": "two-1@b>c three-1@c>d",
+	} {
+		r := newRemainder(planOf(steps), func(Step) {})
+		for range 2 {
+			r.nextVictim().Evicted = true
+		}
+		r.giveUp()
+		if got := strings.Join(stepsOf(r.Plan), " "); got != want {
+			t.Errorf("of %q, what is left is %q, want %q", steps, got, want)
+		}
+	}
+}
