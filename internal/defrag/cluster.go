@@ -6,6 +6,7 @@ import (
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
+	resourceapi "k8s.io/api/resource/v1"
 	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -31,6 +32,7 @@ type Objects interface {
 	Job(namespace, name string) *batchv1.Job
 	// Replicator returns the ReplicaSet, StatefulSet or ReplicationController of that kind and name.
 	Replicator(kind, namespace, name string) metav1.Object
+	ClaimTemplate(namespace, name string) *resourceapi.ResourceClaimTemplate
 	PodGroup(namespace, name string) *schedulingv1beta1.PodGroup
 	// Volume returns the volume that a PersistentVolumeClaim is bound to.
 	Volume(namespace, claimName string) *corev1.PersistentVolume

@@ -39,16 +39,17 @@ type cluster struct {
 	// routesLimits is set if DRA nodes serve nvidia.com/gpu.
 	routesLimits bool
 
-	nodes    map[string]*corev1.Node
-	statuses map[string]*clusterstate.AgentStatus
-	slices   []*resourceapi.ResourceSlice
-	classes  []*resourceapi.DeviceClass
-	pods     map[string]*corev1.Pod
-	claims   map[string]*resourceapi.ResourceClaim
-	jobs     map[string]*batchv1.Job
-	groups   map[string]*schedulingv1beta1.PodGroup
-	volumes  map[string]*corev1.PersistentVolume
-	budgets  []*policyv1.PodDisruptionBudget
+	nodes          map[string]*corev1.Node
+	statuses       map[string]*clusterstate.AgentStatus
+	slices         []*resourceapi.ResourceSlice
+	classes        []*resourceapi.DeviceClass
+	pods           map[string]*corev1.Pod
+	claims         map[string]*resourceapi.ResourceClaim
+	jobs           map[string]*batchv1.Job
+	groups         map[string]*schedulingv1beta1.PodGroup
+	volumes        map[string]*corev1.PersistentVolume
+	budgets        []*policyv1.PodDisruptionBudget
+	claimTemplates map[string]*resourceapi.ResourceClaimTemplate
 	// editOwner, if set, changes each ReplicaSet, StatefulSet and ReplicationController.
 	editOwner func(metav1.Object, *corev1.PodSpec)
 }
@@ -87,6 +88,14 @@ func (c *cluster) Replicator(kind, _, name string) metav1.Object {
 		c.editOwner(owner, &template.Spec)
 	}
 	return owner
+}
+
+// ClaimTemplate returns one that fits any claim, unless the test has set another.
+func (c *cluster) ClaimTemplate(_, name string) *resourceapi.ResourceClaimTemplate {
+	if template, set := c.claimTemplates[name]; set {
+		return template
+	}
+	return &resourceapi.ResourceClaimTemplate{}
 }
 
 func (c *cluster) ClassOfResource(name corev1.ResourceName) *resourceapi.DeviceClass {

@@ -7,10 +7,13 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/dynamic-resource-allocation/resourceclaim"
 )
 
-// whyReplacementDiffers is for a pod of a ReplicaSet, StatefulSet or ReplicationController. A place
-// is proved for a pod like the victim, so the controller must make one.
+// A place is proved for a pod like the victim. This file has the rules by which a pod stays because
+// its replacement would not be like it.
+
+// whyReplacementDiffers is for a pod of a ReplicaSet, StatefulSet or ReplicationController.
 func (w *world) whyReplacementDiffers(pod *corev1.Pod, ref *metav1.OwnerReference) string {
 	owner := w.Objects.Replicator(ref.Kind, pod.Namespace, ref.Name)
 	if owner == nil || owner.GetUID() != ref.UID {
@@ -35,6 +38,25 @@ func (w *world) whyReplacementDiffers(pod *corev1.Pod, ref *metav1.OwnerReferenc
 		return reasonNamesNode
 	case hasNewerRevision || !needsNoMore(&template.Spec, &pod.Spec):
 		return "its " + ref.Kind + " would replace it with a different pod"
+	}
+	return ""
+}
+
+// whyNewClaimsDiffer looks for a ResourceClaimTemplate that has been deleted, or made anew with another spec.
+func (w *world) whyNewClaimsDiffer(r *resident) string {
+	for i := range r.pod.Spec.ResourceClaims {
+		ref := &r.pod.Spec.ResourceClaims[i]
+		name, _, _ := resourceclaim.Name(r.pod, ref) // Nil if the pod has no such claim.
+		if name == nil || ref.ResourceClaimTemplateName == nil {
+			continue
+		}
+		template := w.Objects.ClaimTemplate(r.pod.Namespace, *ref.ResourceClaimTemplateName)
+		switch claim := w.Resolver.Claim(r.pod.Namespace, *name); {
+		case template == nil:
+			return "its ResourceClaimTemplate " + *ref.ResourceClaimTemplateName + " is gone, or cannot be read"
+		case claim != nil && !equality.Semantic.DeepDerivative(&template.Spec.Spec, &claim.Spec):
+			return "its ResourceClaimTemplate " + template.Name + " has changed"
+		}
 	}
 	return ""
 }

@@ -69,7 +69,7 @@ func firstReason(r *resident, rules ...func(*resident) string) string {
 // lastingReason has the rules that a plan's own progress cannot set off, so that Check can apply them again.
 func (w *world) lastingReason(r *resident) string {
 	return firstReason(r, w.whyNotReplaced, w.whyProtected, w.whyOutOfReach, w.whyInGang, w.whyJobStays,
-		w.whyClaimsStay, w.whyDataStays, whySlowToEnd)
+		w.whyClaimsStay, w.whyNewClaimsDiffer, w.whyDataStays, whySlowToEnd)
 }
 
 // replacers has the controllers that are known to replace an evicted pod with one like it.

@@ -197,6 +197,26 @@ func TestAPodStaysUnlessItsReplacementIsLikeIt(t *testing.T) {
 	})
 }
 
+func TestAPodStaysUnlessItsClaimCanBeMadeAgain(t *testing.T) {
+	c := newCluster(t)
+	c.machine("a", h100s(1), v1alpha1.ModeDRA)
+	c.share("a", "one", 0, "10Gi")
+	asking := func(memory string) *resourceapi.ResourceClaimTemplate {
+		spec := resourceapi.ResourceClaimTemplateSpec{Spec: objects.Claim("", objects.Share(memory)).Spec}
+		return &resourceapi.ResourceClaimTemplate{ObjectMeta: metav1.ObjectMeta{Name: "gpu"}, Spec: spec}
+	}
+	for want, template := range map[string]*resourceapi.ResourceClaimTemplate{
+		"": asking("10Gi"),
+		"its ResourceClaimTemplate gpu has changed":                asking("20Gi"),
+		"its ResourceClaimTemplate gpu is gone, or cannot be read": nil,
+	} {
+		c.claimTemplates = map[string]*resourceapi.ResourceClaimTemplate{"gpu": template}
+		if got := c.planner().WhyStays(t.Context(), c.pods["one"], nil); got != want {
+			t.Errorf("the reason is %q, want %q", got, want)
+		}
+	}
+}
+
 func TestPodWithOtherDevicesStays(t *testing.T) {
 	c := newCluster(t)
 	c.machine("a", h100s(1), v1alpha1.ModeDRA)

@@ -105,9 +105,9 @@ func (c *Controller) Run(ctx context.Context) {
 	if !c.opts.Defragment && c.opts.ReserveAfter == 0 {
 		return
 	}
-	if err := c.listers.watchJobs(ctx, c.client); err != nil {
+	if err := c.listers.watchOwn(ctx, c.client); err != nil {
 		if ctx.Err() == nil {
-			logger.Error(err, "Cannot watch Jobs, so no room will be made")
+			logger.Error(err, "Cannot watch Jobs and ResourceClaimTemplates, so no room will be made")
 		}
 		return
 	}

@@ -90,7 +90,8 @@ func newKeeperFixture(t *testing.T, annotations map[string]string) (_ *fixture, 
 }
 
 func TestKeeperRemovesWhatItCannotUse(t *testing.T) {
-	for _, value := range []string{"", "{", "null", `{"version": 2}`, `{"version": 1, "reason": "Reserve", "durationSeconds": 60}`} {
+	const reservation = `{"version": 1, "reason": "Reserve", "durationSeconds": 60}` // Reserving is off.
+	for _, value := range []string{"", "{", "null", `{"version": 2}`, reservation} {
 		_, sync := newKeeperFixture(t, map[string]string{schema.AnnotationHold: value, schema.AnnotationMoves: value})
 		if left := sync().Annotations; len(left) > 0 {
 			t.Errorf("of %q, it has left %v", value, left)
@@ -113,7 +114,8 @@ func TestEveryHoldEnds(t *testing.T) {
 func TestKeeperForgetsMoves(t *testing.T) {
 	f, sync := newKeeperFixture(t, nil)
 	for _, age := range []time.Duration{time.Minute, 2 * time.Hour, -24 * time.Hour} {
-		f.must(f.holds.RecordMove(t.Context(), "node", hold.Move{Pod: age.String(), Time: metav1.NewTime(f.clock.Now().Add(-age))}))
+		move := hold.Move{Pod: age.String(), Time: metav1.NewTime(f.clock.Now().Add(-age))}
+		f.must(f.holds.RecordMove(t.Context(), "node", move))
 	}
 	if moves := hold.MovesTo(sync()); len(moves) != 1 || moves[0].Pod != "1m0s" {
 		t.Errorf("it has kept %v, want only the recent move", moves)
@@ -132,9 +134,11 @@ func TestBothPodsMustBeInTheChosenNamespaces(t *testing.T) {
 		opts := &Options{DryRun: true, MovesPerHour: 1, Namespaces: namespaces}
 		f := newFixture(t, opts, kubernetes.NewForConfigOrDie(&rest.Config{Host: server.URL}))
 		set := &appsv1.ReplicaSet{ObjectMeta: metav1.ObjectMeta{Namespace: "runs", Name: "set", UID: "set"}}
-		small, big := lab.NewPod("small", lab.Packed, lab.GPUs(1), objects.BoundTo("a")), lab.NewPod("big", lab.Packed, lab.GPUs(2))
+		small := lab.NewPod("small", lab.Packed, lab.GPUs(1), objects.BoundTo("a"))
 		small.Namespace, small.UID, small.Status.Phase = "runs", types.UID("small"), corev1.PodRunning
-		small.OwnerReferences = []metav1.OwnerReference{*metav1.NewControllerRef(set, appsv1.SchemeGroupVersion.WithKind("ReplicaSet"))}
+		owner := metav1.NewControllerRef(set, appsv1.SchemeGroupVersion.WithKind("ReplicaSet"))
+		small.OwnerReferences = []metav1.OwnerReference{*owner}
+		big := lab.NewPod("big", lab.Packed, lab.GPUs(2))
 		big.Namespace = "waits"
 		big.Status.Conditions = []corev1.PodCondition{{Type: corev1.PodScheduled, Reason: corev1.PodReasonUnschedulable}}
 		nodes, pods := f.listers.nodes.Informer().GetStore(), f.factory.Core().V1().Pods().Informer().GetStore()

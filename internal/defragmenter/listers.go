@@ -3,22 +3,26 @@ package defragmenter
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"time"
 
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
 	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/client-go/informers"
 	batchinformers "k8s.io/client-go/informers/batch/v1"
 	coreinformers "k8s.io/client-go/informers/core/v1"
+	resourceinformers "k8s.io/client-go/informers/resource/v1"
 	"k8s.io/client-go/kubernetes"
 	appslisters "k8s.io/client-go/listers/apps/v1"
 	batchlisters "k8s.io/client-go/listers/batch/v1"
 	corelisters "k8s.io/client-go/listers/core/v1"
 	policylisters "k8s.io/client-go/listers/policy/v1"
+	resourcelisters "k8s.io/client-go/listers/resource/v1"
 	schedulinglisters "k8s.io/client-go/listers/scheduling/v1beta1"
 	"k8s.io/client-go/tools/cache"
 
@@ -41,9 +45,11 @@ type listers struct {
 	statefulSets           appslisters.StatefulSetLister
 	replicationControllers corelisters.ReplicationControllerLister
 
-	// podGroups is nil in a cluster without gangs, and jobs until watchJobs is called.
+	// podGroups is nil in a cluster without gangs.
 	podGroups schedulinglisters.PodGroupLister
-	jobs      batchlisters.JobLister
+	// These are nil until watchOwn is called.
+	jobs           batchlisters.JobLister
+	claimTemplates resourcelisters.ResourceClaimTemplateLister
 }
 
 var _ defrag.Objects = (*listers)(nil)
@@ -63,7 +69,28 @@ func newListers(factory informers.SharedInformerFactory, hasGangs bool) *listers
 	return l
 }
 
-// watchJobs starts an informer of the controller's own, since the scheduler keeps only a Job's size.
+// watchOwn starts informers of the controller's own, for what the scheduler does not keep.
+func (l *listers) watchOwn(ctx context.Context, client kubernetes.Interface) error {
+	return errors.Join(l.watchJobs(ctx, client), l.watchClaimTemplates(ctx, client))
+}
+
+func (l *listers) watchClaimTemplates(ctx context.Context, client kubernetes.Interface) error {
+	trim := func(object any) (any, error) {
+		if template, ok := object.(*resourceapi.ResourceClaimTemplate); ok {
+			template.ManagedFields, template.Annotations = nil, nil
+		}
+		return object, nil
+	}
+	templates, err := informer.NewOptional(
+		resourceinformers.NewResourceClaimTemplateInformer(client, metav1.NamespaceAll, 0, cache.Indexers{}),
+		trim, "No pod with a claim is moved until ResourceClaimTemplates can be listed")
+	if err != nil {
+		return err
+	}
+	l.claimTemplates = resourcelisters.NewResourceClaimTemplateLister(templates.GetIndexer())
+	return templates.Start(ctx)
+}
+
 func (l *listers) watchJobs(ctx context.Context, client kubernetes.Interface) error {
 	trim := func(object any) (any, error) {
 		if job, ok := object.(*batchv1.Job); ok {
@@ -134,6 +161,11 @@ func objectOrNil(object metav1.Object, err error) metav1.Object {
 		return nil
 	}
 	return object
+}
+
+func (l *listers) ClaimTemplate(namespace, name string) *resourceapi.ResourceClaimTemplate {
+	template, _ := l.claimTemplates.ResourceClaimTemplates(namespace).Get(name)
+	return template
 }
 
 func (l *listers) PodGroup(namespace, name string) *schedulingv1beta1.PodGroup {

@@ -10,6 +10,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
 	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -155,3 +156,5 @@ func (noObjects) Volume(_, _ string) *corev1.PersistentVolume      { return nil 
 func (noObjects) Replicator(_, _, name string) metav1.Object {
 	return &appsv1.ReplicaSet{ObjectMeta: metav1.ObjectMeta{UID: types.UID(name)}}
 }
+
+func (noObjects) ClaimTemplate(_, _ string) *resourceapi.ResourceClaimTemplate { return nil }

@@ -43,11 +43,12 @@ type Objects struct {
 
 	// These decide whether a pod may move. Only [Client.ReadForMoves] and [Client.Follow] read them.
 
-	Budgets      []*policyv1.PodDisruptionBudget
-	Jobs         []*batchv1.Job
-	PodGroups    []*schedulingv1beta1.PodGroup
-	VolumeClaims []*corev1.PersistentVolumeClaim
-	Volumes      []*corev1.PersistentVolume
+	Budgets        []*policyv1.PodDisruptionBudget
+	Jobs           []*batchv1.Job
+	PodGroups      []*schedulingv1beta1.PodGroup
+	VolumeClaims   []*corev1.PersistentVolumeClaim
+	Volumes        []*corev1.PersistentVolume
+	ClaimTemplates []*resourceapi.ResourceClaimTemplate
 	// Replicators has ReplicaSets, StatefulSets and ReplicationControllers, by kind.
 	Replicators map[string][]metav1.Object
 
@@ -219,6 +220,8 @@ func (o *Objects) Add(object runtime.Object) {
 		o.VolumeClaims = append(o.VolumeClaims, object)
 	case *corev1.PersistentVolume:
 		o.Volumes = append(o.Volumes, object)
+	case *resourceapi.ResourceClaimTemplate:
+		o.ClaimTemplates = append(o.ClaimTemplates, object)
 	case *appsv1.ReplicaSet:
 		o.addReplicator("ReplicaSet", object)
 	case *appsv1.StatefulSet:

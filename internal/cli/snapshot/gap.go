@@ -29,6 +29,7 @@ const (
 	VolumeClaims Resource = "persistentvolumeclaims"
 	Volumes      Resource = "persistentvolumes"
 
+	ClaimTemplates         Resource = "resourceclaimtemplates"
 	ReplicaSets            Resource = "replicasets"
 	StatefulSets           Resource = "statefulsets"
 	ReplicationControllers Resource = "replicationcontrollers"

@@ -12,6 +12,7 @@ import (
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	policyv1 "k8s.io/api/policy/v1"
+	resourceapi "k8s.io/api/resource/v1"
 	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
@@ -49,6 +50,10 @@ func (c *Client) moveSources(pods []*corev1.Pod) []source {
 		sources = append(sources, source{VolumeClaims, core, &corev1.PersistentVolumeClaim{}, all},
 			source{Volumes, core, &corev1.PersistentVolume{}, all})
 	}
+	if slices.ContainsFunc(pods, func(pod *corev1.Pod) bool { return len(pod.Spec.ResourceClaims) > 0 }) {
+		sources = append(sources,
+			source{ClaimTemplates, c.Kube.ResourceV1().RESTClient(), &resourceapi.ResourceClaimTemplate{}, all})
+	}
 	for _, s := range []struct {
 		kind string
 		source
@@ -82,10 +87,11 @@ type Movable struct {
 	Gaps    Gaps
 	Budgets []*policyv1.PodDisruptionBudget
 
-	jobs         map[types.NamespacedName]*batchv1.Job
-	podGroups    map[types.NamespacedName]*schedulingv1beta1.PodGroup
-	volumeClaims map[types.NamespacedName]*corev1.PersistentVolumeClaim
-	volumes      map[types.NamespacedName]*corev1.PersistentVolume
+	jobs           map[types.NamespacedName]*batchv1.Job
+	podGroups      map[types.NamespacedName]*schedulingv1beta1.PodGroup
+	volumeClaims   map[types.NamespacedName]*corev1.PersistentVolumeClaim
+	volumes        map[types.NamespacedName]*corev1.PersistentVolume
+	claimTemplates map[types.NamespacedName]*resourceapi.ResourceClaimTemplate
 	// replicators is by kind first.
 	replicators map[string]map[types.NamespacedName]metav1.Object
 }
@@ -115,7 +121,7 @@ func newMovable(cluster *Cluster, objects *Objects) *Movable {
 	}
 	return &Movable{
 		Cluster: cluster, Gaps: objects.Gaps, Budgets: objects.Budgets, replicators: replicators,
-		jobs: byName(objects.Jobs), podGroups: byName(objects.PodGroups),
+		jobs: byName(objects.Jobs), podGroups: byName(objects.PodGroups), claimTemplates: byName(objects.ClaimTemplates),
 		volumeClaims: byName(objects.VolumeClaims), volumes: byName(objects.Volumes),
 	}
 }
@@ -160,6 +166,11 @@ func (m *Movable) Job(namespace, name string) *batchv1.Job {
 // Replicator returns the named ReplicaSet, StatefulSet or ReplicationController, or nil.
 func (m *Movable) Replicator(kind, namespace, name string) metav1.Object {
 	return m.replicators[kind][types.NamespacedName{Namespace: namespace, Name: name}]
+}
+
+// ClaimTemplate returns the named ResourceClaimTemplate, or nil.
+func (m *Movable) ClaimTemplate(namespace, name string) *resourceapi.ResourceClaimTemplate {
+	return m.claimTemplates[types.NamespacedName{Namespace: namespace, Name: name}]
 }
 
 // PodGroup returns the named PodGroup, or nil.

@@ -72,6 +72,10 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, devicetaintrules, resourceslices]
     verbs: [list, watch]
+  # A pod is moved only if its replacement would get the same claims.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaimtemplates]
+    verbs: [list, watch]
   # It creates and deletes the claims that stand for limits on DRA nodes.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
