@@ -66,7 +66,8 @@ The files are CSV with these columns:
 	flags.StringVar(&o.jobs, "jobs", "", "CSV `file` of jobs, which wait, run and leave")
 	flags.StringSliceVar(&o.policies, "policy", nil,
 		"stock, spread, best-fit or lookahead; join `names`\nwith commas (default all; best-fit for --placements)")
-	flags.IntVar(&o.seeds, "seeds", 0, "shuffle the pods and measure at 100% demand, `n` times;\nwith --movable, draw the jobs that move n times")
+	flags.IntVar(&o.seeds, "seeds", 0,
+		"shuffle the pods and measure at 100% demand, `n` times;\nwith --movable, draw the jobs that move n times")
 	flags.StringVar(&o.placements, "placements", "", "write each pod's node and GPUs to this CSV `file`")
 	flags.StringVar(&o.svg, "svg", "", "draw allocation against demand in this `file`")
 	flags.IntVar(&o.nodeCount, "node-count", 0, "with --jobs, use `n` equal nodes in place of --nodes")
