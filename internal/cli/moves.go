@@ -4,12 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"os/signal"
-	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/gpupack/gpupack/internal/cli/moves"
@@ -98,19 +96,6 @@ func (o *moveOptions) finish(
 	return nil
 }
 
-// untilInterrupted ends the context at the first signal, so that holds are released. A second one
-// ends the program, and the holds then expire.
-func untilInterrupted(ctx context.Context, do func(context.Context) error) error {
-	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
-	defer stop()
-	context.AfterFunc(ctx, stop)
-	// Ctrl-C also ends a pipe's reader, and the next line of output must not end this program.
-	brokenPipe := make(chan os.Signal, 1)
-	signal.Notify(brokenPipe, syscall.SIGPIPE)
-	defer signal.Stop(brokenPipe)
-	return do(ctx)
-}
-
 type makeRoomOptions struct{ moveOptions }
 
 func newMakeRoomCommand(kube KubeFlags) *cobra.Command {
@@ -180,8 +165,8 @@ out. Without -n it moves pods of all namespaces. It cordons nothing.`,
 
   # Empty two nodes of one pool
   kubectl gpu compact -l pool=training --max-nodes 2 --yes`,
-		Args: cobra.NoArgs,
-		RunE: o.run,
+		SuggestFor: []string{"defrag", "defragment"},
+		RunE:       o.run,
 	}
 	o.bind(cmd, kube)
 	flags := cmd.Flags()
@@ -192,7 +177,10 @@ out. Without -n it moves pods of all namespaces. It cordons nothing.`,
 	return cmd
 }
 
-func (o *compactOptions) run(cmd *cobra.Command, _ []string) (err error) {
+func (o *compactOptions) run(cmd *cobra.Command, args []string) (err error) {
+	if len(args) > 0 {
+		return fmt.Errorf("unexpected argument %q: choose nodes with -l, as in -l %s=NODE", args[0], corev1.LabelHostname)
+	}
 	if o.limits.Selector, err = labels.Parse(o.selector); err != nil {
 		return fmt.Errorf("--selector: %w", err)
 	}

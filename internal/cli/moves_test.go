@@ -96,6 +96,8 @@ func TestCompactPrintsItsPlan(t *testing.T) {
 	s.running("bare", "c", lab.Packed, lab.GPUs(2))
 	s.want("compact", "Moving 1 pod empties 1 node: a.", "team/young a b 20m", "Nothing was changed")
 	s.want("compact -l kubernetes.io/hostname=b", "team/old b a 10h", "!young")
+	s.want("compact -l pool=typo", "No node with GPU pods matches the selector pool=typo.")
+	newServer(t).want("compact", "No node has GPU pods.")
 	s.want("compact --yes -n other", "No node can be emptied")
 	s.want("compact --yes --scheduler-name other", "No node can be emptied")
 }
@@ -110,7 +112,12 @@ func TestMovesRefuseBadInput(t *testing.T) {
 		"make-room deployment/absent":    `not found in namespace "team"`,
 		"make-room p --timeout 0":        "--timeout is 0s",
 		"make-room p --min-run-time -1s": "--min-run-time is -1s",
-		"compact a":                      `unknown command "a"`,
+		"compact a":                      "choose nodes with -l",
+		"compact --timeout 30":           `--timeout is "30": want a duration`,
+		"compact --min-run-time 1d":      `--min-run-time is "1d": want a duration in s, m or h`,
+		"compact --max-nodes all":        `--max-nodes is "all": want a whole number`,
+		"compact --yes=sure":             `--yes is "sure": want true or false`,
+		"defrag":                         "compact",
 		"compact --max-moves 0":          "--max-moves is 0",
 		"compact --max-nodes -1":         "--max-nodes is -1",
 		"compact --parallel 0":           "--parallel is 0",

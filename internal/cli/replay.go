@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -23,7 +22,7 @@ type replayOptions struct {
 	nodeCount, gpusPerNode int
 	policies               []string
 	seeds                  int
-	movable                float64
+	movable                fraction
 	placements, svg        string
 	output                 *format
 }
@@ -72,7 +71,7 @@ The files are CSV with these columns:
 	flags.StringVar(&o.svg, "svg", "", "draw allocation against demand in this `file`")
 	flags.IntVar(&o.nodeCount, "node-count", 0, "with --jobs, use `n` equal nodes in place of --nodes")
 	flags.IntVar(&o.gpusPerNode, "gpus-per-node", 8, "give each of those nodes `n` GPUs")
-	flags.Float64Var(&o.movable, "movable", 0, "with --jobs, let this `fraction` move to make room")
+	flags.Var(&o.movable, "movable", "with --jobs, let this `fraction` move to make room")
 	flags.BoolVar(&o.fromCluster, "from-cluster", false, "read the cluster's nodes and GPU pods, not files")
 	o.connection, o.output = newConnection(cmd, kube), newFormat(cmd)
 	flags.Lookup("namespace").Hidden = true
@@ -94,7 +93,7 @@ func (o *replayOptions) run(cmd *cobra.Command) error {
 	progress := newProgressLine(cmd.ErrOrStderr(), time.Now)
 	comparison := replay.Comparison{Policies: policies, Progress: progress.update}
 	if cmd.Flags().Changed("movable") {
-		comparison.Moving = &replay.Moving{Fraction: o.movable, Seeds: o.seeds}
+		comparison.Moving = &replay.Moving{Fraction: float64(o.movable), Seeds: o.seeds}
 	}
 	if cmd.Flags().Changed("node-count") {
 		comparison.Nodes = replay.UniformNodes(o.nodeCount, o.gpusPerNode)
@@ -179,9 +178,6 @@ func (o *replayOptions) checkValues(cmd *cobra.Command) error {
 	inRange("seeds", o.seeds, replay.MaxSeeds)
 	inRange("node-count", o.nodeCount, replay.MaxNodes)
 	inRange("gpus-per-node", o.gpusPerNode, gpu.MaxGPUs)
-	if math.IsNaN(o.movable) || o.movable < 0 || o.movable > 1 {
-		errs = append(errs, fmt.Errorf("--movable is %v: want 0 to 1", o.movable))
-	}
 	return errors.Join(errs...)
 }
 

@@ -150,7 +150,7 @@ func TestReplayRefusals(t *testing.T) {
 		"--nodes gone.csv --pods p.csv": "gone.csv",
 		"--nodes p.csv --pods n.csv":    "p.csv: no header with the column sn",
 		"--node-count 0 --jobs j.csv":   "--node-count is 0: want 1 to 10000",
-		"--node-count 1 --jobs j.csv --movable 60":     "--movable is 60: want 0 to 1",
+		"--node-count 1 --jobs j.csv --movable 60":     "want 0 to 1, such as 0.6",
 		files + "--movable 0.6":                        "--movable cannot be used with --pods",
 		files + "--jobs j.csv":                         "--jobs cannot be used with --pods",
 		files + "--policy tight":                       "want stock, spread, best-fit or lookahead",

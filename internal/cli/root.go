@@ -31,6 +31,7 @@ func newRootCommand(kube KubeFlags) *cobra.Command {
 		SilenceErrors: true,
 		Annotations:   map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl gpu"},
 	}
+	root.SetFlagErrorFunc(explainFlagError)
 	root.AddCommand(newTopCommand(kube), newWhyCommand(kube), newTopoCommand(kube), newReplayCommand(kube),
 		newMakeRoomCommand(kube), newCompactCommand(kube),
 		newCordonCommand(kube), newUncordonCommand(kube), newDrainCommand(kube),

@@ -300,7 +300,7 @@ func (e movesEnv) compact() {
 	e.cli.waitOutput("replay --from-cluster"+as, "4 nodes with 32 GPUs; 4 pods",
 		"Packing would free 3 of the 4 nodes in use; compact could free 2 now.")
 	e.cli.waitOutput("compact"+as, "Nodes that stay in use", "Nothing was changed")
-	e.cli.waitOutput("compact --yes -l pool=none"+as, "No node can be emptied")
+	e.cli.waitOutput("compact --yes -l pool=none"+as, "No node with GPU pods matches")
 
 	var report moves.CompactReport
 	e.Must(e.decode("compact --yes"+as, &report))

@@ -50,7 +50,7 @@ func Compaction(
 	plans, stays := planner.Compact(ctx, func(n *clusterstate.Node) bool {
 		return options.Selector.Matches(labels.Set(n.Object.Labels)) && !slices.Contains(except, n.Name)
 	})
-	r := &CompactReport{Empties: []string{}, Stays: []Stay{}, read: read}
+	r := &CompactReport{Empties: []string{}, Stays: []Stay{}, selector: options.Selector.String(), read: read}
 	for i, plan := range plans {
 		if options.MaxNodes > 0 && i >= options.MaxNodes {
 			r.Stays = append(r.Stays, Stay{plan.Empties, "the limit on nodes is reached"})

@@ -145,8 +145,9 @@ type CompactReport struct {
 	Stays   []Stay   `json:"stays"`
 	Report
 
-	plans []*defrag.Plan
-	read  *snapshot.Movable
+	selector string
+	plans    []*defrag.Plan
+	read     *snapshot.Movable
 }
 
 // Stay is a node that keeps its GPU pods.
@@ -160,9 +161,14 @@ const mostStays = 10
 
 // Print lays the plan out. It never leaves out a pod that would be evicted.
 func (r *CompactReport) Print(page *screen.Page) {
-	if len(r.Empties) == 0 {
+	switch inUse := len(r.Empties) + len(r.Stays); {
+	case inUse == 0 && r.selector != "":
+		page.Textf(0, screen.Bold, "No node with GPU pods matches the selector %s.", r.selector)
+	case inUse == 0:
+		page.Textf(0, screen.Bold, "No node has GPU pods.")
+	case len(r.Empties) == 0:
 		page.Textf(0, screen.Bold, "No node can be emptied.")
-	} else {
+	default:
 		page.Textf(0, screen.Bold, "Moving %s empties %s: %s.",
 			screen.Count(len(r.Moves), "pod"), screen.Count(len(r.Empties), "node"), some(page, r.Empties))
 	}
