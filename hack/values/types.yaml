@@ -20,14 +20,9 @@ rate: {type: [integer, string, "null"], minimum: 1, pattern: "^[1-9][0-9]*$"}
 percent: {type: [integer, string, "null"], minimum: 0, maximum: 100, pattern: "^([1-9]?[0-9]|100)$"}
 port: {type: [integer, string], minimum: 1, maximum: 65535, pattern: "^[1-9][0-9]{0,4}$"}
 level: {type: [integer, string, "null"], minimum: 0, pattern: "^[0-9]*$"}
-# Go's durations. Only 0 may lack a unit, and a timeout is at least a second.
-duration:
-  form: text
-  type: [string, integer, "null"]
-  pattern: '^(0|([0-9]+(\.[0-9]+)?(ms|s|m|h))+)$'
-  minimum: 0
-  maximum: 0
-timeout: {type: [string, "null"], pattern: '^[1-9][0-9]*(\.[0-9]+)?[smh]([0-9]+[smh])*$'}
+# validation.yaml checks these, since a schema's error could not say what to write.
+duration: {form: duration, type: [string, integer, "null"]}
+timeout: {form: timeout, type: [string, integer, "null"]}
 digest: {type: [string, "null"], pattern: "^(sha256:[0-9a-f]{64})?$"}
 
 object: {type: [object, "null"]}

@@ -176,13 +176,19 @@ func TestMovesAndHoldsMustBeAskedFor(t *testing.T) {
 	}
 	for values, path := range map[string]string{
 		"{defragment: true}":                  "defragment",
-		"{defragment: {after: 60}}":           "defragment/after",
-		"{defragment: {coolDown: 1d}}":        "defragment/coolDown",
 		"{defragment: {movesPerHour: 0}}":     "defragment/movesPerHour",
 		"{defragment: {namespaces: ['a,b']}}": "defragment/namespaces/0",
-		"{defragment: {timeout: 500ms}}":      "defragment/timeout",
-		"{reserveAfter: -1m}":                 "reserveAfter",
 	} {
 		wantRefusal(t, "scheduler: "+values, "/scheduler/"+path)
+	}
+	for values, want := range map[string]string{
+		"{defragment: {after: 60}}":      `defragment.after: "60" is not a duration. Use the units`,
+		"{defragment: {coolDown: 1d}}":   `defragment.coolDown: "1d" is not a duration`,
+		"{defragment: {timeout: 500ms}}": `defragment.timeout: "500ms" is not a duration of at least 1s`,
+		"{reserveAfter: -1m}":            `reserveAfter: "-1m" is not a duration`,
+		"{reserveAfter: 9999999h}":       `reserveAfter: "9999999h" is not a duration`,
+		"{reserveTimeout: 0}":            `reserveTimeout: "0" is not a duration of at least 1s`,
+	} {
+		wantRefusal(t, "scheduler: "+values, "scheduler."+want)
 	}
 }

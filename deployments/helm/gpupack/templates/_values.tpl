@@ -32,6 +32,9 @@ no order of templates, so each of them begins with this.
 {{ kindIs "float64" . | ternary (int64 .) . | toString | list | toJson }}
 {{- end }}
 
+{{- define "gpupack.values.form.duration" }}{{ include "gpupack.values.form.text" . }}{{ end }}
+{{- define "gpupack.values.form.timeout" }}{{ include "gpupack.values.form.text" . }}{{ end }}
+
 {{- define "gpupack.values.form.words" -}}
 {{ kindIs "string" . | ternary (toString . | nospace | splitList "," | compact) . | list | toJson }}
 {{- end }}
@@ -92,6 +95,24 @@ list. The schema lets these through, since it could not say where they belong.
 {{- $advice := get $notes $name | default (include "gpupack.values.home" (dict "index" $index "key" $key "value" $value)) }}
 {{- $faults = append $faults (printf "%s: There is no such value. NVIDIA's chart ignored this key too, so it has had no effect. %s"
   (printf "%+q" $name | trimAll `"` | trunc 100) $advice) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- toJson $faults }}
+{{- end }}
+
+{{/* A fault for each duration that the scheduler would not start with, as a JSON list. */}}
+{{- define "gpupack.values.badDurations" -}}
+{{- $rules := dict
+  "duration" (dict "pattern" `^(0|([0-9]{1,6}(\.[0-9]+)?(ms|s|m|h))+)$` "want" "a duration")
+  "timeout" (dict "pattern" `^[1-9][0-9]{0,5}(\.[0-9]+)?[smh]([0-9]{1,6}[smh])*$` "want" "a duration of at least 1s") }}
+{{- $faults := list }}
+{{- range $name, $how := (.Files.Get "files/values-index.json" | fromJson).values }}
+{{- with get $rules (default "" $how.form) }}
+{{- $value := $.Values }}
+{{- range splitList "." $name }}{{ $value = get (default dict $value) . }}{{ end }}
+{{- if and $value (not (regexMatch .pattern $value)) }}
+{{- $faults = append $faults (printf "%s: %+q is not %s. Use the units s, m and h, as in 90s or 1h30m." $name $value .want) }}
 {{- end }}
 {{- end }}
 {{- end }}

@@ -2,6 +2,7 @@
 {{- /* Refuses what the schema cannot, with every fault in one message. */}}
 {{- $v := .Values }}
 {{- $faults := include "gpupack.values.strayKeys" . | fromJsonArray }}
+{{- $faults = include "gpupack.values.badDurations" . | fromJsonArray | concat $faults }}
 
 {{- range include "gpupack.nvidia.given" (dict "root" $ "list" "refused") | fromJsonArray }}
 {{- $faults = append $faults (printf "%s: %s" .name .note) }}
