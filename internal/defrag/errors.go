@@ -2,6 +2,8 @@ package defrag
 
 import (
 	"fmt"
+	"math"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -57,17 +59,13 @@ func (e *NoPlanError) Error() string {
 	case NodesHeld:
 		return "the nodes that it could use are held for others"
 	case TooFewGPUs:
-		gpus := func(count float64) string { return strconv.FormatFloat(count, 'f', -1, 64) }
-		return fmt.Sprintf("too few GPUs are free in all: it needs %s, and the nodes have %s", gpus(e.Needed), gpus(e.Free))
+		message := fmt.Sprintf("too few GPUs are free in all: it needs %s, and the nodes have %s", gpus(e.Needed), gpus(e.Free))
+		if e.Free != math.Trunc(e.Free) {
+			message += " with the unused parts of GPUs"
+		}
+		return message
 	case PodsStay:
-		var parts []string
-		for _, s := range e.Staying[:min(len(e.Staying), maxNamedPods)] {
-			parts = append(parts, fmt.Sprintf("%s stays on %s, since %s", nameOf(s.Pod), nodeOf(s.Pod), s.Reason))
-		}
-		if more := len(e.Staying) - maxNamedPods; more > 0 {
-			parts = append(parts, fmt.Sprintf("and %d more cannot move", more))
-		}
-		return strings.Join(parts, "; ")
+		return describeStaying(e.Staying)
 	case NoPlace:
 		return fmt.Sprintf("%s would have to leave %s, and has no other place", nameOf(e.Homeless), e.Node)
 	case TooManyMoves:
@@ -78,4 +76,26 @@ func (e *NoPlanError) Error() string {
 	default:
 		return "no moves were found that are sure to work"
 	}
+}
+
+func gpus(count float64) string { return strconv.FormatFloat(math.Round(count*100)/100, 'f', -1, 64) }
+
+// describeStaying names one pod for each node and reason.
+func describeStaying(staying []StayingPod) string {
+	var parts []string
+	for len(staying) > 0 && len(parts) < maxNamedPods {
+		first := staying[0]
+		others := slices.DeleteFunc(slices.Clone(staying), func(s StayingPod) bool {
+			return s.Reason == first.Reason && nodeOf(s.Pod) == nodeOf(first.Pod)
+		})
+		part := fmt.Sprintf("%s stays on %s, since %s", nameOf(first.Pod), nodeOf(first.Pod), first.Reason)
+		if alike := len(staying) - len(others) - 1; alike > 0 {
+			part += fmt.Sprintf(" (and %d more like it)", alike)
+		}
+		parts, staying = append(parts, part), others
+	}
+	if len(staying) > 0 {
+		parts = append(parts, fmt.Sprintf("and %d more cannot move", len(staying)))
+	}
+	return strings.Join(parts, "; ")
 }

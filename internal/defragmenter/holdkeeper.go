@@ -9,6 +9,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/duration"
 	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
@@ -128,7 +129,7 @@ func (k *holdKeeper) expire(ctx context.Context, node *corev1.Node, h *hold.Hold
 		return err
 	}
 	k.events.Eventf(node, corev1.EventTypeWarning, eventHoldExpired,
-		"The node is no longer held %s: that was not renewed for %s", h.Purpose(), h.Duration())
+		"The node is no longer held %s: that was not renewed for %s", h.Purpose(), duration.HumanDuration(h.Duration()))
 	k.metrics.expiredHolds.Inc()
 	return nil
 }

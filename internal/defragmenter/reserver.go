@@ -8,6 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/duration"
 	"k8s.io/apimachinery/pkg/util/uuid"
 	"k8s.io/klog/v2"
 
@@ -103,7 +104,8 @@ func (r *reserver) carryOn(
 	}
 	if r.clock.Since(newest.AcquireTime.Time) >= r.opts.ReserveTimeout {
 		r.events.Eventf(waiting[i], corev1.EventTypeWarning, eventReservationExpired,
-			"The nodes kept for %s did not come free within %s, and are open again", newest.For, r.opts.ReserveTimeout)
+			"The nodes kept for %s did not come free within %s, and are open again",
+			newest.For, duration.HumanDuration(r.opts.ReserveTimeout))
 		r.turns.notBefore[newest.For] = r.clock.Now().Add(r.opts.ReserveTimeout)
 		return nil
 	}
@@ -129,7 +131,8 @@ func (r *reserver) begin(ctx context.Context, planner *defrag.Planner, pod *core
 		return nil
 	}
 	r.events.Eventf(pod, corev1.EventTypeNormal, eventReserved,
-		"Keeping %d node(s) for %s until they come free, for at most %s", len(places), target.Workload(), r.opts.ReserveTimeout)
+		"Keeping %d node(s) for %s until they come free, for at most %s",
+		len(places), target.Workload(), duration.HumanDuration(r.opts.ReserveTimeout))
 	return &reservation{places: places, Hold: hold.Hold{
 		ID: string(uuid.NewUUID()), Reason: hold.Reserve, For: target.Workload(), Priority: target.Priority,
 		AcquireTime: metav1.NewTime(r.clock.Now()), DurationSeconds: int32(reserveLease / time.Second),
