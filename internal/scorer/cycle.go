@@ -49,8 +49,8 @@ type planner struct {
 	handle  fwk.Handle
 	pods    corelisters.PodLister
 	budgets policylisters.PodDisruptionBudgetLister
-	// nominees guards requestOf while filters run in parallel.
-	nominees sync.Mutex
+	// requestMutex guards requestOf while filters run in parallel.
+	requestMutex sync.Mutex
 	// victims has a sets.Set[types.UID] for the UID of each recent preemptor. It tells of evictions
 	// that the informer has yet to show.
 	victims   *lru.Cache
@@ -109,8 +109,8 @@ type cycle struct {
 	// preempting is set while the filters are asked what would fit after evictions. They then count
 	// a claim as free if the node has none of its pods.
 	preempting bool
-	// tenancies has the *tenancy of each *nodeState that some what-if has been built on.
-	tenancies sync.Map
+	// tenancies has the *tenancy of each *nodeState that some what-if has been built on, and lastViews its *lastView.
+	tenancies, lastViews sync.Map
 
 	// GPUPack sets these.
 

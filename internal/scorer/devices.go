@@ -204,6 +204,7 @@ func (p *devicesPlugin) Reserve(
 		if !c.isReprieving() {
 			c.allocations.Clear()
 			c.toReserve.Clear()
+			c.lastViews.Clear()
 		}
 	}
 	return p.DRAPlugin.Reserve(ctx, state, pod, nodeName)

@@ -3,6 +3,7 @@ package scorer
 import (
 	"fmt"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	schedulingv1beta1 "k8s.io/api/scheduling/v1beta1"
@@ -20,7 +21,9 @@ func priority(value int32) lab.PodOption {
 
 func protected(pod *corev1.Pod) { pod.Labels = map[string]string{protectedLabel: "yes"} }
 
-func terminating(pod *corev1.Pod) { pod.DeletionTimestamp = &metav1.Time{} }
+func terminating(pod *corev1.Pod) { pod.DeletionTimestamp = &metav1.Time{Time: startOfTest} }
+
+func stuck(pod *corev1.Pod) { pod.DeletionTimestamp = &metav1.Time{Time: startOfTest.Add(-time.Hour)} }
 
 type fakeGang struct{ fwk.PodGroupInfo }
 
@@ -50,6 +53,7 @@ func TestPreemptingGangTakesTheCheapestVictims(t *testing.T) {
 		"GPUs":                     {pods{victim(8)}, pods{victim(4), victim(2), victim(2)}},
 		"a reprieved pod is free":  {pods{victim(8)}, pods{victim(4, protected, priority(9))}},
 		"so is a terminating one":  {pods{victim(8)}, pods{victim(8, terminating, priority(9))}},
+		"a stuck one is dearest":   {pods{victim(8, stuck)}, pods{victim(8, priority(9))}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			h := newHarness(t)

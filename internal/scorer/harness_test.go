@@ -36,6 +36,8 @@ const (
 	reasonUpstream = "upstream"
 )
 
+var startOfTest = time.Unix(1e9, 0)
+
 // harness drives the plugins as the scheduler and the hooks do. It delivers events itself,
 // so no test waits for an informer.
 type harness struct {
@@ -67,7 +69,7 @@ func newStandby(t *testing.T, jobs ...runtime.Object) *harness {
 	t.Helper()
 	client := fake.NewSimpleClientset(jobs...)
 	h := &harness{
-		t: t, clock: clocktesting.NewFakeClock(time.Unix(1e9, 0)), dra: &fakeDRAPlugin{},
+		t: t, clock: clocktesting.NewFakeClock(startOfTest), dra: &fakeDRAPlugin{},
 		metrics: prometheus.NewRegistry(),
 		handle:  &fakeHandle{client: client, factory: informers.NewSharedInformerFactory(client, 0)},
 	}

@@ -36,8 +36,21 @@ func (c *cycle) viewOf(ctx context.Context, info fwk.NodeInfo) *nodeView {
 	case c.isReprieving():
 		return c.reprieveView(ctx, n, info)
 	}
-	w := whatIf{cycle: c, node: n, tenancy: c.tenancyOf(n), snapshot: c.snapshot}
-	return w.view(ctx, info)
+	cached, _ := c.lastViews.Load(n) // Nil when absent.
+	last, _ := cached.(*lastView)
+	if last == nil || last.preempting != c.preempting || !slices.Equal(last.pods, info.GetPods()) {
+		w := whatIf{cycle: c, node: n, tenancy: c.tenancyOf(n), snapshot: c.snapshot}
+		last = &lastView{w.view(ctx, info), slices.Clone(info.GetPods()), c.preempting}
+		c.lastViews.Store(n, last)
+	}
+	return last.view
+}
+
+// lastView spares the second of gpupack's filters from building the view that the first has.
+type lastView struct {
+	view       *nodeView
+	pods       []fwk.PodInfo
+	preempting bool
 }
 
 // isCached reports whether the node's state and plan in the caches are those of a NodeInfo.
@@ -77,12 +90,17 @@ func (w *whatIf) view(ctx context.Context, info fwk.NodeInfo) *nodeView {
 			pods = append(pods, pod)
 		}
 	}
-	inventory := w.tenancy.inventory
-	if w.preempting || w.isReprieving() {
-		inventory = w.tenancy.keptBy(pods, nominees, w.ownPods())
+	var v *nodeView
+	switch {
+	case w.preempting || w.isReprieving():
+		v = w.build(ctx, pods, w.tenancy.keptBy(pods, nominees, w.ownPods()))
+	case w.isLatest() && slices.Equal(pods, w.node.Pods):
+		v = w.cachedView(w.node)
+	default:
+		v = w.build(ctx, pods, w.tenancy.inventory)
 	}
-	v := w.build(ctx, pods, inventory)
-	if len(nominees) > 0 {
+	// Nominees make no difference to a pod that gets no devices anyway.
+	if len(nominees) > 0 && v.plan.Reason != placement.ClaimsUnsatisfiable {
 		v = w.withNominees(ctx, v, nominees)
 		v.hasNominees = true
 	}

@@ -8,9 +8,11 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	schedulinghelpers "k8s.io/component-helpers/scheduling/corev1"
+	"k8s.io/dynamic-resource-allocation/resourceclaim"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/placement"
+	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/internal/workload"
 )
 
@@ -45,15 +47,30 @@ func admit(ctx context.Context, node *clusterstate.Node, arrivals []arrival) (*c
 	return node, worst
 }
 
-// arrivalsOf may be called from filters.
-func (p *planner) arrivalsOf(ctx context.Context, nominees []*corev1.Pod) []arrival {
-	p.nominees.Lock()
-	defer p.nominees.Unlock()
-	arrivals := make([]arrival, len(nominees))
+// arrivalsOf returns what nominees need beside the pods that are being placed. A claim that several
+// of them name counts only for the first. Filters may call it.
+func (p *planner) arrivalsOf(ctx context.Context, nominees, placing []*corev1.Pod) []arrival {
+	p.requestMutex.Lock()
+	defer p.requestMutex.Unlock()
+	arrivals, earlier := make([]arrival, len(nominees)), slices.Clip(placing)
 	for i, pod := range nominees {
-		arrivals[i] = arrival{pod, p.requestOf(ctx, pod)}
+		arrivals[i] = arrival{pod, p.requestOf(ctx, withoutClaimsOf(earlier, pod))}
+		earlier = append(earlier, pod)
 	}
 	return arrivals
+}
+
+// withoutClaimsOf returns a shallow copy of a pod, without the claims that it shares with some others.
+func withoutClaimsOf(others []*corev1.Pod, pod *corev1.Pod) *corev1.Pod {
+	isShared := func(claim corev1.PodResourceClaim) bool {
+		name, _, err := resourceclaim.Name(pod, &claim)
+		return err == nil && name != nil && slices.ContainsFunc(others, func(other *corev1.Pod) bool {
+			return other.Namespace == pod.Namespace && slices.Contains(schema.ClaimNames(other), *name)
+		})
+	}
+	without := *pod
+	without.Spec.ResourceClaims = slices.DeleteFunc(slices.Clone(pod.Spec.ResourceClaims), isShared)
+	return &without
 }
 
 // nomineesAhead returns the pods that the framework adds to a node for a pod's filters.
@@ -72,11 +89,7 @@ func (p *planner) isNominated(pod *corev1.Pod, node string) bool {
 		)
 }
 
-// isLeaving reports whether a pod is terminating, or is about to for one of its node's nominees.
-func (p *planner) isLeaving(pod *corev1.Pod, nominees []*corev1.Pod) bool {
-	return pod.DeletionTimestamp != nil || p.isChosenVictim(pod, nominees)
-}
-
+// isChosenVictim reports whether one of these nominees has lately preempted a pod, which may not be terminating yet.
 func (p *planner) isChosenVictim(pod *corev1.Pod, nominees []*corev1.Pod) bool {
 	return slices.ContainsFunc(nominees, func(nominee *corev1.Pod) bool {
 		cached, _ := p.victims.Get(nominee.UID) // Nil when absent.
@@ -87,24 +100,52 @@ func (p *planner) isChosenVictim(pod *corev1.Pod, nominees []*corev1.Pod) bool {
 
 // withNominees returns the view in which the nominees have their devices, given the one without them.
 func (w *whatIf) withNominees(ctx context.Context, now *nodeView, nominees []*corev1.Pod) *nodeView {
-	var staying, leaving []*corev1.Pod
-	for _, pod := range now.Pods {
-		if w.planner.isLeaving(pod, nominees) {
-			leaving = append(leaving, pod)
-		} else {
-			staying = append(staying, pod)
-		}
-	}
-	arrivals := w.planner.arrivalsOf(ctx, nominees)
+	arrivals := w.planner.arrivalsOf(ctx, nominees, []*corev1.Pod{w.pod})
+	leaving := w.awaitedBy(ctx, now, nominees, arrivals)
 	var v *nodeView
 	if now.UsesPool() {
-		v = w.keepDevices(ctx, now, staying, nominees, arrivals)
+		v = w.keepDevices(ctx, now, except(now.Pods, leaving), nominees, arrivals)
 	} else {
 		v = w.build(ctx, slices.Concat(now.Pods, nominees), now.inventory)
 		v.displacesNominee = w.breaksLinkedSet(ctx, now, leaving, arrivals)
 	}
 	v.displacesNominee = v.displacesNominee || now.plan.HasGPUs() && w.contendsForOtherDevices(ctx, now, arrivals)
 	return v
+}
+
+// awaitedBy returns the pods that the nominees wait for: their victims, and other terminating pods only
+// if the victims' devices are too few. The free devices might otherwise be given away for those of a
+// pod that takes hours to end.
+func (w *whatIf) awaitedBy(ctx context.Context, now *nodeView, nominees []*corev1.Pod, arrivals []arrival) []*corev1.Pod {
+	var victims, others []*corev1.Pod
+	for _, pod := range now.Pods {
+		outranks := func(nominee *corev1.Pod) bool {
+			return w.planner.upstream.VictimPriority(pod) < schedulinghelpers.PodPriority(nominee)
+		}
+		switch {
+		case w.planner.isChosenVictim(pod, nominees):
+			victims = append(victims, pod)
+		case pod.DeletionTimestamp == nil || !slices.ContainsFunc(nominees, outranks):
+		case isPreempted(pod):
+			victims = append(victims, pod)
+		default:
+			others = append(others, pod)
+		}
+	}
+	if len(others) > 0 {
+		staying := except(now.Pods, victims)
+		later := clusterstate.NewNode(w.tenancy.object, staying, w.tenancy.keptBy(staying, nominees))
+		if admitted, _ := admit(ctx, later, arrivals); admitted == nil {
+			return append(victims, others...)
+		}
+	}
+	return victims
+}
+
+func isPreempted(pod *corev1.Pod) bool {
+	return slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Type == corev1.DisruptionTarget && c.Reason == corev1.PodReasonPreemptionByScheduler
+	})
 }
 
 // keepDevices plans the nominees on a DRA node as it will be when their victims' claims are

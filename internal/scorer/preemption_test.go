@@ -5,9 +5,11 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/klog/v2"
 	fwk "k8s.io/kube-scheduler/framework"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
@@ -106,11 +108,14 @@ func TestVictimSearchIsAsCheapAsTryingEverySet(t *testing.T) {
 	}
 }
 
-// nominate makes the pod the one nominee of node a.
-func (h *harness) nominate(pod *corev1.Pod) {
+// nominate makes the pods the only nominees of node a.
+func (h *harness) nominate(pods ...*corev1.Pod) {
 	const node = "a"
-	pod.Status.NominatedNodeName = node
-	h.handle.nominated = map[string][]fwk.PodInfo{node: {fakePodInfo{pod: pod}}}
+	h.handle.nominated = map[string][]fwk.PodInfo{}
+	for _, pod := range pods {
+		pod.Status.NominatedNodeName = node
+		h.handle.nominated[node] = append(h.handle.nominated[node], fakePodInfo{pod: pod})
+	}
 }
 
 // filterBesideNominees returns what gpupack's filters say of node a, once the framework has added its nominees.
@@ -128,7 +133,7 @@ func (h *harness) filterBesideNominees(pod *corev1.Pod) *fwk.Status {
 func TestLinkedSetIsKeptOnADevicePluginsNode(t *testing.T) {
 	h := newHarness(t)
 	h.addPluginNode("a", objects.OneBridge)
-	h.bind(newPod("victim", lab.GPUs(1), terminating), "a")
+	h.bind(newPod("victim", lab.GPUs(1), terminating, preempted, priority(-1)), "a")
 	h.setGPUNode("a", objects.OneBridge, v1alpha1.ModeDevicePlugin, heldBy("victim", 1))
 	h.nominate(newPod("urgent", lab.GPUs(2), needsNVLink))
 	pod := newPod("pod", lab.GPUs(1))
@@ -190,6 +195,90 @@ func TestPreemptorKeepsItsVictimUntilThatIsSeenToTerminate(t *testing.T) {
 		h.nominate(urgent)
 		h.plugins.BeforeNextPod(t.Context())
 	}
+}
+
+func TestPreemptorStopsWaitingForAStuckPod(t *testing.T) {
+	h := newHarness(t)
+	h.addDRANode("a", objects.Pairs)
+	h.bindAsPlanned("stuck", objects.GPUs(2), allocator.BestFit, terminating)
+	h.bindAsPlanned("running", objects.GPUs(2), allocator.BestFit, priority(1))
+	h.addClaim("urgent", objects.GPUs(2))
+	urgent := newPod("urgent", lab.Claim("urgent"), priority(5))
+	for _, want := range []string{"stuck", "running"} {
+		var got []*corev1.Pod
+		dryRun := func(mayEvict func(*corev1.Pod) bool) ([]*corev1.Pod, *fwk.Status) {
+			got = slices.DeleteFunc(podsOf(h.info("a")), func(pod *corev1.Pod) bool { return !mayEvict(pod) })
+			return got, nil
+		}
+		h.startPreemption(urgent).ChooseVictims(t.Context(), h.info("a"), nil, dryRun)
+		if len(got) != 1 || got[0].Name != want {
+			t.Fatalf("the victims are %v, want %s", klog.KObjSlice(got), want)
+		}
+		h.nominate(urgent)
+		h.plugins.BeforeNextPod(t.Context())
+		h.clock.Step(stuckAfter + time.Second)
+	}
+}
+
+// The nominee has preempted for something else, and needs two GPUs.
+func TestNomineeKeepsFreeGPUsWhileAnotherPodTerminates(t *testing.T) {
+	for name, test := range map[string]struct {
+		ending  []lab.PodOption
+		gpus    int
+		refused bool
+	}{
+		"of lower priority": {nil, 2, true},
+		"of equal priority": {[]lab.PodOption{priority(1)}, 2, true},
+		"that is a victim":  {[]lab.PodOption{preempted}, 2, false},
+		"that it needs":     {nil, 3, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			h := newHarness(t)
+			h.addDRANode("a", objects.Pairs)
+			h.bindAsPlanned("ending", objects.GPUs(test.gpus), allocator.BestFit, append(test.ending, terminating)...)
+			h.addClaim("urgent", objects.GPUs(2))
+			h.addClaim("one", objects.GPUs(1))
+			h.nominate(newPod("urgent", lab.Claim("urgent"), priority(1)))
+			if got := h.filterBesideNominees(newPod("one", lab.Claim("one"))); (got != nil) != test.refused {
+				t.Errorf("a pod that would take a free GPU gets the status %v", got)
+			}
+		})
+	}
+}
+
+func TestClaimThatNomineesShareIsKeptOnce(t *testing.T) {
+	h := newHarness(t)
+	h.addDRANode("a", objects.Pairs)
+	h.addClaim("common", objects.GPUs(3))
+	h.addClaim("one", objects.GPUs(1))
+	first, second := newPod("first", lab.Claim("common")), newPod("second", lab.Claim("common"))
+	h.nominate(first, second)
+	if got := h.filterBesideNominees(newPod("one", lab.Claim("one"))); got != nil {
+		t.Errorf("the GPU that the nominees do not need is refused: %v", got)
+	}
+	h.nominate(second)
+	if got := h.filterBesideNominees(first); got != nil {
+		t.Errorf("a nominee is kept from its own claim: %v", got)
+	}
+}
+
+func preempted(pod *corev1.Pod) {
+	pod.Status.Conditions = []corev1.PodCondition{
+		{Type: corev1.DisruptionTarget, Status: corev1.ConditionTrue, Reason: corev1.PodReasonPreemptionByScheduler},
+	}
+}
+
+// Each nominee that is bound would otherwise have the pod tried once more.
+func TestRejectedPodIsRetriedOnceForAllOfItsNodes(t *testing.T) {
+	h, pod := newHarness(t), newPod("pod")
+	w := h.plugins.watcher
+	w.rejectedPods.add("a", pod)
+	w.rejectedPods.add("b", pod)
+	w.retryRejectedPods("c")
+	h.wantActivated()
+	w.retryRejectedPods("a")
+	w.retryRejectedPods("b")
+	h.wantActivated("pod")
 }
 
 func TestBacklogTriesOnePodWhileTheRoomIsKeptForANominee(t *testing.T) {

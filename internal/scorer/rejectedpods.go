@@ -4,6 +4,7 @@ import (
 	"sync"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 )
 
 // podsByUID is the form in which the queue takes pods to activate.
@@ -13,26 +14,38 @@ type podsByUID = map[string]*corev1.Pod
 // offers less than Kubernetes does, or for a nominated pod, and those that wait for a place on it.
 // The queue gets no event when that ends.
 type rejectedPods struct {
-	mutex  sync.Mutex
-	byNode map[string]podsByUID
+	mutex sync.Mutex
+	pods  podsByUID
+	// nodes has the same keys as pods.
+	nodes map[string]sets.Set[string]
 }
 
-func newRejectedPods() *rejectedPods { return &rejectedPods{byNode: map[string]podsByUID{}} }
+func newRejectedPods() *rejectedPods {
+	return &rejectedPods{pods: podsByUID{}, nodes: map[string]sets.Set[string]{}}
+}
 
 func (r *rejectedPods) add(node string, pod *corev1.Pod) {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
-	if r.byNode[node] == nil {
-		r.byNode[node] = podsByUID{}
+	uid := string(pod.UID)
+	if r.nodes[uid] == nil {
+		r.nodes[uid] = sets.New[string]()
 	}
-	r.byNode[node][string(pod.UID)] = pod
+	r.pods[uid] = pod
+	r.nodes[uid].Insert(node)
 }
 
-// take returns a node's pods and forgets them.
+// take returns a node's pods, and forgets them for all nodes. Their next attempt adds those that still reject them.
 func (r *rejectedPods) take(node string) podsByUID {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
-	pods := r.byNode[node]
-	delete(r.byNode, node)
-	return pods
+	taken := podsByUID{}
+	for uid, nodes := range r.nodes {
+		if nodes.Has(node) {
+			taken[uid] = r.pods[uid]
+			delete(r.pods, uid)
+			delete(r.nodes, uid)
+		}
+	}
+	return taken
 }

@@ -3,6 +3,7 @@ package scorer
 import (
 	"cmp"
 	"context"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -17,6 +18,9 @@ import (
 	"github.com/gpupack/gpupack/internal/workload"
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
+
+// stuckAfter is how long a pod may outlast its grace period before preemptors stop counting on it to end.
+const stuckAfter = 2 * time.Minute
 
 // price is what evicting some pods costs, and then the longest that one of them has run.
 type price struct {
@@ -81,7 +85,7 @@ func (p *planner) newVictimFinder(
 		for name, pods := range members {
 			units[name] = &disruptionUnit{isGroup: true}
 			for _, v := range p.upstream.ReprieveOrder(pods, f.groups, budgets) {
-				if v.GetPod().DeletionTimestamp == nil {
+				if pod := v.GetPod(); pod.DeletionTimestamp == nil || f.isStuck(pod) {
 					units[name].price = units[name].add(f.priceOf(v))
 				}
 			}
@@ -100,7 +104,16 @@ func (f *victimFinder) takesGroupAlong(pod *corev1.Pod) bool {
 	return err == nil && group.Spec.DisruptionMode != nil && group.Spec.DisruptionMode.All != nil
 }
 
+// isStuck relies on the deletion timestamp, which is the end of the grace period.
+func (f *victimFinder) isStuck(pod *corev1.Pod) bool {
+	return pod.DeletionTimestamp != nil && f.now.Sub(pod.DeletionTimestamp.Time) > stuckAfter
+}
+
+// priceOf ranks a stuck pod above all that run, since its devices may never come free.
 func (f *victimFinder) priceOf(v Victim) price {
+	if f.isStuck(v.GetPod()) {
+		v.Priority = math.MaxInt32
+	}
 	p := price{Cost: victims.CostOf(v.GetPod(), v.Priority)}
 	if v.ViolatesBudget {
 		p.BudgetViolations = 1
@@ -132,7 +145,7 @@ func (f *victimFinder) on(
 	})
 	n := &nodeVictims{
 		tenancy:  sync.OnceValue(func() *tenancy { return newTenancy(node.Object, node.Pods, inventory, f.planner.pods) }),
-		nominees: f.planner.arrivalsOf(ctx, nominees), waiting: slices.Concat(nominees, f.preemptors),
+		nominees: f.planner.arrivalsOf(ctx, nominees, f.preemptors), waiting: slices.Concat(nominees, f.preemptors),
 	}
 	// A preemptor can be tried again before the snapshot shows its own victims as terminating.
 	evicting := slices.Concat(nominees, f.nominatedTo(node.Name))
@@ -143,7 +156,7 @@ func (f *victimFinder) on(
 			n.staying = append(n.staying, pod)
 		case f.takesGroupAlong(pod) && !f.planner.isChosenVictim(pod, evicting):
 			n.add(node, pod, f.groupUnits()[workload.GroupKeyOf(pod).PodGroup])
-		case f.planner.isLeaving(pod, evicting):
+		case !f.isStuck(pod) && (pod.DeletionTimestamp != nil || f.planner.isChosenVictim(pod, evicting)):
 			n.add(node, pod, &disruptionUnit{})
 		default:
 			running = append(running, info)

@@ -139,8 +139,8 @@ func (s *victimSearch) branch(ctx context.Context, evicted, undecided []*potenti
 	}
 }
 
-func except(all, some []*potentialVictim) []*potentialVictim {
-	return slices.DeleteFunc(slices.Clone(all), func(v *potentialVictim) bool { return slices.Contains(some, v) })
+func except[T comparable](all, some []T) []T {
+	return slices.DeleteFunc(slices.Clone(all), func(v T) bool { return slices.Contains(some, v) })
 }
 
 // gpuNeed is what the arriving pods take of a node's GPUs.

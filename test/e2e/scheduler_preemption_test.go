@@ -371,6 +371,7 @@ func (c apiNodes) preemptingForClaims() {
 		arenaCase{"MIG", (*arena).migPlacement},
 		arenaCase{"links", (*arena).linkedPair},
 		arenaCase{"shared claim", (*arena).sharedClaim},
+		arenaCase{"preemptors share a claim", (*arena).preemptorsShareAClaim},
 		arenaCase{"no use", (*arena).evictionIsOfNoUse},
 		arenaCase{"terminating", (*arena).terminatingVictim},
 		arenaCase{"CPU", (*arena).preemptingForCPU},
@@ -489,6 +490,21 @@ func (a *arena) sharedClaim() {
 	a.Create(a.newPod("replacement", lab.Claim(a.named("shared-1"))))
 	a.waitRefused("replacement", keptForNominee)
 	a.wantPreempts("a", "shared-1", "shared-2")
+}
+
+// The claim needs one GPU, however many nominees name it.
+func (a *arena) preemptorsShareAClaim() {
+	a.addNodes(twoGPUs, "a")
+	a.run("on-0", "a", whole(0))
+	a.run("on-1", "a", whole(1), middling)
+	a.sync()
+	common := a.claiming("common", objects.GPUs(1))
+	a.Create(a.newPod("first", urgent, common), a.newPod("second", urgent, common))
+	a.waitNominated("first", "second")
+	a.wantTerminating("on-0")
+	a.end("on-0")()
+	a.wantOn("a", "first", "second")
+	a.wantTerminating()
 }
 
 // On each node something outlasts the pods of lower priority.
