@@ -187,8 +187,8 @@ func (u *backlogUpdate) judge(w *waitingShape, n *latestNode) {
 	name := n.info.Node().Name
 	if job := w.job; job != nil {
 		host := &placement.Host{Node: n.model()}
-		if emptied := w.withoutVictims(n.info); emptied != nil {
-			host.Node = emptiedNode(n.info, emptied, u.snapshot().Inventory(name))
+		if emptied := u.withoutVictims(w, n); emptied != nil {
+			host.Node = emptied.model()
 		}
 		if gained := job.Room(u.ctx, []*placement.Host{host}) - job.room[name]; gained > 0 {
 			job.room[name] += gained
@@ -220,7 +220,20 @@ func (w *waitingShape) outdatesMessage(node string, reasons []string) bool {
 
 func (u *backlogUpdate) verdictOn(w *waitingShape, n *latestNode) verdict {
 	plan := func() placement.Reason { return w.request.Plan(u.ctx, n.model(), placement.Strategy{}).Reason }
-	return w.judge(u.ctx, n.info, u.snapshot().Inventory(n.info.Node().Name), plan)
+	return w.judge(u.ctx, n.info, plan, func() *emptiedNode { return u.withoutVictims(w, n) })
+}
+
+// withoutVictims empties a node once for all shapes of one priority.
+func (u *backlogUpdate) withoutVictims(w *waitingShape, n *latestNode) *emptiedNode {
+	if !w.mayPreempt {
+		return nil
+	}
+	emptied, known := n.emptied[w.priority]
+	if !known {
+		emptied = w.withoutVictims(n.info, u.snapshot().Inventory(n.info.Node().Name))
+		n.emptied[w.priority] = emptied
+	}
+	return emptied
 }
 
 func (u *backlogUpdate) open(w *waitingShape, o openings) {
@@ -244,6 +257,8 @@ func (o *openings) add(other openings) {
 type latestNode struct {
 	info  fwk.NodeInfo
 	model func() *clusterstate.Node
+	// emptied is by the priority of the preemptors.
+	emptied map[int32]*emptiedNode
 }
 
 // node returns nil for a node that is gone.
@@ -253,7 +268,8 @@ func (u *backlogUpdate) node(name string) *latestNode {
 		return n
 	}
 	if info := u.upstream.LatestNodeInfo(name); info != nil {
-		n = &latestNode{info, sync.OnceValue(func() *clusterstate.Node { return newNode(info, u.snapshot().Inventory(name)) })}
+		model := sync.OnceValue(func() *clusterstate.Node { return newNode(info, u.snapshot().Inventory(name)) })
+		n = &latestNode{info: info, model: model, emptied: map[int32]*emptiedNode{}}
 	}
 	u.nodes[name] = n
 	return n

@@ -76,12 +76,8 @@ func (p *packPlugin) PodGroupPostFilter(
 ) (*fwk.PodGroupPostFilterResult, *fwk.Status) {
 	pods := gang.GetUnscheduledPods()
 	if p.planner.awaitsClaims(pods) {
-		return &fwk.PodGroupPostFilterResult{
-				NominatingInfos: nominationsOf(pods),
-			}, fwk.NewStatus(
-				fwk.Success,
-				reasonReleasing,
-			)
+		kept := &fwk.PodGroupPostFilterResult{NominatingInfos: nominationsOf(pods)}
+		return kept, fwk.NewStatus(fwk.Success, reasonReleasing)
 	}
 	nodes, err := p.handle.SnapshotSharedLister().NodeInfos().List()
 	if err != nil {

@@ -17,8 +17,8 @@ import (
 )
 
 // maxWork bounds the search for fewer victims on further nodes, to about 0.2 s of CPU. A plan counts
-// once for each pod of its node.
-// A node whose victims might break fewer budgets, or have a lower priority, is searched all the same.
+// once for each pod of its node. A node whose victims might break fewer budgets, or have a lower
+// priority, is searched all the same.
 const maxWork = 1 << 16
 
 const (
@@ -85,10 +85,8 @@ func (p *devicesPlugin) nodeToWaitFor(ctx context.Context, state fwk.CycleState,
 
 // hasVictims reports whether upstream's preemption would try some node that has a pod of lower priority.
 func (p *devicesPlugin) hasVictims(c *cycle, statuses fwk.NodeToStatusReader) bool {
-	nodes, _ := statuses.NodesForStatusCode(
-		p.handle.SnapshotSharedLister().NodeInfos(),
-		fwk.Unschedulable,
-	) // Nil on an error.
+	all := p.handle.SnapshotSharedLister().NodeInfos()
+	nodes, _ := statuses.NodesForStatusCode(all, fwk.Unschedulable) // Nil on an error.
 	return slices.ContainsFunc(nodes, func(node fwk.NodeInfo) bool {
 		return slices.ContainsFunc(node.GetPods(), func(info fwk.PodInfo) bool { return c.outranks(info.GetPod()) })
 	})
@@ -151,10 +149,13 @@ func (p *podPreemption) ChooseVictims(
 	if !mayImprove {
 		return nil, fwk.NewStatus(fwk.Unschedulable, reasonDearer)
 	}
-	chosen := uidsOf(choice.evicted)
-	pods, status := dryRun(func(pod *corev1.Pod) bool { return chosen.Has(pod.UID) })
+	chosen, mayEvict := uidsOf(choice.evicted), anyPod
+	if choice.found {
+		mayEvict = func(pod *corev1.Pod) bool { return chosen.Has(pod.UID) }
+	}
+	pods, status := dryRun(mayEvict)
 	// The model knows neither of ports and affinity, nor of other drivers' devices.
-	if status.IsRejected() {
+	if status.IsRejected() && choice.found {
 		pods, status = dryRun(anyPod)
 	}
 	switch {
@@ -193,7 +194,7 @@ func (p *podPreemption) isWorthSearching(n *nodeState) bool {
 	})
 }
 
-// search returns the node's cheapest victims by the model, unless those of an earlier node cost no more.
+// search returns the node's cheapest victims by the model. It reports false if those of an earlier node cost no more.
 func (p *podPreemption) search(ctx context.Context, n *nodeState, candidates *nodeVictims) (victimChoice, bool) {
 	query := victimQuery{pods: []arrival{{p.cycle.pod, p.cycle.request}}}
 	p.mutex.Lock()
@@ -213,6 +214,7 @@ func (p *podPreemption) search(ctx context.Context, n *nodeState, candidates *no
 	return choice, !choice.found || isCheaper(choice.price)
 }
 
+// offer keeps a node's victims if they are the cheapest so far.
 func (p *podPreemption) offer(node string, evicted []*potentialVictim) {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()

@@ -36,7 +36,8 @@ func (s *screen) update(ctx context.Context, nodes *nodeCache, plans *planTable)
 		s.byNode, s.tallies = make([]*tally, len(nodes.nodes)), nil
 	}
 	for _, n := range stale {
-		s.set(n.index, s.judge(ctx, n.info, n.inventory, func() placement.Reason { return plans.plans[n.index].Reason }))
+		plan := func() placement.Reason { return plans.plans[n.index].Reason }
+		s.set(n.index, s.judge(ctx, n.info, plan, func() *emptiedNode { return s.withoutVictims(n.info, n.inventory) }))
 	}
 	s.tallies = slices.DeleteFunc(s.tallies, func(t *tally) bool { return t.nodes == 0 })
 	s.version = nodes.version

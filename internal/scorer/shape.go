@@ -3,6 +3,7 @@ package scorer
 import (
 	"context"
 	"fmt"
+	"sync"
 
 	corev1 "k8s.io/api/core/v1"
 	schedulinghelpers "k8s.io/component-helpers/scheduling/corev1"
@@ -75,9 +76,9 @@ type verdict struct {
 // mayFit reports whether the node is open, or might be after a preemption.
 func (v verdict) mayFit() bool { return v.status == nil || v.preemptible }
 
-// judge runs the filters in the order of the profile. It calls plan only if that decides.
+// judge runs the filters in the order of the profile. It calls plan and withoutVictims only if they decide.
 func (s *shape) judge(
-	ctx context.Context, info fwk.NodeInfo, inventory *clusterstate.Inventory, plan func() placement.Reason,
+	ctx context.Context, info fwk.NodeInfo, plan func() placement.Reason, withoutVictims func() *emptiedNode,
 ) verdict {
 	status, isHeldOff := s.filter(info), s.isHeldOff(info)
 	if status.IsSuccess() && isHeldOff {
@@ -91,12 +92,12 @@ func (s *shape) judge(
 	case status.Code() != fwk.Unschedulable || isHeldOff:
 		return verdict{status: status}
 	}
-	emptied := s.withoutVictims(info)
-	if emptied == nil || s.filter(emptied).IsRejected() {
+	emptied := withoutVictims()
+	if emptied == nil || s.filter(emptied.info).IsRejected() {
 		return verdict{status: status}
 	}
 	planEmptied := func() placement.Reason {
-		return s.request.Plan(ctx, emptiedNode(info, emptied, inventory), placement.Strategy{}).Reason
+		return s.request.Plan(ctx, emptied.model(), placement.Strategy{}).Reason
 	}
 	return verdict{status, s.ownRejection(info.Node(), planEmptied) == nil}
 }
@@ -112,13 +113,27 @@ func (s *shape) ownRejection(node *corev1.Node, plan func() placement.Reason) *f
 	return nil
 }
 
-// withoutVictims returns a copy of the node without the pods that preemption may evict, or nil
-// if it has none.
-func (s *shape) withoutVictims(info fwk.NodeInfo) fwk.NodeInfo {
+// emptiedNode is a node without the pods that preemption may evict.
+type emptiedNode struct {
+	info fwk.NodeInfo
+	// model may free more claims than the evictions would, but never fewer.
+	model func() *clusterstate.Node
+}
+
+// withoutVictims returns nil if the shape's pods may evict none of the node's.
+func (s *shape) withoutVictims(info fwk.NodeInfo, inventory *clusterstate.Inventory) *emptiedNode {
 	if !s.mayPreempt {
 		return nil
 	}
-	return withoutPods(info, func(pod *corev1.Pod) bool { return s.victimPriority(pod) < s.priority })
+	emptied := withoutPods(info, func(pod *corev1.Pod) bool { return s.victimPriority(pod) < s.priority })
+	if emptied == nil {
+		return nil
+	}
+	return &emptiedNode{emptied, sync.OnceValue(func() *clusterstate.Node {
+		staying := podsOf(emptied)
+		kept := newTenancy(info.Node(), podsOf(info), inventory, nil).keptBy(staying)
+		return clusterstate.NewNode(info.Node(), staying, kept)
+	})}
 }
 
 // withoutPods returns a copy of the node without some of its pods, or nil if it has none of those.

@@ -10,7 +10,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	corelisters "k8s.io/client-go/listers/core/v1"
-	fwk "k8s.io/kube-scheduler/framework"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/schema"
@@ -111,14 +110,6 @@ func (t *tenancy) keptBy(lists ...[]*corev1.Pod) *clusterstate.Inventory {
 		}
 	}
 	return t.inventory.WithClaims(claims)
-}
-
-// emptiedNode returns the model of a node from which preemption has taken some pods. It may free
-// more claims than would be, but never fewer.
-func emptiedNode(info, emptied fwk.NodeInfo, inventory *clusterstate.Inventory) *clusterstate.Node {
-	staying := podsOf(emptied)
-	kept := newTenancy(info.Node(), podsOf(info), inventory, nil).keptBy(staying)
-	return clusterstate.NewNode(info.Node(), staying, kept)
 }
 
 // releasingNodes has the nodes with a claim whose pods have all gone, and which is about to be deallocated.

@@ -1,5 +1,4 @@
-// Package victims decides which pods would have to leave a node for another to fit. It only
-// chooses: package evict, or the scheduler's preemption, removes them.
+// Package victims orders the sets of pods that preemption could evict, by what evicting them costs.
 package victims
 
 import (
@@ -67,17 +66,4 @@ func (c Cost) CompareEach(n int, other Cost, m int) int {
 // CompareRank is Compare for only the budgets and the highest priority.
 func (c Cost) CompareRank(other Cost) int {
 	return cmp.Or(cmp.Compare(c.BudgetViolations, other.BudgetViolations), cmp.Compare(c.priority, other.priority))
-}
-
-// Reprieve is kube-scheduler's rule for choosing victims. It starts from a node without any of
-// the potential victims, and puts each back in turn if the preemptor still fits, as tryReprieve
-// does and reports. So those that matter most must be listed first. It returns the rest.
-func Reprieve[V any](potential []V, tryReprieve func(V) bool) []V {
-	var victims []V
-	for _, v := range potential {
-		if !tryReprieve(v) {
-			victims = append(victims, v)
-		}
-	}
-	return victims
 }

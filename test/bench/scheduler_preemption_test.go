@@ -20,12 +20,33 @@ const (
 	preemptionNodes = 400
 	// The single preemptors have half a node each, and the gang's pods a whole one.
 	singlePreemptors, gangPreemptors = 20, 16
+	// Each of the surgeNodes gets a nominee, and then come the surplusPreemptors.
+	surgeNodes, surplusPreemptors = 100, 50
+
+	urgentClass = "urgent"
 )
+
+func urgent(pod *corev1.Pod) { pod.Spec.PriorityClassName = urgentClass }
+
+// startFullCluster has each GPU held by a pod of its own.
+func startFullCluster(b *testing.B, kind nodeKind, nodes int) *gpuCluster {
+	b.Helper()
+	c := startCluster(b, kind, nodes)
+	c.Create(&schedulingv1.PriorityClass{ObjectMeta: metav1.ObjectMeta{Name: urgentClass}, Value: 1000})
+	createPods(c.Cluster, makePods(nodes*gpusPerNode, func(i int) gpuPod {
+		pod := c.holder(b, i/gpusPerNode, i%gpusPerNode, 1)
+		if pod.claim != nil {
+			pod.claim.Finalizers = []string{resourceapi.Finalizer}
+		}
+		return pod
+	})...)
+	return c
+}
 
 // preemptionCost is the CPU time until all preemptors are nominated.
 type preemptionCost struct{ pod, gang time.Duration }
 
-// BenchmarkSchedulerPreemption has each GPU held by a pod of its own. The stock scheduler preempts only for limits.
+// BenchmarkSchedulerPreemption compares with the stock scheduler, which preempts only for limits.
 func BenchmarkSchedulerPreemption(b *testing.B) {
 	var stock *preemptionCost
 	b.Run("stock", func(b *testing.B) { stock = new(measurePreemption(b, pluginNodes, true)) })
@@ -42,17 +63,9 @@ func BenchmarkSchedulerPreemption(b *testing.B) {
 
 func measurePreemption(b *testing.B, kind nodeKind, stock bool) preemptionCost {
 	b.Helper()
-	c := startCluster(b, kind, preemptionNodes)
-	class, gang := &schedulingv1.PriorityClass{Value: 1000}, objects.Gang("gang", gangPreemptors)
-	class.Name, gang.Spec.PriorityClassName = "urgent", "urgent"
-	c.Create(class)
-	createPods(c.Cluster, makePods(preemptionNodes*gpusPerNode, func(i int) gpuPod {
-		pod := c.holder(b, i/gpusPerNode, i%gpusPerNode, 1)
-		if pod.claim != nil {
-			pod.claim.Finalizers = []string{resourceapi.Finalizer}
-		}
-		return pod
-	})...)
+	c := startFullCluster(b, kind, preemptionNodes)
+	gang := objects.Gang("gang", gangPreemptors)
+	gang.Spec.PriorityClassName = urgentClass
 	c.Create(gang)
 	t := c.startTurn(
 		b,
@@ -61,7 +74,6 @@ func measurePreemption(b *testing.B, kind nodeKind, stock bool) preemptionCost {
 	)
 	defer t.stop()
 
-	urgent := func(pod *corev1.Pod) { pod.Spec.PriorityClassName = class.Name }
 	inGang := func(pod *corev1.Pod) { pod.Spec.SchedulingGroup = &corev1.PodSchedulingGroup{PodGroupName: &gang.Name} }
 	singles := makePods(singlePreemptors, func(int) gpuPod { return c.podWithGPUs(gpusPerNode/2, urgent) })
 	members := makePods(gangPreemptors, func(int) gpuPod { return c.podWithGPUs(gpusPerNode, urgent, inGang) })
@@ -69,6 +81,40 @@ func measurePreemption(b *testing.B, kind nodeKind, stock bool) preemptionCost {
 	report(b, milliseconds(spent.pod), "cpu-ms/pod")
 	report(b, milliseconds(spent.gang), "cpu-ms/gang")
 	return spent
+}
+
+// BenchmarkSchedulerSurge has more urgent pods than the cluster could hold, while all victims are terminating.
+func BenchmarkSchedulerSurge(b *testing.B) {
+	var stock time.Duration
+	b.Run("stock", func(b *testing.B) { stock = measureSurge(b, pluginNodes, true) })
+	for _, kind := range []nodeKind{pluginNodes, draNodes} {
+		b.Run(string(kind), func(b *testing.B) {
+			if ours := measureSurge(b, kind, false); stock > 0 {
+				report(b, ratio(ours, stock), "x-stock-cpu/surplus")
+			}
+		})
+	}
+}
+
+// measureSurge returns the CPU time of an attempt for a pod that finds all room kept for nominees.
+func measureSurge(b *testing.B, kind nodeKind, stock bool) time.Duration {
+	b.Helper()
+	c := startFullCluster(b, kind, surgeNodes)
+	t := c.startTurn(b, apicluster.Scheduler{Stock: stock}, c.newPod())
+	defer t.stop()
+	wholeNode := func(int) gpuPod { return c.podWithGPUs(gpusPerNode, urgent) }
+	report(b, milliseconds(t.cpuToNominate("nominee", makePods(surgeNodes, wholeNode))/surgeNodes), "cpu-ms/nominee")
+
+	t.waitIdle()
+	surplus := makePods(surplusPreemptors, wholeNode)
+	spent := t.measure("surplus", func() {
+		t.create(surplus...)
+		if !t.watcher.Wait(namesOf(surplus), func(o apicluster.Outcome) bool { return o.Reason != "" }, patience) {
+			b.Fatal("some of the surplus pods have not been tried")
+		}
+	})
+	report(b, milliseconds(spent.perAttempt()), "cpu-ms/surplus")
+	return spent.perAttempt()
 }
 
 // cpuToNominate leaves the victims terminating, as no kubelet runs.
