@@ -86,8 +86,11 @@ func freedGPUsOrMadeWay(pod, deleted, _ *corev1.Pod) bool {
 // node. It is also true for a pod that may have been the waiting one's victim, although its claims are yet
 // to be deallocated: a preemptor that the queue has gated gets no other event.
 func madeWay(pod, deleted, _ *corev1.Pod) bool {
-	return deleted == nil || isNominee(deleted) ||
-		schedulinghelpers.PodPriority(deleted) < schedulinghelpers.PodPriority(pod) && workload.AsksForDevices(deleted)
+	if deleted == nil || isNominee(deleted) {
+		return true
+	}
+	isLower := schedulinghelpers.PodPriority(deleted) < schedulinghelpers.PodPriority(pod)
+	return isLower && (workload.AsksForDevices(deleted) || isPreempted(deleted))
 }
 
 func isOwnClaim(pod *corev1.Pod, _, claim *resourceapi.ResourceClaim) bool {

@@ -52,11 +52,14 @@ func TestQueueingHints(t *testing.T) {
 		// want has the plugins whose rejected pods are requeued.
 		want string
 	}{
-		"a GPU pod ends":         {fwk.AssignedPod, fwk.Delete, newPod("gpu", lab.GPUs(1)), nil, "jobs pack"},
-		"another pod ends":       {fwk.AssignedPod, fwk.Delete, newPod("cpu"), nil, "jobs"},
-		"a tombstone":            {fwk.AssignedPod, fwk.Delete, tombstone, nil, "jobs"},
-		"an unreadable event":    {fwk.AssignedPod, fwk.Delete, "text", nil, "devices jobs pack"},
-		"a victim ends":          {fwk.AssignedPod, fwk.Delete, victim, nil, "devices jobs pack"},
+		"a GPU pod ends":      {fwk.AssignedPod, fwk.Delete, newPod("gpu", lab.GPUs(1)), nil, "jobs pack"},
+		"another pod ends":    {fwk.AssignedPod, fwk.Delete, newPod("cpu"), nil, "jobs"},
+		"a tombstone":         {fwk.AssignedPod, fwk.Delete, tombstone, nil, "jobs"},
+		"an unreadable event": {fwk.AssignedPod, fwk.Delete, "text", nil, "devices jobs pack"},
+		"a victim ends":       {fwk.AssignedPod, fwk.Delete, victim, nil, "devices jobs pack"},
+		"a victim without devices ends": {
+			fwk.AssignedPod, fwk.Delete, newPod("cpu", preempted, priority(-1)), nil, "devices jobs pack",
+		},
 		"an equal ends":          {fwk.AssignedPod, fwk.Delete, newPod("equal", lab.Claim("c")), nil, "jobs"},
 		"a nomination ends":      {fwk.AssignedPod, fwk.Delete, nominee, nil, "devices jobs pack"},
 		"NVLink is given up":     {fwk.TargetPod, fwk.Update, waiting, without(schema.AnnotationLinks), "devices pack"},

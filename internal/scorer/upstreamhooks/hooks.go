@@ -3,7 +3,7 @@
 //
 //   - [RegisterDefaults] adds a defaulter to upstream's global config scheme.
 //   - [Hooks.Install] replaces the scheduler's SchedulePod, FailureHandler and NextEntity, and wraps its queue and profiles.
-//     It also replaces how DefaultPreemption chooses one pod's victims and node.
+//     It also replaces how DefaultPreemption chooses one pod's victims and node, and wraps its evictions.
 //   - [Hooks.NewDRAPlugin] steers upstream's DynamicResources plugin, and swaps its private cycle state.
 //   - [PaceWrites] wraps the transport of the scheduler's client and NextEntity, and replaces its Event recorder.
 //   - [PackSlices] changes what upstream's informer stores of ResourceSlices, if no plugin of upstream's reads them.

@@ -9,6 +9,8 @@ import (
 	extenderv1 "k8s.io/kube-scheduler/extender/v1"
 	fwk "k8s.io/kube-scheduler/framework"
 	"k8s.io/kubernetes/pkg/scheduler"
+	internalcache "k8s.io/kubernetes/pkg/scheduler/backend/cache"
+	"k8s.io/kubernetes/pkg/scheduler/framework"
 	"k8s.io/kubernetes/pkg/scheduler/framework/plugins/defaultpreemption"
 	"k8s.io/kubernetes/pkg/scheduler/framework/preemption"
 
@@ -24,18 +26,41 @@ type victimSelector struct {
 
 func wrapPreemption(sched *scheduler.Scheduler, preemptor func() scorer.Preemptor) {
 	for _, profile := range sched.Profiles {
-		for _, plugin := range profile.PreEnqueuePlugins() {
-			upstream, ok := plugin.(*defaultpreemption.DefaultPreemption)
-			if !ok {
-				continue
-			}
-			selector := victimSelector{upstream, preemptor}
-			upstream.MoreImportantVictim = selector.moreImportant
-			// An extender may refuse the one node that a Preemptor leaves.
-			if len(sched.Extenders) == 0 {
-				upstream.Evaluator.Interface = selector
-			}
+		upstream := defaultPreemptionOf(profile)
+		if upstream == nil {
+			continue
 		}
+		selector := victimSelector{upstream, preemptor}
+		upstream.MoreImportantVictim = selector.moreImportant
+		// An extender may refuse the one node that a Preemptor leaves.
+		if len(sched.Extenders) == 0 {
+			upstream.Evaluator.Interface = selector
+		}
+		retryIfVictimHasGone(upstream.Executor, sched.Cache)
+	}
+}
+
+// defaultPreemptionOf returns nil for a profile that has the plugin disabled.
+func defaultPreemptionOf(profile framework.Framework) *defaultpreemption.DefaultPreemption {
+	for _, plugin := range profile.PreEnqueuePlugins() {
+		if upstream, ok := plugin.(*defaultpreemption.DefaultPreemption); ok {
+			return upstream
+		}
+	}
+	return nil
+}
+
+// retryIfVictimHasGone keeps a preemptor from waiting five minutes for a deletion that the queue has
+// already seen. The queue gates the preemptor during the evictions, and opens that gate at a pod's deletion.
+// The executor opens it too, if PreemptPod says of the last victim that no deletion is to come.
+func retryIfVictimHasGone(executor *preemption.Executor, cache internalcache.Cache) {
+	preemptPod := executor.PreemptPod
+	executor.PreemptPod = func(
+		ctx context.Context, c preemption.Candidate, by preemption.ExecutorPreemptor, victim *corev1.Pod, plugin string,
+	) (bool, error) {
+		inMemory, err := preemptPod(ctx, c, by, victim, plugin)
+		_, notCached := cache.GetPod(victim)
+		return inMemory || notCached != nil, err
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	fwk "k8s.io/kube-scheduler/framework"
 	"k8s.io/kubernetes/pkg/features"
+	"k8s.io/kubernetes/pkg/scheduler/framework/preemption"
 
 	"github.com/gpupack/gpupack/internal/scorer"
 	"github.com/gpupack/gpupack/test/lab"
@@ -60,6 +61,48 @@ func TestPreemptorChoosesTheVictimsAndTheNodeAmongAllNodes(t *testing.T) {
 	}
 	if tried := len(h.logged(startsWith("victim"))); tried < nodes+1 {
 		t.Errorf("victims were found on %d nodes, want all %d", tried, nodes+1)
+	}
+}
+
+// The victims end by themselves during the attempt. The evictions then last until the queue has gated the pod.
+func TestPreemptorIsRetriedIfItsVictimsHaveGoneAlready(t *testing.T) {
+	for name, gang := range map[string]bool{"a pod": false, "a gang": true} {
+		t.Run(name, func(t *testing.T) {
+			h := newHarness(t, features.GenericWorkload)
+			h.create(objects.Node("a", 2),
+				newPod("first", lab.GPUs(1), objects.BoundTo("a")), newPod("second", lab.GPUs(1), objects.BoundTo("a")))
+			if urgent := newPod("urgent", lab.GPUs(2), atPriority(9)); gang {
+				h.createGang(9, urgent)
+			} else {
+				h.create(urgent)
+			}
+			attempting, attempt := context.WithCancel(h.ctx)
+			evicting, evict := context.WithCancel(h.ctx)
+			h.onPreFilter = func([]fwk.NodeInfo) { <-attempting.Done() }
+			h.sync()
+			executor := defaultPreemptionOf(h.sched.Profiles["gpupack"]).Executor
+			preemptPod := executor.PreemptPod
+			executor.PreemptPod = func(
+				ctx context.Context, c preemption.Candidate, by preemption.ExecutorPreemptor, victim *corev1.Pod, plugin string,
+			) (bool, error) {
+				<-evicting.Done()
+				return preemptPod(ctx, c, by, victim, plugin)
+			}
+			h.run()
+
+			h.waitForCall("attempt urgent beside 2 pods")
+			h.must(h.client.Tracker().Delete(podResource, namespace, "first"))
+			h.must(h.client.Tracker().Delete(podResource, namespace, "second"))
+			h.create(newPod("after-the-deletions", objects.BoundTo("a")))
+			h.waitFor("the deletions", func() bool {
+				info := h.hooks.LatestNodeInfo("a")
+				return len(info.GetPods()) == 1 && info.GetPods()[0].GetPod().Name == "after-the-deletions"
+			})
+			attempt()
+			h.waitFor("the pod to be gated", func() bool { return len(h.sched.SchedulingQueue.UnschedulablePods()) == 1 })
+			evict()
+			h.waitBound("urgent")
+		})
 	}
 }
 
