@@ -82,11 +82,8 @@ func (p *planner) nomineesAhead(node string, pod *corev1.Pod) []*corev1.Pod {
 
 // isNominated also knows of a nomination that is yet to show in the pod's status.
 func (p *planner) isNominated(pod *corev1.Pod, node string) bool {
-	return pod.Status.NominatedNodeName == node ||
-		slices.ContainsFunc(
-			podsIn(p.handle.NominatedPodsForNode(node)),
-			func(n *corev1.Pod) bool { return n.UID == pod.UID },
-		)
+	isPod := func(nominee *corev1.Pod) bool { return nominee.UID == pod.UID }
+	return pod.Status.NominatedNodeName == node || slices.ContainsFunc(podsIn(p.handle.NominatedPodsForNode(node)), isPod)
 }
 
 // isChosenVictim reports whether one of these nominees has lately preempted a pod, which may not be terminating yet.
@@ -151,10 +148,7 @@ func isPreempted(pod *corev1.Pod) bool {
 // keepDevices plans the nominees on a DRA node as it will be when their victims' claims are
 // deallocated, and adds a claim for those devices to the node as it is.
 func (w *whatIf) keepDevices(
-	ctx context.Context,
-	now *nodeView,
-	staying, nominees []*corev1.Pod,
-	arrivals []arrival,
+	ctx context.Context, now *nodeView, staying, nominees []*corev1.Pod, arrivals []arrival,
 ) *nodeView {
 	lasting := w.tenancy.keptBy(staying, nominees, w.ownPods())
 	later := clusterstate.NewNode(w.tenancy.object, staying, lasting)
