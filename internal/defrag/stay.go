@@ -1,7 +1,6 @@
 package defrag
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"time"
@@ -22,16 +21,6 @@ import (
 )
 
 // This file has the rules by which a pod stays where it is. Each returns its reason, or "".
-
-// WhyStays says why a running pod may not move out of a target's way, or is empty. The target is
-// nil for Compact. It does not look for a place for the pod, and leaves out [Policy.OnlySmaller].
-func (p *Planner) WhyStays(ctx context.Context, pod *corev1.Pod, target *Target) string {
-	w := p.newWorld(ctx, target)
-	if r := w.residentFor(pod); r != nil {
-		return w.ownReason(r)
-	}
-	return reasonNotRunning
-}
 
 const (
 	reasonNotRunning = "it is not running"

@@ -33,11 +33,7 @@ func (p *Planner) TargetOf(pod *corev1.Pod) (*Target, error) {
 	}
 	members := slices.DeleteFunc(group.Waiting, func(member *corev1.Pod) bool { return p.checkWaiting(member) != nil })
 	if missing := group.Missing(); len(members) < missing {
-		return nil, fmt.Errorf(
-			"%d more of its pods must start together, and only %d wait for a node",
-			missing,
-			len(members),
-		)
+		return nil, fmt.Errorf("%d more of its pods must start together, and only %d wait for a node", missing, len(members))
 	}
 	target.Pods = members[:group.Missing()]
 	return target, nil
