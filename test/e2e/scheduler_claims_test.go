@@ -30,7 +30,8 @@ const (
 // Claims outlive each case, so each has nodes and claims of its own names.
 func TestSchedulerAllocatesClaims(t *testing.T) {
 	t.Parallel()
-	shared := apicluster.Start(t)
+	// TestSchedulerOnAPINodes can hold the default folder for longer than a test waits for it.
+	shared := apicluster.StartApart(t)
 	limits := objects.Classes()[0]
 	limits.Name, limits.Spec.ExtendedResourceName = "limits", new(string(schema.ResourceGPU))
 	shared.Create(limits)
