@@ -26,6 +26,10 @@ type markerFilter func(marker) bool
 
 func (g *Grant) marker() marker { return marker{g.GPU, g.ProfileID, g.placement()} }
 
+func markerOf(gpuUUID string, instance *gpu.MIGInstance) marker {
+	return marker{gpuUUID, instance.ProfileID, instance.Placement}
+}
+
 // markers lists the MIG changes that a claim needs.
 func (c *Claim) markers() (needed []marker) {
 	for i := range c.Grants {
@@ -52,7 +56,7 @@ func parseMarker(fileName string) (marker, bool) {
 // do not outlive a boot, so each boot has its own directory and nothing is synced.
 type markers struct {
 	dir string
-	// uuids has each marker, with the UUID of its instance once that is known.
+	// uuids has each marker, with the UUID of its instance unless that is being made or destroyed.
 	uuids map[marker]string
 }
 
@@ -90,7 +94,7 @@ func readUUID(path string) string {
 
 // owns reports whether the driver made the instance.
 func (m *markers) owns(gpuUUID string, instance *gpu.MIGInstance) bool {
-	uuid, ok := m.uuids[marker{gpuUUID, instance.ProfileID, instance.Placement}]
+	uuid, ok := m.uuids[markerOf(gpuUUID, instance)]
 	return ok && (uuid == "" || uuid == instance.UUID)
 }
 

@@ -2,6 +2,8 @@ package prepare
 
 import (
 	"context"
+	"errors"
+	"os"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -92,6 +94,15 @@ func TestFixedInstancesAreNeverDestroyed(t *testing.T) {
 		n.unprepare(claim)
 		n.wantNothingLeft("0:mig", "0:1g.10gb@6")
 	})
+	t.Run("one made in the place of ours, which could not be destroyed", func(t *testing.T) {
+		n := newNode(t, twoH100s)
+		claim := claimFor("a", mig1g)
+		n.prepare(claim)
+		n.changeMachine(twoH100s + "gpus: [{index: 0, busy: true}]\n")
+		n.unprepare(claim)
+		n.changeMachine(withFixed)
+		n.wantNothingLeft("0:mig", "0:1g.10gb@6")
+	})
 	t.Run("one that has no compute instance", func(t *testing.T) {
 		n := newNode(t, withFixed)
 		n.conditions.Hardware = noComputeInstances{n.hardware}
@@ -170,6 +181,53 @@ func TestInstanceInUseIsRemovedLaterAndNotReused(t *testing.T) {
 	n.unprepare(second)
 	n.changeMachine(twoH100s)
 	n.wantNothingLeft()
+}
+
+// halfDestroying stops between NVML's two calls: the compute instance goes, and the GPU instance stays.
+type halfDestroying struct {
+	Hardware
+
+	stopped func()
+	done    bool
+}
+
+func (h *halfDestroying) DestroyMIG(context.Context, string, int, gpu.Placement) error {
+	h.done = true
+	h.stopped()
+	return errors.New("destroy the GPU instance: unknown error")
+}
+
+func (h *halfDestroying) ReadMIG(ctx context.Context, uuid string) (gpu.MIG, error) {
+	if h.done {
+		return noComputeInstances{h.Hardware}.ReadMIG(ctx, uuid)
+	}
+	return h.Hardware.ReadMIG(ctx, uuid)
+}
+
+func TestHalfDestroyedInstanceIsFinished(t *testing.T) {
+	for name, killed := range map[string]bool{"NVML fails": false, "the driver is killed": true} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t, twoH100s)
+			claim := claimFor("a", mig1g)
+			n.prepare(claim)
+			var atStop string
+			n.conditions.Hardware = &halfDestroying{Hardware: n.hardware, stopped: func() {
+				atStop = t.TempDir()
+				n.must(os.CopyFS(atStop, os.DirFS(n.path("state"))))
+			}}
+			n.observe()
+			n.unprepare(claim)
+			n.stop()
+			if killed { // Nothing that the driver wrote after the stop counts.
+				n.must(errors.Join(os.RemoveAll(n.path("state")), os.Rename(atStop, n.path("state"))))
+			}
+
+			n.wrap = func(h Hardware) Hardware { return noComputeInstances{h} }
+			n.start()
+			n.unprepare(claim)
+			n.wantNothingLeft()
+		})
+	}
 }
 
 func TestPodsEndWithoutTheDriver(t *testing.T) {
