@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -99,7 +100,9 @@ func (l *Lab) StartUpgrade(ctx context.Context, values string) error {
 // WaitRollout waits until the DaemonSets and Deployments of a namespace run their
 // latest pods and no others. The pods need not be ready.
 func (l *Lab) WaitRollout(ctx context.Context, namespace string) error {
-	return Poll(ctx, "the pods of "+namespace, func(ctx context.Context) error {
+	// After an outage of the API server, an informer can back off for a minute to watch and for another to list.
+	const backoff = 2 * time.Minute
+	return PollFor(ctx, backoff+pollTimeout, "the pods of "+namespace, func(ctx context.Context) error {
 		var (
 			daemonSets  appsv1.DaemonSetList
 			deployments appsv1.DeploymentList

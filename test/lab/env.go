@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -67,6 +68,8 @@ type Env struct {
 
 	need Need
 	undo *undo
+	// failure is the first error that Must was given, here or in a copy. Only [Lab.Env] keeps it.
+	failure *atomic.Pointer[error]
 }
 
 // undo records what an Env and its copies have changed outside their namespace, so that it can be restored.
@@ -87,13 +90,17 @@ func (l *Lab) Env(t T, need Need) *Env {
 	e := &Env{
 		Lab: l, T: t, Namespace: namespaceFor(t.Name()),
 		Plugin: withMode(nodes, v1alpha1.ModeDevicePlugin), DRA: withMode(nodes, v1alpha1.ModeDRA),
-		need: need, undo: &undo{},
+		need: need, undo: &undo{}, failure: &atomic.Pointer[error]{},
 	}
 	t.Cleanup(func() {
 		defer l.leases.release(nodes)
 		ctx := context.WithoutCancel(ctx)
 		if t.Failed() {
 			t.Logf("State of the lab:\n%s", e.dump(ctx))
+			// The state is long, and a log that is cut to its end would lack the cause.
+			if err := e.failure.Load(); err != nil {
+				t.Logf("The first error was: %v", *err)
+			}
 		}
 		if err := e.release(ctx); err != nil {
 			t.Errorf("cleaning up: %v", err)
@@ -117,6 +124,9 @@ func (e *Env) Leased() []*Node { return slices.Concat(e.Plugin, e.DRA) }
 func (e *Env) Must(err error) {
 	e.T.Helper()
 	if err != nil {
+		if e.failure != nil {
+			e.failure.CompareAndSwap(nil, &err)
+		}
 		e.T.Fatalf("%v", err)
 	}
 }

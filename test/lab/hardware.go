@@ -20,6 +20,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/node/publish"
 	"github.com/gpupack/gpupack/internal/schema"
 )
 
@@ -236,11 +237,15 @@ func (n *Node) lease(ctx context.Context, namespace string) error {
 	return n.Update(ctx, func(node *corev1.Node) {
 		delete(node.Labels, labelLease)
 		n.labelsBefore = maps.Clone(node.Labels)
+		for _, key := range publish.AppliedLabels(node) {
+			delete(n.labelsBefore, key)
+		}
 		node.Labels[labelLease] = namespace
 	})
 }
 
-// restore undoes what a test did to the node's API objects.
+// restore undoes what a test did to the node's API objects. It leaves the agents' labels to them:
+// the lab would become an owner of one that it wrote back, and no agent could remove it again.
 func (n *Node) restore(ctx context.Context) error {
 	if n.labelsBefore == nil {
 		return nil
@@ -248,7 +253,11 @@ func (n *Node) restore(ctx context.Context) error {
 	gpuNode := &v1alpha1.GPUNode{ObjectMeta: metav1.ObjectMeta{Name: n.Name}}
 	return errors.Join(
 		n.Update(ctx, func(node *corev1.Node) {
-			node.Labels = maps.Clone(n.labelsBefore)
+			labels := maps.Clone(n.labelsBefore)
+			for _, key := range publish.AppliedLabels(node) {
+				labels[key] = node.Labels[key]
+			}
+			node.Labels = labels
 			node.Spec.Unschedulable = false
 			node.Spec.Taints = slices.DeleteFunc(node.Spec.Taints, func(taint corev1.Taint) bool {
 				return !strings.HasPrefix(taint.Key, "node.kubernetes.io/")
