@@ -165,11 +165,7 @@ func (c *Cluster) writeLabels(ctx context.Context, node *corev1.Node, p *Publica
 	}
 	labels := maps.Clone(p.Labels)
 	if p.Timestamp && len(labels) > 0 {
-		stamp, stamped := node.Labels[gfd.LabelTimestamp]
-		if !stamped || !hasLabels(node, labels) {
-			stamp = strconv.FormatInt(c.clock.Now().Unix(), 10)
-		}
-		labels[gfd.LabelTimestamp] = stamp
+		labels[gfd.LabelTimestamp] = timestampFor(node, labels, c.clock.Now())
 	}
 	if hasLabels(node, labels) && len(AppliedLabels(node)) == len(labels) {
 		return nil
@@ -189,6 +185,19 @@ func hasLabels(node *corev1.Node, labels map[string]string) bool {
 		}
 	}
 	return true
+}
+
+// timestampFor keeps the Node's timestamp, unless applying the labels adds, changes or removes one.
+func timestampFor(node *corev1.Node, labels map[string]string, now time.Time) string {
+	isRemoved := func(key string) bool {
+		_, kept := labels[key]
+		return !kept && key != gfd.LabelTimestamp
+	}
+	stamp, stamped := node.Labels[gfd.LabelTimestamp]
+	if stamped && hasLabels(node, labels) && !slices.ContainsFunc(AppliedLabels(node), isRemoved) {
+		return stamp
+	}
+	return strconv.FormatInt(now.Unix(), 10)
 }
 
 // AppliedLabels lists the keys of the labels that an agent has put on the Node. It

@@ -7,9 +7,12 @@ import (
 	"testing/synctest"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	clocktesting "k8s.io/utils/clock/testing"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/node/gfd"
 )
 
 // testWorker runs a Cluster's worker on a fake clock, and counts its writes. It
@@ -85,4 +88,27 @@ func TestFailedWriteIsRetriedWithBackoff(t *testing.T) {
 			t.Errorf("a success left %d failures counted", failures)
 		}
 	})
+}
+
+func TestTimestampFollowsEveryChangeOfLabels(t *testing.T) {
+	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{
+		Labels: map[string]string{"a": "1", "b": "1", "another's": "1", gfd.LabelTimestamp: "100"},
+		ManagedFields: []metav1.ManagedFieldsEntry{{
+			Manager:  fieldManager,
+			FieldsV1: metav1.NewFieldsV1(`{"f:metadata":{"f:labels":{"f:a":{},"f:b":{},"f:` + gfd.LabelTimestamp + `":{}}}}`),
+		}},
+	}}
+	for name, test := range map[string]struct {
+		labels map[string]string
+		want   string
+	}{
+		"the same": {map[string]string{"a": "1", "b": "1"}, "100"},
+		"added":    {map[string]string{"a": "1", "b": "1", "c": "1"}, "200"},
+		"changed":  {map[string]string{"a": "1", "b": "2"}, "200"},
+		"removed":  {map[string]string{"a": "1"}, "200"},
+	} {
+		if got := timestampFor(node, test.labels, time.Unix(200, 0)); got != test.want {
+			t.Errorf("%s: the timestamp is %s, want %s", name, got, test.want)
+		}
+	}
 }
