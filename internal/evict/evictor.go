@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"slices"
 	"sync"
 
@@ -207,17 +208,25 @@ func (e *Evictor) postEviction(ctx context.Context, r Request, dryRun bool) Outc
 	switch {
 	case err == nil:
 		return Outcome{Result: Evicted}
-	case apierrors.IsNotFound(err), apierrors.IsConflict(err) && e.isReplaced(ctx, pod):
+	// A conflict is a failed UID precondition, or comes from another writer.
+	case apierrors.IsNotFound(err), apierrors.IsConflict(err) && e.isLeaving(ctx, pod):
 		return Outcome{Result: Gone}
 	case byBudget:
 		return Outcome{Budget, fmt.Sprintf("its disruption budget does not allow it (%s)", cause.Message)}
+	case !dryRun && mayHaveSucceeded(err) && e.isLeaving(ctx, pod):
+		return Outcome{Result: Evicted}
 	}
 	return Outcome{Failed, err.Error()}
 }
 
-// isReplaced reports whether the pod is gone or has been replaced by one of the same name. That tells a
-// failed UID precondition from a conflict with another writer.
-func (e *Evictor) isReplaced(ctx context.Context, pod *corev1.Pod) bool {
+// mayHaveSucceeded tells a lost answer or a server's failure from a refusal.
+func mayHaveSucceeded(err error) bool {
+	status, answered := errors.AsType[*apierrors.StatusError](err)
+	return !answered || status.Status().Code >= http.StatusInternalServerError
+}
+
+// isLeaving reports whether the pod is terminating, gone or replaced.
+func (e *Evictor) isLeaving(ctx context.Context, pod *corev1.Pod) bool {
 	current, err := e.client.CoreV1().Pods(pod.Namespace).Get(ctx, pod.Name, metav1.GetOptions{})
-	return apierrors.IsNotFound(err) || err == nil && current.UID != pod.UID
+	return apierrors.IsNotFound(err) || err == nil && (current.UID != pod.UID || current.DeletionTimestamp != nil)
 }

@@ -39,8 +39,12 @@ type server struct {
 	events    []corev1.Event
 }
 
-// storedUID is that of every pod which the server is asked for.
-const storedUID = "stored"
+const (
+	// storedUID is that of every pod which the server is asked for, but one.
+	storedUID = "stored"
+	// terminating is the name and UID of that one.
+	terminating = "terminating"
+)
 
 func newServer(t *testing.T, opts Options) *server {
 	t.Helper()
@@ -62,6 +66,8 @@ func (s *server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	var answer any = &corev1.Pod{ObjectMeta: metav1.ObjectMeta{UID: storedUID}}
 	var err error
 	switch {
+	case strings.HasSuffix(r.URL.Path, "/pods/"+terminating):
+		answer = &corev1.Pod{ObjectMeta: metav1.ObjectMeta{UID: terminating, DeletionTimestamp: new(metav1.NewTime(start))}}
 	case strings.HasSuffix(r.URL.Path, "/events"):
 		var event corev1.Event
 		err = json.NewDecoder(r.Body).Decode(&event)
@@ -177,17 +183,21 @@ func TestWhichPodsAreEvicted(t *testing.T) {
 
 func TestAPIServerErrors(t *testing.T) {
 	conflict := apierrors.NewConflict(corev1.Resource("pods"), "pod", nil)
+	timeout := apierrors.NewTimeoutError("too slow", 0)
 	for name, test := range map[string]struct {
 		pod     string
 		refusal *apierrors.StatusError
 		want    Result
 	}{
-		"deleted":             {"pod", apierrors.NewNotFound(corev1.Resource("pods"), "pod"), Gone},
-		"replaced":            {"pod", conflict, Gone},
-		"changed meanwhile":   {storedUID, conflict, Failed},
-		"budget":              {"pod", budgetRefusal(), Budget},
-		"the server too busy": {"pod", apierrors.NewTooManyRequests("busy", 10), Failed},
-		"forbidden":           {"pod", apierrors.NewForbidden(corev1.Resource("pods"), "pod", nil), Failed},
+		"deleted":                 {"pod", apierrors.NewNotFound(corev1.Resource("pods"), "pod"), Gone},
+		"replaced":                {"pod", conflict, Gone},
+		"changed meanwhile":       {storedUID, conflict, Failed},
+		"budget":                  {"pod", budgetRefusal(), Budget},
+		"the server too busy":     {"pod", apierrors.NewTooManyRequests("busy", 10), Failed},
+		"timed out, and not done": {storedUID, timeout, Failed},
+		"timed out, but done":     {terminating, timeout, Evicted},
+		"timed out, and replaced": {"pod", timeout, Evicted},
+		"forbidden":               {"pod", apierrors.NewForbidden(corev1.Resource("pods"), "pod", nil), Failed},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newServer(t, Options{})
