@@ -18,9 +18,6 @@ import (
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
-// stuckAfter is how long past its grace period a terminating pod still counts as about to leave.
-const stuckAfter = 5 * time.Minute
-
 // The taints by which autoscalers mark a node that they are removing, or will if it stays as it is.
 const (
 	taintToBeDeleted       = "ToBeDeletedByClusterAutoscaler"
@@ -150,7 +147,7 @@ func (w *world) withoutLeaving(n *clusterstate.Node, waiting map[types.UID]bool)
 			continue
 		}
 		w.terminating = append(w.terminating, pod)
-		if w.Now.Sub(pod.DeletionTimestamp.Time) < stuckAfter {
+		if !workload.IsStuckTerminating(pod, w.Now) {
 			leaving = append(leaving, pod)
 		}
 	}

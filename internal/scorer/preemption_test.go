@@ -15,6 +15,7 @@ import (
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/placement"
+	"github.com/gpupack/gpupack/internal/workload"
 	"github.com/gpupack/gpupack/pkg/allocator"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/objects"
@@ -216,7 +217,7 @@ func TestPreemptorStopsWaitingForAStuckPod(t *testing.T) {
 		}
 		h.nominate(urgent)
 		h.plugins.BeforeNextPod(t.Context())
-		h.clock.Step(stuckAfter + time.Second)
+		h.clock.Step(workload.StuckAfter + time.Second)
 	}
 }
 

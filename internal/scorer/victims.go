@@ -19,9 +19,6 @@ import (
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
-// stuckAfter is how long a pod may outlast its grace period before preemptors stop counting on it to end.
-const stuckAfter = 2 * time.Minute
-
 // price is what evicting some pods costs, and then the longest that one of them has run.
 type price struct {
 	victims.Cost
@@ -104,10 +101,7 @@ func (f *victimFinder) takesGroupAlong(pod *corev1.Pod) bool {
 	return err == nil && group.Spec.DisruptionMode != nil && group.Spec.DisruptionMode.All != nil
 }
 
-// isStuck relies on the deletion timestamp, which is the end of the grace period.
-func (f *victimFinder) isStuck(pod *corev1.Pod) bool {
-	return pod.DeletionTimestamp != nil && f.now.Sub(pod.DeletionTimestamp.Time) > stuckAfter
-}
+func (f *victimFinder) isStuck(pod *corev1.Pod) bool { return workload.IsStuckTerminating(pod, f.now) }
 
 // priceOf ranks a stuck pod above all that run, since its devices may never come free.
 func (f *victimFinder) priceOf(v Victim) price {

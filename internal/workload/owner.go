@@ -84,6 +84,14 @@ func HasEnded(pod *corev1.Pod) bool {
 	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
 }
 
+// StuckAfter is how long a terminating pod may outlast its grace period and still be counted on to end.
+const StuckAfter = 2 * time.Minute
+
+// IsStuckTerminating relies on the deletion timestamp, which is the end of the grace period.
+func IsStuckTerminating(pod *corev1.Pod, now time.Time) bool {
+	return pod.DeletionTimestamp != nil && now.Sub(pod.DeletionTimestamp.Time) > StuckAfter
+}
+
 // UnschedulableSince returns when a scheduler first found no node for a pod, and whether it still has none.
 func UnschedulableSince(pod *corev1.Pod) (time.Time, bool) {
 	for _, condition := range pod.Status.Conditions {
