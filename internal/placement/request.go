@@ -141,6 +141,20 @@ func (r *Request) HasUnallocatedClaim() bool {
 	return slices.ContainsFunc(r.claims, func(c claimRequest) bool { return !c.allocated })
 }
 
+// UnallocatedLocalClaims counts the claims that will tie their pods to the node on which they are allocated.
+func (r *Request) UnallocatedLocalClaims() int {
+	isLocal := func(alternatives []deviceRequest) bool {
+		return !slices.ContainsFunc(alternatives, func(d deviceRequest) bool { return d.nonLocal })
+	}
+	count := 0
+	for _, claim := range r.claims {
+		if !claim.allocated && slices.ContainsFunc(claim.requests, isLocal) {
+			count++
+		}
+	}
+	return count
+}
+
 // isServedByDRA reports whether a limit goes to DRA on the node, as it does where no device plugin offers it.
 func (l *limitRequest) isServedByDRA(n *clusterstate.Node) bool {
 	return l.viaDRA != nil && n.Resource(l.Name) == nil && workload.Count(n.Object.Status.Allocatable[l.Name]) == 0

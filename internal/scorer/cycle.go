@@ -114,6 +114,8 @@ type cycle struct {
 
 	// GPUPack sets these.
 
+	// nodeOfSharedClaim is the only node that the pod may take, if it is set.
+	nodeOfSharedClaim string
 	// reprieves is set once a gang's dry run has placed the pod. It has the views of its node, by
 	// a hash of their pods.
 	reprieves map[uint64]*nodeView

@@ -80,6 +80,25 @@ func (p *planner) nomineesAhead(node string, pod *corev1.Pod) []*corev1.Pod {
 	})
 }
 
+// findNodeOfSharedClaim returns the node of a nominee with which the pod shares a claim that is yet to be
+// allocated there, or "". On any other node the pod would make the nominee's evictions vain, or its own.
+func (c *cycle) findNodeOfSharedClaim(ctx context.Context) string {
+	local := c.request.UnallocatedLocalClaims()
+	isNamed := func(claim corev1.PodResourceClaim) bool { return claim.ResourceClaimName != nil }
+	mayShare := slices.ContainsFunc(c.pod.Spec.ResourceClaims, isNamed) || workload.PodGroupName(c.pod) != ""
+	// A gang is placed as a whole, and a nominee must not give up the room that it has made.
+	if local == 0 || !mayShare || c.inGang || isNominee(c.pod) {
+		return ""
+	}
+	for _, n := range c.nodes() {
+		nominees := c.planner.nomineesAhead(n.name, c.pod)
+		if len(nominees) > 0 && c.planner.requestOf(ctx, withoutClaimsOf(nominees, c.pod)).UnallocatedLocalClaims() < local {
+			return n.name
+		}
+	}
+	return ""
+}
+
 // isNominated also knows of a nomination that is yet to show in the pod's status.
 func (p *planner) isNominated(pod *corev1.Pod, node string) bool {
 	isPod := func(nominee *corev1.Pod) bool { return nominee.UID == pod.UID }

@@ -59,7 +59,7 @@ func (p *packPlugin) PreFilter(
 	if status := p.checkAllocatedClaims(c); status != nil {
 		return nil, status
 	}
-	c.domainLabels = p.domainLabels
+	c.domainLabels, c.nodeOfSharedClaim = p.domainLabels, c.findNodeOfSharedClaim(ctx)
 	state.Write(cycleKey, c)
 	needsFilter := c.mayTakeDevices() || c.preemption != nil || len(p.planner.nodes.held) > 0
 	if !needsFilter && pod.Status.ExtendedResourceClaimStatus == nil {
@@ -72,7 +72,7 @@ func (*packPlugin) PreFilterExtensions() fwk.PreFilterExtensions { return nil }
 
 // Filter rejects a node that is held for other pods, or could not start the pod although Kubernetes
 // offers its GPUs. It also rejects one whose device plugin would not give the pod the NVLinks that it
-// needs, or whose devices a nominated pod needs.
+// needs, whose devices a nominated pod needs, or on which that pod could not use a claim that they share.
 func (p *packPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *corev1.Pod, info fwk.NodeInfo) *fwk.Status {
 	c := readCycle(state)
 	if c == nil {
@@ -83,6 +83,10 @@ func (p *packPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *core
 	}
 	if keepsStaleClaim(pod, info) {
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonStaleClaim)
+	}
+	if c.nodeOfSharedClaim != "" && c.nodeOfSharedClaim != info.Node().Name {
+		p.planner.watcher.rejectedPods.add(c.nodeOfSharedClaim, pod)
+		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonSharedClaim)
 	}
 	n := c.node(info.Node().Name)
 	if n == nil || !c.request.NeedsNVLink() && !n.overstated && c.isCached(n, info) {

@@ -158,11 +158,8 @@ func (c apiNodes) backlogKeepsPriority() {
 		})
 	}
 	c.Create(objects.Node("node", 4), objects.Node("port-taken", 4))
-	usesPort := func(pod *corev1.Pod) {
-		pod.Spec.Containers[0].Ports = []corev1.ContainerPort{{ContainerPort: 80, HostPort: 80}}
-	}
 	c.occupy("node", 4)
-	c.occupy("port-taken", 2, usesPort)
+	c.occupy("port-taken", 2, withHostPort)
 	c.Run(apicluster.Scheduler{})
 
 	for _, name := range numbered("low", 5) {
@@ -170,7 +167,7 @@ func (c apiNodes) backlogKeepsPriority() {
 	}
 	c.wantPending(lacksGPUs, "middle", lab.GPUs(4), withPriority("backlog-middle"))
 	// A node has the GPUs for this one, so upstream's hints and back-off apply to it.
-	c.wantPending("free ports", "high", lab.GPUs(2), usesPort, withPriority("backlog-high"))
+	c.wantPending("free ports", "high", lab.GPUs(2), withHostPort, withPriority("backlog-high"))
 	leaving := "node-4"
 	for _, next := range []string{"high", "middle", "low-000", "low-001"} {
 		c.remove(leaving)
