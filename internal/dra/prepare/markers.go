@@ -56,7 +56,7 @@ func parseMarker(fileName string) (marker, bool) {
 // do not outlive a boot, so each boot has its own directory and nothing is synced.
 type markers struct {
 	dir string
-	// uuids has each marker, with the UUID of its instance unless that is being made or destroyed.
+	// uuids has each marker, with the UUID of its instance once that is known.
 	uuids map[marker]string
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/tools/record"
@@ -125,12 +126,30 @@ func (p *migPreparer) createInstanceLocked(ctx context.Context, hardware Hardwar
 	return errors.Join(markErr, err)
 }
 
+// readLocked drops the markers of instances that are gone, as after a reset: a new one in that place is not ours.
 func (p *migPreparer) readLocked(ctx context.Context, hardware Hardware, uuid string) (gpu.MIG, error) {
 	mig, err := hardware.ReadMIG(ctx, uuid)
 	if err != nil {
 		return gpu.MIG{}, err
 	}
-	return mig, p.state.record(uuid, mig)
+	for _, key := range p.state.record(uuid, mig) {
+		emptied, lookErr := isEmptied(ctx, hardware, key, mig)
+		if lookErr == nil && !emptied {
+			lookErr = p.state.unmark(key)
+		}
+		err = errors.Join(err, lookErr)
+	}
+	return mig, err
+}
+
+// isEmptied reports whether a marker's GPU instance is there without a compute instance, and so without
+// a UUID. NVML destroys the two in separate calls, and the driver may have stopped in between.
+func isEmptied(ctx context.Context, hardware Hardware, key marker, reading gpu.MIG) (bool, error) {
+	isInPlace := func(instance gpu.MIGInstance) bool { return markerOf(key.gpu, &instance) == key }
+	if !reading.Enabled || slices.ContainsFunc(reading.Instances, isInPlace) {
+		return false, nil
+	}
+	return hardware.HasMIG(ctx, key.gpu, key.profileID, key.placement)
 }
 
 func (p *migPreparer) setModeLocked(ctx context.Context, hardware Hardware, uuid string, enabled bool) error {

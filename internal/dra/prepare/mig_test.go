@@ -2,8 +2,6 @@ package prepare
 
 import (
 	"context"
-	"errors"
-	"os"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -183,51 +181,15 @@ func TestInstanceInUseIsRemovedLaterAndNotReused(t *testing.T) {
 	n.wantNothingLeft()
 }
 
-// halfDestroying stops between NVML's two calls: the compute instance goes, and the GPU instance stays.
-type halfDestroying struct {
-	Hardware
-
-	stopped func()
-	done    bool
-}
-
-func (h *halfDestroying) DestroyMIG(context.Context, string, int, gpu.Placement) error {
-	h.done = true
-	h.stopped()
-	return errors.New("destroy the GPU instance: unknown error")
-}
-
-func (h *halfDestroying) ReadMIG(ctx context.Context, uuid string) (gpu.MIG, error) {
-	if h.done {
-		return noComputeInstances{h.Hardware}.ReadMIG(ctx, uuid)
-	}
-	return h.Hardware.ReadMIG(ctx, uuid)
-}
-
-func TestHalfDestroyedInstanceIsFinished(t *testing.T) {
-	for name, killed := range map[string]bool{"NVML fails": false, "the driver is killed": true} {
-		t.Run(name, func(t *testing.T) {
-			n := newNode(t, twoH100s)
-			claim := claimFor("a", mig1g)
-			n.prepare(claim)
-			var atStop string
-			n.conditions.Hardware = &halfDestroying{Hardware: n.hardware, stopped: func() {
-				atStop = t.TempDir()
-				n.must(os.CopyFS(atStop, os.DirFS(n.path("state"))))
-			}}
-			n.observe()
-			n.unprepare(claim)
-			n.stop()
-			if killed { // Nothing that the driver wrote after the stop counts.
-				n.must(errors.Join(os.RemoveAll(n.path("state")), os.Rename(atStop, n.path("state"))))
-			}
-
-			n.wrap = func(h Hardware) Hardware { return noComputeInstances{h} }
-			n.start()
-			n.unprepare(claim)
-			n.wantNothingLeft()
-		})
-	}
+// The driver was killed between NVML's two calls, or someone else has removed the compute instance.
+func TestInstanceWithoutItsComputeInstanceIsDestroyed(t *testing.T) {
+	n := newNode(t, twoH100s)
+	claim := claimFor("a", mig1g)
+	n.prepare(claim)
+	n.conditions.Hardware = noComputeInstances{n.hardware}
+	n.observe()
+	n.unprepare(claim)
+	n.wantNothingLeft()
 }
 
 func TestPodsEndWithoutTheDriver(t *testing.T) {

@@ -1,7 +1,6 @@
 package prepare
 
 import (
-	"errors"
 	"reflect"
 	"slices"
 	"sync"
@@ -47,19 +46,18 @@ func (s *migState) observe(machine *gpu.Machine) sets.Set[string] {
 	return differing
 }
 
-// record takes a reading that was made under the GPU's lock. It drops the markers of
-// instances that someone else removed, as a reset does: a new one in that place is not ours.
-func (s *migState) record(gpuUUID string, reading gpu.MIG) (err error) {
+// record takes a reading that was made under the GPU's lock. It returns the markers whose UUIDs it lacks.
+func (s *migState) record(gpuUUID string, reading gpu.MIG) (missing []marker) {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
 	s.readings[gpuUUID] = reading
 	for key, uuid := range s.markers.uuids {
 		isMarked := func(instance gpu.MIGInstance) bool { return instance.UUID == uuid }
 		if key.gpu == gpuUUID && uuid != "" && !slices.ContainsFunc(reading.Instances, isMarked) {
-			err = errors.Join(err, s.markers.remove(key))
+			missing = append(missing, key)
 		}
 	}
-	return err
+	return missing
 }
 
 // machine returns nil while the hardware is unknown. The caller must not change the result.

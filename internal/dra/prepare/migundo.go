@@ -91,13 +91,8 @@ func (p *migPreparer) reconcileLocked(ctx context.Context, hardware Hardware, uu
 }
 
 func (p *migPreparer) destroyInstanceLocked(ctx context.Context, hardware Hardware, key marker) error {
-	// The UUID goes with the compute instance, one NVML call before the GPU instance.
-	// If the driver stopped between the two, a marker with that UUID would be dropped too early.
-	if err := p.markLocked(ctx, key, ""); err != nil {
-		return err
-	}
 	if err := hardware.DestroyMIG(ctx, key.gpu, key.profileID, key.placement); err != nil {
-		return errors.Join(err, p.restoreUUIDLocked(ctx, hardware, key))
+		return err
 	}
 	step(ctx, "Destroyed MIG instance", "marker", key.fileName())
 	// The marker goes last: an earlier reading would show an instance without one as fixed.
@@ -105,18 +100,6 @@ func (p *migPreparer) destroyInstanceLocked(ctx context.Context, hardware Hardwa
 		return err
 	}
 	return p.unmarkLocked(ctx, key)
-}
-
-// restoreUUIDLocked ties a marker to the instance that has outlived an attempt to destroy it,
-// so that one that someone else makes in its place is not taken for the driver's.
-func (p *migPreparer) restoreUUIDLocked(ctx context.Context, hardware Hardware, key marker) error {
-	mig, err := p.readLocked(ctx, hardware, key.gpu)
-	for i := range mig.Instances {
-		if instance := &mig.Instances[i]; markerOf(key.gpu, instance) == key {
-			return errors.Join(err, p.markLocked(ctx, key, instance.UUID))
-		}
-	}
-	return err
 }
 
 func (p *migPreparer) leaveMIGModeLocked(ctx context.Context, hardware Hardware, uuid string) error {

@@ -55,8 +55,6 @@ type testNode struct {
 	apiErr error
 	// running has the names of the claims whose pods have processes.
 	running map[string]bool
-	// wrap comes between the driver and its hardware, from the next start.
-	wrap func(Hardware) Hardware
 }
 
 func newNode(t *testing.T, machine string) *testNode {
@@ -76,7 +74,6 @@ func nodeIn(t *testing.T, dir string) *testNode {
 		clock:      clocktesting.NewFakeClock(time.Now()),
 		api:        map[string]*resourceapi.ResourceClaim{},
 		running:    map[string]bool{},
-		wrap:       func(h Hardware) Hardware { return h },
 	}
 	t.Cleanup(n.stop)
 	return n
@@ -119,7 +116,7 @@ func (n *testNode) start(inUse ...Ref) {
 		Node: &corev1.ObjectReference{Kind: "Node", Name: nodeName}, Clock: n.clock,
 	}, inUse)
 	n.must(err)
-	n.conditions.Hardware = n.wrap(n.hardware)
+	n.conditions.Hardware = n.hardware
 	n.observe()
 }
 
