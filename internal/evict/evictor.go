@@ -13,6 +13,7 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	corev1 "k8s.io/api/core/v1"
@@ -76,8 +77,11 @@ type Options struct {
 	Clock clock.PassiveClock
 }
 
-// maxTrackedPods bounds the cache of past results.
-const maxTrackedPods = 1 << 14
+const (
+	// maxTrackedPods bounds the cache of past results.
+	maxTrackedPods = 1 << 14
+	lookUpTimeout  = 2 * time.Second
+)
 
 // Evictor evicts pods. It is safe for concurrent use.
 type Evictor struct {
@@ -227,6 +231,9 @@ func mayHaveSucceeded(err error) bool {
 
 // isLeaving reports whether the pod is terminating, gone or replaced.
 func (e *Evictor) isLeaving(ctx context.Context, pod *corev1.Pod) bool {
+	// The eviction may have ended with ctx.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lookUpTimeout)
+	defer cancel()
 	current, err := e.client.CoreV1().Pods(pod.Namespace).Get(ctx, pod.Name, metav1.GetOptions{})
 	return apierrors.IsNotFound(err) || err == nil && (current.UID != pod.UID || current.DeletionTimestamp != nil)
 }

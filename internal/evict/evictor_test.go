@@ -192,6 +192,7 @@ func TestAPIServerErrors(t *testing.T) {
 		"deleted":                 {"pod", apierrors.NewNotFound(corev1.Resource("pods"), "pod"), Gone},
 		"replaced":                {"pod", conflict, Gone},
 		"changed meanwhile":       {storedUID, conflict, Failed},
+		"deleted meanwhile":       {terminating, conflict, Gone},
 		"budget":                  {"pod", budgetRefusal(), Budget},
 		"the server too busy":     {"pod", apierrors.NewTooManyRequests("busy", 10), Failed},
 		"timed out, and not done": {storedUID, timeout, Failed},
