@@ -56,9 +56,9 @@ func Require(t Skipper, err error) {
 // the test.
 //
 // When the test ends, the namespace goes, and so do cluster-wide objects made
-// through the Env. Its nodes get back their labels, taints and GPUNode spec, and
-// whatever was stopped or upgraded is restored. A failed test logs the state of
-// it all first.
+// through the Env. Its nodes get back their taints, GPUNode spec and labels,
+// apart from the agents', and whatever was stopped or upgraded is restored. A
+// failed test logs the state of it all first.
 type Env struct {
 	*Lab
 	T         T
@@ -68,7 +68,7 @@ type Env struct {
 
 	need Need
 	undo *undo
-	// failure is the first error that Must was given, here or in a copy. Only [Lab.Env] keeps it.
+	// failure is the first error that Must was given, here or in a copy. It is nil unless [Lab.Env] made the Env.
 	failure *atomic.Pointer[error]
 }
 
