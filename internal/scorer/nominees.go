@@ -1,6 +1,7 @@
 package scorer
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -86,17 +87,30 @@ func (c *cycle) findNodeOfSharedClaim(ctx context.Context) string {
 	local := c.request.UnallocatedLocalClaims()
 	isNamed := func(claim corev1.PodResourceClaim) bool { return claim.ResourceClaimName != nil }
 	mayShare := slices.ContainsFunc(c.pod.Spec.ResourceClaims, isNamed) || workload.PodGroupName(c.pod) != ""
-	// A gang is placed as a whole, and a nominee must not give up the room that it has made.
-	if local == 0 || !mayShare || c.inGang || isNominee(c.pod) {
+	// A gang is placed as a whole.
+	if local == 0 || !mayShare || c.inGang {
 		return ""
 	}
 	for _, n := range c.nodes() {
 		nominees := c.planner.nomineesAhead(n.name, c.pod)
+		// The first of several nominees stays free to choose anew, or they would hold each other.
+		if isNominee(c.pod) {
+			nominees = slices.DeleteFunc(nominees, func(other *corev1.Pod) bool { return comesBefore(c.pod, other) })
+		}
 		if len(nominees) > 0 && c.planner.requestOf(ctx, withoutClaimsOf(nominees, c.pod)).UnallocatedLocalClaims() < local {
 			return n.name
 		}
 	}
 	return ""
+}
+
+// comesBefore orders pods by priority, and then by age.
+func comesBefore(a, b *corev1.Pod) bool {
+	return cmp.Or(
+		cmp.Compare(schedulinghelpers.PodPriority(b), schedulinghelpers.PodPriority(a)),
+		a.CreationTimestamp.Compare(b.CreationTimestamp.Time),
+		cmp.Compare(a.UID, b.UID),
+	) < 0
 }
 
 // isNominated also knows of a nomination that is yet to show in the pod's status.

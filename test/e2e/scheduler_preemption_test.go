@@ -57,6 +57,7 @@ func (c apiNodes) preemptingForClaims() {
 		arenaCase{"preemptors share a claim", (*arena).preemptorsShareAClaim},
 		arenaCase{"claim ties preemptors", (*arena).sharedClaimTiesPreemptors},
 		arenaCase{"claim is kept", (*arena).sharedClaimIsKept},
+		arenaCase{"claim is let go", (*arena).jobOutlivesTheSharer},
 		arenaCase{"no use", (*arena).evictionIsOfNoUse},
 		arenaCase{"terminating", (*arena).terminatingVictim},
 		arenaCase{"CPU", (*arena).preemptingForCPU},
@@ -210,7 +211,7 @@ func (a *arena) sharedClaimTiesPreemptors() {
 	a.wantTerminating()
 }
 
-// The other pod fits node b at once, but would take the claim to where the preemptor cannot go.
+// The other pods fit node b at once, but would take the claim to where the preemptor cannot go.
 func (a *arena) sharedClaimIsKept() {
 	a.addNodes(oneGPU, "a", "b")
 	a.run("victim", "a", whole(0))
@@ -219,10 +220,34 @@ func (a *arena) sharedClaimIsKept() {
 	common := a.claiming("common", objects.GPUs(1))
 	a.Create(a.newPod("urgent", urgent, common, withHostPort))
 	a.waitNominated("urgent")
-	a.Create(a.newPod("other", common))
+	a.Create(a.newPod("other", common), a.newPod("nominated-too", middling, common))
 	a.waitRefused("other", claimGoesElsewhere)
-	a.wantPreempts("a", "victim")
-	a.wantOn("a", "other")
+	a.waitNominated("nominated-too")
+	a.wantTerminating("victim")
+	deallocate := a.end("victim")
+	a.waitRefused("urgent", awaitsClaims)
+	a.waitRefused("nominated-too", awaitsClaims)
+	deallocate()
+	a.wantOn("a", "urgent", "other", "nominated-too")
+}
+
+// Rack y has room, but the Job's claim is to be allocated in rack x until the preemptor is deleted.
+func (a *arena) jobOutlivesTheSharer() {
+	a.addNodes(oneGPU, "x1", "y1")
+	a.run("victim", "x1", whole(0))
+	a.run("has-the-port", "y1", holding{}, urgent, withHostPort)
+	a.sync()
+	common := a.claiming("common", objects.GPUs(1))
+	a.Create(a.newPod("urgent", urgent, common, withHostPort))
+	a.waitNominated("urgent")
+	job := objects.Job(lab.NewPod(a.named("job"), withinRack), 2)
+	a.Create(job)
+	for _, name := range []string{"first", "second"} {
+		a.Create(a.newPod(name, common, withinRack, objects.OwnedBy(job)))
+		a.waitPod(name, "refused", func(pod *corev1.Pod) bool { return refusalOf(pod) != "" })
+	}
+	a.remove(a.named("urgent"))
+	a.wantOn("y", "first", "second")
 }
 
 func withHostPort(pod *corev1.Pod) {
