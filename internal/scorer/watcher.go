@@ -96,15 +96,9 @@ func (w *watcher) podChanged(old, pod *corev1.Pod) {
 	w.cache.UpdatePod(old, pod)
 	w.startFailures.podChanged(old, pod)
 	w.backlog.podChanged(w.logger, old, pod)
-	if old == nil || !isNominee(old) {
-		return
-	}
 	// A nominated pod may get other devices than were kept for it. The queue tells of a nomination's other ends.
-	if pod != nil && pod.Spec.NodeName != "" {
+	if old != nil && pod != nil && isNominee(old) && pod.Spec.NodeName != "" {
 		w.backlog.update(klog.NewContext(context.Background(), w.logger), (*backlogUpdate).resume)
-	}
-	// The queue's events do not reach a Job that waits in the backlog for a claim that it shares with the pod.
-	if pod == nil || !isNominee(pod) || pod.Status.NominatedNodeName != old.Status.NominatedNodeName {
 		w.retryRejectedPods(old.Status.NominatedNodeName)
 	}
 }
