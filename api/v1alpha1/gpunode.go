@@ -171,6 +171,11 @@ type GPUStatus struct {
 	// +kubebuilder:validation:XIntOrString
 	// +kubebuilder:validation:Pattern=`^[0-9]{1,19}([KMGTPE]i|[kMGTPE])?$`
 	Memory *resource.Quantity `json:"memory,omitempty"`
+	// ReservedMemory is the part of Memory that the driver keeps for itself.
+	// +optional
+	// +kubebuilder:validation:XIntOrString
+	// +kubebuilder:validation:Pattern=`^[0-9]{1,19}([KMGTPE]i|[kMGTPE])?$`
+	ReservedMemory *resource.Quantity `json:"reservedMemory,omitempty"`
 	// +optional
 	PCIAddress string `json:"pciAddress,omitempty"`
 	// +optional
@@ -188,6 +193,14 @@ type GPUStatus struct {
 	// Hidden is set for a GPU that the node's config keeps from Kubernetes.
 	// +optional
 	Hidden bool `json:"hidden,omitempty"`
+	// UsedOutsideKubernetes is set while a process that is in no pod uses the GPU.
+	// Such a GPU is handed out last.
+	// +optional
+	UsedOutsideKubernetes bool `json:"usedOutsideKubernetes,omitempty"`
+	// Enforcement is what holds the GPU's memory shares to their size. It is absent
+	// on a device plugin's node.
+	// +optional
+	Enforcement Enforcement `json:"enforcement,omitempty"`
 
 	DeviceStatus `json:",inline"`
 
@@ -203,6 +216,20 @@ type GPUStatus struct {
 	// +kubebuilder:validation:MaxItems=16
 	MIGDevices []MIGDeviceStatus `json:"migDevices,omitempty"`
 }
+
+// Enforcement is what holds a memory share to its size.
+// +kubebuilder:validation:Enum=driver;watchdog;none
+type Enforcement string
+
+// The levels of Enforcement, strongest first.
+const (
+	// EnforcementDriver has the NVIDIA driver refuse an allocation past the share.
+	EnforcementDriver Enforcement = "driver"
+	// EnforcementWatchdog has the agent stop a claim's processes after the fact.
+	EnforcementWatchdog Enforcement = "watchdog"
+	// EnforcementNone only counts shares.
+	EnforcementNone Enforcement = "none"
+)
 
 // Link is the connection from one GPU to another.
 type Link struct {
@@ -292,4 +319,9 @@ type Holder struct {
 	// +kubebuilder:validation:XIntOrString
 	// +kubebuilder:validation:Pattern=`^[0-9]{1,19}([KMGTPE]i|[kMGTPE])?$`
 	Memory *resource.Quantity `json:"memory,omitempty"`
+
+	// IdleSince is when the pod last used the device. It is set only once the pod
+	// has been idle for as long as the agent's --idle-after.
+	// +optional
+	IdleSince metav1.Time `json:"idleSince,omitzero"`
 }

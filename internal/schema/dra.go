@@ -46,14 +46,25 @@ const (
 	// AttributeNVLinkGroup is equal for GPUs that are all NVLinked to each other.
 	AttributeNVLinkGroup resourceapi.QualifiedName = "gpupack.io/nvlinkGroup"
 	AttributeClique      resourceapi.QualifiedName = "gpupack.io/clique"
+	// AttributeEnforcement is a GPU's v1alpha1.Enforcement.
+	AttributeEnforcement resourceapi.QualifiedName = "gpupack.io/enforcement"
 	// The memory slices that a MIG device takes.
 	AttributePlacementStart resourceapi.QualifiedName = "gpupack.io/placementStart"
 	AttributePlacementSize  resourceapi.QualifiedName = "gpupack.io/placementSize"
 )
 
-// CapacityMemory is a device's memory. On a whole GPU it is the one consumable
-// capacity, and a claim that names no amount takes all of it.
-const CapacityMemory resourceapi.QualifiedName = "memory"
+// The capacities of a GPU that several claims can share.
+const (
+	// CapacityMemory is a device's memory. Of a shared GPU it leaves out what the NVIDIA driver reserves.
+	CapacityMemory resourceapi.QualifiedName = "memory"
+	// CapacityShares is NVIDIA's number of equal shares.
+	CapacityShares resourceapi.QualifiedName = "shares"
+	// CapacityCompute is in percent. A claim that names no amount takes none.
+	CapacityCompute resourceapi.QualifiedName = "gpupack.io/compute"
+)
+
+// WholeCompute is a GPU's CapacityCompute.
+const WholeCompute = 100
 
 // ShareStep is the unit, in bytes, in which memory shares are counted.
 const ShareStep = 1 << 20

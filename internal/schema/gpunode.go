@@ -26,6 +26,9 @@ func GPUStatuses(machine *gpu.Machine) []v1alpha1.GPUStatus {
 		if g.MemoryBytes > 0 {
 			status.Memory = resource.NewQuantity(g.MemoryBytes, resource.BinarySI)
 		}
+		if g.ReservedBytes > 0 {
+			status.ReservedMemory = resource.NewQuantity(g.ReservedBytes, resource.BinarySI)
+		}
 		if g.NUMANode != gpu.NoNUMANode {
 			status.NUMANode = new(int32(g.NUMANode))
 		}
@@ -114,6 +117,9 @@ func gpuFromStatus(status *v1alpha1.GPUStatus) gpu.GPU {
 	}
 	if status.Memory != nil {
 		g.MemoryBytes = status.Memory.Value()
+	}
+	if status.ReservedMemory != nil {
+		g.ReservedBytes = status.ReservedMemory.Value()
 	}
 	if status.NUMANode != nil {
 		g.NUMANode = int(*status.NUMANode)

@@ -66,6 +66,8 @@ type GPU struct {
 	ComputeCapability Version
 	// MemoryBytes is zero for a GPU that cannot report its memory.
 	MemoryBytes int64
+	// ReservedBytes is the part of MemoryBytes that the driver keeps for itself, if it says.
+	ReservedBytes int64
 	// AddressingMode is "HMM", "ATS" or "None", and empty when unknown.
 	AddressingMode string
 	// Virtual is set for a vGPU, as its guest sees it.
@@ -81,6 +83,9 @@ type GPU struct {
 	MIG    MIG
 	Vitals Vitals
 }
+
+// UsableBytes is how much memory processes can allocate.
+func (g *GPU) UsableBytes() int64 { return max(g.MemoryBytes-g.ReservedBytes, 0) }
 
 // PCI is a GPU's place on the PCI bus.
 type PCI struct {

@@ -60,8 +60,10 @@ func TestDiscoverFollowsFaults(t *testing.T) {
 				m.GPUs[1].Vitals.Recovery = gpu.RecoveryDrainAndReset
 			},
 		},
-		"no memory": {h100s("unsupported: [memory, ecc, events]"), func(m *gpu.Machine) { m.GPUs[1].MemoryBytes = 0 }},
-		"no MIG":    {h100s("unsupported: [mig]"), func(m *gpu.Machine) { m.GPUs[1].MIG = gpu.MIG{} }},
+		"no memory": {h100s("unsupported: [memory, ecc, events]"), func(m *gpu.Machine) {
+			m.GPUs[1].MemoryBytes, m.GPUs[1].ReservedBytes = 0, 0
+		}},
+		"no MIG": {h100s("unsupported: [mig]"), func(m *gpu.Machine) { m.GPUs[1].MIG = gpu.MIG{} }},
 		"no NVLink": {h100s("unsupported: [nvlink]"), func(m *gpu.Machine) {
 			for _, other := range []int{0, 2, 3} {
 				m.Topology.Connect(1, other, gpu.Link{PCIe: gpu.PCIeNUMANode})
@@ -82,6 +84,7 @@ func TestDiscoverFollowsFaults(t *testing.T) {
 			for i := range m.GPUs {
 				g := &m.GPUs[i]
 				g.AddressingMode, g.Vitals.Recovery, g.MIG.Profiles = "", gpu.RecoveryUnknown, nil
+				g.ReservedBytes = 0
 			}
 		}},
 	} {

@@ -115,6 +115,11 @@ func (p *probe) facts() gpu.GPU {
 	if memory, code := p.handle.GetMemoryInfo(); p.ok(code) {
 		g.MemoryBytes = int64(memory.Total)
 	}
+	if p.has.reservedMemory {
+		if memory, code := p.handle.GetMemoryInfo_v2(); p.ok(code) {
+			g.ReservedBytes = int64(memory.Reserved)
+		}
+	}
 	if info, code := p.handle.GetPciInfo(); p.ok(code) {
 		g.PCI, g.NUMANode = p.backend.Locate(pciAddress(info))
 	}

@@ -47,6 +47,7 @@ type capabilities struct {
 	architecture, fields, energy, remappedRows, fabric bool
 	nvlink, nvlinkRemoteType, mig                      bool
 	persistence, sram, virtualization                  bool
+	reservedMemory                                     bool
 }
 
 func findCapabilities(lib gonvml.Interface) capabilities {
@@ -69,6 +70,7 @@ func findCapabilities(lib gonvml.Interface) capabilities {
 		persistence:      has("nvmlDeviceGetPersistenceMode"),
 		sram:             has("nvmlDeviceGetSramEccErrorStatus"),
 		virtualization:   has("nvmlDeviceGetVirtualizationMode"),
+		reservedMemory:   has("nvmlDeviceGetMemoryInfo_v2"),
 		// The other MIG calls came with the first of these, in driver 450.
 		mig: has("nvmlDeviceGetMigMode", "nvmlDeviceCreateGpuInstanceWithPlacement"),
 	}

@@ -60,6 +60,8 @@ type Grant struct {
 	ShareID types.UID `json:"shareID,omitempty"`
 	// MemoryBytes is the share, or all of the device's memory.
 	MemoryBytes int64 `json:"memoryBytes"`
+	// ComputePercent is the share's part of the GPU's compute, and 0 if it named none.
+	ComputePercent int `json:"computePercent,omitempty"`
 
 	// ProfileID, Start and Size identify a MIG device's GPU instance.
 	ProfileID int `json:"profileID,omitempty"`

@@ -118,6 +118,12 @@ func grantOf(r result, device *catalog.Device, config *Config) Grant {
 			grant.MemoryBytes = share.Value()
 		}
 	}
+	if compute, ok := r.ConsumedCapacity[schema.CapacityCompute]; ok && grant.ShareID != "" {
+		grant.ComputePercent = schema.WholeCompute + 1 // Too much is still refused.
+		if compute.CmpInt64(schema.WholeCompute) <= 0 {
+			grant.ComputePercent = int(compute.Value())
+		}
+	}
 	return grant
 }
 

@@ -79,12 +79,16 @@ func a30Profiles() []profile {
 	}
 }
 
+// reservedMiB is what drivers have been recorded to reserve. Models with no recording reserve nothing.
+var reservedMiB = map[string]whole{"T4": 448, "L40S": 609, "H100-80GB": 480, "H200": 614, "B200": 728}
+
 // catalog returns the built-in models.
 func catalog() []model {
 	card := func(name, product, architecture, capability string, mib, nvlinks whole, profiles []profile) model {
 		return model{
 			Name: name, Product: product, Brand: "Nvidia", Architecture: architecture, ComputeCapability: capability,
 			MemoryMiB: mib, AddressingMode: "None", PCIClass: "compute", NVLinks: nvlinks, MIGProfiles: profiles,
+			ReservedMiB: reservedMiB[name],
 		}
 	}
 	v100 := card("V100-32GB", "Tesla V100-SXM2-32GB", "Volta", "7.0", 32768, 6, nil)

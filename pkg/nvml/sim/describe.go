@@ -139,7 +139,7 @@ func modelOf(g gpu.GPU) model {
 	m := model{
 		Product: cmp.Or(g.Product, "Unknown"), Brand: g.Brand, Architecture: g.Architecture,
 		ComputeCapability: formatVersion(g.ComputeCapability), MemoryMiB: whole(g.MemoryBytes / mebibyte),
-		AddressingMode: g.AddressingMode,
+		AddressingMode: g.AddressingMode, ReservedMiB: whole(g.ReservedBytes / mebibyte),
 	}
 	for name, class := range pciClasses {
 		if class == g.PCI.Class {

@@ -153,13 +153,6 @@ func (d device) GetCudaComputeCapability() (major, minor int, code gonvml.Return
 	return version.Major, version.Minor, code
 }
 
-func (d device) GetMemoryInfo() (gonvml.Memory, gonvml.Return) {
-	return ask(d, func(v view) (gonvml.Memory, gonvml.Return) {
-		total := uint64(v.model.MemoryMiB) * mebibyte
-		return supported(gonvml.Memory{Total: total, Free: total}, total > 0 && !v.lacks(noMemory))
-	})
-}
-
 func (c *card) pciInfo() (gonvml.PciInfo, gonvml.Return) {
 	var info gonvml.PciInfo
 	_, err := fmt.Sscanf(c.pci.Address, "%x:%x:%x.0", &info.Domain, &info.Bus, &info.Device)

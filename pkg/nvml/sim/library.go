@@ -23,6 +23,7 @@ type library struct {
 
 // newerSymbols are those that the old driver lacks.
 var newerSymbols = []string{
+	"nvmlDeviceGetMemoryInfo_v2",
 	"nvmlDeviceGetGpuFabricInfo", "nvmlDeviceGetAddressingMode", "nvmlDeviceGetSramEccErrorStatus",
 }
 

@@ -21,7 +21,9 @@ type model struct {
 	Architecture      string `yaml:"architecture,omitempty"`
 	ComputeCapability string `yaml:"computeCapability,omitempty"`
 	// MemoryMiB is zero for a GPU that cannot report its memory.
-	MemoryMiB      whole  `yaml:"memoryMiB,omitempty"`
+	MemoryMiB whole `yaml:"memoryMiB,omitempty"`
+	// ReservedMiB is the part of the memory that the driver keeps for itself.
+	ReservedMiB    whole  `yaml:"reservedMiB,omitempty"`
 	AddressingMode string `yaml:"addressingMode,omitempty"`
 	PCIClass       string `yaml:"pciClass,omitempty"`
 	// NVLinks is how many lead to a switch when the file gives no topology.
@@ -163,6 +165,7 @@ func (m *model) validate(path string, errs *fieldErrors) {
 	errs.require(m.Name != "", path+".name", "is required")
 	errs.require(m.Product != "", path+".product", "is required")
 	errs.require(m.MemoryMiB >= 0 && m.MemoryMiB < 1<<30, path+".memoryMiB", "is out of range")
+	errs.require(m.ReservedMiB >= 0 && m.ReservedMiB <= max(m.MemoryMiB-1, 0), path+".reservedMiB", "is not less than memoryMiB")
 	errs.require(m.NVLinks >= 0 && m.NVLinks <= gonvml.NVLINK_MAX_LINKS, path+".nvlinks",
 		"must be from 0 to %d", gonvml.NVLINK_MAX_LINKS)
 	_, ok := parseVersion(m.ComputeCapability)

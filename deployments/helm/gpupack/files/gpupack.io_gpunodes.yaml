@@ -201,6 +201,15 @@ spec:
                     clique:
                       description: Clique is the GPU's multi-node NVLink domain.
                       type: string
+                    enforcement:
+                      description: |-
+                        Enforcement is what holds the GPU's memory shares to their size. It is absent
+                        on a device plugin's node.
+                      enum:
+                      - driver
+                      - watchdog
+                      - none
+                      type: string
                     fault:
                       description: Fault says why the device is not handed out. It
                         is absent when it is.
@@ -243,6 +252,12 @@ spec:
                           claim:
                             description: Claim is the ResourceClaim through which
                               the pod holds the device.
+                            type: string
+                          idleSince:
+                            description: |-
+                              IdleSince is when the pod last used the device. It is set only once the pod
+                              has been idle for as long as the agent's --idle-after.
+                            format: date-time
                             type: string
                           memory:
                             allOf:
@@ -364,6 +379,12 @@ spec:
                                   description: Claim is the ResourceClaim through
                                     which the pod holds the device.
                                   type: string
+                                idleSince:
+                                  description: |-
+                                    IdleSince is when the pod last used the device. It is set only once the pod
+                                    has been idle for as long as the agent's --idle-after.
+                                  format: date-time
+                                  type: string
                                 memory:
                                   allOf:
                                   - pattern: ^(\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))(([KMGTPE]i)|[numkMGTPE]|([eE](\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))))?$
@@ -442,11 +463,26 @@ spec:
                         is offered.
                       format: int32
                       type: integer
+                    reservedMemory:
+                      allOf:
+                      - pattern: ^(\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))(([KMGTPE]i)|[numkMGTPE]|([eE](\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))))?$
+                      - pattern: ^[0-9]{1,19}([KMGTPE]i|[kMGTPE])?$
+                      anyOf:
+                      - type: integer
+                      - type: string
+                      description: ReservedMemory is the part of Memory that the driver
+                        keeps for itself.
+                      x-kubernetes-int-or-string: true
                     resource:
                       description: |-
                         Resource is the name under which the device plugin offers the device.
                         It is empty if the plugin does not offer it, as on a DRA node.
                       type: string
+                    usedOutsideKubernetes:
+                      description: |-
+                        UsedOutsideKubernetes is set while a process that is in no pod uses the GPU.
+                        Such a GPU is handed out last.
+                      type: boolean
                     uuid:
                       description: UUID is empty for a GPU that has never answered.
                       type: string

@@ -41,6 +41,8 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       enableServiceLinks: false
+      # The NVIDIA driver lists only the processes that its caller's PID namespace has.
+      hostPID: true
       nodeSelector:
         {{- merge (dict) (default dict $own.nodeSelector) (default dict $v.nodeSelector) (dict "kubernetes.io/os" "linux") | toYaml | nindent 8 }}
       {{- range $key := list "priorityClassName" "runtimeClassName" "affinity" "tolerations" "imagePullSecrets" }}
