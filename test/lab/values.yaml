@@ -47,6 +47,7 @@ config:
       flags: {deviceListStrategy: envvar}
 draDriver:
   dynamicMIG: true
+  mps: true
   extendedResources: true
 
 scheduler:

@@ -154,6 +154,8 @@ draDriver:
   dynamicMIG: false
   # Lets several claims share a GPU, each with a part of its memory.
   memoryShares: true
+  # Runs claims under MPS: those with the strategy MPS, and shares that ask for a part of the compute.
+  mps: false
   # Its update strategy, whose maxSurge must be 0.
   updateStrategy:  # @type updateStrategy
     type: RollingUpdate

@@ -10,6 +10,7 @@ working:
 - {name: devicePlugin.containers.main.env, type: env, note: "Added to `env` for the device plugin. `NVIDIA_VISIBLE_DEVICES` stays `void`."}
 - {name: noTimestamp, type: switch, note: "The same as `gfd.noTimestamp`."}
 - {name: nvidiaCDIHookPath, type: path, note: "The same as `cdi.nvidiaHookPath`."}
+- {name: featureGates.MPSSupport, type: switch, note: "Turns on `draDriver.mps`."}
 - {name: kubeletPlugin.nodeSelector, type: labels, note: "Added to `nodeSelector` for the DRA driver."}
 - {name: kubeletPlugin.podAnnotations, type: labels, note: "Added to `podAnnotations` for the DRA driver."}
 - {name: kubeletPlugin.containers.gpus.env, type: env, note: "Added to `env` for the DRA driver."}
@@ -63,7 +64,6 @@ refused:
 - {name: resources.gpus.enabled, except: ["true"], note: "Turn off `draDriver.enabled` instead."}
 - {name: consumableShares, except: [memory], note: "Only memory is shared. `draDriver.memoryShares` turns that off."}
 - {name: featureGates.DynamicMIG, except: ["false"], note: "Turn on `draDriver.dynamicMIG` instead."}
-- {name: featureGates.MPSSupport, except: ["false"], note: "gpupack does not support MPS. Use time-slicing, MIG or memory shares."}
 - {name: featureGates.PassthroughSupport, except: ["false"], note: gpupack does not support VFIO passthrough.}
 - {name: featureGates.DeviceMetadata, except: ["false"], note: gpupack does not support VFIO passthrough.}
 - {name: featureGates.FabricManagerPartitioning, except: ["false"], note: gpupack does not support Fabric Manager partitions.}

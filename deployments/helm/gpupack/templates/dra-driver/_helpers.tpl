@@ -16,3 +16,8 @@ never binds one that has both a claim and a device plugin's GPU.
   (not $scheduler.routing.namespaces) }}true
 {{- end }}
 {{- end }}
+
+{{/* Not empty if the DRA driver runs claims under MPS, by our value or by NVIDIA's. */}}
+{{- define "gpupack.draDriver.mps" -}}
+{{- if and .Values.draDriver.enabled (or .Values.draDriver.mps (.Values.featureGates).MPSSupport) }}true{{ end }}
+{{- end }}
