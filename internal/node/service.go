@@ -8,6 +8,7 @@ import (
 	"fmt"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
@@ -85,6 +86,8 @@ type State struct {
 	Pods []holders.Pod
 	// APIPods lists the pods that are bound to the node, with only some of their fields.
 	APIPods []corev1.Pod
+	// UsedOutside has the UUIDs of the GPUs that a process outside Kubernetes is using.
+	UsedOutside sets.Set[string]
 }
 
 // Report is a service's answer to a State.

@@ -88,6 +88,7 @@ func (a *agent) status(state *State, report *Report) v1alpha1.GPUNodeStatus {
 	status.DriverVersion, status.GPUs = state.Machine.Driver.Version, schema.GPUStatuses(&machine)
 	for i, g := range machine.GPUs {
 		status.GPUs[i].Hidden = i < len(state.Machine.GPUs) && state.Config.Hides(g)
+		status.GPUs[i].UsedOutsideKubernetes = state.UsedOutside.Has(g.UUID)
 		describeGPU(&status.GPUs[i], &g, state.Faults, report.Devices)
 		if g.Lost && len(g.MIG.Instances) == 0 {
 			addHolders(&status.GPUs[i], a.inventory.evaluation.LastMIGDevices[g.UUID], report.Devices)
