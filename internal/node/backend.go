@@ -30,5 +30,7 @@ func newBackend(ctx context.Context, opts *options, stateDir string, host nvml.H
 		return nvml.NewHost(host), nil
 	}
 	onError := func(err error) { klog.FromContext(ctx).Error(err, "Keeping the last good machine file") }
-	return sim.New(sim.Options{File: opts.simulate, StateDir: stateDir, NodeName: opts.nodeName, OnError: onError})
+	return sim.New(sim.Options{
+		File: opts.simulate, StateDir: stateDir, NodeName: opts.nodeName, ProcRoot: opts.procRoot, OnError: onError,
+	})
 }

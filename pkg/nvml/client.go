@@ -61,6 +61,8 @@ type Client struct {
 	systemLane *lane
 	editsLane  *lane
 	gpuLanes   [gpu.MaxGPUs]*lane
+	// backgroundLanes are for inBackground.
+	backgroundLanes [gpu.MaxGPUs]*lane
 
 	// semaphore is a lock that a context can give up on. It is held to discover or
 	// close, and guards writes to known.
@@ -83,7 +85,7 @@ func New(backend Backend) *Client {
 	c.resets = newResetDetector(c.events)
 	c.known.Store(new([]reading))
 	for i := range c.gpuLanes {
-		c.gpuLanes[i] = newLane()
+		c.gpuLanes[i], c.backgroundLanes[i] = newLane(), newLane()
 	}
 	return c
 }
@@ -172,7 +174,7 @@ func (c *Client) close(ctx context.Context) error {
 	s.closed.Store(true)
 	s.links.stop(c.timing.stall)
 	s.watcher.stop(c.timing.stall)
-	lanes := append([]*lane{c.editsLane}, c.gpuLanes[:len(s.gpus)]...)
+	lanes := slices.Concat([]*lane{c.editsLane}, c.gpuLanes[:len(s.gpus)], c.backgroundLanes[:len(s.gpus)])
 	for _, l := range lanes {
 		_ = c.drain(ctx, l) // A hung call must not keep the other GPUs open.
 	}

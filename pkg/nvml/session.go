@@ -25,6 +25,7 @@ type session struct {
 	closed  atomic.Bool
 
 	needsFabricManager bool
+	processQueries     []processQuery
 
 	// Each entry of gpus belongs to that GPU's lane.
 	gpus []gpuCache
@@ -95,6 +96,7 @@ func newSession(backend Backend) (*session, error) {
 		gpuPollers: make([]poller[reading], sys.count),
 
 		needsFabricManager: backend.NeedsFabricManager(),
+		processQueries:     findProcessQueries(lib),
 	}, nil
 }
 

@@ -26,7 +26,7 @@ import (
 	"github.com/gpupack/gpupack/test/lab"
 )
 
-// privilegeRow is a row of docs/security.md: a resource or host path, the
+// privilegeRow is a row of docs/security.md: a resource, host namespace or host path, the
 // access to it, who has that, and why.
 var privilegeRow = regexp.MustCompile("(?m)^\\| `([^`]+)` \\| ([a-z, ]+) \\| (both|device-plugin|dra-driver) \\| .+ \\|$")
 
@@ -86,7 +86,7 @@ func hostAccessOf(pod *corev1.PodSpec) []string {
 		"hostNetwork": pod.HostNetwork, "hostPID": pod.HostPID, "hostIPC": pod.HostIPC,
 	} {
 		if shared {
-			access = append(access, name)
+			access = append(access, "share "+name)
 		}
 	}
 	for _, container := range slices.Concat(pod.InitContainers, pod.Containers) {

@@ -19,6 +19,8 @@ type Node struct {
 
 	tb      testing.TB
 	lastPID int
+	// ticks stands for the time at which a process starts.
+	ticks int
 }
 
 // New returns a node on which only init runs.
@@ -26,8 +28,15 @@ func New(tb testing.TB, kubeletRoot string) *Node {
 	tb.Helper()
 	n := &Node{KubeletRoot: kubeletRoot, ProcRoot: tb.TempDir(), tb: tb}
 	n.Spawn("0::/init.scope\n", "22 1 8:1 / / rw - ext4 /dev/sda1 rw\n")
+	n.write(filepath.Join(n.ProcRoot, "self", "status"), "NSpid:\t1\n")
 	return n
 }
+
+// LastPID returns the PID of the process that was added last.
+func (n *Node) LastPID() int { return n.lastPID }
+
+// SetNextPID chooses the PID of the next process. One that had it before is replaced.
+func (n *Node) SetNextPID(pid int) { n.lastPID = pid - 1 }
 
 // UID returns the UID of the pod with the given number.
 func UID(pod int) types.UID { return types.UID(fmt.Sprintf("aaaaaaaa-0000-4000-8000-%012d", pod)) }
@@ -78,9 +87,13 @@ func Mounts(pod types.UID, container string) string {
 func (n *Node) Spawn(cgroups, mounts string) (end func()) {
 	n.tb.Helper()
 	n.lastPID++
+	n.ticks++
 	dir := filepath.Join(n.ProcRoot, strconv.Itoa(n.lastPID))
 	n.write(filepath.Join(dir, "mountinfo"), mounts)
 	n.write(filepath.Join(dir, "cgroup"), cgroups)
+	n.write(filepath.Join(dir, "status"), "State:\tS (sleeping)\nThreads:\t1\n")
+	n.write(filepath.Join(dir, "stat"),
+		fmt.Sprintf("%d (a) b) S 1 1 1 0 -1 4194560 0 0 0 0 0 0 0 0 20 0 1 0 %d 0 0\n", n.lastPID, n.ticks))
 	return func() { n.must(os.RemoveAll(dir)) }
 }
 

@@ -22,17 +22,17 @@ var (
 		`(?m)^\S+ \S+ \S+ \S*/([0-9a-f-]{32,36})/containers/([^/\s]+)/[0-9a-f]+(?://deleted)? `)
 )
 
-// procFS is where the host's /proc is mounted. Only files that every user may
+// ProcFS is where the host's /proc is mounted. Only files that every user may
 // read are used.
-type procFS string
+type ProcFS string
 
-func (root procFS) read(pid int, name string) (string, error) {
+func (root ProcFS) read(pid int, name string) (string, error) {
 	content, err := os.ReadFile(filepath.Join(string(root), strconv.Itoa(pid), name))
 	return string(content), err
 }
 
 // check says why the host's processes cannot be seen.
-func (root procFS) check() error {
+func (root ProcFS) check() error {
 	if _, err := root.read(1, "cgroup"); err != nil {
 		return err
 	}
@@ -52,7 +52,7 @@ func podOf(cgroups string) types.UID {
 
 // containerOf names the container that the processes of one cgroup belong to. readable is false if
 // no process's mounts can be read, as with one that is exiting and may still have its GPU open.
-func (root procFS) containerOf(pids []int) (pod types.UID, name string, readable bool) {
+func (root ProcFS) containerOf(pids []int) (pod types.UID, name string, readable bool) {
 	for _, pid := range pids {
 		mounts, err := root.read(pid, "mountinfo")
 		if err != nil {
@@ -76,7 +76,7 @@ type cgroup struct {
 // scan returns each pod's cgroups that have a process. Under containerd the
 // sandbox's is among them, from before the first container is created until the
 // last has ended, so a pod with none can start no container either.
-func (root procFS) scan() map[types.UID][]cgroup {
+func (root ProcFS) scan() map[types.UID][]cgroup {
 	entries, _ := os.ReadDir(string(root)) // check reports a missing folder.
 	byCgroup := map[string][]int{}
 	for _, entry := range entries {
@@ -110,7 +110,7 @@ func (root procFS) scan() map[types.UID][]cgroup {
 
 // processes answers questions about one moment, with at most one scan.
 type processes struct {
-	root procFS
+	root ProcFS
 	// knownCgroups has a cgroup of each pod as of the last scan. While its first
 	// process lives, no scan is needed to know that the pod runs.
 	knownCgroups map[types.UID]cgroup

@@ -35,7 +35,7 @@ func TestFindsAPodsProcesses(t *testing.T) {
 			node := fakenode.New(t, t.TempDir())
 			end := node.Spawn(tc.cgroups, fakenode.Mounts(tc.pod, "main"))
 			knownCgroups := map[types.UID]cgroup{}
-			now := func() *processes { return &processes{root: procFS(node.ProcRoot), knownCgroups: knownCgroups} }
+			now := func() *processes { return &processes{root: ProcFS(node.ProcRoot), knownCgroups: knownCgroups} }
 			if p := now(); !p.podRuns(tc.pod) || !p.containerRuns(tc.pod, "main") {
 				t.Error("the container was not found")
 			}
@@ -60,7 +60,7 @@ func TestProcessesThatAreEnding(t *testing.T) {
 		t.Fatal(err)
 	}
 	node.Spawn("0::/kubepods/pod"+string(zombie)+"/id (deleted)\n", "")
-	p := &processes{root: procFS(node.ProcRoot), knownCgroups: map[types.UID]cgroup{}}
+	p := &processes{root: ProcFS(node.ProcRoot), knownCgroups: map[types.UID]cgroup{}}
 	if !p.containerRuns(exiting, "main") {
 		t.Error("a container that hangs while exiting does not count")
 	}
@@ -71,10 +71,10 @@ func TestProcessesThatAreEnding(t *testing.T) {
 
 func TestSaysWhenProcessesAreHidden(t *testing.T) {
 	node := fakenode.New(t, t.TempDir())
-	if err := procFS(node.ProcRoot).check(); err != nil {
+	if err := ProcFS(node.ProcRoot).check(); err != nil {
 		t.Errorf("the host's /proc: %v", err)
 	}
-	if procFS(t.TempDir()).check() == nil {
+	if ProcFS(t.TempDir()).check() == nil {
 		t.Error("an empty folder passed for /proc")
 	}
 	// A container's first process is its own.
@@ -82,7 +82,7 @@ func TestSaysWhenProcessesAreHidden(t *testing.T) {
 	if err := os.WriteFile(filepath.Join(node.ProcRoot, "1", "mountinfo"), []byte(mounts), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	if procFS(node.ProcRoot).check() == nil {
+	if ProcFS(node.ProcRoot).check() == nil {
 		t.Error("a container's /proc passed for the host's")
 	}
 }

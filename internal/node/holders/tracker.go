@@ -107,9 +107,12 @@ func (t *Tracker) file(mode v1alpha1.Mode) record.File[*stored] {
 	return record.File[*stored]{Path: filepath.Join(t.opts.StateDir, "holders-"+string(mode)+".json"), Version: 1}
 }
 
+// Proc returns the host's /proc.
+func (t *Tracker) Proc() ProcFS { return ProcFS(t.opts.ProcRoot) }
+
 // CheckProcesses says why a force-deleted pod's containers would go unnoticed.
 func (t *Tracker) CheckProcesses() error {
-	if err := procFS(t.opts.ProcRoot).check(); err != nil {
+	if err := t.Proc().check(); err != nil {
 		return fmt.Errorf("cannot see which pods still run; "+
 			"mount the host's /proc and name it with --proc-root: %w", err)
 	}
@@ -224,7 +227,7 @@ func (t *Tracker) save(pods []Pod) {
 }
 
 func (t *Tracker) processes() *processes {
-	return &processes{root: procFS(t.opts.ProcRoot), knownCgroups: t.knownCgroups}
+	return &processes{root: t.Proc(), knownCgroups: t.knownCgroups}
 }
 
 // AnyRuns reports whether the node has a process of a container that was given

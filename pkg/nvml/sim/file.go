@@ -60,6 +60,8 @@ type condition struct {
 	SRAMThresholdExceeded bool      `yaml:"sramThresholdExceeded,omitempty"`
 	Recovery              string    `yaml:"recovery,omitempty"`
 	DeadLinks             []whole   `yaml:"deadLinks,omitempty,flow"`
+	Processes             []process `yaml:"processes,omitempty"`
+	ProcessListFails      bool      `yaml:"processListFails,omitempty"`
 }
 
 // whole is an int that refuses a fraction, which the decoder would cut off.

@@ -36,7 +36,8 @@ const (
 	noMIG      = "mig"
 	noRecovery = "recovery"
 	// noProfiles is a GPU that tells its MIG mode, and nothing more about MIG.
-	noProfiles = "mig-profiles"
+	noProfiles  = "mig-profiles"
+	noProcesses = "processes"
 )
 
 var recoveryActions = map[string]gonvml.DeviceGpuRecoveryAction{
@@ -251,7 +252,7 @@ func (b *builder) cards() {
 		}
 		for i := range spec.Unsupported {
 			b.choose(path+".unsupported", &spec.Unsupported[i],
-				[]string{noMemory, noNVLink, noEvents, noECC, noMIG, noProfiles, noRecovery})
+				[]string{noMemory, noNVLink, noEvents, noECC, noMIG, noProfiles, noProcesses, noRecovery})
 		}
 		b.machine.cards[slot] = card{
 			model: b.models[name], unsupported: append([]string(nil), spec.Unsupported...),
@@ -316,6 +317,7 @@ func (b *builder) conditions() {
 			b.require(link >= 0 && int(link) < len(c.links), path+".deadLinks",
 				"has link %d, but the GPU has %d NVLinks, counted from 0", link, len(c.links))
 		}
+		b.checkProcesses(path, condition.Processes)
 		var instances *layout
 		if spec.MIG != nil && b.require(c.migCapable(), path+".mig", "this %s does not support MIG", c.model.Name) {
 			var err error

@@ -11,7 +11,11 @@ func (d device) GetMemoryInfo() (gonvml.Memory, gonvml.Return) {
 func (d device) GetMemoryInfo_v2() (gonvml.Memory_v2, gonvml.Return) { //nolint:revive,staticcheck // NVML's name.
 	return ask(d, func(v view) (gonvml.Memory_v2, gonvml.Return) {
 		total, reserved := uint64(v.model.MemoryMiB)*mebibyte, uint64(v.model.ReservedMiB)*mebibyte
-		memory := gonvml.Memory_v2{Total: total, Reserved: reserved, Free: total - reserved}
+		var used uint64
+		for _, p := range d.liveProcesses(v) {
+			used = min(used+uint64(p.MemoryMiB)*mebibyte, total-reserved)
+		}
+		memory := gonvml.Memory_v2{Total: total, Reserved: reserved, Used: used, Free: total - reserved - used}
 		return supported(memory, total > 0 && !v.lacks(noMemory))
 	})
 }

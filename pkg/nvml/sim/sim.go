@@ -29,6 +29,8 @@ type Options struct {
 	StateDir string
 	// NodeName makes the GPUs' UUIDs those of one node.
 	NodeName string
+	// ProcRoot is the node's /proc, whose PIDs the machine file names. The default is /proc.
+	ProcRoot string
 	// OnError is called once for each error that appears after New, such as an edit
 	// that makes the file invalid. It must not call the simulator or its client.
 	OnError func(error)
