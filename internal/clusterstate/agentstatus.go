@@ -25,6 +25,8 @@ type AgentStatus struct {
 	service service
 	// healthy counts what the device plugin offers of each resource, and is 0 if all of it has a fault.
 	healthy map[corev1.ResourceName]int
+	// usedOutside has the GPUs that a process outside Kubernetes is using.
+	usedOutside allocator.Set
 }
 
 // NewAgentStatus checks and reads a GPUNode.
@@ -63,6 +65,9 @@ func (s *AgentStatus) addGPU(index int, status *v1alpha1.GPUStatus) {
 	*g = GPU{
 		Index: index, UUID: status.UUID, Model: ModelName(status.Product),
 		Fault: status.Fault, Hidden: status.Hidden, memorySlices: int(max(status.MemorySlices, 0)),
+	}
+	if status.UsedOutsideKubernetes {
+		s.usedOutside |= allocator.SetOf(index)
 	}
 	if status.Memory != nil {
 		g.MemoryBytes = clampedValue(*status.Memory)
@@ -118,8 +123,8 @@ func (s *AgentStatus) Equal(other *AgentStatus) bool {
 	return s.OffersAlike(other) && reflect.DeepEqual(s.Object, other.Object)
 }
 
-// OffersAlike reports whether two statuses offer the same devices with the same links,
-// whoever holds them.
+// OffersAlike reports whether two statuses offer the same devices with the same links and
+// in the same order of preference, whoever holds them.
 func (s *AgentStatus) OffersAlike(other *AgentStatus) bool {
 	sameOffer := func(a, b *Device) bool {
 		return a.IsSameAs(b) && a.UUID == b.UUID && a.Resource == b.Resource && a.Replicas == b.Replicas &&
@@ -128,8 +133,8 @@ func (s *AgentStatus) OffersAlike(other *AgentStatus) bool {
 	// MIG devices that no device plugin offers come and go with their claims.
 	isTransient := func(d *Device) bool { return d.IsMIG() && d.Resource == "" }
 	lasting := func(s *AgentStatus) []*Device { return slices.DeleteFunc(slices.Clone(s.set.devices), isTransient) }
-	return other != nil && s.service == other.service && slices.EqualFunc(s.Topology, other.Topology, slices.Equal) &&
-		slices.EqualFunc(lasting(s), lasting(other), sameOffer)
+	return other != nil && s.service == other.service && s.usedOutside == other.usedOutside &&
+		slices.EqualFunc(s.Topology, other.Topology, slices.Equal) && slices.EqualFunc(lasting(s), lasting(other), sameOffer)
 }
 
 // WholeGPUsByPod returns the undivided GPUs that the device plugin has given to each pod.

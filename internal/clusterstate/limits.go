@@ -94,10 +94,11 @@ func (n *Node) allocateMissing(l *podLimit, held allocator.Set, missing int) {
 			}
 		}
 	default:
-		gpus := n.PredictGPUs(&l.Limit)
+		needsNVLink := workload.NeedsNVLink(l.pod)
+		gpus := n.PredictGPUs(&l.Limit, needsNVLink)
 		if held != 0 {
 			// The kubelet does not report what only an init container had.
-			gpus = n.Wiring().Extend(n.unheld(r, false), held, l.Total) &^ held
+			gpus = n.Wiring().Extend(n.unheld(r, false), held, l.Total, n.LastResort(needsNVLink)) &^ held
 		}
 		// Where only counts are known, the pods beyond the healthy GPUs are on the unhealthy ones.
 		if n.Counted {
@@ -112,11 +113,11 @@ func (n *Node) allocateMissing(l *podLimit, held allocator.Set, missing int) {
 
 // PredictGPUs returns the whole GPUs that one more pod would get for a limit. They are too
 // few if the node has too few.
-func (n *Node) PredictGPUs(l *workload.Limit) allocator.Set {
+func (n *Node) PredictGPUs(l *workload.Limit, needsNVLink bool) allocator.Set {
 	free := n.unheld(n.Resource(l.Name), false)
 	var held, reusable allocator.Set
 	for _, container := range l.Containers {
-		gpus := n.Wiring().Extend(free&^held, reusable, container.Count)
+		gpus := n.Wiring().Extend(free&^held, reusable, container.Count, n.LastResort(needsNVLink))
 		held |= gpus
 		if container.IsInit {
 			reusable |= gpus
@@ -134,7 +135,7 @@ const maxListedReplicas = 64
 // PredictReplicas returns the device of each replica, or each MIG device, that one more
 // container would get. It keeps off some GPUs if it can. It returns nil for a counted resource.
 func (n *Node) PredictReplicas(name corev1.ResourceName, count int, avoid allocator.Set) []*Device {
-	preference := allocator.Preference{Size: min(count, maxListedReplicas), Avoid: avoid}
+	preference := allocator.Preference{Size: min(count, maxListedReplicas), Avoid: avoid, LastResort: n.LastResort(false)}
 	if n.Reported && n.Status.Object.Status.SharedPolicy == v1alpha1.SharedPacked {
 		preference.Sharing = allocator.Packed
 	}

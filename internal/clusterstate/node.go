@@ -206,6 +206,24 @@ func (l *layout) Wiring() *allocator.Wiring {
 	return l.Status.Wiring
 }
 
+// UsedOutside returns the GPUs that a process outside Kubernetes is using. They are handed out last.
+func (l *layout) UsedOutside() allocator.Set {
+	if !l.Reported {
+		return 0
+	}
+	return l.Status.usedOutside
+}
+
+// LastResort returns what the allocator must know of those GPUs to choose for a pod.
+func (l *layout) LastResort(needsNVLink bool) allocator.LastResort {
+	return allocator.LastResort{GPUs: l.UsedOutside(), NeedsNVLink: needsNVLink}
+}
+
+// firstChoice returns those of some GPUs that would be handed out before the rest.
+func (l *layout) firstChoice(gpus allocator.Set, count int) allocator.Set {
+	return l.Wiring().Extend(gpus, 0, count, l.LastResort(false))
+}
+
 // Left returns how much of a resource no pod has requested, in the unit of [workload.Value].
 // It is negative on an overcommitted node.
 func (n *Node) Left(name corev1.ResourceName) int64 {
@@ -264,7 +282,7 @@ func (n *Node) clone() *Node {
 
 // updateFree derives what is free from the pods and the allocations.
 func (n *Node) updateFree() {
-	n.free.GPUs, n.free.Slots, n.free.Wiring = nil, nil, nil
+	n.free.GPUs, n.free.Slots, n.free.Wiring, n.free.LastResort = nil, nil, nil, n.UsedOutside()
 	n.podsLeft, n.available = n.allocatable(corev1.ResourcePods)-int64(len(n.Pods)), make([]int, len(n.Resources))
 	for i := range n.Resources {
 		r := &n.Resources[i]

@@ -101,9 +101,9 @@ func (n *Node) obtainable(held allocator.Set) allocator.Set {
 		}
 	}
 	for i := range n.Resources {
-		// Kubernetes may hand out fewer than are unheld. The best linked of them count as the free ones.
+		// Kubernetes may hand out fewer than are unheld. Those that go first count as the free ones.
 		r := &n.Resources[i]
-		gpus |= n.Wiring().Best(n.unheld(r, false)&^held, n.Available(r))
+		gpus |= n.firstChoice(n.unheld(r, false)&^held, n.Available(r))
 	}
 	return gpus
 }
@@ -121,8 +121,8 @@ func (n *Node) FreeGPUs() allocator.Set {
 
 // NextWholeGPUs returns what the next pod that asks for some whole GPUs would get, or none if
 // the node has too few. Of several resources it takes the first that has an NVLinked set.
-func (n *Node) NextWholeGPUs(count int) allocator.Set {
-	free, wiring := n.FreeGPUs(), n.Wiring()
+func (n *Node) NextWholeGPUs(count int, needsNVLink bool) allocator.Set {
+	free, wiring, last := n.FreeGPUs(), n.Wiring(), n.LastResort(needsNVLink)
 	if n.Mode == v1alpha1.ModeDRA {
 		for i := range free.All() {
 			// A GPU that can leave MIG mode only by a reset is offered only in parts.
@@ -133,12 +133,12 @@ func (n *Node) NextWholeGPUs(count int) allocator.Set {
 		if free.Len() < count {
 			return 0
 		}
-		return wiring.Best(free, count)
+		return wiring.Extend(free, 0, count, last)
 	}
 	var first allocator.Set
 	for i := range n.Resources {
 		if r := &n.Resources[i]; (free & r.GPUs).Len() >= count {
-			gpus := wiring.Best(n.unheld(r, false), count)
+			gpus := wiring.Extend(n.unheld(r, false), 0, count, last)
 			if wiring.NVLinked(gpus) {
 				return gpus
 			}

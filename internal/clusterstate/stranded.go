@@ -46,7 +46,7 @@ func (n *Node) DeviceCount(pod *corev1.Pod) int {
 }
 
 // Stranded returns the free GPUs for which the node has too little left, and whether it lacks
-// CPU or memory most. The GPUs that stay usable are the best linked.
+// CPU or memory most. The GPUs that stay usable are those handed out first.
 func (n *Node) Stranded(perGPU RequestPerGPU) (gpus allocator.Set, lacks corev1.ResourceName) {
 	if n.Unread.Nodes || n.Unread.Pods {
 		return 0, ""
@@ -61,7 +61,7 @@ func (n *Node) Stranded(perGPU RequestPerGPU) (gpus allocator.Set, lacks corev1.
 			usable, lacks = left/need.Value, need.Name
 		}
 	}
-	return free &^ n.Wiring().Best(free, int(usable)), lacks
+	return free &^ n.firstChoice(free, int(usable)), lacks
 }
 
 // Totals counts a cluster's free GPUs.

@@ -29,6 +29,8 @@ type catalog struct {
 	// withdrawn has the devices that are not handed out, by UUID. The value is why
 	// a healthy device is withheld, and nil for one with a fault.
 	withdrawn map[string]*node.Problem
+	// usedOutside has the GPUs that a process outside Kubernetes is using.
+	usedOutside allocator.Set
 	// undeliverable is why a container that started now would not get its devices.
 	undeliverable *node.Problem
 }
@@ -49,7 +51,7 @@ type device struct {
 // newCatalog reuses as much of the previous catalog as still holds.
 func newCatalog(previous *catalog, state *node.State, delivery *delivery) *catalog {
 	c := *previous
-	c.delivery = delivery
+	c.delivery, c.usedOutside = delivery, state.UsedOutsideByIndex()
 	if c.machine != state.Machine || c.wiring == nil {
 		c.machine, c.wiring, c.config = state.Machine, allocator.NewWiring(state.Machine), nil
 	}

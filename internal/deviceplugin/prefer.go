@@ -1,6 +1,7 @@
 package deviceplugin
 
 import (
+	"context"
 	"slices"
 
 	corev1 "k8s.io/api/core/v1"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/node/holders"
+	"github.com/gpupack/gpupack/internal/workload"
 	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
@@ -15,13 +17,13 @@ import (
 // last heard, and those that the kubelet wrongly takes for free, unless the request must include them.
 func (c *catalog) prefer(
 	name corev1.ResourceName, request *pluginapi.ContainerPreferredAllocationRequest,
-	pods []holders.Pod, avoid allocator.Set,
+	pods []holders.Pod, avoid allocator.Set, last allocator.LastResort,
 ) []string {
 	r := c.resources[name]
 	if r == nil {
 		return request.GetMustIncludeDeviceIDs()
 	}
-	preference := allocator.Preference{Size: int(request.GetAllocationSize()), Avoid: avoid}
+	preference := allocator.Preference{Size: int(request.GetAllocationSize()), Avoid: avoid, LastResort: last}
 	if c.config.Flags.Plugin.SharedPolicy == v1alpha1.SharedPacked {
 		preference.Sharing = allocator.Packed
 	}
@@ -67,7 +69,8 @@ func (c *catalog) available(r *resource, ids []string, pods []holders.Pod) (free
 }
 
 // choose prefers free devices, since a pod must wait for a terminating one. It takes terminating devices
-// if there are too few free ones, or if only they give the NVLinks that the scheduler may have counted on.
+// if there are too few free ones, if they spare a last resort, or if only they give the NVLinks that the
+// scheduler may have counted on.
 func (c *catalog) choose(preference allocator.Preference, free, terminating []allocator.Device) []allocator.Device {
 	preference.Available = free
 	now := c.wiring.Prefer(preference)
@@ -76,16 +79,24 @@ func (c *catalog) choose(preference allocator.Preference, free, terminating []al
 	}
 	preference.Available = slices.Concat(free, terminating)
 	later := c.wiring.Prefer(preference)
-	if len(now) < len(later) || c.nvlinked(later) && !c.nvlinked(now) {
+	nowGPUs, laterGPUs := allocator.GPUsOf(now), allocator.GPUsOf(later)
+	if len(now) < len(later) || (laterGPUs&c.usedOutside).Len() < (nowGPUs&c.usedOutside).Len() ||
+		c.wiring.NVLinked(laterGPUs) && !c.wiring.NVLinked(nowGPUs) {
 		return later
 	}
 	return now
 }
 
-func (c *catalog) nvlinked(devices []allocator.Device) bool {
-	var gpus allocator.Set
-	for _, d := range devices {
-		gpus |= allocator.SetOf(d.GPU)
+// lastResort names the GPUs that are used outside Kubernetes. A pod that the agent has not heard
+// of in time may need NVLink, which the scheduler has promised it.
+func (s *server) lastResort(ctx context.Context, c *catalog, held []holders.Pod) allocator.LastResort {
+	last := allocator.LastResort{GPUs: c.usedOutside}
+	if last.GPUs == 0 {
+		return last
 	}
-	return c.wiring.NVLinked(gpus)
+	if _, known := s.apiPods(ctx); known {
+		arriving := s.arrivingPod(ctx, held)
+		last.NeedsNVLink = arriving == nil || workload.NeedsNVLink(arriving)
+	}
+	return last
 }

@@ -24,9 +24,6 @@ const (
 
 // gpusOfReplicas returns the GPUs of which other pods of the same ReplicaSet or StatefulSet
 // as the pod being admitted hold a part, so that the workload's pods are spread over GPUs.
-//
-// The kubelet does not say which pod it asks for. The guess is the pod that was bound
-// first, of those that still lack the resource. A wrong guess costs only the preference.
 func (s *server) gpusOfReplicas(ctx context.Context, r *resource, held []holders.Pod) allocator.Set {
 	if r == nil {
 		return 0
@@ -36,18 +33,26 @@ func (s *server) gpusOfReplicas(ctx context.Context, r *resource, held []holders
 	if len(byOwner) == 0 {
 		return 0
 	}
+	arriving := s.arrivingPod(ctx, held)
+	if arriving == nil {
+		return 0
+	}
+	return byOwner[workload.ReplicaOwner(arriving)]
+}
+
+// arrivingPod returns the pod that is being admitted, or nil if none is found in time.
+//
+// The kubelet does not say which pod it asks for. The guess is the pod that was bound
+// first, of those that still lack the resource. A wrong guess costs only the preference.
+func (s *server) arrivingPod(ctx context.Context, held []holders.Pod) *corev1.Pod {
 	var arriving *corev1.Pod
 	arrived := func(ctx context.Context) (bool, error) {
 		pods, _ := s.apiPods(ctx)
 		arriving = firstArrival(pods, held, s.resource)
 		return arriving != nil, nil
 	}
-	// With no pod found in time, nothing is avoided.
-	_ = wait.PollUntilContextTimeout(ctx, arrivalInterval, arrivalTimeout, true, arrived)
-	if arriving == nil {
-		return 0
-	}
-	return byOwner[workload.ReplicaOwner(arriving)]
+	_ = wait.PollUntilContextTimeout(ctx, arrivalInterval, arrivalTimeout, true, arrived) // A timeout leaves it nil.
+	return arriving
 }
 
 // partlyHeldByOwner returns the GPUs of which each ReplicaSet or StatefulSet has a part.

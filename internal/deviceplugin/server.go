@@ -87,11 +87,12 @@ func (s *server) GetPreferredAllocation(
 	current := s.catalog.Load()
 	pods, _ := s.guard.holders.Current(ctx) // With an error, these are the last known.
 	avoid := s.gpusOfReplicas(ctx, current.resources[s.resource], pods)
+	last := s.lastResort(ctx, current, pods)
 	response := &pluginapi.PreferredAllocationResponse{}
 	for _, container := range request.GetContainerRequests() {
 		response.ContainerResponses = append(response.ContainerResponses,
 			&pluginapi.ContainerPreferredAllocationResponse{
-				DeviceIDs: current.prefer(s.resource, container, pods, avoid),
+				DeviceIDs: current.prefer(s.resource, container, pods, avoid, last),
 			})
 	}
 	return response, nil

@@ -14,6 +14,7 @@ import (
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/node/holders"
+	"github.com/gpupack/gpupack/pkg/allocator"
 	"github.com/gpupack/gpupack/pkg/gpu"
 	"github.com/gpupack/gpupack/pkg/nvml"
 )
@@ -88,6 +89,19 @@ type State struct {
 	APIPods []corev1.Pod
 	// UsedOutside has the UUIDs of the GPUs that a process outside Kubernetes is using.
 	UsedOutside sets.Set[string]
+}
+
+// UsedOutsideByIndex returns the GPUs of UsedOutside as the allocator names them.
+func (s *State) UsedOutsideByIndex() allocator.Set {
+	var gpus allocator.Set
+	if s.Machine != nil {
+		for i := range s.Machine.GPUs {
+			if s.UsedOutside.Has(s.Machine.GPUs[i].UUID) {
+				gpus |= allocator.SetOf(i)
+			}
+		}
+	}
+	return gpus
 }
 
 // Report is a service's answer to a State.

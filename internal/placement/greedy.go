@@ -23,7 +23,15 @@ func (p *planner) placeClaims(steps []step) Reason {
 	start, matching, attempts := *p, p.matchingConstraints(steps), maxValueAttempts
 	if !p.placeBestValues(steps, matching, &attempts) {
 		*p = start
+		if p.searchWithoutLastResorts(steps) {
+			return Fits
+		}
 		return p.search(steps)
+	}
+	// An early request may have taken the only other GPU that a later one could use.
+	if other := start; len(steps) > 1 && p.plan.Cost.LastResorts() > 0 && other.searchWithoutLastResorts(steps) {
+		*p = other
+		return Fits
 	}
 	// The first request may have taken a GPU that the rest cannot link to. If so, start from another.
 	trial := *p
@@ -145,10 +153,11 @@ func (p *planner) placeWholeGPUs(o *option) bool {
 	}
 	if held := p.plan.GPUs; p.request.nvlink && held.Len()+count > 1 {
 		// Only the GPUs that are best linked to those held will do.
+		last := allocator.LastResort{GPUs: p.free.LastResort, NeedsNVLink: true}
 		if (usable &^ held).Len() >= count {
-			usable = p.free.Wiring.Extend(usable&^held, held, held.Len()+count) &^ held
+			usable = p.free.Wiring.Extend(usable&^held, held, held.Len()+count, last) &^ held
 		} else {
-			usable = p.free.Wiring.Best(usable, count)
+			usable = p.free.Wiring.Extend(usable, 0, count, last)
 		}
 	}
 	p.assumeTolerated(o, usable)
@@ -230,13 +239,13 @@ func (p *planner) placeDevice(o *option, d *clusterstate.Device) bool {
 }
 
 // bestMIGDevice returns the MIG device that keeps the most other placements possible, or nil.
-// Spread first takes the emptiest GPU. One request never gets a device twice.
+// Spread first takes the emptiest GPU. A last resort comes after all others, and one request never gets a device twice.
 func (p *planner) bestMIGDevice(
 	o *option, candidates []*clusterstate.Device, chosen []clusterstate.ClaimedDevice,
 ) *clusterstate.Device {
 	var (
 		best     *clusterstate.Device
-		bestRank [2]int64
+		bestRank [3]int64
 		// A GPU's devices are listed together, so these are worked out once for each GPU.
 		index = -1
 		free  int64
@@ -256,9 +265,10 @@ func (p *planner) bestMIGDevice(
 			}
 		}
 		cost, _ := allocator.MIGCost(g.MIGProfiles, used, d.Placement) // canUse has checked the place.
-		rank := [2]int64{cost, free}
+		lastResort := int64((p.free.LastResort & allocator.SetOf(d.GPU)).Len())
+		rank := [3]int64{lastResort, cost, free}
 		if p.Policy == allocator.Spread {
-			rank = [2]int64{-free, cost}
+			rank = [3]int64{lastResort, -free, cost}
 		}
 		if best == nil || slices.Compare(rank[:], bestRank[:]) < 0 {
 			best, bestRank = d, rank

@@ -118,9 +118,8 @@ func (j *Job) TightestDomain(ctx context.Context, hosts []*Host, keys []string) 
 	t := newTrial(j)
 	level := 0
 	for ; level <= len(keys); level++ {
-		domains := j.candidates(hosts, keys[:level])
-		if i := slices.IndexFunc(domains, func(d *domain) bool { return t.holdsAll(ctx, d.hosts) }); i >= 0 {
-			hosts = domains[i].hosts
+		if d := t.bestDomain(ctx, j.candidates(hosts, keys[:level])); d != nil {
+			hosts = d.hosts
 			break
 		}
 	}

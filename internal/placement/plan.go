@@ -131,7 +131,7 @@ type Strategy struct {
 // Plan says what the pod would get on a node. It may be called concurrently.
 func (r *Request) Plan(ctx context.Context, n *clusterstate.Node, strategy Strategy) Plan {
 	p := newPlanner(r, n, strategy)
-	return p.run(ctx)
+	return p.runLinked(ctx)
 }
 
 // PlanReplica is [Request.Plan] for a pod of a ReplicaSet or StatefulSet. If the node has room,
@@ -152,7 +152,8 @@ func (r *Request) PlanReplica(ctx context.Context, n *clusterstate.Node, strateg
 	}
 	p := newPlanner(r, n, strategy)
 	p.avoid = taken
-	if apart := p.run(ctx); apart.HasGPUs() && apart.GPUs&taken == 0 {
+	apart := p.runLinked(ctx)
+	if apart.HasGPUs() && apart.GPUs&taken == 0 && apart.Cost.LastResorts() <= plan.Cost.LastResorts() {
 		return apart
 	}
 	plan.BesideReplica = true

@@ -139,10 +139,11 @@ func (p *planner) placeLimits() bool {
 			slots = append(slots, allocator.Slots{Name: string(l.Name), Count: l.Total})
 			p.parts += l.Total
 			p.plan.RepeatsDevice = p.plan.RepeatsDevice || p.repeatsDevice(l)
+			p.chargeLastResorts(l)
 		default:
 			allowed := resource.GPUs
-			if len(l.Containers) > 1 {
-				allowed = p.node.PredictGPUs(l)
+			if len(l.Containers) > 1 || p.request.nvlink && p.node.UsedOutside() != 0 {
+				allowed = p.node.PredictGPUs(l, p.request.nvlink)
 			}
 			if _, ok := p.place(allocator.Request{GPUs: []int{l.Total}, Exclude: ^allowed}); !ok {
 				return false

@@ -7,6 +7,7 @@ import (
 	resourceapi "k8s.io/api/resource/v1"
 
 	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/pkg/allocator"
 )
 
 // OrderedSlices returns the slices that a node can draw on, rewritten so that an allocator that
@@ -21,12 +22,15 @@ func (r *Request) OrderedSlices(n *clusterstate.Node, plan *Plan) ([]*resourceap
 	return slices.Concat(r.nonLocal.Slices(expand), n.Pool.SlicesInOrder(r.devicesBestFirst(n, plan), expand)), true
 }
 
-// devicesBestFirst puts the plan's devices first, and then the rest, the fullest GPU's first.
-// The rest are needed since only listed devices count against their GPU's counters.
+// devicesBestFirst puts the plan's devices first, and then the rest, the fullest GPU's first and
+// a last resort's last. The rest are needed since only listed devices count against their GPU's counters.
 func (r *Request) devicesBestFirst(n *clusterstate.Node, plan *Plan) []*clusterstate.Device {
 	rank := func(d *clusterstate.Device) int {
 		if i := positionOf(plan.claimed, d); i >= 0 {
 			return i - len(plan.claimed)
+		}
+		if n.UsedOutside().Has(d.GPU) {
+			return allocator.Whole + 1
 		}
 		return n.Free().GPUs[d.GPU].Free
 	}

@@ -22,12 +22,14 @@ type trialSet struct {
 	rules nodeRules
 	// isNext is set for the set of the pod that is being placed.
 	isNext bool
+	// sparesLastResorts is set if the GPUs that are handed out last do not count as room.
+	sparesLastResorts bool
 }
 
 func newTrial(j *Job) *trial {
 	t := &trial{job: j, size: j.Size()}
 	for i := range j.Waiting {
-		t.sets = append(t.sets, trialSet{&j.Waiting[i], newNodeRules(j.Waiting[i].Pod), i == 0})
+		t.sets = append(t.sets, trialSet{PodSet: &j.Waiting[i], rules: newNodeRules(j.Waiting[i].Pod), isNext: i == 0})
 	}
 	slices.SortStableFunc(t.sets, func(a, b trialSet) int { return slices.Compare(b.Request.size(), a.Request.size()) })
 	return t
@@ -56,6 +58,31 @@ func (t *trial) holdsAll(ctx context.Context, hosts []*Host) bool {
 		held, _ = t.run(ctx, hosts, t.job.Feasible)
 	}
 	return held == t.size
+}
+
+// bestDomain returns the first domain that holds all pods without a last resort, or else the
+// first that holds them at all, or nil.
+func (t *trial) bestDomain(ctx context.Context, domains []*domain) *domain {
+	var first *domain
+	for _, d := range domains {
+		if !t.holdsAll(ctx, d.hosts) {
+			continue
+		}
+		hasLastResort := slices.ContainsFunc(d.hosts, func(host *Host) bool { return host.UsedOutside() != 0 })
+		if !hasLastResort || t.sparingLastResorts().holdsAll(ctx, d.hosts) {
+			return d
+		}
+		first = cmp.Or(first, d)
+	}
+	return first
+}
+
+func (t *trial) sparingLastResorts() *trial {
+	sparing := newTrial(t.job)
+	for i := range sparing.sets {
+		sparing.sets[i].sparesLastResorts = true
+	}
+	return sparing
 }
 
 func (t *trial) holdsNext(ctx context.Context, hosts []*Host) bool {
@@ -126,6 +153,10 @@ func (s *trialSet) roomOn(ctx context.Context, host *Host, left *clusterstate.No
 	if s.rules.onePerNode {
 		limit = 1
 	}
+	if s.sparesLastResorts && host.UsedOutside() != 0 {
+		_, count := s.fill(ctx, left, limit) // lastRoom counts all GPUs.
+		return count
+	}
 	if last := host.lastRoom; last.node == left && last.request == s.Request && (last.full || last.count >= limit) {
 		return min(last.count, limit)
 	}
@@ -137,11 +168,11 @@ func (s *trialSet) roomOn(ctx context.Context, host *Host, left *clusterstate.No
 }
 
 // fill adds up to limit pods of the set to a node. It returns the result, and how many it took.
-func (s *PodSet) fill(ctx context.Context, n *clusterstate.Node, limit int) (*clusterstate.Node, int) {
+func (s *trialSet) fill(ctx context.Context, n *clusterstate.Node, limit int) (*clusterstate.Node, int) {
 	count := 0
 	for ; count < limit; count++ {
 		plan := s.Request.Plan(ctx, n, Strategy{})
-		if plan.Reason != Fits {
+		if plan.Reason != Fits || s.sparesLastResorts && plan.Cost.LastResorts() > 0 {
 			break
 		}
 		n = s.Request.Assume(n, s.Pod, &plan)

@@ -22,6 +22,8 @@ const (
 	failedToStart
 	// repeatsDevice: a container would get several time-sliced replicas of one device.
 	repeatsDevice
+	// usedOutside: a process outside Kubernetes is using a GPU that the pod would get. The cost counts how many.
+	usedOutside
 	// besideReplica: the pod would share a GPU with another pod of its ReplicaSet or StatefulSet.
 	besideReplica
 	// linkShortfall is part of the cost too. Here it keeps noSecondNode from costing a pod its NVLinks.
@@ -45,6 +47,7 @@ func penaltiesOfPlan(plan *placement.Plan) penalties {
 	var p penalties
 	p.set(noPlan, !plan.HasGPUs())
 	p.set(repeatsDevice, plan.RepeatsDevice)
+	p.set(usedOutside, plan.Cost.LastResorts() > 0)
 	p.set(besideReplica, plan.BesideReplica)
 	return p
 }

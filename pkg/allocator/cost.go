@@ -11,6 +11,8 @@ type Cost struct {
 
 	// placed keeps the zero value lowest, since some of the fields below can be negative.
 	placed bool
+	// lastResorts counts the GPUs used that are a last resort.
+	lastResorts int16
 	// linkShortfall is in percent.
 	linkShortfall int8
 	// scarcity is the level of the GPUs' model, which Scarcity.Charge sets.
@@ -41,6 +43,8 @@ func (c Cost) Compare(other Cost) int {
 	switch {
 	case c.placed != other.placed:
 		return compareBools(c.placed, other.placed)
+	case c.lastResorts != other.lastResorts:
+		return cmp.Compare(c.lastResorts, other.lastResorts)
 	case c.linkShortfall != other.linkShortfall:
 		return cmp.Compare(c.linkShortfall, other.linkShortfall)
 	case c.scarcity != other.scarcity:
@@ -78,6 +82,7 @@ func compareBools(a, b bool) int {
 func (c Cost) Add(other Cost) Cost {
 	return Cost{
 		placed:        c.placed || other.placed,
+		lastResorts:   c.lastResorts + other.lastResorts,
 		linkShortfall: max(c.linkShortfall, other.linkShortfall),
 		scarcity:      max(c.scarcity, other.scarcity),
 		waste:         c.waste + other.waste,
@@ -93,6 +98,9 @@ func (c Cost) Add(other Cost) Cost {
 // LinkShortfall says by how many percent a placement's GPUs are less well linked
 // than the best that their machine has.
 func (c Cost) LinkShortfall() int { return int(c.linkShortfall) }
+
+// LastResorts counts a placement's GPUs that are a [LastResort].
+func (c Cost) LastResorts() int { return int(c.lastResorts) }
 
 // bounded fits an amount into a field of Cost, with room for sums.
 func bounded[T int | int64](amount T) int32 { return int32(min(max(amount, 0), 1<<23)) }

@@ -5,6 +5,7 @@
 //
 // Within a node, a [Wiring] picks the best-linked GPUs ([Wiring.Best]) or
 // devices ([Wiring.Prefer]), and [MIGCost] ranks the places for a MIG instance.
+// A [LastResort] comes after all other GPUs, on its own node and across nodes.
 //
 // Across nodes, [Policy.Place] says which GPUs of a [Node] a [Request] would
 // get, and at what [Cost]. The cheapest node wins:

@@ -2,9 +2,9 @@ package allocator
 
 // Extend returns size GPUs as the device plugin would choose them for a container that must
 // reuse those of held before it takes any that are free.
-func (w *Wiring) Extend(free, held Set, size int) Set {
+func (w *Wiring) Extend(free, held Set, size int, last LastResort) Set {
 	switch {
-	case held == 0:
+	case held == 0 && free&last.GPUs == 0:
 		return w.Best(free, size)
 	case held.Len() >= size:
 		return w.Best(held, size)
@@ -16,10 +16,7 @@ func (w *Wiring) Extend(free, held Set, size int) Set {
 		}
 		return devices
 	}
-	var gpus Set
-	preference := Preference{Available: wholeGPUs(free | held), MustInclude: wholeGPUs(held), Size: size}
-	for _, device := range w.Prefer(preference) {
-		gpus |= SetOf(device.GPU)
-	}
-	return gpus
+	return GPUsOf(w.Prefer(Preference{
+		Available: wholeGPUs(free | held), MustInclude: wholeGPUs(held), Size: size, LastResort: last,
+	}))
 }

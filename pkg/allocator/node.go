@@ -29,6 +29,8 @@ type Node struct {
 	GPUs []GPU
 	// Wiring is nil if the links between the GPUs are unknown.
 	Wiring *Wiring
+	// LastResort has the GPUs that are taken only when the others will not do.
+	LastResort Set
 	// Slots holds the devices that are only counted. A GPU that is divided
 	// into them has nothing free in GPUs.
 	Slots []Slots

@@ -37,9 +37,10 @@ type Placement struct {
 // Place says which GPUs a request would get on a node, and at what cost, if it
 // fits. Only Lookahead reads the forecast, and without one it acts as BestFit.
 //
-// Whole GPUs are those that Wiring.Best picks, whatever the policy, since that
+// Whole GPUs are those that Wiring.Extend picks, whatever the policy, since that
 // is what the node's agent does. Under BestFit and Lookahead, a set that is as well
-// linked as its machine's best costs less than any set that is not.
+// linked as its machine's best costs less than any set that is not. Under
+// every policy, each GPU that is a last resort outweighs all of that.
 //
 // Place changes nothing and depends on its arguments alone, so it may be called
 // concurrently and its result cached.
@@ -59,7 +60,7 @@ func (p Policy) Place(n *Node, r *Request, f *Forecast) (placement Placement, fi
 	case p == Spread:
 		cost = spreadCost(n, r, c.gpus, slotsLeft)
 	case p == Lookahead && f != nil:
-		c.gpus = f.chooseShared(n, r, eligible, c.gpus)
+		c.gpus = f.chooseShared(n, r, n.withoutLastResort(eligible), c.gpus)
 		cost = lookaheadCost(n, r, c.gpus, slotsLeft, f)
 	default:
 		cost = bestFitCost(n, r, c.gpus, slotsLeft)
@@ -68,6 +69,7 @@ func (p Policy) Place(n *Node, r *Request, f *Forecast) (placement Placement, fi
 		cost.linkShortfall = int8(math.Ceil((1 - c.linkRatio) * 100))
 	}
 	cost.placed, cost.noNVLink = true, !c.nvlinked
+	cost.lastResorts = n.LastResortCost(c.gpus).lastResorts
 	return Placement{GPUs: c.gpus, Cost: cost}, true
 }
 
@@ -110,7 +112,7 @@ func (p Policy) chooseGPUs(n *Node, r *Request, eligible Set) choice {
 		if r.wantsShare() {
 			set = p.chooseShared(n, r, eligible, count)
 		} else {
-			set = n.Wiring.Best(eligible, count)
+			set = n.Wiring.Extend(eligible, 0, count, LastResort{GPUs: n.LastResort})
 		}
 		eligible &^= set
 		c.gpus |= set
@@ -129,7 +131,7 @@ func (p Policy) chooseShared(n *Node, r *Request, eligible Set, count int) Set {
 	for chosen.Len() < count {
 		var tied Set
 		best := math.MaxInt
-		for i := range (eligible &^ chosen).All() {
+		for i := range n.withoutLastResort(eligible &^ chosen).All() {
 			left := n.leftOn(r, SetOf(i))
 			if p == Spread {
 				left = -left

@@ -23,6 +23,15 @@ func compareDevices(a, b Device) int {
 	return cmp.Or(cmp.Compare(a.GPU, b.GPU), cmp.Compare(a.Instance, b.Instance), cmp.Compare(a.Replica, b.Replica))
 }
 
+// GPUsOf returns the GPUs that some devices are, or are parts of.
+func GPUsOf(devices []Device) Set {
+	var gpus Set
+	for _, d := range devices {
+		gpus |= SetOf(d.GPU)
+	}
+	return gpus
+}
+
 // Sharing says which time-sliced device a new replica comes from.
 type Sharing int
 
@@ -40,6 +49,8 @@ type Preference struct {
 	Sharing                Sharing
 	// Avoid has the GPUs to take from only when the others have no device left.
 	Avoid Set
+	// LastResort comes later still.
+	LastResort LastResort
 }
 
 // Prefer chooses devices for one container. The result is sorted, does not
@@ -49,10 +60,21 @@ type Preference struct {
 // Whole GPUs are chosen as by Best. MIG instances fill one GPU before the next.
 // Replicas come from different devices as long as there are any.
 func (w *Wiring) Prefer(p Preference) []Device {
+	chosen := w.prefer(p)
+	if last := p.LastResort; last.GPUs != 0 && last.NeedsNVLink && !w.NVLinked(GPUsOf(chosen)) {
+		p.LastResort = LastResort{}
+		if linked := w.prefer(p); w.NVLinked(GPUsOf(linked)) {
+			return linked
+		}
+	}
+	return chosen
+}
+
+func (w *Wiring) prefer(p Preference) []Device {
 	chosen := sortedDevices(p.MustInclude)
 	devices := groupReplicas(sortedDevices(p.Available), chosen)
 	for len(chosen) < p.Size {
-		candidates := nextCandidates(devices, p.Sharing, p.Avoid)
+		candidates := nextCandidates(devices, &p)
 		if len(candidates) == 0 {
 			break
 		}
@@ -106,7 +128,7 @@ func groupReplicas(available, chosen []Device) []physicalDevice {
 }
 
 // nextCandidates returns the devices that are equally good for the next replica.
-func nextCandidates(devices []physicalDevice, sharing Sharing, avoid Set) []*physicalDevice {
+func nextCandidates(devices []physicalDevice, p *Preference) []*physicalDevice {
 	var candidates []*physicalDevice
 	for i := range devices {
 		d := &devices[i]
@@ -116,11 +138,12 @@ func nextCandidates(devices []physicalDevice, sharing Sharing, avoid Set) []*phy
 		order := -1
 		if len(candidates) > 0 {
 			load := cmp.Compare(len(candidates[0].free), len(d.free))
-			if sharing == Packed {
+			if p.Sharing == Packed {
 				load = -load
 			}
-			avoided := compareBools(avoid.Has(d.gpu), avoid.Has(candidates[0].gpu))
-			order = cmp.Or(cmp.Compare(d.taken, candidates[0].taken), avoided, load)
+			lastResort := compareBools(p.LastResort.GPUs.Has(d.gpu), p.LastResort.GPUs.Has(candidates[0].gpu))
+			avoided := compareBools(p.Avoid.Has(d.gpu), p.Avoid.Has(candidates[0].gpu))
+			order = cmp.Or(cmp.Compare(d.taken, candidates[0].taken), lastResort, avoided, load)
 		}
 		if order < 0 {
 			candidates = candidates[:0]

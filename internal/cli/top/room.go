@@ -48,7 +48,7 @@ func (r *Report) considerFits(n *snapshot.Node) {
 		}
 	}
 	for size := free; size > min(r.Largest.gpus(), max(r.LargestLinked.gpus(), 1)); size-- {
-		gpus, fit := n.Model.NextWholeGPUs(size), &Fit{Node: n.Name, Model: n.Models(), GPUs: size, Left: n.Left}
+		gpus, fit := n.Model.NextWholeGPUs(size, true), &Fit{Node: n.Name, Model: n.Models(), GPUs: size, Left: n.Left}
 		if gpus != 0 && size > r.Largest.gpus() {
 			r.Largest = fit
 		}

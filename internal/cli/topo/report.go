@@ -69,7 +69,7 @@ func New(n *snapshot.Node, gaps snapshot.Gaps, kubectl repair.Kubectl) *Report {
 	}
 	// The usual sizes are the powers of two, and the largest that fits.
 	for size := len(status.GPUs); size > 0; size-- {
-		if gpus := model.NextWholeGPUs(size); gpus != 0 && (size&(size-1) == 0 || len(r.FreeSets) == 0) {
+		if gpus := model.NextWholeGPUs(size, false); gpus != 0 && (size&(size-1) == 0 || len(r.FreeSets) == 0) {
 			r.FreeSets = slices.Insert(r.FreeSets, 0, r.describe(model.Wiring(), gpus))
 		}
 	}

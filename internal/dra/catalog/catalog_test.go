@@ -242,6 +242,14 @@ func TestFaults(t *testing.T) {
 	}
 }
 
+func TestLastResortsAreListedLast(t *testing.T) {
+	_, machine := simulate(t, "{model: T4, count: 4}")
+	listed := namesIn(Inventory{Machine: machine, LastResort: allocator.SetOf(0, 2)}.Slices(nil, allFeatures))
+	if diff := cmp.Diff([]string{"gpu-1", "gpu-3", "gpu-0", "gpu-2"}, listed); diff != "" {
+		t.Errorf("devices (-want +got):\n%s", diff)
+	}
+}
+
 func TestLargestMachineKeepsToTheLimits(t *testing.T) {
 	_, machine := simulate(t, "{model: B200, count: 64, clique: rack, gpus: [{index: 9, mig: [7g.180gb]}]}")
 	published := Inventory{Machine: machine, OnDemand: true}.Slices(nil, allFeatures)

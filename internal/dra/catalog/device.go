@@ -61,6 +61,8 @@ type Inventory struct {
 	Machine *gpu.Machine
 	// Hidden has the indexes of the GPUs that are kept from Kubernetes.
 	Hidden allocator.Set
+	// LastResort has the indexes of the GPUs that are listed after the others.
+	LastResort allocator.Set
 	// OnDemand adds the MIG devices that the GPUs could make.
 	OnDemand bool
 }
@@ -68,11 +70,15 @@ type Inventory struct {
 // Devices lists the inventory GPU by GPU, in the order in which a scheduler
 // that takes the first fit should try them.
 func (inv Inventory) Devices() []Device {
-	var devices []Device
+	var first, last []Device
 	for _, g := range inv.offeredGPUs() {
-		devices = append(devices, devicesOf(g, inv.OnDemand && g.MIG.Capable)...)
+		if devices := devicesOf(g, inv.OnDemand && g.MIG.Capable); inv.LastResort.Has(g.Index) {
+			last = append(last, devices...)
+		} else {
+			first = append(first, devices...)
+		}
 	}
-	return devices
+	return append(first, last...)
 }
 
 func (inv Inventory) offeredGPUs() []*gpu.GPU {

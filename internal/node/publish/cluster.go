@@ -186,7 +186,7 @@ func trimNode(object any) (any, error) {
 
 // trimPod keeps a pod's identity, controller, claims, GPU limits and containers' IDs,
 // the labels that it requires, and what tells whether it is static, is NVIDIA's
-// agent or has been admitted.
+// agent, needs NVLink or has been admitted.
 func trimPod(object any) (any, error) {
 	pod, ok := object.(*corev1.Pod)
 	if !ok {
@@ -213,8 +213,10 @@ func trimPod(object any) (any, error) {
 	if affinity := pod.Spec.Affinity; affinity != nil {
 		trimmed.Spec.Affinity = &corev1.Affinity{NodeAffinity: affinity.NodeAffinity}
 	}
-	if mirror, ok := pod.Annotations[corev1.MirrorPodAnnotationKey]; ok {
-		trimmed.Annotations = map[string]string{corev1.MirrorPodAnnotationKey: mirror}
+	for _, key := range []string{corev1.MirrorPodAnnotationKey, schema.AnnotationLinks} {
+		if value, ok := pod.Annotations[key]; ok {
+			metav1.SetMetaDataAnnotation(&trimmed.ObjectMeta, key, value)
+		}
 	}
 	for _, volume := range pod.Spec.Volumes {
 		if volume.HostPath != nil {
