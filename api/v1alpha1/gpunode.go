@@ -113,6 +113,9 @@ type GPUNodeStatus struct {
 	// SharedPolicy is how the device plugin picks among replicas.
 	// +optional
 	SharedPolicy SharedPolicy `json:"sharedPolicy,omitempty"`
+	// EqualShares is how many shares the DRA driver divides each GPU into, if it does.
+	// +optional
+	EqualShares int32 `json:"equalShares,omitempty"`
 
 	// +optional
 	// +listType=map
@@ -319,6 +322,12 @@ type Holder struct {
 	// +kubebuilder:validation:XIntOrString
 	// +kubebuilder:validation:Pattern=`^[0-9]{1,19}([KMGTPE]i|[kMGTPE])?$`
 	Memory *resource.Quantity `json:"memory,omitempty"`
+	// ComputePercent is that claim's share of the GPU's compute.
+	// +optional
+	ComputePercent int32 `json:"computePercent,omitempty"`
+	// EqualShares is how many of the node's equal shares that claim has.
+	// +optional
+	EqualShares int32 `json:"equalShares,omitempty"`
 
 	// IdleSince is when the pod last used the device. It is set only once the pod
 	// has been idle for as long as the agent's --idle-after.

@@ -23,6 +23,7 @@ level: {type: [integer, string, "null"], minimum: 0, pattern: "^[0-9]*$"}
 # validation.yaml checks these, since a schema's error could not say what to write.
 duration: {form: duration, type: [string, integer, "null"]}
 timeout: {form: timeout, type: [string, integer, "null"]}
+shareMode: {form: text, type: [string, integer, "null"], minimum: 1, maximum: 1000, pattern: "^(|memory|unlimited|disabled|[1-9][0-9]{0,2}|1000)$"}
 digest: {type: [string, "null"], pattern: "^(sha256:[0-9a-f]{64})?$"}
 
 object: {type: [object, "null"]}

@@ -59,7 +59,8 @@ func randomAsk(random *rand.Rand, name string, viaDRA bool) ask {
 	}
 	request := func() objects.Request {
 		return pick(random, objects.GPUs(1), objects.GPUs(2), objects.Share("10Gi"), objects.Share("45Gi"),
-			objects.MIG(profile()), objects.MIG(profile()), objects.MIG("1g.10gb+me"), objects.GPUs(1, objects.Index(0)))
+			objects.MIG(profile()), objects.MIG(profile()), objects.MIG("1g.10gb+me"), objects.GPUs(1, objects.Index(0)),
+			objects.ComputeShare("5Gi", 60), objects.EqualShares(1))
 	}
 	claim := objects.Claim(name, request())
 	if random.IntN(3) == 0 {
@@ -99,6 +100,9 @@ func (s *server) randomNode(random *rand.Rand, name string) *randomNode {
 	}
 	n.object.Spec.Unschedulable = random.IntN(10) == 0
 	inventory, taints := catalog.Inventory{Machine: machine, OnDemand: random.IntN(3) > 0}, random.IntN(3) > 0
+	if inventory.Mode = pick[catalog.ShareMode](random, 0, 0, 0, 3); n.isDRA() {
+		n.gpuNode.Status.EqualShares = int32(inventory.Mode)
+	}
 	faults, replicas := health.Faults{}, pick[int32](random, 0, 0, 3)
 	publish := func() {
 		if n.isDRA() {
@@ -216,6 +220,10 @@ func (n *randomNode) prepare(holder v1alpha1.Holder, result *resourceapi.DeviceR
 	g := &gpus[slices.IndexFunc(gpus, func(g v1alpha1.GPUStatus) bool { return g.UUID == published.GPU })]
 	if published.Profile == "" {
 		holder.Memory = new(result.ConsumedCapacity[schema.CapacityMemory])
+		holder.ComputePercent = int32(new(result.ConsumedCapacity[schema.CapacityCompute]).Value())
+		if n.gpuNode.Status.EqualShares > 0 {
+			holder.EqualShares = int32(new(result.ConsumedCapacity[schema.CapacityShares]).Value())
+		}
 		g.Holders = append(g.Holders, holder)
 		return
 	}
@@ -302,6 +310,11 @@ func (n *randomNode) mostWholeGPUs() int {
 }
 
 func (n *randomNode) wholeGPUs(count int) ask {
+	if shares := int(n.gpuNode.Status.EqualShares); shares > 0 {
+		request := objects.EqualShares(shares)
+		request.Count = int64(count)
+		return ask{claim: objects.Claim("whole", request)}
+	}
 	if n.isDRA() {
 		return ask{claim: objects.Claim(fmt.Sprint("whole-", count), objects.GPUs(count))}
 	}

@@ -60,7 +60,7 @@ func TestTop(t *testing.T) {
 	s.want("top",
 		"14 GPUs on 4 nodes: 6 free, 3 in use, 1 shared, 1 sliced, 2 stranded, 1 sick",
 		"a #.#X 1 A100", "b s#s. 1", "c 4M 0 H100", "d .... 4", "!no-gpus",
-		"GPU 0,2 team/trainer", "GPU 0: 30Gi team/chat", "GPU 0: 49.6Gi (free)",
+		"GPU 0,2 team/trainer", "GPU 0: 30Gi team/chat", "GPU 0: 49.2Gi (free)",
 		"GPU 1: 3g.40gb team/notebook", "GPU 1: up to 4g.40gb (free)",
 		"a, GPU 3: XID 79", "kubectl gpu release-driver a", "kubectl gpu clear a 3", "!gpu drain",
 		"team 3.88 4 1",
@@ -95,7 +95,7 @@ func TestTopAsData(t *testing.T) {
 		t.Errorf("JSON and YAML differ: %s", diff)
 	}
 	shared := fromJSON.Nodes[2].GPUs[0]
-	if fromJSON.Totals["stranded"] != 2 || shared.State != "shared" || shared.Allocated != 0.377 {
+	if fromJSON.Totals["stranded"] != 2 || shared.State != "shared" || shared.Allocated != 0.379 {
 		t.Errorf("got %+v", fromJSON)
 	}
 }

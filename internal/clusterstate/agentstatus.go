@@ -73,7 +73,11 @@ func (s *AgentStatus) addGPU(index int, status *v1alpha1.GPUStatus) {
 		g.MemoryBytes = clampedValue(*status.Memory)
 	}
 	// Shares are parts of the capacity that the DRA driver publishes.
-	whole := &Device{GPU: index, MemoryBytes: g.MemoryBytes / schema.ShareStep * schema.ShareStep}
+	usable := g.MemoryBytes
+	if status.ReservedMemory != nil {
+		usable = max(usable-clampedValue(*status.ReservedMemory), 0)
+	}
+	whole := &Device{GPU: index, MemoryBytes: schema.InShareSteps(usable), EqualShares: int(s.Object.Status.EqualShares)}
 	s.addDevice(whole, &status.DeviceStatus)
 	for i := range status.MIGDevices {
 		mig := &status.MIGDevices[i]
@@ -104,7 +108,11 @@ func (s *AgentStatus) addDevice(d *Device, status *v1alpha1.DeviceStatus) {
 			a.Replicas = int(max(h.Replicas, 0))
 		}
 		if h.Memory != nil {
-			a.Capacities = []Capacity{{schema.CapacityMemory, clampedValue(*h.Memory)}}
+			a.Capacities = []Capacity{
+				{schema.CapacityMemory, clampedValue(*h.Memory)},
+				{schema.CapacityCompute, int64(max(h.ComputePercent, 0))},
+				{schema.CapacityShares, int64(max(h.EqualShares, 0))},
+			}
 		}
 		s.Allocations = append(s.Allocations, a)
 	}

@@ -60,6 +60,18 @@ func (a *Allocation) SharedMemory() int64 {
 	return 0
 }
 
+// EqualShares is how many the allocation has of a device that is divided into those.
+func (a *Allocation) EqualShares() int {
+	if a.Device.EqualShares == 0 {
+		return 0
+	}
+	shares, _ := CapacityValue(a.Capacities, schema.CapacityShares)
+	return int(shares)
+}
+
+// IsShare reports whether a claim's allocation leaves room for other claims on its device.
+func (a *Allocation) IsShare() bool { return a.SharedMemory() > 0 || a.EqualShares() > 0 }
+
 // fraction is the part of its device that the allocation has. A share of several
 // capacities counts as its largest part of any.
 func (a *Allocation) fraction() float64 {
@@ -76,10 +88,15 @@ func (a *Allocation) fraction() float64 {
 	return largest
 }
 
-// capacity returns the size of a consumable capacity. A GPUNode tells only that of memory.
+// capacity returns the size of a consumable capacity, also of a device that only a GPUNode describes.
 func (d *Device) capacity(name resourceapi.QualifiedName) int64 {
-	if i := slices.IndexFunc(d.capacities, func(c consumable) bool { return c.Name == name }); i >= 0 {
+	switch i := slices.IndexFunc(d.capacities, func(c consumable) bool { return c.Name == name }); {
+	case i >= 0:
 		return d.capacities[i].Value
+	case name == schema.CapacityCompute:
+		return schema.WholeCompute
+	case name == schema.CapacityShares:
+		return int64(d.EqualShares)
 	}
 	return d.MemoryBytes
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/compact"
+	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
@@ -48,6 +49,14 @@ func (g *GPU) Whole() *Device {
 	return &whole
 }
 
+// shareableBytes is the memory of which shares are parts.
+func (g *GPU) shareableBytes() int64 {
+	if i := slices.IndexFunc(g.Devices, func(d *Device) bool { return d.Shareable && !d.IsMIG() }); i >= 0 {
+		return g.Devices[i].MemoryBytes
+	}
+	return g.MemoryBytes
+}
+
 // NoGPU is the GPU of a device that stands for all units of a counted resource.
 const NoGPU = -1
 
@@ -73,6 +82,8 @@ type Device struct {
 	API *compact.Device
 	// Shareable is set if several claims can each consume some of its capacities.
 	Shareable bool
+	// EqualShares is how many claims that name no amount can share the device, if more than one.
+	EqualShares int
 
 	// counter is the position of the device in its deviceSet, and of the counter of its holders.
 	counter int
@@ -176,6 +187,24 @@ func (d *Device) AmountFor(requests []Capacity) Amount {
 		amount.Capacities = append(amount.Capacities, Capacity{c.Name, c.consumedBy(requests)})
 	}
 	return amount
+}
+
+// ShareBytes is the memory by which a claim with these requests is packed: its largest part of any
+// capacity, as a part of the memory. It is 0 if the claim takes the device whole.
+func (d *Device) ShareBytes(requests []Capacity) int64 {
+	var bytes int64
+	for i := range d.capacities {
+		c := &d.capacities[i]
+		part := min(c.consumedBy(requests), c.Value)
+		if c.Name != schema.CapacityMemory {
+			part = int64(float64(part) / float64(max(c.Value, 1)) * float64(d.MemoryBytes))
+		}
+		bytes = max(bytes, part)
+	}
+	if bytes >= d.MemoryBytes {
+		return 0
+	}
+	return bytes
 }
 
 // IsSharedByDefault reports whether a request that names no capacity leaves room for another.

@@ -304,7 +304,7 @@ func (n *Node) updateFree() {
 		switch {
 		case n.UsesPool():
 			unhealthy := g.Fault != nil || len(g.Devices) == 0
-			n.free.GPUs[i] = allocator.GPU{Model: g.Model, MemoryBytes: g.MemoryBytes, Unhealthy: unhealthy}
+			n.free.GPUs[i] = allocator.GPU{Model: g.Model, MemoryBytes: g.shareableBytes(), Unhealthy: unhealthy}
 			n.free.GPUs[i].Free = n.usage.FreeShare(i)
 		case g.Devices[0].isOfferedWhole():
 			n.free.GPUs[i] = allocator.GPU{Model: g.Model, Unhealthy: g.Fault != nil}

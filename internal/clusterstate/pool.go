@@ -160,6 +160,9 @@ func (p *Pool) addCounters() {
 				size := Capacity{property.Name, clampedValue(capacity.Value)}
 				counter := p.set.addCounter(string(size.Name), size.Value)
 				d.capacities = append(d.capacities, consumable{size, counter, capacity.RequestPolicy})
+				if size.Name == schema.CapacityShares && size.Value > 1 {
+					d.EqualShares = int(size.Value)
+				}
 			}
 			if property.Consumes == nil {
 				continue

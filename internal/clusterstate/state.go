@@ -290,8 +290,8 @@ func (n *Node) Conflicts(a *Allocation) []Allocation {
 			overlapping, memory = append(overlapping, other), memory+other.SharedMemory()
 		}
 	}
-	sharesFit := a.SharedMemory() > 0 && memory <= a.Device.MemoryBytes
-	return slices.DeleteFunc(overlapping, func(other Allocation) bool { return sharesFit && other.SharedMemory() > 0 })
+	sharesFit := a.IsShare() && memory <= a.Device.MemoryBytes
+	return slices.DeleteFunc(overlapping, func(other Allocation) bool { return sharesFit && other.IsShare() })
 }
 
 // Overlaps reports whether two devices are the same, or take the same part of a GPU.

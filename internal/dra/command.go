@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
+	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/internal/node"
 )
 
@@ -24,6 +25,7 @@ func NewCommand() *cobra.Command {
 type options struct {
 	dynamicMIG   bool
 	memoryShares bool
+	shareMode    catalog.ShareMode
 }
 
 func (o *options) addFlags(fs *pflag.FlagSet) {
@@ -33,4 +35,7 @@ func (o *options) addFlags(fs *pflag.FlagSet) {
 	fs.BoolVar(&o.memoryShares, "memory-shares", true,
 		"Let several claims share a GPU, each with a part of its memory.")
 	config.BindEnv(fs, "memory-shares", "MEMORY_SHARES")
+	fs.Var(&o.shareMode, "consumable-shares", "What a claim that names no amount gets of a GPU: "+
+		"all of it (memory), one of N equal shares (a number), or a share with no limit (unlimited).")
+	config.BindEnv(fs, "consumable-shares", "CONSUMABLE_SHARES")
 }

@@ -112,6 +112,7 @@ func holdersOf(claim *prepare.Claim, grant *prepare.Grant, pods []prepare.Ref) [
 		holder := v1alpha1.Holder{Namespace: pod.Namespace, Name: pod.Name, UID: pod.UID, Claim: claim.Name}
 		if grant.ShareID != "" {
 			holder.Memory = resource.NewQuantity(grant.MemoryBytes, resource.BinarySI)
+			holder.ComputePercent, holder.EqualShares = int32(grant.ComputePercent), int32(grant.EqualShares)
 		}
 		list = append(list, holder)
 	}

@@ -81,6 +81,9 @@ func (s *service) Sync(ctx context.Context, state *node.State) node.Report {
 	s.session.ledger.Observe(ctx, s.conditions(state))
 	snapshot := s.session.ledger.Snapshot()
 	report := node.Report{Busy: snapshot.Busy, Devices: uses(snapshot, state.Pods)}
+	if s.opts.memoryShares && s.opts.shareMode.DividesEqually() {
+		report.EqualShares = int(s.opts.shareMode)
+	}
 	for uuid, problem := range missing {
 		report.Devices[uuid] = node.Use{Holders: report.Devices[uuid].Holders, Withheld: problem}
 	}
@@ -153,6 +156,7 @@ func (s *service) conditions(state *node.State) prepare.Conditions {
 		s.migManaged = managed
 	}
 	conditions.Inventory.OnDemand = s.opts.dynamicMIG && !s.migManaged
+	conditions.Inventory.Mode = s.opts.shareMode
 	return conditions
 }
 

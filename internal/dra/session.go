@@ -105,7 +105,7 @@ func (s *session) serve(ctx context.Context, state *node.State, snapshot prepare
 		s.publisher.set(desiredState{withdrawn: true})
 	case state.Node != nil: // The Node's labels decide what is published.
 		s.nodeUID = state.Node.UID
-		snapshot.Inventory.LastResort = state.UsedOutsideByIndex()
+		snapshot.Inventory.LastResort, snapshot.Inventory.Closed = state.UsedOutsideByIndex(), snapshot.ClosedGPUs()
 		s.publisher.set(desiredState{inventory: snapshot.Inventory, faults: state.Faults})
 	}
 	if s.helper != nil {

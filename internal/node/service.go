@@ -113,6 +113,8 @@ type Report struct {
 	Note string
 	// Devices says what the service does with each GPU and MIG device, by UUID.
 	Devices map[string]Use
+	// EqualShares is how many shares each GPU is divided into, or 0.
+	EqualShares int
 	// Busy names what the service has handed out and not yet got back. A
 	// draining agent keeps the node until it is empty.
 	Busy []string

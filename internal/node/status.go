@@ -73,7 +73,7 @@ func truncate(message string) string {
 }
 
 func (a *agent) status(state *State, report *Report) v1alpha1.GPUNodeStatus {
-	status := v1alpha1.GPUNodeStatus{Mode: a.mode}
+	status := v1alpha1.GPUNodeStatus{Mode: a.mode, EqualShares: int32(report.EqualShares)}
 	if state.Machine == nil {
 		return status
 	}

@@ -97,6 +97,10 @@ func (r *Request) ClaimForAdminAccess(
 			maps.Copy(amounts, exact.Capacity.Requests)
 		}
 		amounts[schema.CapacityMemory] = resource.Quantity{}
+		// A device without the capacity would not match a request that names it.
+		if s := n.Pool.Select(ctx, a.selector); len(s.MIGDevices) == 0 && isSharedByDefault(s) {
+			amounts[schema.CapacityShares] = resource.Quantity{}
+		}
 		exact.Capacity = &resourceapi.CapacityRequirements{Requests: amounts}
 	}
 	return claim

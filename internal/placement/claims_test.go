@@ -491,6 +491,7 @@ func TestPlansAgreeWithKubernetes(t *testing.T) {
 }
 
 func TestShortage(t *testing.T) {
+	const t4Reserved = 448 << 20
 	type requests = []objects.Request
 	const gi = 1 << 30
 	for name, test := range map[string]struct {
@@ -511,8 +512,8 @@ func TestShortage(t *testing.T) {
 		},
 		"scattered memory": {
 			requests{objects.Share("10Gi"), objects.Share("11Gi")}, requests{objects.Share("6Gi")},
-			placement.Shortage{Request: "r0", Needed: 1, Matching: 2, ShareBytes: 6 * gi, FreeBytes: 9 * gi,
-				MostBytes: 5 * gi},
+			placement.Shortage{Request: "r0", Needed: 1, Matching: 2, ShareBytes: 6 * gi,
+				FreeBytes: 9*gi - 2*t4Reserved, MostBytes: 5*gi - t4Reserved},
 		},
 		"no such device comes first": {
 			nil, requests{objects.GPUs(3), objects.MIG("1g.10gb")}, placement.Shortage{Request: "r1", Needed: 1},

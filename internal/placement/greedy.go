@@ -141,7 +141,7 @@ func (p *planner) placeWholeGPUs(o *option) bool {
 	for _, d := range o.WholeGPUs {
 		if p.canUse(o, d) {
 			usable |= allocator.SetOf(d.GPU)
-			request.ShareBytes = max(request.ShareBytes, shareBytes(o, d))
+			request.ShareBytes = max(request.ShareBytes, d.ShareBytes(o.capacities))
 		}
 	}
 	if !p.plan.Allocates() {
@@ -168,14 +168,6 @@ func (p *planner) placeWholeGPUs(o *option) bool {
 	}
 	p.wholeGPUs += gpus.Len()
 	return p.allocate(o, p.splitAmongRequests(o, gpus)...)
-}
-
-// shareBytes is the memory by which a share of a GPU is packed, or 0 if the option takes the GPU whole.
-func shareBytes(o *option, d *clusterstate.Device) int64 {
-	if !d.Shareable {
-		return 0
-	}
-	return o.memoryBytes()
 }
 
 // splitAmongRequests orders a set's devices so that each of the requests that were merged into
@@ -221,7 +213,7 @@ func (p *planner) placeDevice(o *option, d *clusterstate.Device) bool {
 	// The counters have decided that the device fits. The share only ranks it, so rounding must not refuse it.
 	p.takeLast()
 	share := p.node.GPUs[d.GPU].NominalThousandths(d)
-	if bytes := shareBytes(o, d); bytes > 0 && !d.IsMIG() {
+	if bytes := d.ShareBytes(o.capacities); bytes > 0 && !d.IsMIG() {
 		share = allocator.ShareOf(bytes, d.MemoryBytes)
 	}
 	request.Share = min(share, p.free.GPUs[d.GPU].Free)

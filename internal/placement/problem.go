@@ -166,7 +166,7 @@ func (b *problemBuilder) newDemand(o *option) *demand {
 			device: device, holders: cellOf(b.problem, b.deviceCells, device, 0),
 			own: b.charges(own), shared: b.charges(shared),
 		}
-		d.leastBytes = min(d.leastBytes, cmp.Or(shareBytes(o, device), device.MemoryBytes))
+		d.leastBytes = min(d.leastBytes, cmp.Or(device.ShareBytes(o.capacities), device.MemoryBytes))
 	}
 	for c := range b.planner.constraintsOn(o) {
 		b.addConstraint(d, c)

@@ -154,7 +154,7 @@ func (r *Request) claimedWith(selector *selector) int {
 // so the counts are complete only for a shortage.
 func (p *planner) supplyOf(o *option) Shortage {
 	s := Shortage{Resource: o.resource, Request: o.name, Needed: o.needed(), ShareBytes: o.memoryBytes()}
-	s.Whole = len(o.WholeGPUs) > 0 && len(o.MIGDevices) == 0 && s.ShareBytes == 0
+	s.Whole = len(o.WholeGPUs) > 0 && len(o.MIGDevices) == 0 && s.ShareBytes == 0 && !isSharedByDefault(o.Selection)
 	for _, devices := range [...][]*clusterstate.Device{o.WholeGPUs, o.MIGDevices} {
 		for _, d := range devices {
 			if !d.IsLargeEnough(o.capacities) {

@@ -37,13 +37,14 @@ func takesNoMemory(request resourceapi.DeviceSubRequest) bool {
 }
 
 // getsShare reports whether a request has, or could be given, a share of one of our GPUs.
-// Of any other device, the memory that it names is only a minimum.
+// Of any other device, the memory that it names is only a minimum. An equal share needs no memory.
 func (rs *Resolver) getsShare(
 	ctx context.Context, claim *resourceapi.ResourceClaim, request resourceapi.DeviceSubRequest,
 ) bool {
 	if claim.Status.Allocation != nil {
 		for result := range clusterstate.GPUResults(claim) {
-			if result.Request == request.Name && result.ShareID != nil {
+			shares := result.ConsumedCapacity[schema.CapacityShares]
+			if result.Request == request.Name && result.ShareID != nil && shares.IsZero() {
 				return true
 			}
 		}
@@ -55,6 +56,8 @@ func (rs *Resolver) getsShare(
 	}
 	s := rs.selector(class, request.Selectors)
 	return slices.ContainsFunc(rs.Snapshot.GPUPools(), func(pool *clusterstate.Pool) bool {
-		return slices.ContainsFunc(pool.Select(ctx, s).WholeGPUs, func(d *clusterstate.Device) bool { return d.Shareable })
+		return slices.ContainsFunc(pool.Select(ctx, s).WholeGPUs, func(d *clusterstate.Device) bool {
+			return d.Shareable && d.EqualShares == 0
+		})
 	})
 }

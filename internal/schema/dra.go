@@ -69,6 +69,9 @@ const WholeCompute = 100
 // ShareStep is the unit, in bytes, in which memory shares are counted.
 const ShareStep = 1 << 20
 
+// InShareSteps rounds memory down to a multiple of ShareStep.
+func InShareSteps(bytes int64) int64 { return bytes / ShareStep * ShareStep }
+
 // The keys of the taints on withdrawn devices. The first two are NVIDIA's.
 const (
 	// TaintXID has the XID as its value.

@@ -35,8 +35,9 @@ gpus:
 	equal(t, "GPU 2", gpu.GPU{
 		Index: 2, UUID: "GPU-2", Minor: 7, Product: "Tesla T4", Brand: "Nvidia", Architecture: "Turing",
 		ComputeCapability: gpu.Version{Major: 7, Minor: 5}, MemoryBytes: 15 << 30, AddressingMode: "None",
-		PCI:      gpu.PCI{Address: "0001:af:00.0", Root: "pci0001:ae", Class: gpu.PCIClassCompute},
-		NUMANode: 1, Clique: "5d1e1c1a-0000-4000-8000-000000000001.7", Vitals: gpu.Vitals{Recovery: gpu.RecoveryNone},
+		ReservedBytes: 448 << 20,
+		PCI:           gpu.PCI{Address: "0001:af:00.0", Root: "pci0001:ae", Class: gpu.PCIClassCompute},
+		NUMANode:      1, Clique: "5d1e1c1a-0000-4000-8000-000000000001.7", Vitals: gpu.Vitals{Recovery: gpu.RecoveryNone},
 	}, machine.GPUs[2])
 	pair, far := gpu.Link{PCIe: gpu.PCIeNUMANode, NVLinks: 2}, gpu.Link{PCIe: gpu.PCIeSystem}
 	equal(t, "topology", gpu.Topology{{{}, pair, far}, {pair, {}, far}, {far, far, {}}}, machine.Topology)

@@ -67,6 +67,22 @@ func Share(memory string, expressions ...string) Request {
 	return request
 }
 
+// ComputeShare is [Share] with a percentage of the GPU's compute.
+func ComputeShare(memory string, percent int) Request {
+	request := Share(memory)
+	request.Capacity.Requests[schema.CapacityCompute] = Count(percent)
+	return request
+}
+
+// EqualShares asks for some of the shares into which one GPU is divided.
+func EqualShares(count int) Request {
+	request := GPUs(1)
+	request.Capacity = &resourceapi.CapacityRequirements{
+		Requests: map[resourceapi.QualifiedName]resource.Quantity{schema.CapacityShares: Count(count)},
+	}
+	return request
+}
+
 // MIG asks for one MIG device of a profile.
 func MIG(profile string) Request {
 	return Devices(schema.ClassMIG, 1, "device.attributes['gpu.nvidia.com'].profile == '"+profile+"'")

@@ -154,6 +154,9 @@ draDriver:
   dynamicMIG: false
   # Lets several claims share a GPU, each with a part of its memory.
   memoryShares: true
+  # What a claim that names no amount gets of a GPU: all of it (memory), one of N equal
+  # shares (a number), or a share with no limit (unlimited).
+  consumableShares: memory  # @type shareMode
   # Runs claims under MPS: those with the strategy MPS, and shares that ask for a part of the compute.
   mps: false
   # Its update strategy, whose maxSurge must be 0.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpupack/gpupack/internal/cli/screen"
 	"github.com/gpupack/gpupack/internal/clusterstate"
+	"github.com/gpupack/gpupack/internal/schema"
 )
 
 // Holder is a pod that holds a device, or a claim that no pod uses.
@@ -20,6 +21,9 @@ type Holder struct {
 	// Replicas and MemoryBytes say how much it holds of a shared device.
 	Replicas    int   `json:"replicas,omitempty"`
 	MemoryBytes int64 `json:"memoryBytes,omitempty"`
+	// EqualShares and ComputePercent are its other parts of a GPU that claims share.
+	EqualShares    int   `json:"equalShares,omitempty"`
+	ComputePercent int64 `json:"computePercent,omitempty"`
 	// Share is the part of a GPU that this comes to. Pods that use one claim
 	// split its share.
 	Share float64 `json:"share"`
@@ -32,7 +36,9 @@ func HoldersOf(model *clusterstate.Node, a *clusterstate.Allocation) []Holder {
 	holder := Holder{
 		Namespace: a.Namespace, Claim: a.Claim, Replicas: a.Replicas, MemoryBytes: a.SharedMemory(),
 		Share: model.Share(a) / float64(max(len(a.Pods), 1)), Predicted: a.Predicted,
+		EqualShares: a.EqualShares(),
 	}
+	holder.ComputePercent, _ = clusterstate.CapacityValue(a.Capacities, schema.CapacityCompute)
 	if len(a.Pods) == 0 {
 		return []Holder{holder}
 	}
@@ -79,6 +85,11 @@ func (h *Holding) Part() string {
 		words = append(words, fmt.Sprintf("%d of %d replicas", max(h.Replicas, 1), h.Device.Replicas))
 	case h.MemoryBytes > 0:
 		words = append(words, screen.Bytes(h.MemoryBytes))
+	case h.EqualShares > 0:
+		words = append(words, screen.Count(h.EqualShares, "share"))
+	}
+	if h.ComputePercent > 0 {
+		words = append(words, fmt.Sprintf("%d%% of compute", h.ComputePercent))
 	}
 	return strings.Join(words, ", ")
 }

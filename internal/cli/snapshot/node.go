@@ -169,7 +169,7 @@ func describeGPU(model *clusterstate.Node, source *clusterstate.GPU, state clust
 	case g.State != Used:
 	case len(g.Slices) > 0:
 		g.State = Sliced
-	case slices.ContainsFunc(g.Holders, func(h Holder) bool { return h.MemoryBytes > 0 || h.Replicas > 0 }):
+	case slices.ContainsFunc(g.Holders, func(h Holder) bool { return h.MemoryBytes > 0 || h.Replicas > 0 || h.EqualShares > 0 }):
 		g.State = Shared
 	}
 	return g

@@ -67,7 +67,7 @@ func tryDynamicMIG(ctx context.Context, s *survey) func(*candidate) bool {
 				device.ConsumesCounters = []resourceapi.DeviceCounterConsumption{
 					{CounterSet: set.Name, Counters: set.Counters},
 				}
-				sets, devices = append(sets, set), append(devices, migDevicesOf(d.API, set.Name)...)
+				sets, devices = append(sets, set), append(devices, migDevicesOf(d.API, n.GPUs[d.GPU].MemoryBytes, set.Name)...)
 			}
 			if !inMIGMode.Has(d.GPU) || canSwitchMIGMode(n, d) {
 				devices = append(devices, device)
@@ -92,7 +92,7 @@ func canSwitchMIGMode(n *clusterstate.Node, d *clusterstate.Device) bool {
 		n.Object.Labels[labelMIGCapable] != "false"
 }
 
-func migDevicesOf(published *compact.Device, counterSet string) []resourceapi.Device {
+func migDevicesOf(published *compact.Device, memoryBytes int64, counterSet string) []resourceapi.Device {
 	whole := published.Expand()
 	parsed, _ := schema.ParseSliceDevice(published)
 	var devices []resourceapi.Device
@@ -100,8 +100,8 @@ func migDevicesOf(published *compact.Device, counterSet string) []resourceapi.De
 		// NVIDIA names a profile by its part of the GPU's memory, which is first rounded up to a whole GiB.
 		fraction := float64(profile.memorySlices) / migMemorySlices
 		name := fmt.Sprintf("%dg.%.0fgb", profile.computeSlices,
-			math.Round(fraction*math.Ceil(float64(parsed.MemoryBytes)/(1<<30))))
-		memory := resource.NewQuantity(int64(fraction*float64(parsed.MemoryBytes)), resource.BinarySI)
+			math.Round(fraction*math.Ceil(float64(memoryBytes)/(1<<30))))
+		memory := resource.NewQuantity(int64(fraction*float64(memoryBytes)), resource.BinarySI)
 		for _, start := range profile.starts {
 			attributes := maps.Clone(whole.Attributes)
 			delete(attributes, schema.AttributeNVLinkGroup)

@@ -4,7 +4,6 @@ import (
 	"fmt"
 
 	resourceapi "k8s.io/api/resource/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/dynamic-resource-allocation/deviceattribute"
 
@@ -81,37 +80,4 @@ func semantic(driverVersion string) string {
 		return "0.0.0"
 	}
 	return fmt.Sprintf("%d.%d.%d", v.Major(), v.Minor(), v.Patch())
-}
-
-// capacityOf gives a whole GPU no capacity but memory, because a share takes
-// all of every capacity that it does not name.
-func capacityOf(d *Device, shareable bool) map[resourceapi.QualifiedName]resourceapi.DeviceCapacity {
-	memory := resourceapi.DeviceCapacity{Value: *resource.NewQuantity(d.MemoryBytes(), resource.BinarySI)}
-	if shareable {
-		memory.RequestPolicy = &resourceapi.CapacityRequestPolicy{
-			Default: new(memory.Value),
-			ValidRange: &resourceapi.CapacityRequestPolicyRange{
-				// Schedulers check capacity for admin access too, so only a
-				// request for none lets a monitor reach a GPU that is full.
-				Min:  resource.NewQuantity(0, resource.BinarySI),
-				Step: resource.NewQuantity(schema.ShareStep, resource.BinarySI),
-			},
-		}
-	}
-	capacity := map[resourceapi.QualifiedName]resourceapi.DeviceCapacity{schema.CapacityMemory: memory}
-	if d.Kind == WholeGPU {
-		return capacity
-	}
-	parts := d.MIG.Resources
-	for name, amount := range map[resourceapi.QualifiedName]int{
-		"multiprocessors": parts.Multiprocessors,
-		"copyEngines":     parts.CopyEngines,
-		"decoders":        parts.Decoders,
-		"encoders":        parts.Encoders,
-		"jpegEngines":     parts.JPEGEngines,
-		"ofaEngines":      parts.OFAEngines,
-	} {
-		capacity[name] = resourceapi.DeviceCapacity{Value: *resource.NewQuantity(int64(amount), resource.DecimalSI)}
-	}
-	return capacity
 }

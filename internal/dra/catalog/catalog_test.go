@@ -208,8 +208,12 @@ func TestSharing(t *testing.T) {
 			if !ok || parsed.Shareable != test.wantShareable || (memory.RequestPolicy != nil) != test.wantShareable {
 				t.Fatalf("got %+v with policy %v, want shareable %t", parsed, memory.RequestPolicy, test.wantShareable)
 			}
-			if parsed.Shareable && (len(device.Capacity) != 1 || !memory.RequestPolicy.Default.Equal(memory.Value)) {
-				t.Errorf("capacity is %v, want only memory, all of it by default", device.Capacity)
+			if parsed.Shareable && !memory.RequestPolicy.Default.Equal(memory.Value) {
+				t.Errorf("memory is %v, want all of it by default", memory)
+			}
+			if g := &machine.GPUs[0]; parsed.Shareable && parsed.MemoryBytes != g.MemoryBytes-g.ReservedBytes {
+				t.Errorf("shares add up to %d of %d bytes, of which %d are reserved",
+					parsed.MemoryBytes, g.MemoryBytes, g.ReservedBytes)
 			}
 		})
 	}

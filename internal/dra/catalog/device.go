@@ -38,10 +38,10 @@ type Device struct {
 	MIG gpu.MIGInstance
 }
 
-// MemoryBytes is how much memory the device offers.
+// MemoryBytes is how much memory a claim that has the device to itself gets.
 func (d *Device) MemoryBytes() int64 {
 	if d.Kind == WholeGPU {
-		return d.GPU.MemoryBytes / schema.ShareStep * schema.ShareStep
+		return schema.InShareSteps(d.GPU.MemoryBytes)
 	}
 	return d.MIG.Resources.MemoryBytes
 }
@@ -65,6 +65,10 @@ type Inventory struct {
 	LastResort allocator.Set
 	// OnDemand adds the MIG devices that the GPUs could make.
 	OnDemand bool
+	Mode     ShareMode
+	// Closed has the UUIDs of the GPUs that take no claim until those of an earlier Mode have ended,
+	// with the equal shares that those hold.
+	Closed map[string]int
 }
 
 // Devices lists the inventory GPU by GPU, in the order in which a scheduler

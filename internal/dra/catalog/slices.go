@@ -48,7 +48,7 @@ func (inv Inventory) Slices(faults health.Faults, features Features) []resources
 		var listed []resourceapi.Device
 		for i := range devices {
 			d := &devices[i]
-			device := describe(d, set, features)
+			device := inv.describe(d, set, features)
 			device.Attributes = attributesOf(d, inv.Machine.Driver, groups[g.Index])
 			if fault := d.Fault(faults); fault != nil {
 				if !features.Taints {
@@ -79,12 +79,11 @@ func byGPU(devices []Device) [][]Device {
 
 // describe returns a device with its capacity and the counters that it consumes.
 // The set is nil for a GPU whose devices do not overlap.
-func describe(d *Device, set *resourceapi.CounterSet, features Features) resourceapi.Device {
+func (inv Inventory) describe(d *Device, set *resourceapi.CounterSet, features Features) resourceapi.Device {
+	device := resourceapi.Device{Name: d.Name, Capacity: exclusiveCapacity(d)}
 	// A GPU that cannot report its memory would be shared without limit.
-	shareable := features.Shares && d.Kind == WholeGPU && d.MemoryBytes() > 0
-	device := resourceapi.Device{Name: d.Name, Capacity: capacityOf(d, shareable)}
-	if shareable {
-		device.AllowMultipleAllocations = new(true)
+	if features.Shares && d.Kind == WholeGPU && ShareableBytes(d.GPU) > 0 {
+		device.AllowMultipleAllocations, device.Capacity = new(true), inv.sharedCapacity(d.GPU)
 	}
 	switch {
 	case d.Kind == OnDemandMIG:

@@ -65,8 +65,8 @@ func (l *Ledger) resolve(allocated *resourceapi.ResourceClaim, inventory catalog
 		if err != nil {
 			return nil, err
 		}
-		grant := grantOf(r, device, config)
-		if grant.ShareID != "" && !grant.Admin && grant.MemoryBytes <= 0 {
+		grant := grantOf(r, device, config, inventory.Mode)
+		if grant.ShareID != "" && !grant.Admin && grant.MemoryBytes <= 0 && !inventory.Mode.DividesEqually() {
 			return nil, fmt.Errorf("request %q: capacity.requests.memory: only admin access may ask for no memory",
 				r.Request)
 		}
@@ -95,7 +95,7 @@ func (l *Ledger) find(inventory catalog.Inventory, r result) *catalog.Device {
 	return inventory.Find(r.Device)
 }
 
-func grantOf(r result, device *catalog.Device, config *Config) Grant {
+func grantOf(r result, device *catalog.Device, config *Config, mode catalog.ShareMode) Grant {
 	grant := Grant{
 		Request:     r.Request,
 		Device:      r.Device,
@@ -110,19 +110,8 @@ func grantOf(r result, device *catalog.Device, config *Config) Grant {
 		FixedUUID:   device.MIG.UUID,
 		Config:      config,
 	}
-	if share, ok := r.ConsumedCapacity[schema.CapacityMemory]; ok && grant.ShareID != "" {
-		// No GPU has this much, so a capped share is still refused, and sums cannot overflow.
-		const limit = 1 << 50
-		grant.MemoryBytes = limit
-		if share.CmpInt64(limit) < 0 {
-			grant.MemoryBytes = share.Value()
-		}
-	}
-	if compute, ok := r.ConsumedCapacity[schema.CapacityCompute]; ok && grant.ShareID != "" {
-		grant.ComputePercent = schema.WholeCompute + 1 // Too much is still refused.
-		if compute.CmpInt64(schema.WholeCompute) <= 0 {
-			grant.ComputePercent = int(compute.Value())
-		}
+	if grant.ShareID != "" {
+		grant.readShare(r, device.GPU, mode)
 	}
 	return grant
 }
@@ -201,7 +190,7 @@ func (l *Ledger) checkConflictsLocked(claim *Claim, machine *gpu.Machine) error 
 			continue
 		}
 		parent, _ := machine.Find(grant.GPU)
-		if err := grant.fitsBeside(held, parent.MemoryBytes); err != nil {
+		if err := grant.fitsBeside(held, &parent); err != nil {
 			return fmt.Errorf("device %s: %w; the kubelet will try again", grant.Device, err)
 		}
 		held = append(held, grant)
@@ -209,28 +198,31 @@ func (l *Ledger) checkConflictsLocked(claim *Claim, machine *gpu.Machine) error 
 	return nil
 }
 
-func (g *Grant) fitsBeside(held []*Grant, memoryBytes int64) error {
-	free := memoryBytes / schema.ShareStep * schema.ShareStep
+func (g *Grant) fitsBeside(held []*Grant, parent *gpu.GPU) error {
+	// Shares that were allocated while the reserved memory was offered too must still be prepared after a reboot.
+	memory, compute := schema.InShareSteps(parent.MemoryBytes), schema.WholeCompute
 	for _, other := range held {
 		switch {
 		case other.GPU != g.GPU:
-		case g.isShare() && other.isShare():
-			free -= other.MemoryBytes
+		case g.IsShare(parent) && other.IsShare(parent):
+			memory, compute = memory-other.MemoryBytes, compute-other.ComputePercent
 		case g.Device == other.Device:
 			return errors.New("it is in use by another claim, and one of the two is exclusive")
 		case g.overlaps(other):
 			return fmt.Errorf("it overlaps %s, which is in use", other.Device)
 		}
 	}
-	if g.isShare() && g.MemoryBytes > free {
+	switch {
+	case g.ShareID == "":
+	case g.MemoryBytes > memory:
 		return fmt.Errorf("a share of %s is more than the %s that other claims leave",
 			resource.NewQuantity(g.MemoryBytes, resource.BinarySI),
-			resource.NewQuantity(max(free, 0), resource.BinarySI))
+			resource.NewQuantity(max(memory, 0), resource.BinarySI))
+	case g.ComputePercent > compute:
+		return fmt.Errorf("its share of the compute is more than the %d%% that other claims leave", max(compute, 0))
 	}
 	return nil
 }
-
-func (g *Grant) isShare() bool { return g.Kind == catalog.WholeGPU && g.ShareID != "" }
 
 // overlaps compares two devices of one GPU.
 func (g *Grant) overlaps(other *Grant) bool {

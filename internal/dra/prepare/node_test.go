@@ -161,7 +161,7 @@ func (n *testNode) getClaim(_ context.Context, _, name string) (*resourceapi.Res
 }
 
 // claimFor returns a claim that is allocated the given devices. "gpu-0=30Gi" is
-// a share, and "gpu-0!" has admin access.
+// a share, with ",50%" of compute or ",2" equal shares, and "gpu-0!" has admin access.
 func claimFor(name string, devices ...string) *resourceapi.ResourceClaim {
 	claim := &resourceapi.ResourceClaim{
 		ObjectMeta: metav1.ObjectMeta{Namespace: "team", Name: name, UID: types.UID("uid-" + name)},
@@ -176,8 +176,14 @@ func claimFor(name string, devices ...string) *resourceapi.ResourceClaim {
 		r.Device, r.AdminAccess = device, &admin
 		if shared {
 			r.ShareID = new(types.UID(fmt.Sprint(name, i)))
+			amount, other, hasOther := strings.Cut(amount, ",")
 			r.ConsumedCapacity = map[resourceapi.QualifiedName]resource.Quantity{
 				schema.CapacityMemory: resource.MustParse(amount),
+			}
+			if percent, isCompute := strings.CutSuffix(other, "%"); isCompute {
+				r.ConsumedCapacity[schema.CapacityCompute] = resource.MustParse(percent)
+			} else if hasOther {
+				r.ConsumedCapacity[schema.CapacityShares] = resource.MustParse(other)
 			}
 		}
 		claim.Status.Allocation.Devices.Results = append(claim.Status.Allocation.Devices.Results, r)

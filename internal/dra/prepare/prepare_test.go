@@ -14,6 +14,7 @@ import (
 	"tags.cncf.io/container-device-interface/specs-go"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/gpu"
@@ -57,7 +58,10 @@ func TestLastGuard(t *testing.T) {
 		"shares that fill the GPU":           {"gpu-0=81000Mi", "gpu-0=559Mi", ""},
 		"shares 1Mi past capacity":           {"gpu-0=81000Mi", "gpu-0=560Mi", "560Mi is more than the 559Mi"},
 		"two shares of one claim":            {fixed0, "gpu-0=40Gi gpu-0=40Gi", "a share of 40Gi"},
-		"a share past 64 bits":               {"gpu-0=1Mi", "gpu-0=1e30", "more than"},
+		"a share past 64 bits":               {fixed0, "gpu-0=1e30", "more than"},
+		"a share beside all usable memory":   {"gpu-0=81079Mi", "gpu-0=1Mi", "exclusive"},
+		"compute that fills the GPU":         {"gpu-0=1Gi,70%", "gpu-0=1Gi,30%", ""},
+		"compute past capacity":              {"gpu-0=1Gi,70%", "gpu-0=1Gi,31%", "more than the 30%"},
 		"a share of nothing":                 {"gpu-0=1Mi", "gpu-0=0", "capacity.requests.memory"},
 		"a MIG slice of a shared GPU":        {"gpu-0=1Gi", mig1g, "overlaps gpu-0"},
 		"a share of a sliced GPU":            {mig1g, "gpu-0=1Gi", "overlaps " + mig1g},
@@ -96,6 +100,35 @@ func TestLastGuard(t *testing.T) {
 			n.wantNothingLeft("1:mig", "1:1c.3g.40gb@4")
 		})
 	}
+}
+
+func TestChangeOfShareModeKeepsClaimsApart(t *testing.T) {
+	n := newNode(t, twoH100s)
+	gpus := n.Snapshot().Machine.GPUs
+	wantClosed := func(want map[string]int) {
+		t.Helper()
+		if diff := cmp.Diff(want, new(n.Snapshot()).ClosedGPUs()); diff != "" {
+			t.Errorf("closed GPUs (-want +got):\n%s", diff)
+		}
+	}
+	whole := claimFor("whole", "gpu-0=81079Mi")
+	n.prepare(whole)
+	wantClosed(map[string]int{})
+
+	n.conditions.Inventory.Mode = 4
+	n.observe()
+	wantClosed(map[string]int{gpus[0].UUID: 0})
+	n.wantRefusal(claimFor("intruder", "gpu-0=0,1"), "exclusive")
+	n.unprepare(whole)
+	for _, claim := range []*resourceapi.ResourceClaim{claimFor("a", "gpu-1=0,1"), claimFor("b", "gpu-1=0,2")} {
+		n.prepare(claim)
+	}
+	wantClosed(map[string]int{})
+
+	n.conditions.Inventory.Mode = catalog.MemoryShares
+	n.observe()
+	wantClosed(map[string]int{gpus[1].UUID: 3})
+	n.wantRefusal(claimFor("intruder", "gpu-1=81079Mi"), "exclusive")
 }
 
 func TestRefusalEndsWithItsCause(t *testing.T) {

@@ -192,6 +192,11 @@ spec:
                 x-kubernetes-list-type: map
               driverVersion:
                 type: string
+              equalShares:
+                description: EqualShares is how many shares the DRA driver divides
+                  each GPU into, if it does.
+                format: int32
+                type: integer
               gpus:
                 description: GPUs is in NVML's order. GPUs that have gone missing
                   follow the rest.
@@ -253,6 +258,16 @@ spec:
                             description: Claim is the ResourceClaim through which
                               the pod holds the device.
                             type: string
+                          computePercent:
+                            description: ComputePercent is that claim's share of the
+                              GPU's compute.
+                            format: int32
+                            type: integer
+                          equalShares:
+                            description: EqualShares is how many of the node's equal
+                              shares that claim has.
+                            format: int32
+                            type: integer
                           idleSince:
                             description: |-
                               IdleSince is when the pod last used the device. It is set only once the pod
@@ -379,6 +394,16 @@ spec:
                                   description: Claim is the ResourceClaim through
                                     which the pod holds the device.
                                   type: string
+                                computePercent:
+                                  description: ComputePercent is that claim's share
+                                    of the GPU's compute.
+                                  format: int32
+                                  type: integer
+                                equalShares:
+                                  description: EqualShares is how many of the node's
+                                    equal shares that claim has.
+                                  format: int32
+                                  type: integer
                                 idleSince:
                                   description: |-
                                     IdleSince is when the pod last used the device. It is set only once the pod

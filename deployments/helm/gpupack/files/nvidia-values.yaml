@@ -11,6 +11,7 @@ working:
 - {name: noTimestamp, type: switch, note: "The same as `gfd.noTimestamp`."}
 - {name: nvidiaCDIHookPath, type: path, note: "The same as `cdi.nvidiaHookPath`."}
 - {name: featureGates.MPSSupport, type: switch, note: "Turns on `draDriver.mps`."}
+- {name: consumableShares, type: shareMode, note: "The same as `draDriver.consumableShares`, which it outranks. `disabled` turns off `draDriver.memoryShares`."}
 - {name: kubeletPlugin.nodeSelector, type: labels, note: "Added to `nodeSelector` for the DRA driver."}
 - {name: kubeletPlugin.podAnnotations, type: labels, note: "Added to `podAnnotations` for the DRA driver."}
 - {name: kubeletPlugin.containers.gpus.env, type: env, note: "Added to `env` for the DRA driver."}
@@ -62,7 +63,6 @@ refused:
 - {name: deviceDiscoveryStrategy, except: [auto, nvml], note: "gpupack does not support Tegra or vGPU. Use auto or nvml."}
 - {name: resources.computeDomains.enabled, except: ["false"], note: "gpupack does not support ComputeDomains. Leave them to NVIDIA's chart, with its `resources.gpus.enabled` off."}
 - {name: resources.gpus.enabled, except: ["true"], note: "Turn off `draDriver.enabled` instead."}
-- {name: consumableShares, except: [memory], note: "Only memory is shared. `draDriver.memoryShares` turns that off."}
 - {name: featureGates.DynamicMIG, except: ["false"], note: "Turn on `draDriver.dynamicMIG` instead."}
 - {name: featureGates.PassthroughSupport, except: ["false"], note: gpupack does not support VFIO passthrough.}
 - {name: featureGates.DeviceMetadata, except: ["false"], note: gpupack does not support VFIO passthrough.}

@@ -21,3 +21,9 @@ never binds one that has both a claim and a device plugin's GPU.
 {{- define "gpupack.draDriver.mps" -}}
 {{- if and .Values.draDriver.enabled (or .Values.draDriver.mps (.Values.featureGates).MPSSupport) }}true{{ end }}
 {{- end }}
+
+{{/* The mode in which claims share GPUs, by NVIDIA's value or ours. It is empty if they do not. */}}
+{{- define "gpupack.draDriver.shareMode" -}}
+{{- $mode := coalesce .Values.consumableShares .Values.draDriver.consumableShares "memory" | toString }}
+{{- if and .Values.draDriver.memoryShares (ne $mode "disabled") }}{{ $mode }}{{ end }}
+{{- end }}

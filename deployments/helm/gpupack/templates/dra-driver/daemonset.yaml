@@ -3,9 +3,11 @@
 {{- if dig "rollingUpdate" "maxSurge" 0 (default dict .Values.draDriver.updateStrategy) | toString | trimSuffix "%" | ne "0" }}
 {{- fail "draDriver.updateStrategy.rollingUpdate.maxSurge must be 0: a node's new pod is not ready until the old one has gone" }}
 {{- end }}
+{{- $shareMode := include "gpupack.draDriver.shareMode" . }}
 {{- $args := list
   (printf "--dynamic-mig=%t" .Values.draDriver.dynamicMIG)
-  (printf "--memory-shares=%t" .Values.draDriver.memoryShares) }}
+  (printf "--consumable-shares=%s" (default "memory" $shareMode))
+  (printf "--memory-shares=%t" (not (empty $shareMode))) }}
 {{- include "gpupack.agent.daemonSet" (dict
   "root" $
   "component" "dra-driver"
