@@ -7,6 +7,7 @@ import (
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/dra/catalog"
+	"github.com/gpupack/gpupack/internal/dra/watchdog"
 	"github.com/gpupack/gpupack/internal/node"
 )
 
@@ -23,6 +24,7 @@ func NewCommand() *cobra.Command {
 }
 
 type options struct {
+	enforcement  watchdog.Policy
 	dynamicMIG   bool
 	memoryShares bool
 	shareMode    catalog.ShareMode
@@ -32,6 +34,10 @@ func (o *options) addFlags(fs *pflag.FlagSet) {
 	fs.BoolVar(&o.dynamicMIG, "dynamic-mig", false,
 		"Offer every MIG profile at every placement, and make instances as claims need them.")
 	config.BindEnv(fs, "dynamic-mig", "DYNAMIC_MIG")
+	o.enforcement = watchdog.Protect
+	fs.Var(&o.enforcement, "enforcement", "When the watchdog kills the processes of a claim that stays over its memory share: "+
+		"if they take what another was promised (protect), always (strict) or never (report).")
+	config.BindEnv(fs, "enforcement", "ENFORCEMENT")
 	fs.BoolVar(&o.memoryShares, "memory-shares", true,
 		"Let several claims share a GPU, each with a part of its memory.")
 	config.BindEnv(fs, "memory-shares", "MEMORY_SHARES")

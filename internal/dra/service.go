@@ -21,6 +21,7 @@ import (
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/dra/prepare"
+	"github.com/gpupack/gpupack/internal/dra/watchdog"
 	"github.com/gpupack/gpupack/internal/node"
 	"github.com/gpupack/gpupack/pkg/allocator"
 	"github.com/gpupack/gpupack/pkg/gpu"
@@ -35,6 +36,7 @@ type service struct {
 	client kubernetes.Interface
 
 	pendingPods *pendingPods
+	watchdog    *watchdog.Watchdog
 	// session is nil while the kubelet is not being served.
 	session *session
 	// migManaged is whether the last Sync found NVIDIA's MIG manager.
@@ -55,7 +57,12 @@ func (o *options) newService(env node.Environment) (node.Service, error) {
 		return nil, err
 	}
 	pending := newPendingPods(client, env.NodeName, env.Wake)
-	return &service{env: env, opts: *o, client: client, pendingPods: pending}, nil
+	s := &service{env: env, opts: *o, client: client, pendingPods: pending}
+	s.watchdog = watchdog.New(watchdog.Options{
+		Policy: o.enforcement, Host: watchdog.NewHost(env.Holders.Proc()),
+		Events: env.Events, Node: env.Node, Metrics: env.Metrics, Clock: env.Clock, Changed: env.Wake,
+	})
+	return s, nil
 }
 
 func (s *service) stateDir() string { return filepath.Join(s.env.StateDir, "dra") }
@@ -80,6 +87,7 @@ func (s *service) Sync(ctx context.Context, state *node.State) node.Report {
 	state, missing := markMissingDeviceNodes(state)
 	s.session.ledger.Observe(ctx, s.conditions(state))
 	snapshot := s.session.ledger.Snapshot()
+	s.watch(state, snapshot.Claims)
 	report := node.Report{Busy: snapshot.Busy, Devices: uses(snapshot, state.Pods)}
 	if s.opts.memoryShares && s.opts.shareMode.DividesEqually() {
 		report.EqualShares = int(s.opts.shareMode)
@@ -186,6 +194,9 @@ func (s *service) note(status publishStatus) string {
 	}
 	if !status.features.Taints {
 		notes = append(notes, "unhealthy GPUs are left out, as the cluster lacks DRADeviceTaints")
+	}
+	if note := s.watchdog.Note(); note != "" {
+		notes = append(notes, note)
 	}
 	return strings.Join(notes, "; ")
 }

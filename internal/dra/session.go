@@ -20,6 +20,7 @@ import (
 	registerapi "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 
 	"github.com/gpupack/gpupack/internal/dra/prepare"
+	"github.com/gpupack/gpupack/internal/dra/watchdog"
 	"github.com/gpupack/gpupack/internal/node"
 	"github.com/gpupack/gpupack/internal/schema"
 )
@@ -45,6 +46,7 @@ type session struct {
 	ledger    *prepare.Ledger
 	publisher *publisher
 	health    *healthFeed
+	watchdog  *watchdog.Watchdog
 
 	// helper is nil until the sockets are open.
 	helper  *kubeletplugin.Helper
@@ -83,6 +85,7 @@ func (s *service) open(ctx context.Context, state *node.State) (*session, error)
 	return &session{
 		env:       s.env,
 		client:    s.client,
+		watchdog:  s.watchdog,
 		bootID:    bootID,
 		ledger:    ledger,
 		publisher: newPublisher(s.client, s.env.NodeName, s.opts.memoryShares, s.env.Clock, s.env.Wake),
@@ -140,6 +143,7 @@ func (s *session) listen(ctx context.Context) error {
 	s.helper, s.cancel = helper, cancel
 	s.workers.Go(func() { s.publisher.run(ctx, helper) })
 	s.workers.Go(func() { s.recoverClaims(ctx) })
+	s.workers.Go(func() { s.watchdog.Run(ctx) })
 	return nil
 }
 

@@ -5,6 +5,7 @@ import (
 	"os/signal"
 	"syscall"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 	"google.golang.org/grpc"
@@ -57,6 +58,8 @@ type Environment struct {
 	BootID func() (string, error)
 	// Measure counts and times the kubelet's calls, for the metrics.
 	Measure grpc.UnaryServerInterceptor
+	// Metrics takes the service's own metrics.
+	Metrics prometheus.Registerer
 	// Holders tells, at any moment, which pods hold GPUs.
 	Holders *holders.Tracker
 	// APIPods returns the node's pods from a cache, and whether that is filled.

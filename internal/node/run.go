@@ -152,6 +152,7 @@ func (a *agent) connect(ctx context.Context, program *Program) error {
 		Wake:        a.wake,
 		BootID:      a.inventory.bootID,
 		Measure:     a.monitor.Measure,
+		Metrics:     a.monitor.Registerer(),
 		Holders:     a.holders,
 		APIPods:     a.apiPods,
 	})

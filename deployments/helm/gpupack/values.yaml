@@ -150,6 +150,9 @@ draDriver:
   # Makes the class gpu.nvidia.com serve nvidia.com/gpu limits on DRA nodes, and a quota on them count its
   # claims. With no value it is on from Kubernetes 1.36, if pods are routed in all namespaces.
   extendedResources: null  # @type switch
+  # When the watchdog kills the processes of a claim that stays over its memory share: if they take
+  # what another claim was promised (protect), always (strict) or never (report).
+  enforcement: protect  # @enum protect report strict
   # Makes MIG instances as claims need them, and switches the MIG mode of idle GPUs.
   dynamicMIG: false
   # Lets several claims share a GPU, each with a part of its memory.

@@ -14,16 +14,15 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// Process is one process of the node. Two values are equal only if they are of
-// the same process in the same cgroups, and not of another that reuses its PID.
+// Process is one process of the node.
 type Process struct {
 	PID int
+	// StartTime tells it from another process that has had its PID, or will.
+	StartTime string
 	// Pod is the kubelet's UID of its pod, and empty for a process that is in no pod.
 	Pod types.UID
 	// Container is empty for a sandbox, and if the process's mounts do not tell.
 	Container string
-
-	startTime, cgroups string
 }
 
 // nestedPID matches the status of a process in a PID namespace below that of the /proc which shows it.
@@ -71,7 +70,7 @@ func identify(dir fs.FS) (Process, error) {
 			return Process{}, err
 		}
 	}
-	p := Process{Pod: podOf(live.cgroups), startTime: leader.startTime, cgroups: live.cgroups}
+	p := Process{Pod: podOf(live.cgroups), StartTime: leader.startTime}
 	// The cgroup outranks the mounts, which a process with a user namespace can change.
 	// A kubelet with cgroupsPerQOS off makes no cgroup for a pod.
 	if match := terminationLog.FindStringSubmatch(live.mounts); match != nil && (p.Pod == "" || p.Pod == types.UID(match[1])) {

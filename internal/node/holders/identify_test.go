@@ -78,7 +78,7 @@ func TestIdentifyARealProcess(t *testing.T) {
 	}
 	pid := child.Process.Pid
 	p, err := ProcFS("/proc").Identify(pid)
-	if ticks, _ := strconv.Atoi(p.startTime); err != nil || p.PID != pid || ticks == 0 {
+	if ticks, _ := strconv.Atoi(p.StartTime); err != nil || p.PID != pid || ticks == 0 {
 		t.Errorf("while it runs: got %+v and %v", p, err)
 	}
 	_ = child.Process.Kill()

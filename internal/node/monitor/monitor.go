@@ -72,6 +72,9 @@ func (m *Monitor) Set(ready metav1.Condition, status *v1alpha1.GPUNodeStatus) {
 	m.last.Store(&result{at: m.clock.Now(), ready: ready, status: status})
 }
 
+// Registerer takes further metrics to serve.
+func (m *Monitor) Registerer() prometheus.Registerer { return m.registry }
+
 // Ready returns what was last set.
 func (m *Monitor) Ready() metav1.Condition { return m.last.Load().ready }
 

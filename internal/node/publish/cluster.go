@@ -230,11 +230,12 @@ func trimPod(object any) (any, error) {
 	return trimmed, nil
 }
 
-// trimContainers keeps their names, and the limits of those that have one of NVIDIA's.
+// trimContainers keeps their names and claims, and the limits of those that have one of NVIDIA's.
 func trimContainers(containers []corev1.Container) []corev1.Container {
 	var trimmed []corev1.Container
 	for i := range containers {
 		kept := corev1.Container{Name: containers[i].Name}
+		kept.Resources.Claims = containers[i].Resources.Claims
 		for name := range containers[i].Resources.Limits {
 			if strings.HasPrefix(string(name), schema.ResourcePrefix) {
 				kept.Resources.Limits = containers[i].Resources.Limits

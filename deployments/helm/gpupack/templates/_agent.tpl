@@ -4,6 +4,7 @@ A node agent's DaemonSet. It takes a dict of:
   component       device-plugin or dra-driver, which is the program's name too
   updateStrategy
   args            the program's own flags
+  kills           whether it may have to kill other users' processes
   kubeletDirs     the folders under the kubelet's root in which it makes its sockets
 */}}
 {{- define "gpupack.agent.daemonSet" -}}
@@ -95,7 +96,7 @@ spec:
           {{- pick (default $v.resources $own.resources | default dict) "requests" "limits" | toYaml | nindent 10 }}
         terminationMessagePolicy: FallbackToLogsOnError
         securityContext:
-          {{- mergeOverwrite (include "gpupack.agent.securityContext" .root | fromYaml) (default dict $v.securityContext) | toYaml | nindent 10 }}
+          {{- mergeOverwrite (include "gpupack.agent.securityContext" . | fromYaml) (default dict $v.securityContext) | toYaml | nindent 10 }}
         volumeMounts:
         {{- range $kubeletDirs }}
         - name: {{ regexReplaceAll "[^a-z]" . "-" }}
@@ -154,9 +155,9 @@ spec:
 # The kubelet's sockets and the CDI folder belong to root.
 runAsUser: 0
 readOnlyRootFilesystem: true
-{{- if and .Values.simulate.enabled (not (.Values.securityContext).privileged) }}
+{{- if and .root.Values.simulate.enabled (not (.root.Values.securityContext).privileged) }}
 allowPrivilegeEscalation: false
-capabilities: {drop: [ALL]}
+capabilities: {drop: [ALL]{{ if .kills }}, add: [KILL]{{ end }}}
 seccompProfile: {type: RuntimeDefault}
 seLinuxOptions: {type: container_device_plugin_t}
 {{- else }}

@@ -4,7 +4,9 @@
 {{- fail "draDriver.updateStrategy.rollingUpdate.maxSurge must be 0: a node's new pod is not ready until the old one has gone" }}
 {{- end }}
 {{- $shareMode := include "gpupack.draDriver.shareMode" . }}
+{{- $enforcement := default "protect" .Values.draDriver.enforcement }}
 {{- $args := list
+  (printf "--enforcement=%s" $enforcement)
   (printf "--dynamic-mig=%t" .Values.draDriver.dynamicMIG)
   (printf "--consumable-shares=%s" (default "memory" $shareMode))
   (printf "--memory-shares=%t" (not (empty $shareMode))) }}
@@ -13,5 +15,6 @@
   "component" "dra-driver"
   "updateStrategy" .Values.draDriver.updateStrategy
   "args" $args
+  "kills" (ne $enforcement "report")
   "kubeletDirs" (list "plugins/gpupack.io" "plugins_registry")) }}
 {{- end }}
