@@ -26,6 +26,7 @@ import (
 	"github.com/gpupack/gpupack/internal/node/monitor"
 	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/objects"
 )
 
 var agreementSeeds = flag.Uint64("clusters", 25, "how many random clusters TestEveryAnswerAgrees builds")
@@ -55,7 +56,7 @@ func TestEveryAnswerAgrees(t *testing.T) {
 	// A generator that never made one of these would prove nothing about it.
 	for _, kind := range []string{
 		"free", "used", "shared", "sliced", "sick", "unavailable", "full of MIG devices", "victims",
-		"Fits", "InsufficientGPUs", "ClaimsUnsatisfiable", "unsatisfiable together",
+		"Fits", "InsufficientGPUs", "ClaimsUnsatisfiable", "unsatisfiable together", "a last resort",
 	} {
 		if seen[kind] == 0 && !t.Failed() {
 			t.Errorf("no cluster had the case %q: %v", kind, seen)
@@ -146,6 +147,9 @@ func (c *agreement) checkStates(n *randomNode, shown *snapshot.Node, metric map[
 		g, status := &shown.GPUs[i], &n.gpuNode.Status.GPUs[i]
 		count[g.State]++
 		c.seen[string(g.State)]++
+		if g.UsedOutsideKubernetes != status.UsedOutsideKubernetes {
+			c.t.Errorf("%s: top and the GPUNode differ on whether GPU %d is used outside Kubernetes", shown.Name, i)
+		}
 		if status.Fault != nil {
 			faulty++
 		}
@@ -190,6 +194,7 @@ func (c *agreement) checkTopo(n *randomNode) {
 		c.t.Errorf("%s: topo promises %+v, and Kubernetes has room for %d", n.object.Name, sets, most)
 	}
 	for _, set := range sets {
+		c.checkLastResorts(n, set.GPUs)
 		before := len(c.objects)
 		pod, cluster := c.addWaiting("probe", n.wholeGPUs(len(set.GPUs)))
 		plan := cluster.Resolver.Request(c.t.Context(), pod).Plan(c.t.Context(), cluster.Node(n.object.Name).Model,
@@ -198,6 +203,25 @@ func (c *agreement) checkTopo(n *randomNode) {
 			c.t.Errorf("%s: topo promises GPUs %v, and the planner takes %v", n.object.Name, set.GPUs, planned)
 		}
 		c.objects = c.objects[:before]
+	}
+}
+
+// checkLastResorts requires that a pod gets a GPU that is used outside Kubernetes only after all others.
+func (c *agreement) checkLastResorts(n *randomNode, chosen []int) {
+	gpus := n.gpuNode.Status.GPUs
+	if !slices.ContainsFunc(chosen, func(i int) bool { return gpus[i].UsedOutsideKubernetes }) {
+		return
+	}
+	c.seen["a last resort"]++
+	for i := range gpus {
+		g := &gpus[i]
+		isOffered := g.Resource != "" && g.Fault == nil
+		if n.isDRA() {
+			isOffered = n.fits(ask{claim: objects.Claim("that-one", objects.GPUs(1, objects.Index(i)))})
+		}
+		if isOffered && len(g.Holders) == 0 && !g.UsedOutsideKubernetes && !slices.Contains(chosen, i) {
+			c.t.Errorf("%s: a pod gets GPUs %v, though nobody uses GPU %d", n.object.Name, chosen, i)
+		}
 	}
 }
 

@@ -17,6 +17,7 @@ import (
 	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/pkg/allocator"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/objects"
 )
@@ -133,6 +134,12 @@ func (s *server) randomNode(random *rand.Rand, name string) *randomNode {
 			for _, device := range schema.Devices(g) {
 				device.Fault = &v1alpha1.Fault{Reason: reason, Message: "out of service"}
 			}
+		}
+	}
+	for i := range n.gpuNode.Status.GPUs {
+		if random.IntN(4) == 0 {
+			n.gpuNode.Status.GPUs[i].UsedOutsideKubernetes = true
+			inventory.LastResort |= allocator.SetOf(i)
 		}
 	}
 	publish()

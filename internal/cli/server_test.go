@@ -29,6 +29,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/usage"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/objects"
 )
@@ -47,13 +48,15 @@ type server struct {
 	tenant bool
 	// onlyJSON sends even ResourceSlices as JSON, as a proxy might.
 	onlyJSON bool
+	// proxied answers the pod proxy's requests, by namespace/pod:port.
+	proxied map[string]http.HandlerFunc
 	// requests counts those that were answered.
 	requests atomic.Int64
 }
 
 func newServer(t *testing.T) *server {
 	t.Helper()
-	s := &server{t: t, scheme: runtime.NewScheme(), refused: map[string]int{}}
+	s := &server{t: t, scheme: runtime.NewScheme(), refused: map[string]int{}, proxied: map[string]http.HandlerFunc{}}
 	if err := errors.Join(clientgoscheme.AddToScheme(s.scheme), v1alpha1.AddToScheme(s.scheme)); err != nil {
 		t.Fatal(err)
 	}
@@ -137,6 +140,15 @@ func (s *server) event(about types.UID, reason, message string, ago time.Duratio
 func (s *server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if r.Method != http.MethodGet {
 		s.t.Errorf("the program sent %s %s", r.Method, r.URL)
+	}
+	if target, ok := strings.CutSuffix(r.URL.Path, "/proxy"+usage.Path); ok {
+		target = strings.Replace(strings.TrimPrefix(target, "/api/v1/namespaces/"), "/pods/", "/", 1)
+		if agent := s.proxied[target]; agent != nil {
+			agent(w, r)
+		} else {
+			s.t.Errorf("the program asked %s, which is no agent", target)
+		}
+		return
 	}
 	for kind := range s.scheme.AllKnownTypes() {
 		resource, _ := meta.UnsafeGuessKindToResource(kind)

@@ -59,6 +59,8 @@ type Objects struct {
 type Client struct {
 	Kube     kubernetes.Interface
 	GPUNodes rest.Interface
+	// agents is for the pod proxy.
+	agents rest.Interface
 }
 
 // NewClient makes no request.
@@ -74,6 +76,10 @@ func NewClient(config *rest.Config) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	agents, err := newAgentClient(config, *httpClient)
+	if err != nil {
+		return nil, err
+	}
 	scheme := runtime.NewScheme()
 	if err := v1alpha1.AddToScheme(scheme); err != nil {
 		return nil, err
@@ -81,7 +87,7 @@ func NewClient(config *rest.Config) (*Client, error) {
 	config.APIPath, config.GroupVersion = "/apis", &v1alpha1.GroupVersion
 	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
 	gpuNodes, err := rest.RESTClientForConfigAndClient(config, httpClient)
-	return &Client{Kube: kube, GPUNodes: gpuNodes}, err
+	return &Client{Kube: kube, GPUNodes: gpuNodes, agents: agents}, err
 }
 
 // source is one kind of object that a snapshot is made from.

@@ -62,6 +62,11 @@ func (h *Holder) Is(pod *corev1.Pod) bool {
 	return h.Pod == pod.Name && h.Namespace == pod.Namespace && (h.UID == "" || h.UID == pod.UID)
 }
 
+// IsNamed is Is for a pod that an agent lists, which may not know the UID.
+func (h *Holder) IsNamed(namespace, name string, uid types.UID) bool {
+	return h.Pod == name && h.Namespace == namespace && (h.UID == "" || uid == "" || h.UID == uid)
+}
+
 // Holding is one holder's part of a node.
 type Holding struct {
 	Holder

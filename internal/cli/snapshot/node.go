@@ -10,6 +10,7 @@ import (
 	"github.com/gpupack/gpupack/internal/cli/screen"
 	"github.com/gpupack/gpupack/internal/clusterstate"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/internal/usage"
 )
 
 // The types of this file are the model's node as the commands print it. Scripts rely on their JSON.
@@ -31,6 +32,8 @@ type Node struct {
 	GPUs []GPU `json:"gpus"`
 	// Pools has the MIG devices and replicas whose GPUs are not known.
 	Pools []Pool `json:"pools,omitempty"`
+	// Sample is set only by [Client.ReadUsage].
+	Sample *Sample `json:"sample,omitempty"`
 
 	// Model is what all of the above was taken from.
 	Model *clusterstate.Node `json:"-"`
@@ -85,6 +88,12 @@ type GPU struct {
 	Slices []Slice `json:"slices,omitempty"`
 	// LargestNewSlice is the largest profile that could be made beside those.
 	LargestNewSlice string `json:"largestNewSlice,omitempty"`
+	// UsedOutsideKubernetes is set while a process that is in no pod uses the GPU, whatever its State.
+	UsedOutsideKubernetes bool `json:"usedOutsideKubernetes,omitempty"`
+	// Enforcement is what holds its memory shares to their size.
+	Enforcement v1alpha1.Enforcement `json:"enforcement,omitempty"`
+	// Usage is set only by [Client.ReadUsage], if the node's agent tells it.
+	Usage *usage.GPU `json:"usage,omitempty"`
 	// MemoryLeft is the largest share of memory that a further claim could get.
 	MemoryLeft int64 `json:"-"`
 }
@@ -150,6 +159,10 @@ func describeGPU(model *clusterstate.Node, source *clusterstate.GPU, state clust
 	g := GPU{
 		Index: source.Index, Model: strings.TrimPrefix(source.Model, "NVIDIA-"), State: states[state],
 		MemoryBytes: source.MemoryBytes, Device: describeDevice(model, source.Whole()),
+	}
+	if model.Reported {
+		status := &model.Status.Object.Status.GPUs[source.Index]
+		g.UsedOutsideKubernetes, g.Enforcement = status.UsedOutsideKubernetes, status.Enforcement
 	}
 	held := g.share()
 	for _, d := range model.MIGDevices(source.Index) {

@@ -31,9 +31,16 @@ type follower struct {
 	failure atomic.Pointer[error]
 }
 
-// Watch shows the whole cluster, and then again after each change, at most once
-// in an interval. It returns when ctx ends or show fails.
-func (c *Client) Watch(ctx context.Context, interval time.Duration, show func(*Objects) error) error {
+// Pace says how often [Client.Watch] shows the cluster.
+type Pace struct {
+	// Interval is the least time between two answers.
+	Interval time.Duration
+	// Always is for an answer that changes even if no object does.
+	Always bool
+}
+
+// Watch shows the whole cluster, and then again after each change. It returns when ctx ends or show fails.
+func (c *Client) Watch(ctx context.Context, pace Pace, show func(*Objects) error) error {
 	first, err := c.Read(ctx, "")
 	if err != nil {
 		return err
@@ -48,9 +55,9 @@ func (c *Client) Watch(ctx context.Context, interval time.Duration, show func(*O
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-time.After(interval):
+		case <-time.After(pace.Interval):
 		}
-		if watches.areLoading() || !watches.changed.Swap(false) {
+		if watches.areLoading() || !watches.changed.Swap(false) && !pace.Always {
 			continue
 		}
 		if err := show(watches.objects()); err != nil {

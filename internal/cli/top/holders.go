@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpupack/gpupack/internal/cli/screen"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
+	"github.com/gpupack/gpupack/internal/usage"
 )
 
 func (r *Report) printHolders(page *screen.Page) {
@@ -20,6 +21,9 @@ func (r *Report) printHolders(page *screen.Page) {
 		return
 	}
 	joined := screen.Table{Header: []string{"NODE", "PART", "HELD BY"}}
+	if r.hasUsage() {
+		joined.Header = append(joined.Header, podUseHeader...)
+	}
 	for i, table := range tables {
 		name := r.Nodes[i].Name
 		for _, row := range table.Rows {
@@ -34,37 +38,54 @@ func (r *Report) printHolders(page *screen.Page) {
 	for i, table := range tables {
 		if len(table.Rows) > 0 {
 			page.Textf(0, screen.Bold, "%s", r.Nodes[i].Name)
+			if r.hasUsage() {
+				table.Header = joined.Header[1:] // The figures do not explain themselves.
+			}
 			page.Table(2, table)
 		}
 	}
 }
 
-// holders has a row for each pod's whole GPUs, for each part of a GPU that is
-// held, and for what is left of each divided GPU.
-func (r *Report) holders(n *Node) screen.Table {
-	type row struct {
-		gpus         []int
-		part, holder string
-	}
-	var rows []row
+type holderRow struct {
+	gpus         []int
+	part, holder string
+	// uses has the pod's use of each of the GPUs, which is nil where it is not known.
+	uses []*usage.Pod
+}
+
+// heldRows has a row for each pod's whole GPUs, and for each part of a GPU that is held.
+func (r *Report) heldRows(n *Node) []holderRow {
+	var rows []holderRow
 	for _, h := range n.Holdings() {
 		if !r.lists(h.Namespace) {
 			continue
 		}
-		next := row{part: h.Part(), holder: h.String()}
+		next := holderRow{part: h.Part(), holder: h.String()}
 		if h.Predicted {
 			next.holder += " (predicted)"
 		}
 		if h.GPU != nil {
 			next.gpus = []int{h.GPU.Index}
 		}
-		i := slices.IndexFunc(rows, func(r row) bool { return r.part == "" && r.holder == next.holder })
+		// A pod's use of a GPU is shown once, however many parts of it the pod holds.
+		use := h.Usage()
+		isShown := func(row holderRow) bool { return use != nil && slices.Contains(row.uses, use) }
+		if h.Pod != "" && !slices.ContainsFunc(rows, isShown) {
+			next.uses = []*usage.Pod{use}
+		}
+		i := slices.IndexFunc(rows, func(r holderRow) bool { return r.part == "" && r.holder == next.holder })
 		if i >= 0 && next.part == "" {
-			rows[i].gpus = append(rows[i].gpus, next.gpus...)
+			rows[i].gpus, rows[i].uses = append(rows[i].gpus, next.gpus...), append(rows[i].uses, next.uses...)
 		} else {
 			rows = append(rows, next)
 		}
 	}
+	return rows
+}
+
+// holders has the rows of what is held, and one for what is left of each divided GPU.
+func (r *Report) holders(n *Node) screen.Table {
+	rows := r.heldRows(n)
 	if r.namespace == "" {
 		nobody := "(free)"
 		if n.Hold != nil {
@@ -72,14 +93,15 @@ func (r *Report) holders(n *Node) screen.Table {
 		}
 		for i := range n.GPUs {
 			if left := leftOf(&n.GPUs[i]); left != "" {
-				rows = append(rows, row{[]int{n.GPUs[i].Index}, left, nobody})
+				rows = append(rows, holderRow{gpus: []int{n.GPUs[i].Index}, part: left, holder: nobody})
 			}
 		}
 		for _, pool := range n.Pools {
-			rows = append(rows, row{nil, fmt.Sprintf("%d of %s", pool.Replicas-pool.Held(), pool.Resource), nobody})
+			left := fmt.Sprintf("%d of %s", pool.Replicas-pool.Held(), pool.Resource)
+			rows = append(rows, holderRow{part: left, holder: nobody})
 		}
 	}
-	slices.SortStableFunc(rows, func(a, b row) int {
+	slices.SortStableFunc(rows, func(a, b holderRow) int {
 		return slices.Compare(a.gpus[:min(len(a.gpus), 1)], b.gpus[:min(len(b.gpus), 1)])
 	})
 
@@ -94,7 +116,11 @@ func (r *Report) holders(n *Node) screen.Table {
 		case row.part != "":
 			what += ": " + row.part
 		}
-		table.Add(what, row.holder)
+		texts := []string{what, row.holder}
+		if r.hasUsage() {
+			texts = append(texts, podUse(row.uses)...)
+		}
+		table.Add(texts...)
 	}
 	return table
 }

@@ -70,6 +70,7 @@ func (r *Report) printModels(page *screen.Page) {
 	type sum struct {
 		totals           Totals
 		nodes, idleNodes int
+		use              gpuUse
 	}
 	sums := map[string]*sum{}
 	for _, n := range r.Nodes {
@@ -80,11 +81,13 @@ func (r *Report) printModels(page *screen.Page) {
 		s := sums[model]
 		s.totals.add(n.Node)
 		s.nodes++
+		s.use.add(n.GPUs...)
 		if len(n.GPUs) > 0 && n.free() == len(n.GPUs) {
 			s.idleNodes++
 		}
 	}
 	table := screen.Table{Header: []string{"MODEL", "NODES", "IDLE NODES", "GPUS", "FREE", "STRANDED", "SICK"}}
+	uses := screen.Table{Header: append([]string{"MODEL"}, gpuUseHeader...)}
 	for _, model := range slices.Sorted(maps.Keys(sums)) {
 		s, row := sums[model], []string{model}
 		for _, count := range []int{
@@ -94,6 +97,11 @@ func (r *Report) printModels(page *screen.Page) {
 			row = append(row, strconv.Itoa(count))
 		}
 		table.Add(row...)
+		uses.Add(append([]string{model}, s.use.texts()...)...)
 	}
 	page.Table(0, table)
+	if r.hasUsage() {
+		page.Gap()
+		page.Table(0, uses)
+	}
 }

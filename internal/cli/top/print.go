@@ -16,12 +16,13 @@ import (
 
 // How much is listed without `-o wide`.
 const (
-	mostNodes      = 24
-	mostHolders    = 48
-	mostSickNodes  = 3
-	mostNamespaces = 10
-	mostHolds      = 5
-	mostMoves      = 5
+	mostNodes       = 24
+	mostHolders     = 48
+	mostSickNodes   = 3
+	mostNamespaces  = 10
+	mostHolds       = 5
+	mostMoves       = 5
+	mostUsedOutside = 5
 )
 
 // look is how a state is drawn and named.
@@ -44,6 +45,13 @@ var looks = []look{
 	{snapshot.Unknown, "?", "unknown", "unknown", screen.Faint},
 }
 
+// freeButUsedOutside is how a free GPU is drawn while a process outside Kubernetes uses it.
+var freeButUsedOutside = look{snapshot.Free, "o", "", "free, but used outside Kubernetes", screen.Yellow}
+
+func isFreeButUsedOutside(g snapshot.GPU) bool {
+	return g.State == snapshot.Free && g.UsedOutsideKubernetes
+}
+
 // Print lays the report out.
 func (r *Report) Print(page *screen.Page) {
 	if len(r.Nodes) == 0 {
@@ -56,7 +64,15 @@ func (r *Report) Print(page *screen.Page) {
 		} else {
 			r.printOverview(page)
 		}
+		if r.hasUsage() {
+			r.printGPUUsage(page)
+		}
 		r.printHolders(page)
+		r.printEnforcement(page)
+		if r.hasUsage() {
+			r.printMissingUsage(page)
+		}
+		r.printUsedOutside(page)
 		r.printSick(page)
 		r.printHolds(page)
 		r.printMoves(page)
@@ -81,6 +97,10 @@ func (r *Report) printNodes(page *screen.Page) {
 	table := screen.Table{
 		Header: []string{"NODE", "GPUS", "FREE", "MODEL", "CPU LEFT", "MEMORY LEFT", "MODE"}, Optional: 4,
 	}
+	const useColumn = 3
+	if r.hasUsage() {
+		table.Header = slices.Insert(table.Header, useColumn, gpuUseHeader...)
+	}
 	for _, n := range r.Nodes {
 		cpu, memory := "?", "?"
 		if n.Left != nil {
@@ -90,15 +110,23 @@ func (r *Report) printNodes(page *screen.Page) {
 		for i := range n.GPUs {
 			row[1] = append(row[1], draw(&n.GPUs[i]))
 		}
+		if r.hasUsage() {
+			row = slices.Insert(row, useColumn, screen.Cells(useOf(n.GPUs...)...)...)
+		}
 		table.Rows = append(table.Rows, row)
 	}
 	page.Table(0, table)
+	r.printKey(page)
+}
 
+func (r *Report) printKey(page *screen.Page) {
+	shown := slices.DeleteFunc(slices.Clone(looks), func(l look) bool { return r.Totals[l.state] == 0 })
+	if slices.ContainsFunc(r.Nodes, func(n Node) bool { return slices.ContainsFunc(n.GPUs, isFreeButUsedOutside) }) {
+		shown = append(shown, freeButUsedOutside)
+	}
 	var key []screen.Cell
-	for _, l := range looks {
-		if r.Totals[l.state] > 0 {
-			key = append(key, screen.Cell{{Text: l.symbol, Style: l.style}, {Text: " " + l.meaning, Style: screen.Faint}})
-		}
+	for _, l := range shown {
+		key = append(key, screen.Cell{{Text: l.symbol, Style: l.style}, {Text: " " + l.meaning, Style: screen.Faint}})
 	}
 	page.Gap()
 	page.Flow(key...)
@@ -123,6 +151,8 @@ func (n *Node) mode() string {
 func draw(g *snapshot.GPU) screen.Span {
 	l := looks[slices.IndexFunc(looks, func(l look) bool { return l.state == g.State })]
 	switch {
+	case isFreeButUsedOutside(*g):
+		l = freeButUsedOutside
 	case g.State != snapshot.Shared:
 	case g.Allocated >= 1:
 		l.symbol = "#"

@@ -31,6 +31,13 @@ type Options struct {
 	Now       time.Time
 }
 
+// picks reports whether a node has GPUs, and is asked for.
+func (o *Options) picks(n *snapshot.Node) bool {
+	named := len(o.Nodes) == 0 || slices.Contains(o.Nodes, n.Name)
+	selected := o.Selector == nil || o.Selector.Matches(labels.Set(n.Model.Object.Labels))
+	return named && selected && n.Model.HasGPUs()
+}
+
 // Report is the answer of `kubectl gpu top`.
 type Report struct {
 	Totals     Totals      `json:"totals"`
@@ -86,9 +93,7 @@ func New(c *snapshot.Cluster, o Options) *Report {
 		PerGPU: snapshot.Room{Millicores: perGPU.MilliCPU, MemoryBytes: perGPU.Memory},
 	}
 	for _, n := range c.Nodes {
-		named := len(o.Nodes) == 0 || slices.Contains(o.Nodes, n.Name)
-		selected := o.Selector == nil || o.Selector.Matches(labels.Set(n.Model.Object.Labels))
-		if !named || !selected || !n.Model.HasGPUs() {
+		if !o.picks(n) {
 			continue
 		}
 		r.Nodes = append(r.Nodes, Node{Node: n, Lacks: markStranded(n, perGPU), Fixes: o.Kubectl.Fixes(n)})

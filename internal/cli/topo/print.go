@@ -40,6 +40,7 @@ func (r *Report) Print(page *screen.Page) {
 		page.Item(0, fmt.Sprintf("The node is held %s. Other pods need a priority above %d.",
 			r.Hold.Purpose, r.Hold.Priority))
 	}
+	r.printNotes(page)
 	for _, fault := range repair.Faults(r.Node) {
 		page.Item(0, fault)
 	}
@@ -47,6 +48,25 @@ func (r *Report) Print(page *screen.Page) {
 		fix.Print(page, 0)
 	}
 	r.Unread.Print(page)
+}
+
+// printNotes names the GPUs that are used outside Kubernetes, and what holds shares to their size.
+func (r *Report) printNotes(page *screen.Page) {
+	if gpus := r.Model.UsedOutside(); gpus != 0 {
+		page.Item(0, fmt.Sprintf("Used outside Kubernetes, and so handed out last: GPU %s.",
+			screen.Ranges(slices.Collect(gpus.All()))))
+	}
+	for _, level := range snapshot.EnforcementLevels {
+		var gpus []int
+		for i := range r.GPUs {
+			if r.GPUs[i].Enforcement == level {
+				gpus = append(gpus, r.GPUs[i].Index)
+			}
+		}
+		if len(gpus) > 0 {
+			page.Item(0, fmt.Sprintf("Memory shares of GPU %s are %s.", screen.Ranges(gpus), snapshot.DescribeEnforcement(level)))
+		}
+	}
 }
 
 func (r *Report) gpuTable(wide bool) screen.Table {

@@ -74,6 +74,7 @@ func describeGPUs(r *Report, node *snapshot.Node, own []snapshot.Holding) {
 	var indexes []int
 	for _, h := range own {
 		held := HeldGPU{UUID: h.Device.UUID, Part: h.Part(), Claim: h.Claim, Predicted: h.Predicted}
+		held.Enforcement = h.Enforcement()
 		if h.GPU != nil {
 			held.Model = h.GPU.Model
 		}

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/gpupack/gpupack/internal/cli/screen"
+	"github.com/gpupack/gpupack/internal/cli/snapshot"
 	"github.com/gpupack/gpupack/internal/cli/topo"
 )
 
@@ -133,6 +134,9 @@ func (r *Report) printGPUs(page *screen.Page) {
 		}
 		if part == "" {
 			part = "whole"
+		}
+		if g.Enforcement != "" {
+			part += ", " + snapshot.DescribeEnforcement(g.Enforcement)
 		}
 		table.Add(index, part, g.Model, numa, g.UUID)
 	}

@@ -7,6 +7,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cli/moves"
 	"github.com/gpupack/gpupack/internal/cli/repair"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
@@ -181,6 +182,8 @@ type HeldGPU struct {
 	NUMANode  *int   `json:"numaNode,omitempty"`
 	Claim     string `json:"claim,omitempty"`
 	Predicted bool   `json:"predicted,omitempty"`
+	// Enforcement is set for a memory share.
+	Enforcement v1alpha1.Enforcement `json:"enforcement,omitempty"`
 }
 
 // Link is the fastest path between two GPUs, as `nvidia-smi topo -m` names it.
