@@ -267,9 +267,33 @@ func (n *Node) SharesByNamespace() map[string]float64 {
 			shares[n.Allocations[i].Namespace] += share
 		}
 	}
-	// Seven sevenths would otherwise add up to 0.9999999999999998.
-	for namespace, share := range shares {
-		shares[namespace] = math.Round(share*1e12) / 1e12
+	return roundSums(shares)
+}
+
+// PodOnGPU names a pod, and one of its node's GPUs by index.
+type PodOnGPU struct {
+	Namespace, Pod string
+	GPU            int
+}
+
+// SharesByPod sums what each pod holds of each GPU. The pods of a claim have equal parts of it.
+func (n *Node) SharesByPod() map[PodOnGPU]float64 {
+	shares := map[PodOnGPU]float64{}
+	for i := range n.Allocations {
+		a := &n.Allocations[i]
+		if share := n.Share(a); share > 0 && a.Device.GPU != NoGPU {
+			for _, pod := range a.Pods {
+				shares[PodOnGPU{a.Namespace, pod.Name, a.Device.GPU}] += share / float64(len(a.Pods))
+			}
+		}
+	}
+	return roundSums(shares)
+}
+
+// roundSums keeps seven sevenths from adding up to 0.9999999999999998.
+func roundSums[K comparable](shares map[K]float64) map[K]float64 {
+	for key, share := range shares {
+		shares[key] = math.Round(share*1e12) / 1e12
 	}
 	return shares
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/gpupack/gpupack/internal/node/monitor"
 	"github.com/gpupack/gpupack/internal/node/owner"
 	"github.com/gpupack/gpupack/internal/node/publish"
+	"github.com/gpupack/gpupack/internal/node/sampler"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/nvml"
 )
@@ -66,6 +67,7 @@ type agent struct {
 	conflicts    *conflictDetector
 	events       *eventReporter
 	monitor      *monitor.Monitor
+	sampler      *sampler.Sampler
 	wakeups      chan struct{}
 
 	settings stagedSettings
@@ -171,6 +173,8 @@ func (a *agent) serve(ctx context.Context, state *State, held holderSnapshot, pr
 	if known := cmp.Or(problem, holdersUnknown); known != nil && state.Preflight {
 		return a.failPreflight(ctx, known)
 	}
+	a.sampler.Start(a.inventory.published)
+	state.UsedOutside = a.sampler.UsedOutside()
 	report := a.sync(ctx, state)
 	problem = cmp.Or(problem, report.Problem, holdersUnknown)
 	if problem != nil && state.Preflight {
@@ -286,6 +290,7 @@ func (a *agent) standBy(ctx context.Context, state *State, problem *Problem, why
 	if a.cluster != nil {
 		a.cluster.Publish(nil)
 	}
+	a.sampler.Stop()
 	report := a.sync(ctx, state)
 	a.idleSince, a.offering = time.Time{}, false
 	a.events.readiness(ctx, problem, "standing by: "+why, false)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
+	"github.com/gpupack/gpupack/internal/node/sampler"
 	"github.com/gpupack/gpupack/internal/version"
 )
 
@@ -31,6 +32,7 @@ type options struct {
 	cdiDisabledHooks      []string
 
 	configs *config.Source
+	usage   sampler.Options
 }
 
 func (o *options) addFlags(fs *pflag.FlagSet) {
@@ -56,7 +58,7 @@ func (o *options) addFlags(fs *pflag.FlagSet) {
 		"Name of this agent's pod. The GPUNode names it, so that the scheduler can tell when the agent is gone.")
 	fs.StringVar(&o.kubeconfig, "kubeconfig", "", "Kubeconfig file. By default the pod's service account is used.")
 	fs.StringVar(&o.httpEndpoint, "http-endpoint", "",
-		"Address for /healthz, /readyz and /metrics, such as :9400. Off when empty.")
+		"Address for /healthz, /readyz, /metrics and /usage, such as :9400. Off when empty.")
 	fs.BoolVar(&o.profiling, "profiling", false, "Serve /debug/pprof on the HTTP endpoint.")
 	fs.StringVar(&o.bundledHook, "install-cdi-hook", "",
 		"Copy this nvidia-cdi-hook under the kubelet's root, and make the copy the default hook.")
@@ -70,6 +72,7 @@ func (o *options) addFlags(fs *pflag.FlagSet) {
 	config.BindEnv(fs, "pod-name", "POD_NAME")
 	config.BindEnv(fs, "cdi-feature-flags", "CDI_FEATURE_FLAGS")
 	config.BindEnv(fs, "cdi-disable-hooks", "CDI_DISABLE_HOOKS")
+	o.usage.AddFlags(fs)
 	o.configs = config.NewSource(fs)
 }
 
@@ -102,6 +105,9 @@ func (o *options) complete(fs *pflag.FlagSet) (err error) {
 	}
 	if o.defaultMode != v1alpha1.ModeDevicePlugin && o.defaultMode != v1alpha1.ModeDRA {
 		return fmt.Errorf("--default-mode is %q, not %q or %q", o.defaultMode, v1alpha1.ModeDevicePlugin, v1alpha1.ModeDRA)
+	}
+	if err := o.usage.Validate(); err != nil {
+		return err
 	}
 	err = o.configs.Check()
 	if errors.As(err, new(config.FileError)) {

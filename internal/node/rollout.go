@@ -116,6 +116,7 @@ func (a *agent) stepDown(ctx context.Context) error {
 func (a *agent) stopWriting(ctx context.Context) {
 	a.events.warn(ctx, "HealthRecordFailed", a.inventory.flushHealth())
 	a.holders.SetReadOnly(true)
+	a.sampler.Stop()
 	if a.cluster != nil {
 		// A write that is in flight cannot undo the next leader's, because it carries a resourceVersion.
 		a.cluster.Publish(nil)

@@ -21,6 +21,7 @@ import (
 	"github.com/gpupack/gpupack/internal/node/monitor"
 	"github.com/gpupack/gpupack/internal/node/owner"
 	"github.com/gpupack/gpupack/internal/node/publish"
+	"github.com/gpupack/gpupack/internal/node/sampler"
 )
 
 // cacheSyncTimeout is how long a starting agent waits for the node's labels and pods before it serves without them.
@@ -57,6 +58,7 @@ func run(
 	if a.cluster != nil {
 		group.Go(func() error { a.cluster.Run(ctx, broadcaster); return nil })
 	}
+	group.Go(func() error { a.sampler.Run(ctx); return nil })
 	group.Go(func() error {
 		if a.cluster != nil {
 			a.events.warn(ctx, "ProcessesHidden", a.holders.CheckProcesses())
@@ -109,6 +111,8 @@ func newAgent(
 		APIPods: a.apiPods, PodResources: podresourcesapi.NewPodResourcesListerClient(podResources), Clock: clock,
 	})
 	a.holders.SetReadOnly(true) // Until this process is the leader.
+	a.sampler = sampler.New(opts.usage, opts.nodeName, a.holders.Proc(), clock)
+	a.monitor.AddUsage(a.sampler)
 	return a, nil
 }
 

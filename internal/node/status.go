@@ -20,6 +20,7 @@ import (
 func (a *agent) publishStatus(ctx context.Context, state *State, report *Report, problem *Problem) {
 	status := a.status(state, report)
 	status.Agent = a.identity(ctx)
+	a.shareWithSampler(state, &status)
 	notes := []string{fmt.Sprintf("serving %d of %d GPUs", countServed(status.GPUs), len(status.GPUs))}
 	if report.Note != "" {
 		notes = append(notes, report.Note)

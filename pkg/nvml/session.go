@@ -24,6 +24,8 @@ type session struct {
 	links   *linkReader
 	closed  atomic.Bool
 
+	activity activityMarks
+
 	needsFabricManager bool
 	processQueries     []processQuery
 
@@ -45,6 +47,8 @@ type system struct {
 // capabilities says which calls the library has. Making one that it lacks would
 // kill the process.
 type capabilities struct {
+	usage usageCalls
+
 	architecture, fields, energy, remappedRows, fabric bool
 	nvlink, nvlinkRemoteType, mig                      bool
 	persistence, sram, virtualization                  bool
@@ -61,6 +65,7 @@ func findCapabilities(lib gonvml.Interface) capabilities {
 		return true
 	}
 	return capabilities{
+		usage:            findUsageCalls(has),
 		architecture:     has("nvmlDeviceGetArchitecture"),
 		fields:           has("nvmlDeviceGetFieldValues"),
 		energy:           has("nvmlDeviceGetTotalEnergyConsumption"),
@@ -95,6 +100,7 @@ func newSession(backend Backend) (*session, error) {
 		gpus:       make([]gpuCache, sys.count),
 		gpuPollers: make([]poller[reading], sys.count),
 
+		activity:           activityMarks{latest: map[string]uint64{}},
 		needsFabricManager: backend.NeedsFabricManager(),
 		processQueries:     findProcessQueries(lib),
 	}, nil

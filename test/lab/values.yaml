@@ -45,6 +45,10 @@ config:
       sharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 31004}]}}
     broken: |
       flags: {deviceListStrategy: envvar}
+usage:
+  interval: 2s
+  idleAfter: 6s
+  dcgmNames: true
 draDriver:
   dynamicMIG: true
   mps: true

@@ -74,6 +74,14 @@ logVerbosity: 0  # @type level
 # The port of the node agents' metrics and probes.
 metricsPort: 9400  # @type port
 
+usage:  # @optional
+  # The time between samples of what the GPUs are doing, from 1s to 5m. 0 turns sampling off.
+  interval: 15s  # @type duration
+  # How long a pod must leave a GPU unused before the GPUNode shows it as idle.
+  idleAfter: 30m  # @type timeout
+  # Also exports the samples under dcgm-exporter's names. Beside dcgm-exporter, sums would double.
+  dcgmNames: false  # @type switch
+
 # The kubelet's --root-dir on the nodes.
 kubeletRoot: /var/lib/kubelet  # @type requiredPath
 # The driver's root on the nodes: /run/nvidia/driver for a driver container. With no value here or in a config file it is /.
@@ -161,7 +169,7 @@ draDriver:
   # shares (a number), or a share with no limit (unlimited).
   consumableShares: memory  # @type shareMode
   # Runs claims under MPS: those with the strategy MPS, and shares that ask for a part of the compute.
-  mps: false
+  mps: false  # @type switch
   # Its update strategy, whose maxSurge must be 0.
   updateStrategy:  # @type updateStrategy
     type: RollingUpdate

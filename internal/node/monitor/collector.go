@@ -1,6 +1,8 @@
 package monitor
 
 import (
+	"strconv"
+
 	"github.com/prometheus/client_golang/prometheus"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -21,6 +23,9 @@ var (
 	allocatedDesc = prometheus.NewDesc("gpupack_allocated_gpus",
 		"GPUs held by the pods of a namespace. A replica, memory share or MIG device counts as its part of a GPU.",
 		[]string{"tenant_namespace"}, nil)
+	podAllocatedDesc = prometheus.NewDesc("gpupack_pod_allocated_gpus",
+		"The part of a GPU that a pod holds. Pods that share a claim have equal parts of it.",
+		[]string{"tenant_namespace", "tenant_pod", "gpu", "uuid", "model"}, nil)
 )
 
 // stateLabels lacks clusterstate.Unknown, since an agent always knows its GPUs' holders.
@@ -34,7 +39,7 @@ var stateLabels = map[clusterstate.GPUState]string{
 type nodeCollector struct{ monitor *Monitor }
 
 func (nodeCollector) Describe(descs chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{readyDesc, gpusDesc, faultsDesc, allocatedDesc} {
+	for _, desc := range []*prometheus.Desc{readyDesc, gpusDesc, faultsDesc, allocatedDesc, podAllocatedDesc} {
 		descs <- desc
 	}
 }
@@ -77,4 +82,9 @@ func (c nodeCollector) Collect(metrics chan<- prometheus.Metric) {
 	emit(gpusDesc, states)
 	emit(faultsDesc, faults)
 	emit(allocatedDesc, node.SharesByNamespace())
+	for held, share := range node.SharesByPod() {
+		g := &node.GPUs[held.GPU]
+		metrics <- prometheus.MustNewConstMetric(podAllocatedDesc, prometheus.GaugeValue, share,
+			held.Namespace, held.Pod, strconv.Itoa(g.Index), g.UUID, g.Model)
+	}
 }

@@ -60,3 +60,28 @@ gpupack_gpus{state="unavailable"} 1
 		t.Error(err)
 	}
 }
+
+func TestPodsAddUpToTheirNamespace(t *testing.T) {
+	holder := func(pod, claim, memory string) v1alpha1.Holder {
+		return v1alpha1.Holder{Namespace: "team", Name: pod, Claim: claim, Memory: new(resource.MustParse(memory))}
+	}
+	m := New(v1alpha1.ModeDRA, clock.RealClock{})
+	m.Set(metav1.Condition{Status: metav1.ConditionTrue}, &v1alpha1.GPUNodeStatus{
+		Mode: v1alpha1.ModeDRA,
+		GPUs: []v1alpha1.GPUStatus{{
+			Product: "NVIDIA A100-SXM4-80GB", Memory: new(resource.MustParse("80Gi")),
+			DeviceStatus: v1alpha1.DeviceStatus{UUID: "GPU-0", Holders: []v1alpha1.Holder{
+				holder("a", "common", "20Gi"), holder("a", "own", "40Gi"), holder("b", "common", "20Gi"),
+			}},
+		}},
+	})
+	err := testutil.GatherAndCompare(m.registry, strings.NewReader(`
+# HELP gpupack_pod_allocated_gpus The part of a GPU that a pod holds. Pods that share a claim have equal parts of it.
+# TYPE gpupack_pod_allocated_gpus gauge
+gpupack_pod_allocated_gpus{gpu="0",model="NVIDIA-A100-SXM4-80GB",tenant_namespace="team",tenant_pod="a",uuid="GPU-0"} 0.625
+gpupack_pod_allocated_gpus{gpu="0",model="NVIDIA-A100-SXM4-80GB",tenant_namespace="team",tenant_pod="b",uuid="GPU-0"} 0.125
+`), "gpupack_pod_allocated_gpus")
+	if err != nil {
+		t.Error(err)
+	}
+}

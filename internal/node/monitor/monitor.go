@@ -21,6 +21,7 @@ import (
 	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/usage"
 	"github.com/gpupack/gpupack/internal/version"
 )
 
@@ -35,6 +36,13 @@ type Monitor struct {
 	registry *prometheus.Registry
 	duration *prometheus.HistogramVec
 	failures *prometheus.CounterVec
+	usage    Usage
+}
+
+// Usage serves what the GPUs are doing, as metrics and as a report.
+type Usage interface {
+	prometheus.Collector
+	http.Handler
 }
 
 type result struct {
@@ -65,6 +73,12 @@ func New(mode v1alpha1.Mode, clock clock.PassiveClock) *Monitor {
 		Name: "gpupack_kubelet_call_errors_total", Help: "Calls of the kubelet that were answered with an error.",
 	}, []string{"method"})
 	return m
+}
+
+// AddUsage must be called before Serve.
+func (m *Monitor) AddUsage(source Usage) {
+	m.registry.MustRegister(source)
+	m.usage = source
 }
 
 // Set records the result of a reconcile. The caller must not change the status afterwards.
@@ -107,7 +121,7 @@ func (m *Monitor) Serve(ctx context.Context, address string, profiling bool) err
 	return nil
 }
 
-// Handler serves the probes and the metrics.
+// Handler serves the probes, the metrics and the usage report.
 func (m *Monitor) Handler(profiling bool) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{DisableCompression: true}))
@@ -122,6 +136,9 @@ func (m *Monitor) Handler(profiling bool) http.Handler {
 			answer(w, false, ready.Reason+": "+ready.Message)
 		}
 	})
+	if m.usage != nil {
+		mux.Handle("GET "+usage.Path, m.usage)
+	}
 	if profiling {
 		mux.HandleFunc("GET /debug/pprof/", pprof.Index)
 		mux.HandleFunc("GET /debug/pprof/profile", pprof.Profile)

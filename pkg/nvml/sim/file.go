@@ -62,6 +62,7 @@ type condition struct {
 	DeadLinks             []whole   `yaml:"deadLinks,omitempty,flow"`
 	Processes             []process `yaml:"processes,omitempty"`
 	ProcessListFails      bool      `yaml:"processListFails,omitempty"`
+	Load                  load      `yaml:",inline"`
 }
 
 // whole is an int that refuses a fraction, which the decoder would cut off.

@@ -23,7 +23,7 @@ type library struct {
 
 // newerSymbols are those that the old driver lacks.
 var newerSymbols = []string{
-	"nvmlDeviceGetMemoryInfo_v2",
+	"nvmlDeviceGetMemoryInfo_v2", "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetTemperatureV",
 	"nvmlDeviceGetGpuFabricInfo", "nvmlDeviceGetAddressingMode", "nvmlDeviceGetSramEccErrorStatus",
 }
 

@@ -251,8 +251,10 @@ func (b *builder) cards() {
 			return
 		}
 		for i := range spec.Unsupported {
-			b.choose(path+".unsupported", &spec.Unsupported[i],
-				[]string{noMemory, noNVLink, noEvents, noECC, noMIG, noProfiles, noProcesses, noRecovery})
+			b.choose(path+".unsupported", &spec.Unsupported[i], []string{
+				noMemory, noNVLink, noEvents, noECC, noMIG, noProfiles, noProcesses, noRecovery,
+				noUtilization, noProcessUtilization, noPower,
+			})
 		}
 		b.machine.cards[slot] = card{
 			model: b.models[name], unsupported: append([]string(nil), spec.Unsupported...),
@@ -318,6 +320,7 @@ func (b *builder) conditions() {
 				"has link %d, but the GPU has %d NVLinks, counted from 0", link, len(c.links))
 		}
 		b.checkProcesses(path, condition.Processes)
+		condition.Load.validate(path, &b.fieldErrors)
 		var instances *layout
 		if spec.MIG != nil && b.require(c.migCapable(), path+".mig", "this %s does not support MIG", c.model.Name) {
 			var err error

@@ -196,6 +196,9 @@ that a file can set too is passed only if its value is set.
   "default-mode" $v.defaultMode
   "cdi-root" "/var/run/cdi"
   "proc-root" "/host/proc"
+  "usage-interval" ($v.usage).interval
+  "idle-after" ($v.usage).idleAfter
+  "dcgm-metric-names" ($v.usage).dcgmNames
   "label-node" (default false $v.gfd.enabled)
   "no-timestamp" (kindIs "bool" $v.gfd.noTimestamp | ternary $v.gfd.noTimestamp $v.noTimestamp)
   "default-fail-on-init-error" false
