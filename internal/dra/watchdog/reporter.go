@@ -70,9 +70,15 @@ var consequences = map[Policy]string{
 	Report:  "Other claims on the GPU may run out of memory",
 }
 
-func (r *reporter) exceeded(ctx context.Context, g GPU, a *account) {
-	// The series must exist before the first kill for a rate to show it.
-	r.kills.WithLabelValues(a.claims[0].Namespace)
+// observed reports an account if it is over its share.
+func (r *reporter) observed(ctx context.Context, g GPU, a *account) {
+	if !a.unlimited {
+		// The series must exist before the first kill for a rate to show it.
+		r.kills.WithLabelValues(a.claims[0].Namespace)
+	}
+	if a.excess() == 0 {
+		return
+	}
 	var objects []*corev1.ObjectReference
 	for _, claim := range a.claims {
 		objects = append(objects, claimReference(claim))

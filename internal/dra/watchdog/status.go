@@ -39,9 +39,11 @@ func (w *Watchdog) newStatus(gpus []GPU) *status {
 		} else {
 			s.seen.Insert(g.UUID)
 		}
-		for _, a := range state.over {
+		for _, a := range state.accounts {
 			for _, claim := range a.claims {
-				s.excesses[excessLabels{namespace: claim.Namespace, claim: claim.Name, gpu: g.UUID}] = a.excess()
+				if !a.unlimited && (a.excess() > 0 || !a.understated) {
+					s.excesses[excessLabels{namespace: claim.Namespace, claim: claim.Name, gpu: g.UUID}] = a.excess()
+				}
 			}
 		}
 	}
@@ -60,7 +62,7 @@ func (w *Watchdog) Note() string { return w.status.Load().note }
 
 var (
 	excessDesc = prometheus.NewDesc("gpupack_share_excess_bytes",
-		"GPU memory that a claim uses beyond its share. A claim that is within its share has no series.",
+		"GPU memory that a claim uses beyond its share of a GPU. It is left out while that cannot be read.",
 		[]string{"tenant_namespace", "claim", "uuid"}, nil)
 	blindDesc = prometheus.NewDesc("gpupack_watchdog_blind",
 		"1 while the watchdog cannot see a GPU's processes or their memory, and otherwise 0.", []string{"uuid"}, nil)

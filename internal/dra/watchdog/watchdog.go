@@ -84,8 +84,8 @@ type watch struct {
 	failures, gaps int
 	// blind is why the GPU cannot be watched.
 	blind error
-	// over has the accounts that were over their shares, if the last reading succeeded.
-	over []*account
+	// accounts is nil unless the last reading succeeded, and showed the processes.
+	accounts []*account
 }
 
 // New returns a watchdog that has no GPU to watch yet.
@@ -159,8 +159,8 @@ func (w *Watchdog) checkGPU(ctx context.Context, driver Driver, g GPU, state *wa
 	}
 	b := newBalance(g, r)
 	state.noteReading(r, b)
-	for _, a := range state.over {
-		w.reporter.exceeded(ctx, g, a)
+	for _, a := range b.accounts {
+		w.reporter.observed(ctx, g, a)
 	}
 	for _, v := range state.judge.decide(w.opts.Policy, b) {
 		for _, victim := range v.victims {
@@ -170,7 +170,7 @@ func (w *Watchdog) checkGPU(ctx context.Context, driver Driver, g GPU, state *wa
 }
 
 func (s *watch) noteFailure(err error) {
-	s.failures, s.over = s.failures+1, nil
+	s.failures, s.accounts = s.failures+1, nil
 	if s.blind == nil && (s.failures >= maxFailures || errors.Is(err, nvml.ErrNoProcessList)) {
 		s.blind, s.answered = err, false
 	}
@@ -181,13 +181,13 @@ func (s *watch) noteFailure(err error) {
 }
 
 func (s *watch) noteReading(r reading, b balance) {
-	s.failures = 0
-	s.over = slices.DeleteFunc(slices.Clone(b.accounts), func(a *account) bool { return a.excess() == 0 })
+	s.failures, s.accounts = 0, b.accounts
 	var gap error
 	switch {
 	case r.hidden:
+		s.accounts = nil
 		gap = errors.New("its memory is in use, and the driver lists no process")
-	case slices.ContainsFunc(b.accounts, func(a *account) bool { return a.understated }):
+	case slices.ContainsFunc(b.accounts, func(a *account) bool { return a.understated && !a.unlimited }):
 		gap = errors.New("the driver withholds the size of a process")
 	default:
 		s.gaps, s.blind, s.answered = 0, nil, true

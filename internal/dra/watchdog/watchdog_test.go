@@ -301,7 +301,7 @@ func offender() map[int]use { return map[int]use{1: {pod: "a", container: "main"
 func TestEventsAndMetrics(t *testing.T) {
 	n := (&node{uses: offender()}).start(t, Protect, halves...)
 	n.check(1)
-	equal(t, "excess", []string{"a team GPU-a 10737418240"}, n.series("gpupack_share_excess_bytes"))
+	equal(t, "excess", []string{"a team GPU-a 10737418240", "b team GPU-a 0"}, n.series("gpupack_share_excess_bytes"))
 	equal(t, "kills at first", []string{"team 0"}, n.series("gpupack_share_kills_total"))
 	n.check(lastingReadings)
 	const use = "Claim a uses 51200Mi of GPU 0 (GPU-a) on node node, and has a share of 40960Mi. "
@@ -312,7 +312,7 @@ func TestEventsAndMetrics(t *testing.T) {
 		"GPUShareExceeded ResourceClaim/a: " + exceeded, "GPUShareExceeded Pod/a: " + exceeded,
 		"GPUShareKilled Pod/a: " + killed, "GPUShareKilled ResourceClaim/a: " + killed,
 	}, n.events)
-	equal(t, "excess afterwards", nil, n.series("gpupack_share_excess_bytes"))
+	equal(t, "excess afterwards", []string{"a team GPU-a 0", "b team GPU-a 0"}, n.series("gpupack_share_excess_bytes"))
 	equal(t, "kills", []string{"team 1"}, n.series("gpupack_share_kills_total"))
 }
 
