@@ -46,6 +46,8 @@ const (
 var (
 	//go:embed driver/nvml.c
 	librarySource string
+	//go:embed driver/processes.c
+	processesSource string
 	//go:embed driver/nvidia-smi
 	nvidiaSMI string
 )
@@ -92,7 +94,7 @@ func (r Root) Install(ctx context.Context, options Options) error {
 		flags = append(flags, "-DWITH_MIG")
 	}
 	return errors.Join(
-		r.compile(ctx, "libnvidia-ml", version, librarySource, flags...),
+		r.compile(ctx, "libnvidia-ml", version, librarySource+processesSource, flags...),
 		r.compile(ctx, "libcuda", version, "int cuInit(unsigned int flags) { return 100; }"),
 		os.WriteFile(r.Path("usr/bin/nvidia-smi"), []byte(strings.ReplaceAll(nvidiaSMI, "@VERSION@", version)), 0o755),
 	)

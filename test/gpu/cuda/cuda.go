@@ -1,4 +1,4 @@
-// Package cuda launches a small kernel with the libraries that a CDI spec mounts.
+// Package cuda launches a small kernel, or holds memory, with the libraries that a CDI spec mounts.
 // It needs no CUDA toolkit, no container runtime and no root.
 //
 // The kernel runs in a child process, whose loader finds the spec's libraries
@@ -39,7 +39,11 @@ func RunIfChild() {
 	if device == "" {
 		return
 	}
-	switch err := runKernel(device); {
+	work := runKernel
+	if size := os.Getenv(holdVariable); size != "" {
+		work = func() error { return hold(size) }
+	}
+	switch err := withContext(device, work); {
 	case errors.Is(err, ErrReserved):
 		os.Exit(reservedStatus)
 	case err != nil:
@@ -52,18 +56,12 @@ func RunIfChild() {
 // Launch runs the kernel on the GPU or MIG instance with the given UUID, and checks
 // its result. It returns the driver's libraries that were used. dir is an empty folder.
 func Launch(ctx context.Context, dir, deviceUUID string, edits specs.ContainerEdits) (libraries []string, err error) {
-	if err := linkLibraries(dir, edits.Mounts); err != nil {
-		return nil, err
-	}
-	self, err := os.Executable()
+	child, err := newChild(ctx, dir, deviceUUID, edits)
 	if err != nil {
 		return nil, err
 	}
 	loaderLog := filepath.Join(dir, "loader")
-	child := exec.CommandContext(ctx, self)
-	// Without the cache the driver has to compile the kernel, and writes nothing to the home folder.
-	child.Env = append(slices.Clone(edits.Env), childVariable+"="+deviceUUID, "CUDA_VISIBLE_DEVICES="+deviceUUID,
-		"CUDA_CACHE_DISABLE=1", "LD_LIBRARY_PATH="+dir, "LD_DEBUG=libs", "LD_DEBUG_OUTPUT="+loaderLog)
+	child.Env = append(child.Env, "LD_DEBUG=libs", "LD_DEBUG_OUTPUT="+loaderLog)
 	if output, err := child.CombinedOutput(); child.ProcessState.ExitCode() == reservedStatus {
 		return nil, ErrReserved
 	} else if err != nil {
@@ -74,6 +72,21 @@ func Launch(ctx context.Context, dir, deviceUUID string, edits specs.ContainerEd
 		return nil, err
 	}
 	return mountedLibraries(log, edits.Mounts)
+}
+
+func newChild(ctx context.Context, dir, deviceUUID string, edits specs.ContainerEdits) (*exec.Cmd, error) {
+	if err := linkLibraries(dir, edits.Mounts); err != nil {
+		return nil, err
+	}
+	self, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	child := exec.CommandContext(ctx, self)
+	// Without the cache the driver has to compile the kernel, and writes nothing to the home folder.
+	child.Env = append(slices.Clone(edits.Env), childVariable+"="+deviceUUID, "CUDA_VISIBLE_DEVICES="+deviceUUID,
+		"CUDA_CACHE_DISABLE=1", "LD_LIBRARY_PATH="+dir)
+	return child, nil
 }
 
 // linkLibraries gives each mounted library the names that it has in a container:

@@ -49,8 +49,8 @@ const blocks, threadsPerBlock = 4, 256
 //go:embed kernel.ptx
 var kernelPTX string
 
-// runKernel runs the kernel on the one device that CUDA shows this process.
-func runKernel(deviceUUID string) (err error) {
+// withContext runs work in a context on the one device that CUDA shows this process.
+func withContext(deviceUUID string, work func() error) (err error) {
 	// A CUDA context is current only for the OS thread that created it.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -80,6 +80,15 @@ func runKernel(deviceUUID string) (err error) {
 	if err := check("cuCtxSetCurrent", C.cuCtxSetCurrent(context)); err != nil {
 		return err
 	}
+	return work()
+}
+
+func allocate(size uint64) error {
+	var memory C.CUdeviceptr
+	return check("cuMemAlloc", C.cuMemAlloc_v2(&memory, C.size_t(size)))
+}
+
+func runKernel() error {
 	kernel, err := compileKernel()
 	if err != nil {
 		return err

@@ -7,6 +7,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
 
 #define ERRORS(X) \
 	X(INVALID_VALUE, 1) X(OUT_OF_MEMORY, 2) X(NOT_INITIALIZED, 3) X(NO_DEVICE, 100) X(INVALID_DEVICE, 101) \
@@ -20,7 +22,7 @@ enum { SUCCESS, ERRORS(CONSTANT) };
 #define NEED_DEVICE(device) NEED_INIT; REQUIRE((device) >= 0 && (device) < visible, INVALID_DEVICE)
 #define NEED_CONTEXT NEED_INIT; REQUIRE(retained && current == &retained, INVALID_CONTEXT)
 
-enum { ATTRIBUTE_COMPUTE_MODE = 20, EXCLUSIVE_PROCESS = 3, MAX_THREADS = 1024 };
+enum { ATTRIBUTE_COMPUTE_MODE = 20, EXCLUSIVE_PROCESS = 3, MAX_THREADS = 1024, MAX_FILLED = 1 << 20 };
 
 // Device addresses lead nowhere on the host.
 static const unsigned long long DEVICE_BASE = 0xdead00000000ULL << 8;
@@ -111,12 +113,22 @@ int cuModuleGetFunction(const char **function, const char *in, const char *name)
 	return (*function = strstr(module, entry)) ? SUCCESS : NOT_FOUND;
 }
 
-// There is room for one allocation, which is not cleared.
+// list_process tells the stand-in NVML of this process, as processes.c describes. The file stays open.
+static int list_process(size_t size) {
+	char path[sizeof PROCESSES_DIR + 16];
+	snprintf(path, sizeof path, "%s/%d", PROCESSES_DIR, getpid());
+	FILE *file = fopen(path, "we");
+	return file && flock(fileno(file), LOCK_EX) == 0 &&
+	       fprintf(file, "%s %zu\n", uuids[first], size + CONTEXT_BYTES) > 0 && fflush(file) == 0;
+}
+
+// There is room for one allocation, which is not cleared. Most of a large one stays untouched, to cost the host nothing.
 int cuMemAlloc_v2(unsigned long long *address, size_t size) {
 	NEED_CONTEXT;
 	REQUIRE(size, INVALID_VALUE);
-	REQUIRE(!memory && (memory = malloc(size)), OUT_OF_MEMORY);
-	memset(memory, 0xa5, memory_size = size);
+	REQUIRE(!memory && (memory = malloc(size)) && list_process(size), OUT_OF_MEMORY);
+	memory_size = size;
+	memset(memory, 0xa5, size < MAX_FILLED ? size : MAX_FILLED);
 	return *address = DEVICE_BASE, SUCCESS;
 }
 

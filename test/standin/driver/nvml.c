@@ -32,20 +32,25 @@ static struct nvmlDevice_st devices[] = {
 static struct nvmlDevice_st *const mig = &devices[GPUS];
 static int users;
 
-// take reads a word from a file in the driver root. Like the kernel module that
+// in_root gives the path of a file in the driver root. Like the kernel module that
 // those files stand for, it is found wherever the library lies.
-static int take(const char *name, char word[32], int remove) {
+static int in_root(const char *name, char path[PATH_MAX]) {
 	Dl_info self;
-	char root[PATH_MAX / 2], path[PATH_MAX], *slash;
+	char root[PATH_MAX / 2], *slash;
 	dladdr(devices, &self);
 	snprintf(root, sizeof root, "%s", self.dli_fname);
 	do {
 		if (!(slash = strrchr(root, '/'))) return 0;
 		*slash = 0;
-		snprintf(path, sizeof path, "%s/module-version", root);
+		snprintf(path, PATH_MAX, "%s/module-version", root);
 	} while (access(path, F_OK) != 0);
-	snprintf(path, sizeof path, "%s/%s", root, name);
-	FILE *file = fopen(path, "r");
+	return snprintf(path, PATH_MAX, "%s/%s", root, name) < PATH_MAX;
+}
+
+// take reads a word from a file in the driver root.
+static int take(const char *name, char word[32], int remove) {
+	char path[PATH_MAX];
+	FILE *file = in_root(name, path) ? fopen(path, "r") : NULL;
 	if (!file) return 0;
 	int found = fscanf(file, "%31s", word) == 1;
 	fclose(file);
@@ -105,10 +110,8 @@ nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t d, unsigned int *out) { ANSWER(out,
 nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t d, unsigned int *out) { ANSWER(out, d.handle->minor); }
 nvmlReturn_t nvmlDeviceGetBrand(nvmlDevice_t d, nvmlBrandType_t *out) { ANSWER(out, NVML_BRAND_NVIDIA); }
 nvmlReturn_t nvmlDeviceGetArchitecture(nvmlDevice_t d, nvmlDeviceArchitecture_t *out) { ANSWER(out, NVML_DEVICE_ARCH_AMPERE); }
-nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t d, nvmlMemory_t *out) { ANSWER(out, (nvmlMemory_t){.total = 40ULL << 30}); }
 nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t d, nvmlPciInfo_t *out) { return locate(d.handle, out); }
 nvmlReturn_t nvmlDeviceIsMigDeviceHandle(nvmlDevice_t d, unsigned int *out) { ANSWER(out, d.handle == mig); }
-nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t d, unsigned int *count, nvmlProcessInfo_v2_t *out) { ANSWER(count, 0); }
 
 nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t d, int *major, int *minor) {
 	*minor = 0;
