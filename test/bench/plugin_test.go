@@ -4,12 +4,9 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -175,11 +172,7 @@ func BenchmarkPluginMemory(b *testing.B) {
 	}
 	agent, err := e.Plugin[0].Agent(b.Context(), lab.DevicePlugin)
 	e.Must(err)
-	status, err := os.ReadFile(filepath.Join(agent.Proc, "status"))
-	e.Must(err)
 	for field, unit := range map[string]string{"VmHWM": "peak-MiB", "RssAnon": "heap-MiB"} {
-		kib, err := strconv.ParseFloat(string(regexp.MustCompile(field + `:\s*(\d+)`).FindSubmatch(status)[1]), 64)
-		e.Must(err)
-		b.ReportMetric(kib/1024, unit)
+		b.ReportMetric(memoryMiB(e, agent, field), unit)
 	}
 }

@@ -1,12 +1,14 @@
 package gpu_test
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
 	"text/tabwriter"
 	"time"
 
+	"github.com/gpupack/gpupack/pkg/nvml"
 	"github.com/gpupack/gpupack/pkg/nvml/nvmltest"
 )
 
@@ -24,6 +26,18 @@ func TestNVMLCallTimes(t *testing.T) {
 		must(t, err)
 	}
 	logTimings(t, fmt.Sprintf("in %d polls", polls), timed.Take())
+	machine, err := client.Discover(t.Context())
+	must(t, err)
+	timed.Take()
+	for range polls {
+		for _, g := range machine.GPUs {
+			// A GPU that is slow just now is skipped, as it is by an agent.
+			if _, err := client.Usage(t.Context(), g.UUID); !errors.Is(err, nvml.ErrSkipped) {
+				must(t, err)
+			}
+		}
+	}
+	logTimings(t, fmt.Sprintf("in %d samples of use", polls), timed.Take())
 }
 
 func logTimings(t *testing.T, when string, timings []nvmltest.Timing) {

@@ -29,6 +29,8 @@ var invalidFiles = map[string]struct{ content, want string }{
 	"not keys":            {"- a\n", "want keys with values"},
 	"unknown key":         {"count: 0\ngpu: T4\n", "line 2: gpu: unknown key"},
 	"unknown GPU key":     {withGPU("xid: 79"), "line 4: gpus[0].xid: unknown key"},
+	"GPU over 100%":       {withGPU("utilization: 101"), "gpus[0].utilization: must be from 0 to 100"},
+	"unknown throttle":    {withGPU("throttledBy: [cold]"), "gpus[0].throttledBy: unknown value"},
 	"repeated key":        {"count: 0\ncount: 1\n", `line 2: the key "count" is given twice`},
 	"one key throughout":  {strings.Repeat("a: 1\n", 5000), "given twice"},
 	"misplaced key":       {"count: 1\nlost: true\n", "did you mean gpus[*].lost?"},
