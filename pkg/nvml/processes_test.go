@@ -75,7 +75,8 @@ func TestProcessesOutsideThePIDNamespace(t *testing.T) {
 	t.Parallel()
 	n, proc := newNode(t, h100s("processes: [{pid: 7, memoryMiB: 4096}]")), t.TempDir()
 	for name, status := range map[string]string{"7": "State:\tS\nThreads:\t1\n", "self": "NSpid:\t9\t1\n"} {
-		must(t, os.Mkdir(filepath.Join(proc, name), 0o700), os.WriteFile(filepath.Join(proc, name, "status"), []byte(status), 0o600))
+		dir := filepath.Join(proc, name)
+		must(t, os.Mkdir(dir, 0o700), os.WriteFile(filepath.Join(dir, "status"), []byte(status), 0o600))
 	}
 	backend, err := sim.New(sim.Options{File: filepath.Join(n.dir, "machine.yaml"), ProcRoot: proc})
 	must(t, err)

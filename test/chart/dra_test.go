@@ -1,6 +1,7 @@
 package chart
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -36,6 +37,21 @@ func TestDRAServesLimitsWhereThatIsSafe(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestEnforcement(t *testing.T) {
+	t.Parallel()
+	for policy, want := range map[string]string{"protect": "[KILL]", "strict": "[KILL]", "report": "[]"} {
+		m := render(t, "{simulate: {enabled: true}, draDriver: {enforcement: "+policy+"}}")
+		wantArgs(t, m.pod(t, "dra-driver"), "--enforcement="+policy)
+		for agent, want := range map[string]string{"dra-driver": want, "device-plugin": "[]"} {
+			if got := fmt.Sprint(m.pod(t, agent).Spec.Containers[0].SecurityContext.Capabilities.Add); got != want {
+				t.Errorf("under %s, the simulated %s has the capabilities %s, want %s", policy, agent, got, want)
+			}
+		}
+	}
+	wantArgs(t, render(t, "").pod(t, "dra-driver"), "--enforcement=protect")
+	wantRefusal(t, "draDriver: {enforcement: kill}", "/draDriver/enforcement", "'protect'")
 }
 
 func TestDefaultMode(t *testing.T) {

@@ -107,7 +107,9 @@ func readThread(dir fs.FS, name string) (thread, error) {
 		return thread{}, errors.New("its file stat is too short")
 	}
 	flags, err := strconv.ParseUint(fields[statFlags], 10, 64)
-	t := thread{exiting: flags&flagExiting != 0, startTime: fields[statStartTime], cgroups: string(cgroups), mounts: string(mounts)}
+	t := thread{
+		exiting: flags&flagExiting != 0, startTime: fields[statStartTime], cgroups: string(cgroups), mounts: string(mounts),
+	}
 	switch {
 	case t.exiting:
 		return t, nil

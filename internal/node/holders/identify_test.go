@@ -1,6 +1,7 @@
 package holders
 
 import (
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -82,7 +83,7 @@ func TestIdentifyARealProcess(t *testing.T) {
 		t.Errorf("while it runs: got %+v and %v", p, err)
 	}
 	_ = child.Process.Kill()
-	for unix.Waitid(unix.P_PID, pid, &unix.Siginfo{}, unix.WEXITED|unix.WNOWAIT, nil) == unix.EINTR { //nolint:errorlint // An errno.
+	for errors.Is(unix.Waitid(unix.P_PID, pid, &unix.Siginfo{}, unix.WEXITED|unix.WNOWAIT, nil), unix.EINTR) {
 		continue
 	}
 	if p, err := ProcFS("/proc").Identify(pid); err == nil {

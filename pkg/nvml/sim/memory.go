@@ -8,7 +8,7 @@ func (d device) GetMemoryInfo() (gonvml.Memory, gonvml.Return) {
 	return gonvml.Memory{Total: memory.Total, Free: memory.Free, Used: memory.Used + memory.Reserved}, code
 }
 
-func (d device) GetMemoryInfo_v2() (gonvml.Memory_v2, gonvml.Return) { //nolint:revive,staticcheck // NVML's name.
+func (d device) GetMemoryInfo_v2() (gonvml.Memory_v2, gonvml.Return) { //nolint:revive // NVML's name.
 	return ask(d, func(v view) (gonvml.Memory_v2, gonvml.Return) {
 		total, reserved := uint64(v.model.MemoryMiB)*mebibyte, uint64(v.model.ReservedMiB)*mebibyte
 		var used uint64

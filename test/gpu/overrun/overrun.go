@@ -41,7 +41,8 @@ func Check(t *testing.T, client *nvml.Client, g gpu.GPU, common specs.ContainerE
 	offender, neighbour := hold(t, g, common, offenderBytes), hold(t, g, common, neighbourBytes)
 	contextBytes = memoryOf(t, client, g, offender) - offenderBytes
 	otherContext := memoryOf(t, client, g, neighbour) - neighbourBytes
-	if contextBytes < 0 || contextBytes > maxContextBytes || max(contextBytes-otherContext, otherContext-contextBytes) > contextSlack {
+	difference := max(contextBytes-otherContext, otherContext-contextBytes)
+	if contextBytes < 0 || contextBytes > maxContextBytes || difference > contextSlack {
 		t.Errorf("the driver lists %d and %d bytes more than were allocated, want one context's size", contextBytes, otherContext)
 	}
 
