@@ -7,6 +7,7 @@ import (
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/dra/catalog"
+	"github.com/gpupack/gpupack/internal/dra/memorycap"
 	"github.com/gpupack/gpupack/internal/dra/watchdog"
 	"github.com/gpupack/gpupack/internal/node"
 )
@@ -14,17 +15,20 @@ import (
 // NewCommand returns the command line of dra-driver.
 func NewCommand() *cobra.Command {
 	var opts options
-	return node.NewCommand(node.Program{
+	cmd := node.NewCommand(node.Program{
 		Name:       "dra-driver",
 		Short:      "Serve ResourceClaims for whole, shared and MIG GPUs",
 		Mode:       v1alpha1.ModeDRA,
 		AddFlags:   opts.addFlags,
 		NewService: opts.newService,
 	})
+	cmd.AddCommand(memorycap.NewCommand())
+	return cmd
 }
 
 type options struct {
 	enforcement  watchdog.Policy
+	cgroupRoot   string
 	dynamicMIG   bool
 	memoryShares bool
 	shareMode    catalog.ShareMode
@@ -38,6 +42,9 @@ func (o *options) addFlags(fs *pflag.FlagSet) {
 	fs.Var(&o.enforcement, "enforcement", "When the watchdog kills the processes of a claim that stays over its memory share: "+
 		"if they take what another was promised (protect), always (strict) or never (report).")
 	config.BindEnv(fs, "enforcement", "ENFORCEMENT")
+	fs.StringVar(&o.cgroupRoot, "cgroup-root", memorycap.DefaultCgroupRoot,
+		"Where the node mounts cgroup v2, which the NVIDIA driver needs to cap a container's GPU memory.")
+	config.BindEnv(fs, "cgroup-root", "CGROUP_ROOT")
 	fs.BoolVar(&o.memoryShares, "memory-shares", true,
 		"Let several claims share a GPU, each with a part of its memory.")
 	config.BindEnv(fs, "memory-shares", "MEMORY_SHARES")

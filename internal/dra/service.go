@@ -20,6 +20,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
+	"github.com/gpupack/gpupack/internal/dra/memorycap"
 	"github.com/gpupack/gpupack/internal/dra/prepare"
 	"github.com/gpupack/gpupack/internal/dra/watchdog"
 	"github.com/gpupack/gpupack/internal/node"
@@ -37,6 +38,9 @@ type service struct {
 
 	pendingPods *pendingPods
 	watchdog    *watchdog.Watchdog
+	prober      memorycap.Prober
+	// caps is nil if the NVIDIA driver is not to cap shares.
+	caps *memorycap.Caps
 	// session is nil while the kubelet is not being served.
 	session *session
 	// migManaged is whether the last Sync found NVIDIA's MIG manager.
@@ -58,6 +62,7 @@ func (o *options) newService(env node.Environment) (node.Service, error) {
 	}
 	pending := newPendingPods(client, env.NodeName, env.Wake)
 	s := &service{env: env, opts: *o, client: client, pendingPods: pending}
+	s.prober = memorycap.Prober{Clock: env.Clock, Install: installSelf}
 	s.watchdog = watchdog.New(watchdog.Options{
 		Policy: o.enforcement, Host: watchdog.NewHost(env.Holders.Proc()),
 		Events: env.Events, Node: env.Node, Metrics: env.Metrics, Clock: env.Clock, Changed: env.Wake,
@@ -85,10 +90,13 @@ func (s *service) Sync(ctx context.Context, state *node.State) node.Report {
 		return node.Report{Problem: cannotServe(err), Busy: busy}
 	}
 	state, missing := markMissingDeviceNodes(state)
+	s.refreshCaps(ctx, state)
 	s.session.ledger.Observe(ctx, s.conditions(state))
 	snapshot := s.session.ledger.Snapshot()
 	s.watch(state, snapshot.Claims)
 	report := node.Report{Busy: snapshot.Busy, Devices: uses(snapshot, state.Pods)}
+	report.Enforcement = s.enforcementLevels(state.Machine)
+	snapshot.Inventory.Enforcement = report.Enforcement
 	if s.opts.memoryShares && s.opts.shareMode.DividesEqually() {
 		report.EqualShares = int(s.opts.shareMode)
 	}
@@ -144,7 +152,7 @@ func cannotServe(err error) *node.Problem {
 }
 
 func (s *service) conditions(state *node.State) prepare.Conditions {
-	conditions := prepare.Conditions{Faults: state.Faults, Standby: state.Role == node.Standby}
+	conditions := prepare.Conditions{Faults: state.Faults, Caps: s.caps, Standby: state.Role == node.Standby}
 	if state.Hardware != nil {
 		conditions.Hardware = state.Hardware
 	}
@@ -194,6 +202,9 @@ func (s *service) note(status publishStatus) string {
 	}
 	if !status.features.Taints {
 		notes = append(notes, "unhealthy GPUs are left out, as the cluster lacks DRADeviceTaints")
+	}
+	if refusal := s.caps.Refusal(); refusal != "" {
+		notes = append(notes, "the NVIDIA driver does not cap shares: "+refusal)
 	}
 	if note := s.watchdog.Note(); note != "" {
 		notes = append(notes, note)

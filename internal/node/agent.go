@@ -230,7 +230,7 @@ func (a *agent) activate(ctx context.Context, state *State) (*Problem, error) {
 	problem, err := a.readHardware(ctx)
 	if problem == nil && err == nil {
 		problem = a.delivery.run(ctx, a.opts, a.mode, state, a.inventory)
-		state.Undeliverable = problem
+		state.Undeliverable, state.Runtime = problem, a.delivery.runtime
 	}
 	if problem != nil {
 		a.inventory.markUnavailable(problem)

@@ -29,7 +29,8 @@ type deliveryCheck struct {
 	deviceHooks   []*specs.Hook
 	deviceHooksOf *nvml.Client
 
-	// isolation is nil until the runtime has been looked at.
+	// runtime and isolation are nil until the runtime has been looked at.
+	runtime   *containerruntime.Runtime
 	isolation *metav1.Condition
 }
 
@@ -63,7 +64,7 @@ func (c *deliveryCheck) check(
 		return nil // A simulated driver has no files, and its pod may not inspect the runtime.
 	}
 	runtime := c.inspector.Inspect(ctx, opts.procRoot)
-	c.isolation = new(runtime.Isolation())
+	c.runtime, c.isolation = runtime, new(runtime.Isolation())
 	c.isolation.Message = truncate(c.isolation.Message)
 
 	plugin := cfg.Flags.Plugin

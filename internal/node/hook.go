@@ -25,7 +25,7 @@ func (h *hookInstaller) install(opts *options) *Problem {
 }
 
 func copyHook(opts *options, to string) *Problem {
-	if err := copyProgram(opts.bundledHook, to); err != nil {
+	if err := CopyProgram(opts.bundledHook, to); err != nil {
 		return problemf(v1alpha1.ReasonCDIHookMissing, "install the CDI hook as %s: %v", to, err)
 	}
 	return nil
@@ -43,9 +43,9 @@ func withProgram(hooks []*specs.Hook, old, program string) []*specs.Hook {
 	return changed
 }
 
-// copyProgram is atomic: a container that starts meanwhile runs the old program
+// CopyProgram is atomic: a container that starts meanwhile runs the old program
 // or the new, whole.
-func copyProgram(from, to string) error {
+func CopyProgram(from, to string) error {
 	source, err := os.Open(from)
 	if err != nil {
 		return err

@@ -12,13 +12,13 @@ func TestCopyProgramLeavesARunningOneWhole(t *testing.T) {
 	from, to := filepath.Join(dir, "source"), filepath.Join(dir, "host", "bin", "hook")
 	running := filepath.Join(dir, "running")
 	if err := errors.Join(
-		os.WriteFile(from, []byte("old"), 0o600), copyProgram(from, to),
+		os.WriteFile(from, []byte("old"), 0o600), CopyProgram(from, to),
 		os.Link(to, running),
-		os.WriteFile(from, []byte("new"), 0o600), copyProgram(from, to),
+		os.WriteFile(from, []byte("new"), 0o600), CopyProgram(from, to),
 	); err != nil {
 		t.Fatal(err)
 	}
-	if err := copyProgram(dir, to); err == nil {
+	if err := CopyProgram(dir, to); err == nil {
 		t.Error("installed a directory")
 	}
 

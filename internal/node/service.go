@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
+	"github.com/gpupack/gpupack/internal/node/containerruntime"
 	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/node/holders"
 	"github.com/gpupack/gpupack/pkg/allocator"
@@ -82,6 +83,8 @@ type State struct {
 	// Undeliverable is why the container runtime would start a container without
 	// its GPUs, even if they were allocated earlier.
 	Undeliverable *Problem
+	// Runtime is nil while Hardware is, and on simulated GPUs.
+	Runtime *containerruntime.Runtime
 
 	// Pods lists the pods that hold GPUs, through either protocol.
 	Pods []holders.Pod
@@ -113,6 +116,8 @@ type Report struct {
 	Note string
 	// Devices says what the service does with each GPU and MIG device, by UUID.
 	Devices map[string]Use
+	// Enforcement has what holds each GPU's shares to their size, by UUID.
+	Enforcement map[string]v1alpha1.Enforcement
 	// EqualShares is how many shares each GPU is divided into, or 0.
 	EqualShares int
 	// Busy names what the service has handed out and not yet got back. A

@@ -90,6 +90,7 @@ func (a *agent) status(state *State, report *Report) v1alpha1.GPUNodeStatus {
 	for i, g := range machine.GPUs {
 		status.GPUs[i].Hidden = i < len(state.Machine.GPUs) && state.Config.Hides(g)
 		status.GPUs[i].UsedOutsideKubernetes = state.UsedOutside.Has(g.UUID)
+		status.GPUs[i].Enforcement = report.Enforcement[g.UUID]
 		describeGPU(&status.GPUs[i], &g, state.Faults, report.Devices)
 		if g.Lost && len(g.MIG.Instances) == 0 {
 			addHolders(&status.GPUs[i], a.inventory.evaluation.LastMIGDevices[g.UUID], report.Devices)

@@ -51,6 +51,7 @@ type capabilities struct {
 
 	architecture, fields, energy, remappedRows, fabric bool
 	nvlink, nvlinkRemoteType, mig                      bool
+	memoryCaps                                         bool
 	persistence, sram, virtualization                  bool
 	reservedMemory                                     bool
 }
@@ -77,6 +78,7 @@ func findCapabilities(lib gonvml.Interface) capabilities {
 		sram:             has("nvmlDeviceGetSramEccErrorStatus"),
 		virtualization:   has("nvmlDeviceGetVirtualizationMode"),
 		reservedMemory:   has("nvmlDeviceGetMemoryInfo_v2"),
+		memoryCaps:       has("nvmlDeviceSetMemoryLimits_v1", "nvmlDeviceGetMemoryLimits_v1"),
 		// The other MIG calls came with the first of these, in driver 450.
 		mig: has("nvmlDeviceGetMigMode", "nvmlDeviceCreateGpuInstanceWithPlacement"),
 	}

@@ -33,7 +33,7 @@ topology: |
 `)
 	e.Apply("dra-gpu.yaml")
 	whole := e.WaitRunning("whole-gpu")
-	if len(whole.GPUs) != 1 || whole.Env["GPUPACK_MEMORY_FRACTION"] != "1.000000" {
+	if len(whole.GPUs) != 1 || whole.Env["GPUPACK_MEMORY_BYTES"] != strconv.Itoa(80<<30) {
 		t.Fatalf("a claim with no amount got GPUs %v and %v, want all of one", whole.GPUs, whole.Env)
 	}
 	e.Apply("dra-nvlink-pair.yaml")
@@ -150,7 +150,7 @@ func TestDRASharesAreCountedExactly(t *testing.T) {
 	e := newDRAEnv(t, "model: big\ncount: 1\nmodels: [{name: big, product: Big, memoryMiB: 81920}]\n")
 	first, second := e.run("first", draShare("60Gi")), e.run("second", draShare("20479Mi"))
 	got := first.Env
-	if got["GPUPACK_MEMORY_BYTES"] != strconv.Itoa(60<<30) || got["GPUPACK_MEMORY_FRACTION"] != "0.750000" {
+	if got["GPUPACK_MEMORY_BYTES"] != strconv.Itoa(60<<30) || got["GPUPACK_MEMORY_FRACTION"] != "0.737500" {
 		t.Errorf("60Gi of 80Gi is told as %v", got)
 	}
 	e.submit("too-much", draShare("2Mi"))

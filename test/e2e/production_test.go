@@ -60,8 +60,12 @@ func TestProductionDRA(t *testing.T) {
 	e := newEnv(t, lab.Need{DRA: 1, Restart: true})
 	e.Create(e.Decode(oneGPUTemplate)...)
 	p := productionEnv{Env: e, node: e.DRA[0], oneGPU: lab.ClaimTemplate("one-gpu")}
-	p.driver = scenario.InstallOnStandIn(e, p.node)
-	p.runSteps(t)
+	p.driver = scenario.InstallOnStandIn(e, p.node,
+		"--set=kubeletPlugin.containers.gpus.env[0].name=CGROUP_ROOT,kubeletPlugin.containers.gpus.env[0].value="+cgroupV2Root())
+	p.runSteps(t,
+		productionStep{"a share under a driver without caps", productionEnv.testShareWithoutCaps},
+		productionStep{"shares under a driver with caps", productionEnv.testCappedShares},
+		productionStep{"NVIDIA's share modes", productionEnv.testShareModes})
 }
 
 type productionStep struct {

@@ -61,6 +61,8 @@ type Options struct {
 	Version string
 	// MIG puts GPU 1 in MIG mode, with one 3g.20gb instance.
 	MIG bool
+	// MemoryCaps adds the calls that cap a cgroup's GPU memory.
+	MemoryCaps bool
 }
 
 // Build installs and loads the driver, and makes its device nodes. It needs root.
@@ -93,8 +95,12 @@ func (r Root) Install(ctx context.Context, options Options) error {
 	if options.MIG {
 		flags = append(flags, "-DWITH_MIG")
 	}
+	source := librarySource + processesSource
+	if options.MemoryCaps {
+		source += capsSource
+	}
 	return errors.Join(
-		r.compile(ctx, "libnvidia-ml", version, librarySource+processesSource, flags...),
+		r.compile(ctx, "libnvidia-ml", version, source, flags...),
 		r.compile(ctx, "libcuda", version, "int cuInit(unsigned int flags) { return 100; }"),
 		os.WriteFile(r.Path("usr/bin/nvidia-smi"), []byte(strings.ReplaceAll(nvidiaSMI, "@VERSION@", version)), 0o755),
 	)

@@ -1,12 +1,14 @@
 package catalog
 
 import (
+	"cmp"
 	"fmt"
 
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/dynamic-resource-allocation/deviceattribute"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
@@ -36,7 +38,7 @@ func (a attributes) setVersion(name resourceapi.QualifiedName, v gpu.Version) {
 // attributesOf describes a device. A selector that reads a missing attribute
 // fails the pod's whole scheduling attempt. So an attribute is left out only if
 // NVIDIA's driver leaves it out too, or if its absence must fail a matchAttribute.
-func attributesOf(d *Device, driver gpu.Driver, nvlinkGroup int) attributes {
+func attributesOf(d *Device, driver gpu.Driver, nvlinkGroup int, enforcement v1alpha1.Enforcement) attributes {
 	g := d.GPU
 	a := attributes{}
 	a.setString(schema.AttributeProductName, g.Product)
@@ -59,6 +61,7 @@ func attributesOf(d *Device, driver gpu.Driver, nvlinkGroup int) attributes {
 		a.setString(schema.AttributeType, schema.TypeGPU)
 		a.setString(schema.AttributeUUID, g.UUID)
 		a.setInt(schema.AttributeNVLinkGroup, nvlinkGroup)
+		a.setString(schema.AttributeEnforcement, string(cmp.Or(enforcement, v1alpha1.EnforcementNone)))
 		a.setKnownString(schema.AttributeClique, g.Clique)
 		return a
 	}

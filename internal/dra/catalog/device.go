@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/allocator"
@@ -69,6 +70,8 @@ type Inventory struct {
 	// Closed has the UUIDs of the GPUs that take no claim until those of an earlier Mode have ended,
 	// with the equal shares that those hold.
 	Closed map[string]int
+	// Enforcement has each GPU's level, by UUID.
+	Enforcement map[string]v1alpha1.Enforcement
 }
 
 // Devices lists the inventory GPU by GPU, in the order in which a scheduler

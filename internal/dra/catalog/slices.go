@@ -49,7 +49,7 @@ func (inv Inventory) Slices(faults health.Faults, features Features) []resources
 		for i := range devices {
 			d := &devices[i]
 			device := inv.describe(d, set, features)
-			device.Attributes = attributesOf(d, inv.Machine.Driver, groups[g.Index])
+			device.Attributes = attributesOf(d, inv.Machine.Driver, groups[g.Index], inv.Enforcement[g.UUID])
 			if fault := d.Fault(faults); fault != nil {
 				if !features.Taints {
 					continue

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 
@@ -18,7 +17,6 @@ import (
 
 	"github.com/gpupack/gpupack/internal/cdispec"
 	"github.com/gpupack/gpupack/internal/dra/catalog"
-	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/gpu"
 	"github.com/gpupack/gpupack/pkg/nvml"
 )
@@ -32,13 +30,6 @@ const (
 	annotationClaim = "gpupack.io/claim"
 	// annotationDriver is the version of the NVIDIA driver whose files the spec names.
 	annotationDriver = "gpupack.io/driver-version"
-)
-
-// These variables tell a container its share. Each is also set with "_<N>" appended,
-// for the share of /dev/nvidia<N>.
-const (
-	envMemoryBytes    = "GPUPACK_MEMORY_BYTES"
-	envMemoryFraction = "GPUPACK_MEMORY_FRACTION"
 )
 
 var errGPUMissing = errors.New("the GPU is missing")
@@ -112,20 +103,8 @@ func (p *cdiPreparer) edits(ctx context.Context, c *call, grant *Grant) (specs.C
 		return specs.ContainerEdits{}, errGPUMissing
 	}
 	edits, err := c.Hardware.DeviceEdits(ctx, nvml.Device{GPU: parent})
-	if !grant.Admin && parent.MemoryBytes > 0 {
-		bytes, fraction := strconv.FormatInt(grant.MemoryBytes, 10), fraction(grant.MemoryBytes, parent.MemoryBytes)
-		for _, suffix := range []string{"", "_" + strconv.Itoa(parent.Minor)} {
-			edits.Env = append(edits.Env, envMemoryBytes+suffix+"="+bytes, envMemoryFraction+suffix+"="+fraction)
-		}
-	}
+	grant.addMemoryEdits(&edits, c.Caps, &parent)
 	return edits, err
-}
-
-// fraction rounds down, so that a GPU's fractions never add up to more than 1.
-func fraction(share, total int64) string {
-	const digits, scale = 6, 1_000_000
-	steps := max(total/schema.ShareStep, 1)
-	return strconv.FormatFloat(float64(share/schema.ShareStep*scale/steps)/scale, 'f', digits, 64)
 }
 
 func (p *cdiPreparer) undo(ctx context.Context, _ *call, claim *Claim) error {

@@ -60,6 +60,8 @@ type Grant struct {
 	ShareID types.UID `json:"shareID,omitempty"`
 	// MemoryBytes is the share, or all of the device's memory.
 	MemoryBytes int64 `json:"memoryBytes"`
+	// Capped is set if the NVIDIA driver holds the share's containers to MemoryBytes.
+	Capped bool `json:"capped,omitempty"`
 	// EqualShares is how many the grant has of a GPU that is divided into those. Its MemoryBytes may then be 0.
 	EqualShares int `json:"equalShares,omitempty"`
 	// ComputePercent is the share's part of the GPU's compute, and 0 if it named none.

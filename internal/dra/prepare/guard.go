@@ -70,6 +70,9 @@ func (l *Ledger) resolve(allocated *resourceapi.ResourceClaim, inventory catalog
 			return nil, fmt.Errorf("request %q: capacity.requests.memory: only admin access may ask for no memory",
 				r.Request)
 		}
+		if err := grant.decideCap(l.conditions.Caps, device.GPU); err != nil {
+			return nil, fmt.Errorf("device %s: %w; the kubelet will try again", grant.Device, err)
+		}
 		claim.Grants = append(claim.Grants, grant)
 	}
 	if len(claim.Grants) == 0 {

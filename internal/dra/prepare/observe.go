@@ -7,6 +7,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/gpupack/gpupack/internal/dra/catalog"
+	"github.com/gpupack/gpupack/internal/dra/memorycap"
 	"github.com/gpupack/gpupack/internal/node/health"
 )
 
@@ -17,6 +18,8 @@ type Conditions struct {
 	// Inventory has the machine with all its MIG instances.
 	Inventory catalog.Inventory
 	Faults    health.Faults
+	// Caps is nil if no share is to be capped.
+	Caps *memorycap.Caps
 	// Standby refuses the claims that were never prepared.
 	Standby bool
 }

@@ -27,8 +27,8 @@ func TestShareIsToldItsMemory(t *testing.T) {
 	got := n.prepare(claim)
 	want := []string{
 		"NVIDIA_VISIBLE_DEVICES=void",
-		"GPUPACK_MEMORY_BYTES=32212254720", "GPUPACK_MEMORY_FRACTION=0.333333",
-		"GPUPACK_MEMORY_BYTES_7=32212254720", "GPUPACK_MEMORY_FRACTION_7=0.333333",
+		"GPUPACK_MEMORY_BYTES=32212254720", "GPUPACK_MEMORY_FRACTION=0.322222",
+		"GPUPACK_MEMORY_BYTES_7=32212254720", "GPUPACK_MEMORY_FRACTION_7=0.322222",
 	}
 	if diff := cmp.Diff(want, got.Env); diff != "" {
 		t.Errorf("environment (-want +got):\n%s", diff)

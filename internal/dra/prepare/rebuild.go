@@ -111,7 +111,11 @@ func (l *Ledger) restore(ctx context.Context, ref Ref, allocated *resourceapi.Re
 		if device := l.find(inventory, r); device != nil {
 			// A config that this release refuses must not cost a running claim its devices.
 			config, _ := configFor(allocated.Status.Allocation.Devices.Config, r.Request, device.Kind)
-			claim.Grants = append(claim.Grants, grantOf(r, device, config, l.conditions.Inventory.Mode))
+			grant := grantOf(r, device, config, l.conditions.Inventory.Mode)
+			if err := grant.decideCap(l.conditions.Caps, device.GPU); err != nil {
+				return err
+			}
+			claim.Grants = append(claim.Grants, grant)
 		}
 	}
 	if len(claim.Grants) == 0 { // Its devices no longer exist.

@@ -86,16 +86,30 @@ func commandOf(hook *specs.Hook) []string {
 	return words
 }
 
+// Command prepares one of the node's programs to be run as the runtime runs a hook: in
+// its root, and with no environment.
+func (r *Runtime) Command(ctx context.Context, path string, args ...string) (*exec.Cmd, error) {
+	if r.root == "" {
+		return nil, r.unknown
+	}
+	cmd := exec.CommandContext(ctx, path, args...)
+	// A nil environment would pass ours on.
+	cmd.Env, cmd.Dir, cmd.WaitDelay = []string{}, "/", time.Second
+	cmd.SysProcAttr = &syscall.SysProcAttr{Chroot: r.root}
+	return cmd, nil
+}
+
 // runWithHelp runs a hook's command with --help, which changes nothing. That fails
 // if the program cannot be loaded, or if it is too old to know the command or to
 // pass over it.
 func (r *Runtime) runWithHelp(ctx context.Context, hook *specs.Hook, command []string) error {
 	ctx, cancel := context.WithTimeout(ctx, hookTimeout)
 	defer cancel()
-	cmd := exec.CommandContext(ctx, hook.Path, slices.Concat(command, []string{"--help"})...)
-	// A nil environment would pass ours on.
-	cmd.Env, cmd.Dir, cmd.WaitDelay = append([]string{}, hook.Env...), "/", time.Second
-	cmd.SysProcAttr = &syscall.SysProcAttr{Chroot: r.root}
+	cmd, err := r.Command(ctx, hook.Path, slices.Concat(command, []string{"--help"})...)
+	if err != nil {
+		return err
+	}
+	cmd.Env = append(cmd.Env, hook.Env...)
 	output, err := cmd.CombinedOutput()
 
 	// SELinux may keep the hook from its libraries only because we started it.

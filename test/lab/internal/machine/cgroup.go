@@ -42,13 +42,15 @@ type hierarchy struct {
 
 func (h hierarchy) unified() bool { return h.controllers == "" }
 
-// has reports whether the hierarchy has a controller. A version 2 hierarchy has all of them.
+// only is true on a host that has no version 1 hierarchy.
+func (h hierarchy) only() bool { return h.mountPoint == cgroupRoot }
+
+// has reports whether the hierarchy has a controller. Version 2 has all of them, unless version 1 does.
 func (h hierarchy) has(controller string) bool {
-	return h.unified() || slices.Contains(strings.Split(h.controllers, ","), controller)
+	return h.only() || slices.Contains(strings.Split(h.controllers, ","), controller)
 }
 
-// hierarchies lists the mounted cgroup hierarchies. On a host with both versions, it returns only those
-// of version 1.
+// hierarchies lists the mounted cgroup hierarchies. On a host with both versions, version 2 comes last.
 func hierarchies() ([]hierarchy, error) {
 	membership, err := os.ReadFile("/proc/self/cgroup")
 	if err != nil {
@@ -73,7 +75,7 @@ func matchHierarchies(membership string, mounts []*mountinfo.Info) []hierarchy {
 		first, _, _ := strings.Cut(controllers, ",")
 		i := slices.IndexFunc(mounts, func(m *mountinfo.Info) bool {
 			if controllers == "" {
-				return m.FSType == "cgroup2" && m.Mountpoint == cgroupRoot
+				return m.FSType == "cgroup2"
 			}
 			return m.FSType == "cgroup" && slices.Contains(strings.Split(m.VFSOptions, ","), first)
 		})
@@ -98,7 +100,7 @@ func cgroupsOf(dir string) (cgroups, error) {
 	}
 	sum := sha256.Sum256([]byte(dir))
 	c := cgroups{name: fmt.Sprintf("%s%x", cgroupPrefix, sum[:4]), hierarchies: found}
-	if found[0].unified() && bootedWithSystemd() {
+	if found[0].only() && bootedWithSystemd() {
 		c.name += scopeSuffix
 	}
 	return c, nil
@@ -143,7 +145,7 @@ func newCgroups(dir string) (cgroups, error) {
 		return cgroups{}, err
 	}
 	// A scope starts with this process in it, so this has to come last.
-	if h := c.hierarchies[0]; h.unified() {
+	if h := c.hierarchies[0]; h.only() {
 		return c, delegateControllers(c.path(h))
 	}
 	return c, nil
@@ -161,7 +163,7 @@ func (c cgroups) release(dir string) error {
 // path returns the lab's cgroup in a hierarchy. In version 1 it is below the caller's, whose limits then
 // apply. In version 2 it is below the root, because a cgroup with processes cannot delegate controllers.
 func (c cgroups) path(h hierarchy) string {
-	if h.unified() {
+	if h.only() {
 		return filepath.Join(h.mountPoint, c.name)
 	}
 	return filepath.Join(h.origin, c.name)

@@ -38,6 +38,7 @@ func TestMatchHierarchies(t *testing.T) {
 					mountPoint: "/sys/fs/cgroup/cpu,cpuacct", controllers: "cpu,cpuacct",
 					origin: "/sys/fs/cgroup/cpu,cpuacct/job",
 				},
+				{mountPoint: "/sys/fs/cgroup/unified", origin: "/sys/fs/cgroup/unified"},
 			},
 		},
 	} {

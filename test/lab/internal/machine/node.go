@@ -145,7 +145,7 @@ func (r rootFS) mountCgroups() error {
 	if err != nil {
 		return err
 	}
-	if found[0].unified() {
+	if found[0].only() {
 		// A cgroup that has processes cannot pass controllers on.
 		root, leaf := r.path(cgroupRoot), r.path(cgroupRoot+"/init")
 		if err := r.mount("cgroup2", cgroupRoot, 0, ""); err != nil {
@@ -157,7 +157,11 @@ func (r rootFS) mountCgroups() error {
 		return err
 	}
 	for _, h := range found {
-		if err := r.mount("cgroup", h.mountPoint, 0, h.controllers); err != nil {
+		kind := "cgroup"
+		if h.unified() {
+			kind = "cgroup2"
+		}
+		if err := r.mount(kind, h.mountPoint, 0, h.controllers); err != nil {
 			return err
 		}
 		if name := filepath.Base(h.mountPoint); strings.Contains(name, ",") {
