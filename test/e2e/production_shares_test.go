@@ -127,6 +127,10 @@ func (e productionEnv) setShareMode(mode string, wantShares int64) {
 	_, err := e.Helm(e.T.Context(), "upgrade", "real-"+e.node.Name, e.Chart(), "--namespace="+e.Namespace,
 		"--reuse-values", "--set=consumableShares="+mode)
 	e.Must(err)
+	// The rollout would wait for the release's pods on other nodes, which this namespace keeps Pending.
+	_, err = e.Kubectl(e.T.Context(), "delete", "pods", "--namespace="+e.Namespace, "--wait=false",
+		"--selector=app.kubernetes.io/component=dra-driver")
+	e.Must(err)
 	e.dra().waitDevices("the mode "+mode, func(devices map[string]resourceapi.Device) bool {
 		// A GPU that a claim has whole keeps its one share.
 		sharesOf := func(name string) int64 { return new(devices[name].Capacity[schema.CapacityShares].Value).Value() }
