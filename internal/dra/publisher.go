@@ -194,11 +194,12 @@ func (p *publisher) run(ctx context.Context, helper slicePublisher) {
 	}
 }
 
-// publication is what the helper was last given, and what that was made from.
+// publication is what the helper's slices were last made from. The slices are made
+// again for a resync, since a copy of them would take megabytes on every node.
 type publication struct {
 	state     *desiredState
 	features  catalog.Features
-	resources resourceslice.DriverResources
+	hasSlices bool
 }
 
 func (p *publisher) reconcile(ctx context.Context, helper slicePublisher, last *publication) error {
@@ -216,16 +217,17 @@ func (p *publisher) reconcile(ctx context.Context, helper slicePublisher, last *
 	if err != nil {
 		return err
 	}
-	if last.state != desired || last.features != features {
-		*last = publication{state: desired, features: features}
-		features.Shares = features.Shares && p.shares
-		if slices := desired.inventory.Slices(desired.faults, features); len(slices) > 0 {
-			last.resources.Pools = map[string]resourceslice.Pool{p.nodeName: {Slices: slices}}
-		}
-	} else if !resync {
+	if last.state == desired && last.features == features && !resync {
 		return nil
 	}
-	if err := helper.PublishResources(ctx, last.resources); err != nil {
+	*last = publication{state: desired, features: features}
+	features.Shares = features.Shares && p.shares
+	var resources resourceslice.DriverResources
+	if slices := desired.inventory.Slices(desired.faults, features); len(slices) > 0 {
+		resources.Pools = map[string]resourceslice.Pool{p.nodeName: {Slices: slices}}
+		last.hasSlices = true
+	}
+	if err := helper.PublishResources(ctx, resources); err != nil {
 		last.state = nil
 		return err
 	}
@@ -267,7 +269,7 @@ func (p *publisher) withdraw(
 	ctx context.Context, helper slicePublisher, desired *desiredState, last *publication,
 ) error {
 	var err error
-	if len(last.resources.Pools) > 0 {
+	if last.hasSlices {
 		err = helper.PublishResources(ctx, resourceslice.DriverResources{})
 		*last = publication{}
 	}
