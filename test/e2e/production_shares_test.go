@@ -8,14 +8,17 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"testing"
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/utils/ptr"
+	"sigs.k8s.io/yaml"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/manual"
 	"github.com/gpupack/gpupack/test/standin"
 )
 
@@ -67,6 +70,14 @@ func (e productionEnv) testCappedShares() {
 		return
 	}
 	e.waitEnforcement(v1alpha1.EnforcementDriver)
+
+	page := manual.Read(e.T.(testing.TB), e.Repo("docs", "enforcement.md"))
+	request, err := yaml.YAMLToJSON([]byte(page.Under(e.T.(testing.TB), "Levels", "yaml")[0]))
+	e.Must(err)
+	documented := e.dra().run("documented", fmt.Sprintf("requests: [%s]", request))
+	byMinor := map[int]string{standin.Minor(standin.GPU0): standin.GPU0, standin.Minor(standin.GPU1): standin.GPU1}
+	e.wantCaps(documented, map[string]uint64{byMinor[documented.GPUs[0]]: 10 << 30})
+	e.dra().remove("documented")
 
 	share := func(name, memory, uuid string) string {
 		return draRequest(name, schema.ClassGPU, "capacity: {requests: {memory: "+memory+"}}",
