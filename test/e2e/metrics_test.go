@@ -17,6 +17,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/manual"
 	"github.com/gpupack/gpupack/test/objects"
 )
 
@@ -33,11 +34,13 @@ func TestMonitoring(t *testing.T) {
 	p := startPrometheus(e, specOf[podMonitor](e, chart["PodMonitor"]), withoutWaiting(rules))
 
 	whole := e.Run("whole", lab.Packed, lab.GPUs(2), lab.OnNode(plugin))
-	runClaim(e, "share", objects.Share("20Gi"), lab.OnNode(dra))
+	share := runClaim(e, "share", objects.Share("20Gi"), lab.OnNode(dra))
 	p.wait(`count(up == 1) == 5`) // Two agents on each node, and the scheduler.
 	p.wait(`sum(gpupack_allocated_gpus{tenant_namespace=%q}) > 2.24 < 2.26`, e.Namespace)
 	p.wait(`sum(gpupack_gpus{state="free"}) == 5`)
 	p.wait(`absent(ALERTS{alertname=~"GPUPack(TargetDown|SchedulerDown|GPUSick|AgentNotServing)"})`)
+
+	overrunShares(p, dra, share)
 
 	e.Create(lab.NewPod("too-large", lab.Packed, lab.GPUs(4), lab.OnNode(plugin)))
 	e.Must(plugin.SetMachine(monitoredMachine + fmt.Sprintf("gpus: [{index: %d, xids: [79]}]", whole.GPUs[0])))
@@ -53,6 +56,12 @@ func TestMonitoring(t *testing.T) {
 
 	wantDashboardFilled(p, chart["ConfigMap"])
 	wantMetricsAsDocumented(p)
+	for _, block := range manual.Read(t, e.Repo("docs", "monitoring.md")).Under(t, "GPU-hours", "promql") {
+		for query := range strings.SplitSeq(block, "\n\n") {
+			// The test is shorter than the queries' step.
+			p.wait("%s", strings.ReplaceAll(query, "[1d:1m]", "[5m:1s]"))
+		}
+	}
 
 	e.Must(dra.SetMachine(monitoredMachine))
 	e.Must(e.Client.Delete(t.Context(), chart["ClusterRoleBinding"]))
@@ -62,6 +71,22 @@ func TestMonitoring(t *testing.T) {
 	for _, alert := range regexp.MustCompile(`"alert":"(\w+)"`).FindAllSubmatch(rules, -1) {
 		p.wait(`count_over_time(ALERTS{alertname=%q, alertstate="firing"}[10m])`, alert[1])
 	}
+}
+
+// overrunShares has a claim take what its neighbour was promised, and blinds the watchdog once it has been stopped.
+func overrunShares(p prometheus, node *lab.Node, neighbour lab.Container) {
+	p.T.Helper()
+	gpu := neighbour.GPUs[0]
+	offender := runClaim(p.Env, "offender", objects.Share("10Gi", objects.Index(gpu)), lab.OnNode(node))
+	p.Must(node.SetGPUProcesses(gpu,
+		lab.GPUProcess{PID: offender.PID(), MemoryMiB: 55 << 10}, lab.GPUProcess{PID: neighbour.PID(), MemoryMiB: 1 << 10},
+	))
+	p.wait(`gpupack_share_excess_bytes{claim="offender"} == 45 * 2^30`)
+	p.Must(node.SetGPUProcesses(gpu, lab.GPUProcess{PID: offender.PID(), MemoryMiB: 75 << 10}))
+	p.wait(`ALERTS{alertname="GPUPackShareOverrunStopped", tenant_namespace=%q}`, p.Namespace)
+	p.Must(node.SetGPUProcesses(gpu, lab.GPUProcess{PID: neighbour.PID(), MemoryMiB: 10 << 10, SizeWithheld: true}))
+	p.wait(`ALERTS{alertname="GPUPackWatchdogBlind", node=%q}`, node.Name)
+	p.wait(`ALERTS{alertname="GPUPackGPUsIdle", tenant_namespace=%q}`, p.Namespace)
 }
 
 // stageMassFailure makes up 66 GPUs that failed together a day ago. Failing that
@@ -115,7 +140,10 @@ func wantDashboardFilled(p prometheus, object client.Object) {
 	var dashboard struct {
 		Panels []struct {
 			Type, Title string
-			Targets     []struct{ Expr, LegendFormat string }
+			Targets     []struct {
+				Expr, LegendFormat string
+				Instant            bool
+			}
 		}
 	}
 	p.Must(json.Unmarshal([]byte(configMap.Data["gpupack.json"]), &dashboard))
@@ -126,7 +154,11 @@ func wantDashboardFilled(p prometheus, object client.Object) {
 			p.T.Errorf("the panel %q has no query", panel.Title)
 		}
 		for _, target := range panel.Targets {
-			series := p.wait("%s", variables.Replace(target.Expr))[0].Metric
+			query := variables.Replace(target.Expr)
+			if !target.Instant {
+				query = "last_over_time((" + query + ")[5m:1s])"
+			}
+			series := p.wait("%s", query)[0].Metric
 			for _, label := range regexp.MustCompile(`\{\{(\w+)}}`).FindAllStringSubmatch(target.LegendFormat, -1) {
 				if series[model.LabelName(label[1])] == "" {
 					p.T.Errorf("the panel %q shows %s, but has the series %v", panel.Title, label[0], series)
@@ -149,10 +181,10 @@ func wantMetricsAsDocumented(p prometheus) {
 			name += "_count"
 		}
 		documented[model.LabelValue(name)] = row[3]
-		p.wait("%s", name)
+		p.wait("last_over_time(%s[10m])", name)
 	}
 	ofTarget := []model.LabelName{model.MetricNameLabel, "job", "instance", "node", "pod", "container"}
-	for _, sample := range p.wait(`{__name__=~"gpupack_.*", __name__!~".*_(bucket|sum)"}`) {
+	for _, sample := range p.wait(`last_over_time({__name__=~"gpupack_.*", __name__!~".*_(bucket|sum)"}[10m])`) {
 		labels, ok := documented[sample.Metric[model.MetricNameLabel]]
 		for label := range sample.Metric {
 			ok = ok && (slices.Contains(ofTarget, label) || strings.Contains(labels, "`"+string(label)+"`"))

@@ -134,3 +134,63 @@ tests:
       exp_annotations:
         summary: Pods stay on dead GPUs.
         description: "1 pod(s) have not been replaced. Run: kubectl get events -A --field-selector reason=GPUPodNotEvicted"
+
+- name: GPUs that are idle for hours, not a pause, a busy GPU of the same pod or one without a reading
+  interval: 1m
+  input_series:
+  - {series: 'gpupack_pod_allocated_gpus{tenant_namespace="a", tenant_pod="half-busy", uuid="0"}', values: 1x140}
+  - {series: 'gpupack_pod_gpu_idle_seconds{tenant_namespace="a", tenant_pod="half-busy", uuid="0"}', values: 0+60x130 0x10}
+  - {series: 'gpupack_pod_allocated_gpus{tenant_namespace="a", tenant_pod="half-busy", uuid="1"}', values: 1x140}
+  - {series: 'gpupack_pod_gpu_idle_seconds{tenant_namespace="a", tenant_pod="half-busy", uuid="1"}', values: 0x140}
+  - {series: 'gpupack_pod_allocated_gpus{tenant_namespace="a", tenant_pod="share", uuid="2"}', values: 0.25x130 stale}
+  - {series: 'gpupack_pod_gpu_idle_seconds{tenant_namespace="a", tenant_pod="share", uuid="2"}', values: 0+60x130 stale}
+  - {series: 'gpupack_pod_allocated_gpus{tenant_namespace="b", tenant_pod="pauses", uuid="3"}', values: 1x140}
+  - {series: 'gpupack_pod_gpu_idle_seconds{tenant_namespace="b", tenant_pod="pauses", uuid="3"}', values: 0+60x70 0+60x70}
+  - {series: 'gpupack_pod_allocated_gpus{tenant_namespace="b", tenant_pod="unread", uuid="4"}', values: 1x140}
+  alert_rule_test:
+  - {alertname: GPUPackGPUsIdle, eval_time: 2h}
+  - alertname: GPUPackGPUsIdle
+    eval_time: 2h10m
+    exp_alerts:
+    - exp_labels: {severity: warning, tenant_namespace: a}
+      exp_annotations:
+        summary: Pods have held GPUs for hours without using them.
+        description: "Pods of a leave 1.25 GPU(s) idle. Run: kubectl gpu top --idle -n a"
+  - {alertname: GPUPackGPUsIdle, eval_time: 2h12m}
+
+- name: a kill, even one before the first scrape, not an excess alone or an old kill
+  interval: 1m
+  input_series:
+  - {series: 'gpupack_share_kills_total{tenant_namespace="again"}', values: 1x30 2x30}
+  - {series: 'gpupack_share_kills_total{tenant_namespace="first"}', values: _x30 1x30}
+  - {series: 'gpupack_share_kills_total{tenant_namespace="excess"}', values: _x30 0x30}
+  - {series: 'gpupack_share_kills_total{tenant_namespace="old"}', values: 3x10 stale _x15 3x35}
+  alert_rule_test:
+  - alertname: GPUPackShareOverrunStopped
+    eval_time: 32m
+    exp_alerts:
+    - exp_labels: {severity: warning, tenant_namespace: again}
+      exp_annotations:
+        summary: A process was killed for using more GPU memory than its share.
+        description: "Run: kubectl get events -n again --field-selector reason=GPUShareKilled"
+    - exp_labels: {severity: warning, tenant_namespace: first}
+      exp_annotations:
+        summary: A process was killed for using more GPU memory than its share.
+        description: "Run: kubectl get events -n first --field-selector reason=GPUShareKilled"
+  - {alertname: GPUPackShareOverrunStopped, eval_time: 50m}
+
+- name: a watchdog that stays blind, not one that misses a few readings
+  interval: 1m
+  input_series:
+  - {series: 'gpupack_watchdog_blind{node="a", uuid="0"}', values: 1x20}
+  - {series: 'gpupack_watchdog_blind{node="a", uuid="1"}', values: 0x20}
+  - {series: 'gpupack_watchdog_blind{node="b", uuid="2"}', values: 1x10 0x10}
+  alert_rule_test:
+  - {alertname: GPUPackWatchdogBlind, eval_time: 10m}
+  - alertname: GPUPackWatchdogBlind
+    eval_time: 16m
+    exp_alerts:
+    - exp_labels: {severity: warning, node: a}
+      exp_annotations:
+        summary: The watchdog cannot hold memory shares to their size.
+        description: "The agent on a cannot see the processes of 1 GPU(s). Run: kubectl describe gpunode a"
