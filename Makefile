@@ -38,8 +38,15 @@ AS_ROOT := $(LAB_WRAPPER) $(CURDIR)/hack/as-root.sh
 CHART := deployments/helm/gpupack
 GENERATED := api $(CHART) docs/reference
 
+AGENTS := ./cmd/device-plugin ./cmd/dra-driver
+# gRPC's tracing pages use templates, and a program with templates keeps every exported method. Without them
+# an agent is a quarter smaller, on disk and in each node's memory. Other programs lack the tag, so
+# that they share the compiled Kubernetes with the tests and tools.
+AGENT_FLAGS := -tags grpcnotrace
 # $(call build,VERSION,DIR,PACKAGES)
-build = $(GO) build -o $(2)/ -ldflags '-s -w $(KUBERNETES_STAMP) -X github.com/gpupack/gpupack/internal/version.version=$(1)' $(3)
+build = { $(if $(filter $(AGENTS),$(3)),$(call go_build,$(1),$(2),$(AGENT_FLAGS) $(filter $(AGENTS),$(3))) &&) \
+	$(if $(filter-out $(AGENTS),$(3)),$(call go_build,$(1),$(2),$(filter-out $(AGENTS),$(3))),true); }
+go_build = $(GO) build -o $(2)/ -ldflags '-s -w $(KUBERNETES_STAMP) -X github.com/gpupack/gpupack/internal/version.version=$(1)' $(3)
 # $(call image,TAG,ARCHIVE,DIR) is the lab's image, with this machine's glibc. hack/dist.mk has the release's.
 image = $(LAB)/image -tag $(1) -o $(2) $(TOOLS_BIN)/nvidia-cdi-hook $(addprefix $(3)/,$(IMAGE_COMMANDS))
 # `make vet` covers all code once, so tests do not wait for it.

@@ -30,7 +30,7 @@ compiler = $(if $(filter $(HOST_ARCH),$(1)),$(shell $(GO) env CC),$(CC_$(1)))
 define release_image
 @echo "Building the image for linux/$(1) (up to 10 minutes on two cores the first time)"
 @$(call build,lab,$(LAB),./hack/image)
-@GOOS=linux GOARCH=$(1) CGO_ENABLED=1 CC='$(call compiler,$(1))' $(call build,$(VERSION),$(BIN)/linux-$(1),$(IMAGE_PACKAGES))
+@export GOOS=linux GOARCH=$(1) CGO_ENABLED=1 CC='$(call compiler,$(1))'; $(call build,$(VERSION),$(BIN)/linux-$(1),$(IMAGE_PACKAGES))
 @$(LAB)/image -base '$(BASE_REPOSITORY)@$(BASE_DIGEST)' -arch $(1) -tag $(IMAGE) -o $(2) \
 	$(addprefix $(BIN)/linux-$(1)/,$(notdir $(IMAGE_PACKAGES)))
 endef
@@ -40,7 +40,7 @@ dist: check-version $(addprefix check-compiler-,$(ARCHITECTURES)) $(addprefix di
 	@for platform in $(PLATFORMS); do \
 		echo "Building kubectl-gpu for $$platform (a few minutes on two cores the first time)"; \
 		os=$${platform%/*} arch=$${platform#*/}; \
-		GOOS=$$os GOARCH=$$arch CGO_ENABLED=$(CLI_CGO_ENABLED) $(call build,$(VERSION),$(BIN)/$$os-$$arch,./cmd/kubectl-gpu) || exit; \
+		GOOS=$$os GOARCH=$$arch CGO_ENABLED=$(CLI_CGO_ENABLED) $(call go_build,$(VERSION),$(BIN)/$$os-$$arch,./cmd/kubectl-gpu) || exit; \
 	done
 	@VERSION='$(VERSION)' REPOSITORY='$(REPOSITORY)' PLATFORMS='$(PLATFORMS)' ARCHITECTURES='$(ARCHITECTURES)' \
 		DOWNLOAD_URL='$(DOWNLOAD_URL)' BIN='$(BIN)' DIST='$(DIST)' CHART=$(CHART) HELM='$(TOOLS_BIN)/helm' \

@@ -56,7 +56,7 @@ func (o *options) newService(env node.Environment) (node.Service, error) {
 	// Each Prepare reads its claim, and the kubelet sets the pace of those. A
 	// limit here would only hold pods back.
 	restConfig.QPS, restConfig.RateLimiter = -1, nil
-	client, err := newClientset(restConfig)
+	client, err := kubernetes.NewForConfig(restConfig)
 	if err != nil {
 		return nil, err
 	}
