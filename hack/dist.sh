@@ -31,9 +31,9 @@ write_manifest() {
 	render --kube-version "$OLDEST_KUBERNETES"
 }
 
-# The manifest lacks this policy, whose API only later releases serve.
+# The manifest lacks these policies, whose API only later releases serve.
 write_routing() {
-	render --kube-version 1.36.0 --show-only templates/scheduler/routing.yaml
+	render --kube-version 1.36.0 --show-only templates/scheduler/routing.yaml --show-only templates/shares/translation.yaml
 }
 
 # Packs one platform's kubectl-gpu, and prints its entry of the krew manifest.

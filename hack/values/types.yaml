@@ -29,6 +29,7 @@ digest: {type: [string, "null"], pattern: "^(sha256:[0-9a-f]{64})?$"}
 object: {type: [object, "null"]}
 names: {type: [array, "null"], items: {type: [string]}}
 namespaces: {type: [array, "null"], items: {type: [string], pattern: "^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$"}}
+schedulerNames: {type: [array, "null"], items: {type: [string], pattern: "^[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?$"}}
 # The scheduler would not start with others.
 domainLabels:
   type: [array, "null"]

@@ -8,6 +8,8 @@ import (
 	"k8s.io/apimachinery/pkg/api/equality"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/dynamic-resource-allocation/resourceclaim"
+
+	"github.com/gpupack/gpupack/internal/workload"
 )
 
 // A place is proved for a pod like the victim. This file has the rules by which a pod stays because
@@ -36,7 +38,8 @@ func (w *world) whyReplacementDiffers(pod *corev1.Pod, ref *metav1.OwnerReferenc
 		return "its " + ref.Kind + " makes no more pods"
 	case template.Spec.NodeName != "":
 		return reasonNamesNode
-	case hasNewerRevision || !needsNoMore(&template.Spec, &pod.Spec):
+	case hasNewerRevision || !needsNoMore(&template.Spec, &pod.Spec) ||
+		workload.HasShare(&pod.Spec) && !workload.HasKAIRequestsOf(pod, template):
 		return "its " + ref.Kind + " would replace it with a different pod"
 	}
 	return ""
@@ -69,27 +72,30 @@ func needsNoMore(template, pod *corev1.PodSpec) bool {
 		isIn(template.TopologySpreadConstraints, pod.TopologySpreadConstraints) &&
 		isIn(template.ResourceClaims, pod.ResourceClaims) && isIn(template.Resources, pod.Resources) &&
 		isIn(template.PriorityClassName, pod.PriorityClassName) &&
-		containersNeedNoMore(template.InitContainers, pod.InitContainers) &&
-		containersNeedNoMore(template.Containers, pod.Containers)
+		containersNeedNoMore(template.InitContainers, pod.InitContainers, pod) &&
+		containersNeedNoMore(template.Containers, pod.Containers, pod)
 }
 
-func containersNeedNoMore(template, pod []corev1.Container) bool {
+func containersNeedNoMore(template, pod []corev1.Container, spec *corev1.PodSpec) bool {
 	for i := range template {
 		at := slices.IndexFunc(pod, func(c corev1.Container) bool { return c.Name == template[i].Name })
 		if at < 0 {
 			return false
 		}
 		wanted, has := &template[i].Resources, &pod[at].Resources
-		if exceeds(wanted.Requests, has.Requests) || exceeds(wanted.Limits, has.Limits) {
+		share, hasShare := workload.ShareOf(spec, &pod[at])
+		if hasShare && !share.Covers(wanted.Limits) ||
+			exceeds(wanted.Requests, has.Requests, hasShare) || exceeds(wanted.Limits, has.Limits, hasShare) {
 			return false
 		}
 	}
 	return true
 }
 
-func exceeds(wanted, has corev1.ResourceList) bool {
+// exceeds leaves out the limits that admission has turned into a share.
+func exceeds(wanted, has corev1.ResourceList, hasShare bool) bool {
 	for name, quantity := range wanted {
-		if quantity.Cmp(has[name]) > 0 {
+		if quantity.Cmp(has[name]) > 0 && (!hasShare || !workload.IsHAMiLimit(name)) {
 			return true
 		}
 	}

@@ -217,6 +217,23 @@ func TestAPodStaysUnlessItsClaimCanBeMadeAgain(t *testing.T) {
 	}
 }
 
+func TestAShareMovesAlthoughAdmissionReplacedHAMisLimits(t *testing.T) {
+	c := newCluster(t)
+	c.machine("a", h100s(1), v1alpha1.ModeDRA)
+	c.share("a", "one", 0, "10Gi", lab.GPUMemory("10Gi"))
+	pod := c.pods["one"]
+	pod.Spec.ResourceClaims[0].ResourceClaimTemplateName = new("gpupack-share-10240mi")
+	pod.Spec.Containers[0].Resources.Claims = []corev1.ResourceClaim{{Name: pod.Spec.ResourceClaims[0].Name}}
+	for mebibytes, want := range map[int]string{10240: "", 10241: "its ReplicaSet would replace it with a different pod"} {
+		c.editOwner = func(_ metav1.Object, spec *corev1.PodSpec) {
+			*spec = lab.NewPod("", lab.GPUs(1), lab.Limit("nvidia.com/gpumem", mebibytes)).Spec
+		}
+		if got := c.planner().WhyStays(t.Context(), pod, nil); got != want {
+			t.Errorf("with %d MiB in its template the reason is %q, want %q", mebibytes, got, want)
+		}
+	}
+}
+
 func TestPodWithOtherDevicesStays(t *testing.T) {
 	c := newCluster(t)
 	c.machine("a", h100s(1), v1alpha1.ModeDRA)

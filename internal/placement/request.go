@@ -26,7 +26,7 @@ type Request struct {
 	admin map[string][]adminRequest
 	// nonLocal is the snapshot's NonLocalPool when the request was made.
 	nonLocal *clusterstate.Pool
-	// invalid is the error of a claim that had to be left out.
+	// invalid is the error of a claim that had to be left out, or of a share that has no claim.
 	invalid error
 }
 
@@ -76,7 +76,7 @@ func (r *deviceRequest) memoryBytes() int64 {
 	return memory
 }
 
-// Invalid returns what is wrong with a claim of the pod, which no allocator should then be given.
+// Invalid returns what is wrong with a claim or a share of the pod, which no allocator should then be given.
 func (r *Request) Invalid() error { return r.invalid }
 
 // Equal reports whether two requests get the same plan on every node.

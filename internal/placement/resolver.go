@@ -82,7 +82,7 @@ func (o claimOverlay) Claim(namespace, name string) *resourceapi.ResourceClaim {
 func (rs *Resolver) Request(ctx context.Context, pod *corev1.Pod) *Request {
 	r := &Request{
 		resources: workload.RequestsOf(pod), nvlink: workload.NeedsNVLink(pod),
-		models: selectedModels(pod), nonLocal: rs.Snapshot.NonLocalPool(),
+		models: selectedModels(pod), nonLocal: rs.Snapshot.NonLocalPool(), invalid: workload.CheckShares(pod),
 	}
 	for _, l := range r.resources.Extended {
 		if class := rs.objects.ClassOfResource(l.Name); class != nil {

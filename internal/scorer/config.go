@@ -22,6 +22,7 @@ const (
 	// These are the name and default weight of the plugin that GPUPackDynamicResources replaces.
 	upstreamDRAName   = "DynamicResources"
 	upstreamDRAWeight = 2
+	upstreamFitName   = "NodeResourcesFit"
 	// labelRack is in common use. Kubernetes defines no label for racks.
 	labelRack       = "topology.kubernetes.io/rack"
 	maxDomainLabels = 8
@@ -43,6 +44,30 @@ func SetDefaults(config *configv1.KubeSchedulerConfiguration) {
 			profile.Plugins = &configv1.Plugins{}
 		}
 		enablePlugins(profile.Plugins)
+		if listed(profile.Plugins.MultiPoint.Enabled, PackName) {
+			ignoreShareLimits(profile)
+		}
+	}
+}
+
+// ignoreShareLimits keeps NodeResourcesFit from looking for a share's limits on nodes, which have none. GPUPack
+// refuses a pod that has such a limit and no claim for it.
+func ignoreShareLimits(profile *configv1.KubeSchedulerProfile) {
+	i := slices.IndexFunc(profile.PluginConfig, func(c configv1.PluginConfig) bool { return c.Name == upstreamFitName })
+	if i < 0 {
+		i, profile.PluginConfig = len(profile.PluginConfig), append(profile.PluginConfig, configv1.PluginConfig{Name: upstreamFitName})
+	}
+	config := &profile.PluginConfig[i].Args
+	if config.Object == nil {
+		args := &configv1.NodeResourcesFitArgs{}
+		args.SetGroupVersionKind(configv1.SchemeGroupVersion.WithKind(upstreamFitName + "Args"))
+		config.Object = args
+	}
+	args, ok := config.Object.(*configv1.NodeResourcesFitArgs)
+	for _, name := range []corev1.ResourceName{schema.ResourceGPUMemory, schema.ResourceGPUCompute} {
+		if ok && !slices.Contains(args.IgnoredResources, string(name)) {
+			args.IgnoredResources = append(args.IgnoredResources, string(name))
+		}
 	}
 }
 

@@ -17,7 +17,8 @@ import (
 // Requests is what a pod takes of a node's allocatable resources.
 type Requests struct {
 	MilliCPU, Memory int64
-	// Extended has the extended resources, such as nvidia.com/gpu, sorted by name.
+	// Extended has the extended resources, such as nvidia.com/gpu, sorted by name. It leaves out the limits of
+	// a share, which a claim serves: see [CheckShares].
 	Extended []Limit
 	// Other has the rest, such as ephemeral storage and huge pages, sorted by name.
 	Other []Quantity
@@ -98,7 +99,7 @@ func extendedResources(pod *corev1.Pod, amountsOf func(*corev1.Container) corev1
 	add := func(container *corev1.Container, isInit bool) {
 		for name, quantity := range amountsOf(container) {
 			count := Count(quantity)
-			if count == 0 || !isExtended(name) {
+			if count == 0 || !isExtended(name) || IsShareLimit(name) {
 				continue
 			}
 			i := slices.IndexFunc(limits, func(l Limit) bool { return l.Name == name })
@@ -144,9 +145,9 @@ func LongRunningGPUCount(pod *corev1.Pod) int {
 	return sum
 }
 
-// AsksForDevices reports whether a pod has a limit of NVIDIA's, or any claim.
+// AsksForDevices reports whether a pod has a limit of NVIDIA's or any claim, or asks for a share.
 func AsksForDevices(pod *corev1.Pod) bool {
-	return len(pod.Spec.ResourceClaims) > 0 ||
+	return len(pod.Spec.ResourceClaims) > 0 || CheckShares(pod) != nil ||
 		slices.ContainsFunc(extendedLimits(pod), func(l Limit) bool { return IsNVIDIAResource(l.Name) })
 }
 

@@ -74,7 +74,10 @@ func (l *Lab) install(ctx context.Context) error {
 	if err := os.WriteFile(l.path(valuesFile), []byte(l.options.Values), 0o600); err != nil {
 		return err
 	}
-	return l.StartUpgrade(ctx, "")
+	if err := l.StartUpgrade(ctx, ""); err != nil {
+		return err
+	}
+	return l.waitSharePolicies(ctx)
 }
 
 // Upgrade upgrades the release to the lab's values with the given YAML on top,

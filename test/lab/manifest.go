@@ -60,6 +60,16 @@ func Limit(name corev1.ResourceName, n int) PodOption {
 	}
 }
 
+// GPUMemory asks for a one-line share, such as "10Gi". Admission sends the pod to gpupack's scheduler.
+func GPUMemory(amount string) PodOption {
+	return func(pod *corev1.Pod) {
+		pod.Spec.Containers[0].Resources.Limits[schema.ResourceGPUMemory] = resource.MustParse(amount)
+	}
+}
+
+// GPUCompute adds a percentage of the GPU's compute to [GPUMemory], which puts the share under MPS.
+func GPUCompute(percent int) PodOption { return Limit(schema.ResourceGPUCompute, percent) }
+
 // Claim gives the container the named ResourceClaim.
 func Claim(name string) PodOption {
 	return withClaim(corev1.PodResourceClaim{Name: name, ResourceClaimName: &name})

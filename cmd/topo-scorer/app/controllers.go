@@ -5,12 +5,16 @@ import (
 	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
 	schedulerconfig "k8s.io/kubernetes/cmd/kube-scheduler/app/config"
+	"k8s.io/utils/clock"
 
 	"github.com/gpupack/gpupack/internal/defragmenter"
 	"github.com/gpupack/gpupack/internal/informer"
 	"github.com/gpupack/gpupack/internal/recovery"
 	"github.com/gpupack/gpupack/internal/scorer"
+	"github.com/gpupack/gpupack/internal/shares"
 )
 
 // controllerOptions has the options of the controllers that run in the scheduler's leader.
@@ -28,7 +32,16 @@ func (o controllerOptions) build(
 	if err != nil {
 		return nil, err
 	}
-	controllers := []func(context.Context){recoverer.Run}
+	// A client of its own lets a new template through while the scheduler uses up its rate limit.
+	client, err := kubernetes.NewForConfig(rest.AddUserAgent(rest.CopyConfig(config.KubeConfig), shares.Component))
+	if err != nil {
+		return nil, err
+	}
+	templateMaker, err := shares.NewController(client, config.InformerFactory, clock.RealClock{})
+	if err != nil {
+		return nil, err
+	}
+	controllers := []func(context.Context){recoverer.Run, templateMaker.Run}
 	// Without the GPUPack plugin nothing honours holds.
 	if view := plugins.View(); view != nil {
 		roomMaker, err := defragmenter.NewController(o.defragmenter, config.KubeConfig, config.InformerFactory, view, metrics)

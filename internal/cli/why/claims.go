@@ -17,6 +17,7 @@ import (
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
 	"github.com/gpupack/gpupack/internal/placement"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/internal/workload"
 )
 
 // reasonClaimNotCreated is that of the claim controller's Event.
@@ -63,6 +64,12 @@ func (e *evidence) claimNotCreated(ctx context.Context, template string) Cause {
 	c := causef(ClaimMissing, "Its claim has not been made from the template %s.", template)
 	if event != nil {
 		c.detailf("The controller says: %s", event.Message)
+	}
+	if _, isShare := workload.ParseShare(template); isShare {
+		c.detailf("gpupack's scheduler creates that template for the pod's share.")
+		if failure := latest(e.events, schema.ReasonShareTemplateFailed); failure != nil {
+			c.detailf("The scheduler says: %s", failure.Message)
+		}
 	}
 	c.fix("Check that the template exists", e.command("get", "resourceclaimtemplate", template))
 	return c

@@ -48,6 +48,10 @@ func (e *evidence) explain(ctx context.Context) *Report {
 // explainWaiting lists what keeps a pod from the scheduler's queue, and then
 // what would keep it off the nodes in any case.
 func (e *evidence) explainWaiting(ctx context.Context, r *Report) {
+	if c := e.unservedShare(); c != nil {
+		r.Causes = append(e.gates(), *c)
+		return
+	}
 	held := slices.Concat(e.gates(), e.missingClaims(ctx), e.memberCauses())
 	r.Causes = slices.Concat(held, e.schedulerDown(len(held) > 0))
 	isTried := len(r.Causes) == 0
@@ -147,6 +151,9 @@ func (e *evidence) needs() []string {
 	requests := workload.RequestsOf(e.pod)
 	for _, limit := range requests.Extended {
 		needs = append(needs, fmt.Sprint(limit.Total, " ", limit.Name))
+	}
+	for _, share := range workload.Shares(&e.pod.Spec) {
+		needs = append(needs, describeShare(share))
 	}
 	for _, claim := range e.cluster.ClaimsOf(e.pod) {
 		needs = append(needs, "claim "+claim.Name)

@@ -42,6 +42,8 @@ const (
 	AwaitingRoom Reason = "AwaitingRoom"
 	// GangMismatch means that a PodGroup and its pods differ in priority, or in another setting that must agree.
 	GangMismatch Reason = "GangMismatch"
+	// NodeMode means that the pod asks for a share, and may use only nodes of the device plugin.
+	NodeMode Reason = "NodeMode"
 	// These three are taken from the scheduler's message.
 	TopologySpread Reason = "TopologySpread"
 	Volume         Reason = "Volume"

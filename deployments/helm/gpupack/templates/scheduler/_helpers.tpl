@@ -10,10 +10,8 @@
 {{ include "gpupack.selectorLabels" (dict "root" . "component" "scheduler") }}
 {{- end }}
 
-{{/* The API version of the policy that routes pods. It is empty if none are routed. */}}
-{{- define "gpupack.scheduler.routingAPI" -}}
-{{- $wanted := .Values.scheduler.routing.enabled }}
-{{- if and .Values.scheduler.enabled (or $wanted (kindIs "invalid" $wanted)) }}
+{{/* The API version of MutatingAdmissionPolicy. It is empty if the cluster has none. */}}
+{{- define "gpupack.mutatingPolicyAPI" -}}
 {{- $group := "admissionregistration.k8s.io" }}
 {{- $served := .Capabilities.APIVersions }}
 {{- /* Without a cluster Helm knows of no kinds, not even this one, and only the version can tell. */}}
@@ -24,9 +22,18 @@
 {{- $group }}/v1
 {{- else if $served.Has (print $group "/v1beta1/MutatingAdmissionPolicy") }}
 {{- $group }}/v1beta1
-{{- else if $wanted }}
+{{- end }}
+{{- end }}
+
+{{/* The API version of the policy that routes pods. It is empty if none are routed. */}}
+{{- define "gpupack.scheduler.routingAPI" -}}
+{{- $wanted := .Values.scheduler.routing.enabled }}
+{{- if and .Values.scheduler.enabled (or $wanted (kindIs "invalid" $wanted)) }}
+{{- $apiVersion := include "gpupack.mutatingPolicyAPI" . }}
+{{- if and $wanted (not $apiVersion) }}
 {{- fail "scheduler.routing.enabled needs MutatingAdmissionPolicy, which is on by default from Kubernetes 1.36" }}
 {{- end }}
+{{- $apiVersion }}
 {{- end }}
 {{- end }}
 

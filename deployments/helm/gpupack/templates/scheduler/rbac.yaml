@@ -72,10 +72,10 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, devicetaintrules, resourceslices]
     verbs: [list, watch]
-  # A pod is moved only if its replacement would get the same claims.
+  # A pod is moved only if its replacement would get the same claims. It also keeps the templates of one-line shares.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaimtemplates]
-    verbs: [list, watch]
+    verbs: [list, watch{{ if include "gpupack.shares.enabled" . }}, create, delete{{ end }}]
   # It creates and deletes the claims that stand for limits on DRA nodes.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]

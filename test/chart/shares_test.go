@@ -1,0 +1,45 @@
+package chart
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/gpupack/gpupack/internal/schema"
+)
+
+// The lab tests what the policies do. This is about which of them a release has.
+func TestSharesAreServedOrRefused(t *testing.T) {
+	t.Parallel()
+	for args, want := range map[string]struct{ translated, hasClass bool }{
+		"--set=scheduler.routing.enabled=false":     {true, true},
+		"--set=draDriver.deviceClasses=false":       {true, true},
+		"--kube-version=1.34.0":                     {false, true},
+		"--set-string=draDriver.memoryShares=false": {},
+		"--set=draDriver.enabled=false":             {},
+		"--set=scheduler.enabled=false":             {},
+	} {
+		t.Run(args, func(t *testing.T) {
+			t.Parallel()
+			m := render(t, "", strings.Fields(args)...)
+			for object, wanted := range map[[2]string]bool{
+				{"ValidatingAdmissionPolicyBinding", "gpupack-shares"}:       true,
+				{"MutatingAdmissionPolicyBinding", "gpupack-shares"}:         want.translated,
+				{"DeviceClass", schema.ClassShare}:                           want.hasClass,
+				{"ValidatingAdmissionPolicyBinding", "gpupack-shares-class"}: want.hasClass,
+			} {
+				if got := m.find(object[0], object[1]) != nil; got != wanted {
+					t.Errorf("the release has %v: %t, want %t", object, got, wanted)
+				}
+			}
+		})
+	}
+}
+
+func TestBadSchedulerAliases(t *testing.T) {
+	t.Parallel()
+	wantRefusal(t, "scheduler: {aliases: [default-scheduler]}", "scheduler.aliases", "scheduler.routing")
+	wantRefusal(t, `scheduler: {aliases: ["a' || true"]}`, "/scheduler/aliases")
+	if _, err := template(t, "scheduler: {aliases: [kai-scheduler]}", "--kube-version=1.35.0"); err == nil {
+		t.Error("an alias was asked for, and silently left out")
+	}
+}
