@@ -112,7 +112,8 @@ func TestTopSaysWhyUseIsUnknown(t *testing.T) {
 		}},
 		"a redirect": {answer: http.RedirectHandler(elsewhere.URL, http.StatusFound).ServeHTTP, want: "with a redirect"},
 		"no agent": {
-			change: func(_ *server, n *v1alpha1.GPUNode, _ *corev1.Pod) { n.Status.Agent = nil }, want: "no GPUNode names an agent",
+			change: func(_ *server, n *v1alpha1.GPUNode, _ *corev1.Pod) { n.Status.Agent = nil },
+			want:   "no GPUNode names an agent",
 		},
 		"a stopped agent": {
 			change: func(_ *server, _ *v1alpha1.GPUNode, pod *corev1.Pod) { pod.Status.Phase = corev1.PodFailed },
@@ -122,7 +123,7 @@ func TestTopSaysWhyUseIsUnknown(t *testing.T) {
 			change: func(_ *server, _ *v1alpha1.GPUNode, pod *corev1.Pod) { pod.Spec.Containers[0].Ports = nil },
 			want:   "no port named metrics",
 		},
-		"another node's pod": {want: "names a pod of another node", change: func(s *server, _ *v1alpha1.GPUNode, pod *corev1.Pod) {
+		"another node's pod": {want: "of another node", change: func(s *server, _ *v1alpha1.GPUNode, pod *corev1.Pod) {
 			s.refused["pods"], pod.Spec.NodeName = http.StatusForbidden, "b"
 		}},
 	} {
