@@ -232,8 +232,6 @@ func kaiCases() map[string]admissionCase {
 		"a limit":   admits(tenGiAdmitted, request, lab.Annotated(kaiOfMain+"gpu-memory.limit", "10Gi")),
 		"MPS": admits("gpupack; main: 0=1536mi-compute50 gpu-compute=50 gpu-memory=1536Mi",
 			request, lab.GPUCompute(50), lab.Annotated(kaiOfMain+"gpu-compute.mode", "sm-sharing")),
-		"an alias":             admits("gpupack; main: 0=250000ppm GPU_PORTION=0.25", fraction, forScheduler("retired-scheduler")),
-		"an alias with no GPU": admits("gpupack; main:", forScheduler("retired-scheduler")),
 		"KAI's own":            admits("kai-scheduler; main:", lab.Annotated("gpu-fraction", "x"), forScheduler("kai-scheduler")),
 
 		"0":                 refuses("gpu-fraction must be a number", lab.Annotated("gpu-fraction", "0")),
@@ -326,8 +324,10 @@ func TestSharesUnderOtherValues(t *testing.T) {
 	want("no shares", refuses("gpupack.io/gpu-memory"+off, ten), refuses("gpu-fraction"+off, fraction, stock),
 		refuses(off, ten, objects.BoundTo("node"), stock), admits("kai-scheduler; main:", fraction, forScheduler("kai-scheduler")))
 
-	installSharePolicies(t, c)
-	want("the defaults", admits("gpupack; main: 0=250000ppm GPU_PORTION=0.25", fraction, stock),
+	installSharePolicies(t, c, "--set=scheduler.aliases={kai-scheduler}")
+	const quarter = "gpupack; main: 0=250000ppm GPU_PORTION=0.25"
+	kai := forScheduler("kai-scheduler")
+	want("the defaults", admits(quarter, fraction, stock), admits(quarter, fraction, kai), admits("gpupack; main:", kai),
 		refuses("draDriver.mps", ten, lab.GPUCompute(30)), refuses("spec.nodeName", fraction, stock, objects.BoundTo("node")),
 		admits("default-scheduler; main:", fraction, stock, exempt), admits(tenGiAdmitted, ten, stock, exempt))
 	if len(warnings) > 0 {

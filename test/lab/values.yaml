@@ -65,4 +65,3 @@ scheduler:
         - matchExpressions: [{key: lab.gpupack.io/scheduler, operator: Exists}]
   # Tests need the stock scheduler too, so only this namespace is routed.
   routing: {namespaces: [routed]}
-  aliases: [retired-scheduler]
