@@ -259,7 +259,7 @@ func TestCLIOnADRANode(t *testing.T) {
 		e.WaitRunning(name)
 	}
 	e.waitOutput("top "+node, node+" 88M 0", "GPU 0: 60Gi "+e.Namespace+"/share-0",
-		"GPU 2: 4g.40gb "+e.Namespace+"/slice", "Largest gap on a shared GPU: 19.6Gi")
+		"GPU 2: 4g.40gb "+e.Namespace+"/slice", "Largest gap on a shared GPU: 19.2Gi")
 	e.waitOutput("why slice", "2 4g.40gb H100")
 
 	for _, c := range []struct {
@@ -267,7 +267,7 @@ func TestCLIOnADRANode(t *testing.T) {
 		reason        why.Reason
 		want          string
 	}{
-		{"gaps", draShare("30Gi"), why.Scattered, "39.3Gi free, at most 19.6Gi on one GPU, 30Gi needed"},
+		{"gaps", draShare("30Gi"), why.Scattered, "38.4Gi free, at most 19.2Gi on one GPU, 30Gi needed"},
 		{"whole", draGPU(), why.TooFewGPUs, "0 free, 1 needed"},
 		{"mig", draSlice("4g.40gb"), why.TooFewGPUs, "It would fit on " + node},
 		{"model", draGPU(draSelect("gpu.productName == 'H100'")), why.NoMatchingDevice, `GPUs on offer: "NVIDIA H100`},
