@@ -7,8 +7,10 @@
 package nvml
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"os/exec"
 
 	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 	"tags.cncf.io/container-device-interface/specs-go"
@@ -66,6 +68,9 @@ type Backend interface {
 	ControlNodes() []DeviceNode
 	// IMEXChannel returns the node of an IMEX channel, if the machine has it.
 	IMEXChannel(id int) (node DeviceNode, exists bool)
+
+	// Command returns a command that runs one of the driver's programs, with an environment of its own.
+	Command(ctx context.Context, program Program, args ...string) (*exec.Cmd, error)
 
 	// DriverChanged reports whether the driver may have gained or lost files
 	// since the last call of CommonEdits.

@@ -39,6 +39,8 @@ type HostOptions struct {
 	DevRoot string
 	// HookPath is the host's path of nvidia-cdi-hook or nvidia-ctk.
 	HookPath string
+	// LibraryLinks is a folder for links to the driver's libraries, through which MPS servers find them.
+	LibraryLinks string
 	// CDIFeatureFlags and CDIDisabledHooks are those of NVIDIA's toolkit. The flag
 	// disable-nvsandboxutils is implied unless there is enable-nvsandboxutils.
 	CDIFeatureFlags  []string

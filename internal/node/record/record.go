@@ -23,6 +23,9 @@ var (
 	ErrNewerVersion = errors.New("a newer release of gpupack wrote the record")
 )
 
+// DamagedSuffix ends the name of a damaged file that has been set aside.
+const DamagedSuffix = ".damaged"
+
 // A Migration converts a record's data from one version to the next.
 type Migration func(data json.RawMessage) (json.RawMessage, error)
 
@@ -60,7 +63,7 @@ func (f File[T]) Load() (T, error) {
 	}
 	value, err := f.decode(content)
 	if err != nil {
-		aside := f.Path + ".damaged"
+		aside := f.Path + DamagedSuffix
 		return zero, errors.Join(fmt.Errorf("%w set aside as %s: %w", ErrDamaged, aside, err), os.Rename(f.Path, aside))
 	}
 	return value, nil

@@ -33,7 +33,7 @@ type Options struct {
 	ProcRoot string
 	// OnError is called once for each error that appears after New, such as an edit
 	// that makes the file invalid. It must not call the simulator or its client.
-	OnError func(error)
+	OnError func(error) `json:"-"`
 }
 
 // simulator has no goroutine. It looks at its files when a caller begins
@@ -68,6 +68,14 @@ type simulator struct {
 // New returns a backend that simulates the machine in a file. It fails if the
 // file is invalid. If the file becomes so later, its last valid content stays.
 func New(options Options) (nvml.Backend, error) {
+	s, err := newSimulator(options)
+	if err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+func newSimulator(options Options) (*simulator, error) {
 	s := &simulator{options: options, store: store{dir: options.StateDir}, eventSets: map[*eventSet]bool{}}
 	var err error
 	if s.hostBootID, err = nvml.NewHost(nvml.HostOptions{}).BootID(); err != nil {

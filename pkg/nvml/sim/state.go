@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 	"github.com/gofrs/flock"
 	"github.com/google/renameio/v2"
 )
@@ -36,6 +37,10 @@ type gpuState struct {
 	Enabled   bool          `json:"enabled,omitempty"`
 	Pending   bool          `json:"pending,omitempty"`
 	Instances []gpuInstance `json:"instances,omitempty"`
+
+	// ComputeMode and TimeSlice last until the GPU is reset. TimeSlice is nvidia-smi's number.
+	ComputeMode gonvml.ComputeMode `json:"computeMode,omitempty"`
+	TimeSlice   int                `json:"timeSlice,omitempty"`
 
 	// Faulted is set while the file lists XIDs, and Raised holds those that a
 	// process has been told of.
@@ -93,6 +98,7 @@ func (g *gpuState) reconcile(c *card, cond condition, l *layout) {
 
 func (g *gpuState) reset(l *layout) {
 	g.Resets++
+	g.ComputeMode, g.TimeSlice = gonvml.COMPUTEMODE_DEFAULT, 0
 	g.restore(l)
 }
 
