@@ -1,0 +1,52 @@
+package mps
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// clientFinder looks for the containers that were given a daemon. It goes by their mounts and not by
+// the daemon's own list, because a container that has yet to use CUDA will need the daemon too.
+type clientFinder struct {
+	procRoot string
+	// lastPID is the process that was last found. While it lives, no search is needed.
+	lastPID string
+}
+
+func (f *clientFinder) exist(request *Request) bool {
+	var pipe unix.Stat_t
+	if f.procRoot == "" || request.ID == "" || unix.Stat(request.PipeDir(), &pipe) != nil {
+		return false
+	}
+	device := fmt.Sprintf("%d:%d", unix.Major(pipe.Dev), unix.Minor(pipe.Dev))
+	if f.lastPID != "" && f.hasMount(f.lastPID, device, request.ContainerPipeDir()) {
+		return true
+	}
+	entries, _ := os.ReadDir(f.procRoot) // The supervisor has checked the folder at its start.
+	for _, entry := range entries {
+		if _, err := strconv.Atoi(entry.Name()); err == nil && f.hasMount(entry.Name(), device, request.ContainerPipeDir()) {
+			f.lastPID = entry.Name()
+			return true
+		}
+	}
+	return false
+}
+
+func (f *clientFinder) hasMount(pid, device, target string) bool {
+	mounts, _ := os.ReadFile(filepath.Join(f.procRoot, pid, "mountinfo")) // The process may have ended.
+	for line := range strings.Lines(string(mounts)) {
+		if !strings.Contains(line, target) {
+			continue
+		}
+		// The fields are the mount's ID, its parent's, the device, the root and the mount point.
+		if fields := strings.Fields(line); len(fields) > 4 && fields[2] == device && fields[4] == target {
+			return true
+		}
+	}
+	return false
+}
