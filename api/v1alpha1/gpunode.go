@@ -113,6 +113,9 @@ type GPUNodeStatus struct {
 	// SharedPolicy is how the device plugin picks among replicas.
 	// +optional
 	SharedPolicy SharedPolicy `json:"sharedPolicy,omitempty"`
+	// SingleReplica is set if the device plugin fails a container that asks for several replicas.
+	// +optional
+	SingleReplica bool `json:"singleReplica,omitempty"`
 	// EqualShares is how many shares the DRA driver divides each GPU into, if it does.
 	// +optional
 	EqualShares int32 `json:"equalShares,omitempty"`
@@ -271,7 +274,7 @@ type DeviceStatus struct {
 	// It is empty if the plugin does not offer it, as on a DRA node.
 	// +optional
 	Resource string `json:"resource,omitempty"`
-	// Replicas is how many times a time-sliced device is offered.
+	// Replicas is how many times a device that is time-sliced, or shared by MPS, is offered.
 	// +optional
 	Replicas int32 `json:"replicas,omitempty"`
 
@@ -310,7 +313,7 @@ type Holder struct {
 	// +optional
 	UID types.UID `json:"uid,omitempty"`
 
-	// Replicas is how many replicas of a time-sliced device the pod holds.
+	// Replicas is how many replicas of the device the pod holds.
 	// +optional
 	Replicas int32 `json:"replicas,omitempty"`
 

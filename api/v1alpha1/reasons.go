@@ -144,13 +144,18 @@ const (
 	FaultMIGModeEnabled = "MIGModeEnabled"
 	// FaultHeldUnderOldConfig means that a pod holds the device under a resource name or ID of an earlier config.
 	FaultHeldUnderOldConfig = "HeldUnderOldConfig"
+	// FaultMPSUnavailable means that the GPU is shared by MPS, and that no daemon serves it with the config's limits.
+	FaultMPSUnavailable = "MPSUnavailable"
+	// FaultSettingsNotRestored means that the GPU still has the compute mode or time slice of an earlier holder.
+	FaultSettingsNotRestored = "SettingsNotRestored"
 )
 
 // IsWithheld reports whether a Fault's reason is one for which an agent withholds
 // a healthy device. Such a fault harms no running pod, and clearing it has no effect.
 func IsWithheld(reason string) bool {
 	switch reason {
-	case FaultDeviceFilesMissing, FaultNoMIGDevices, FaultMIGModeEnabled, FaultHeldUnderOldConfig:
+	case FaultDeviceFilesMissing, FaultNoMIGDevices, FaultMIGModeEnabled, FaultHeldUnderOldConfig,
+		FaultMPSUnavailable, FaultSettingsNotRestored:
 		return true
 	}
 	return false

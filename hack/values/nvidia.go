@@ -62,7 +62,7 @@ A switch or a number may be in quotes, a name or a label's value may be a whole 
 all stand for none. A switch in quotes means what it says, though NVIDIA's device plugin chart ignores most of those and
 takes ~enabled: "false"~ for true. A fraction, as in ~tag: 1.10~, needs quotes, because YAML reads it as 1.1.
 
-Four of the shared values need a look:
+Three of the shared values need a look:
 
 | Value | Difference |
 |---|---|
@@ -71,7 +71,6 @@ Four of the shared values need a look:
 	`because they open the GPUs without NVIDIA's container runtime. Anything less is refused |
 | ~affinity~ | The default is none. NVIDIA's default selects on labels of Node Feature Discovery, ` +
 	`which this chart does not install |
-| ~config.map~ | A file that asks for MPS is refused |
 `
 
 func (n *nvidiaValues) page() []byte {

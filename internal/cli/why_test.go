@@ -398,6 +398,13 @@ var whyCases = map[string]struct {
 		s.waiting(lab.Claim("c"))
 	}, []why.Reason{why.NoMatchingDevice}, []string{"--set draDriver.dynamicMIG=true"}},
 
+	"two replicas where one is allowed": {func(s *server) {
+		node, gpuNode := s.pluginNode("a", "model: T4\ncount: 1\n")
+		gpuNode.Status.SingleReplica, gpuNode.Status.GPUs[0].Replicas = true, 4
+		node.Status.Capacity[schema.ResourceGPU], node.Status.Allocatable[schema.ResourceGPU] = objects.Count(4), objects.Count(4)
+		s.waiting(lab.GPUs(2))
+	}, []why.Reason{why.NoNodeLargeEnough}, []string{"allows a container one replica", "Ask for 1"}},
+
 	"a GPU that is held under an old config": {func(s *server) {
 		node, gpuNode := s.pluginNode("a", "model: H100-80GB\ncount: 1\n")
 		s.holding("first", gpuNode, 0)

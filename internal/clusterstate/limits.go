@@ -155,6 +155,24 @@ func (n *Node) PredictReplicas(name corev1.ResourceName, count int, avoid alloca
 	return devices
 }
 
+// HasSingleReplicas reports whether the node's device plugin fails a container that asks for several replicas.
+func (n *Node) HasSingleReplicas() bool { return n.Reported && n.Status.Object.Status.SingleReplica }
+
+// AllowsOnlyOne reports whether a container that asks for several of a resource is certain to be failed.
+func (n *Node) AllowsOnlyOne(name corev1.ResourceName) bool {
+	if !n.HasSingleReplicas() {
+		return false
+	}
+	replicated := false
+	for _, d := range n.set.devices {
+		if d.Resource == name && d.Replicas == 1 {
+			return false
+		}
+		replicated = replicated || d.Resource == name
+	}
+	return replicated
+}
+
 // DevicesWithFreeReplicas counts the known devices of a resource that have a replica left.
 func (n *Node) DevicesWithFreeReplicas(name corev1.ResourceName) int {
 	count := 0

@@ -44,11 +44,10 @@ type Flags struct {
 	DiscoveryStrategy string      `yaml:"deviceDiscoveryStrategy"`
 	Plugin            Plugin      `yaml:"plugin"`
 	GFD               GFD         `yaml:"gfd"`
+	MPSRoot           string      `yaml:"mpsRoot"`
 
-	// NVIDIA's charts set these whether or not they are used. They have no
-	// effect here.
-	MPSRoot           string `yaml:"mpsRoot"`
-	UseNodeFeatureAPI bool   `yaml:"useNodeFeatureAPI"`
+	// UseNodeFeatureAPI has no effect. NVIDIA's charts set it whether or not it is used.
+	UseNodeFeatureAPI bool `yaml:"useNodeFeatureAPI"`
 }
 
 // MIGStrategy is how MIG devices are offered.
@@ -135,8 +134,8 @@ type NamedPattern struct {
 // Sharing says which devices are offered more than once.
 type Sharing struct {
 	TimeSlicing TimeSlicing `yaml:"timeSlicing"`
-	// MPS is read only so that it can be refused by name.
-	MPS *TimeSlicing `yaml:"mps"`
+	// MPS outranks TimeSlicing, as with NVIDIA's plugin.
+	MPS *MPS `yaml:"mps"`
 }
 
 // TimeSlicing offers devices as several replicas each.
@@ -184,6 +183,7 @@ func Default() *Config {
 			FailOnInitError:   true,
 			DriverRoot:        "/",
 			DiscoveryStrategy: "auto",
+			MPSRoot:           "/run/nvidia/mps",
 			Plugin: Plugin{
 				ListStrategies:      ListStrategies{ListEnvVar},
 				IDStrategy:          IDUUID,

@@ -151,7 +151,7 @@ func TestErrorsNameTheFileAndTheKey(t *testing.T) {
 		"flags: {plugin: {deviceListStrategy: []}}":      "flags.plugin.deviceListStrategy: Required",
 		"flags: {deviceDiscoveryStrategy: tegra}":        "does not support Tegra",
 		"flags: {deviceDiscoveryStrategy: vgpu}":         "does not support vGPU",
-		"sharing: {mps: {}}":                             "sharing.mps: Forbidden: gpupack does not support MPS",
+		"sharing: {mps: {}}":                             "sharing.mps.resources: Required",
 		"imex: {channelIDs: [1]}":                        "imex.channelIDs: Invalid value: [1]: must be [] or [0]",
 		"flags:\n\u00a0\u00a0migStrategy: mixed":         "line 2: has a pasted no-break space",
 		"resources: {gpus: [{pattern: “T4”, name: t4}]}": "line 1: has a pasted left double quotation mark",

@@ -40,6 +40,8 @@ func (c *Config) addFlags(fs *pflag.FlagSet) {
 		"NVIDIA_CDI_HOOK_PATH", "NVIDIA_CTK_PATH")
 	text(&f.DiscoveryStrategy, "device-discovery-strategy",
 		"How GPUs are found: auto or nvml.", "DEVICE_DISCOVERY_STRATEGY")
+	text(&f.MPSRoot, "mps-root",
+		"Folder on the host for the MPS daemons' sockets. With --simulate the default is <kubelet-root>/mps.", "MPS_ROOT")
 	toggle(&f.GDRCopy, "gdrcopy-enabled", "Give GPU containers GDRCopy.", "GDRCOPY_ENABLED")
 	toggle(&f.GDS, "gds-enabled", "Give GPU containers GPUDirect Storage.", "GDS_ENABLED")
 	toggle(&f.MOFED, "mofed-enabled", "Give GPU containers the MOFED devices.", "MOFED_ENABLED")
@@ -54,7 +56,7 @@ func (c *Config) addFlags(fs *pflag.FlagSet) {
 	text(&p.CDIAnnotationPrefix, "cdi-annotation-prefix",
 		"Prefix of the annotation under cdi-annotations.", "CDI_ANNOTATION_PREFIX")
 	text((*string)(&p.SharedPolicy), "shared-devices-allocation-policy",
-		"Which time-sliced device a pod gets: distributed or packed.",
+		"Which shared device a pod gets: distributed or packed.",
 		"SHARED_DEVICES_ALLOCATION_POLICY")
 	list(&numbers{list: &c.IMEX.ChannelIDs}, "imex-channel-ids",
 		"IMEX channels to give GPU containers: none, or 0.", "IMEX_CHANNEL_IDS")
@@ -73,7 +75,6 @@ func (c *Config) addFlags(fs *pflag.FlagSet) {
 		"GFD_MACHINE_TYPE_FILE")
 
 	toggle(&f.GFD.Oneshot, "oneshot", "Refused: the agent does not label once and exit.", "GFD_ONESHOT")
-	text(&f.MPSRoot, "mps-root", "No effect: MPS is not supported.", "MPS_ROOT")
 	text(new(string), "sleep-interval", "No effect: labels follow every change.")
 	fs.StringVarP(&f.GFD.OutputFile, "output-file", "o", f.GFD.OutputFile, "No effect: labels are written to the Node.")
 	toggle(&f.UseNodeFeatureAPI, "use-node-feature-api", "No effect: labels are written to the Node.")

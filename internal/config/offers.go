@@ -13,9 +13,11 @@ type Offer struct {
 	// MIG is nil for a whole GPU.
 	MIG      *gpu.MIGInstance
 	Resource corev1.ResourceName
-	// Replicas is zero for a device that is not time-sliced.
+	// Replicas is zero for a device that is not shared.
 	Replicas int
-	// Renamed is set if time-slicing moved the device to another resource.
+	// MPS is set if the replicas are MPS clients. Otherwise they are time-sliced.
+	MPS bool
+	// Renamed is set if sharing moved the device to another resource.
 	Renamed bool
 }
 
@@ -43,7 +45,10 @@ func (c *Config) Offers(machine *gpu.Machine) []Offer {
 			}
 		}
 	}
-	c.Sharing.TimeSlicing.apply(offers)
+	c.Sharing.Replication().apply(offers)
+	for i := range offers {
+		offers[i].MPS = offers[i].Replicas > 0 && c.Sharing.MPS != nil
+	}
 	return offers
 }
 

@@ -49,7 +49,8 @@ func (c *Config) validate() field.ErrorList {
 		c.Flags.validate(field.NewPath("flags")),
 		validatePatterns(field.NewPath("resources", "gpus"), c.Resources.GPUs),
 		validatePatterns(field.NewPath("resources", "mig"), c.Resources.MIG),
-		c.Sharing.TimeSlicing.validate(field.NewPath("sharing", "timeSlicing", "resources")),
+		c.Sharing.TimeSlicing.validate(field.NewPath("sharing", "timeSlicing", "resources"), maxReplicas),
+		c.validateMPS(),
 		c.IMEX.validate(field.NewPath("imex")),
 		validateHidden(field.NewPath("hide"), c.Hide),
 		c.Health.validate(field.NewPath("health")),
@@ -65,7 +66,6 @@ func (c *Config) validateSupported() field.ErrorList {
 		}
 	}
 	discovery := field.NewPath("flags", "deviceDiscoveryStrategy")
-	refuse(c.Sharing.MPS != nil, field.NewPath("sharing", "mps"), "MPS; use time-slicing, MIG or DRA memory shares")
 	refuse(c.Flags.GFD.Oneshot, field.NewPath("flags", "gfd", "oneshot"), "labelling once and exiting")
 	switch c.Flags.DiscoveryStrategy {
 	case "tegra":
@@ -84,6 +84,7 @@ func (f *Flags) validate(at *field.Path) field.ErrorList {
 		oneOf(at.Child("migStrategy"), f.MIGStrategy, MIGNone, MIGSingle, MIGMixed),
 		absolute(at.Child("nvidiaDriverRoot"), f.DriverRoot),
 		absolute(at.Child("nvidiaDevRoot"), f.DevRoot),
+		absolute(at.Child("mpsRoot"), f.MPSRoot),
 		absolute(plugin.Child("nvidiaCTKPath"), f.Plugin.HookPath),
 		absolute(plugin.Child("containerDriverRoot"), f.Plugin.ContainerDriverRoot),
 		oneOf(plugin.Child("deviceIDStrategy"), f.Plugin.IDStrategy, IDUUID, IDIndex),
@@ -114,7 +115,7 @@ func validatePatterns(at *field.Path, patterns []NamedPattern) field.ErrorList {
 	return errs
 }
 
-func (t *TimeSlicing) validate(list *field.Path) field.ErrorList {
+func (t *TimeSlicing) validate(list *field.Path, maxReplicas int) field.ErrorList {
 	var errs field.ErrorList
 	whollyShared := map[corev1.ResourceName]bool{}
 	for i, entry := range t.Resources {

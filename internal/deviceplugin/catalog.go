@@ -1,6 +1,7 @@
 package deviceplugin
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -24,6 +25,7 @@ type catalog struct {
 	config    *config.Config
 	wiring    *allocator.Wiring
 	delivery  *delivery
+	mps       mpsState
 	offers    []config.Offer
 	resources map[corev1.ResourceName]*resource
 	// withdrawn has the devices that are not handed out, by UUID. The value is why
@@ -49,8 +51,9 @@ type device struct {
 }
 
 // newCatalog reuses as much of the previous catalog as still holds.
-func newCatalog(previous *catalog, state *node.State, delivery *delivery) *catalog {
+func newCatalog(previous *catalog, state *node.State, delivery *delivery, mps mpsState) *catalog {
 	c := *previous
+	c.mps = mps
 	c.delivery, c.usedOutside = delivery, state.UsedOutsideByIndex()
 	if c.machine != state.Machine || c.wiring == nil {
 		c.machine, c.wiring, c.config = state.Machine, allocator.NewWiring(state.Machine), nil
@@ -64,7 +67,7 @@ func newCatalog(previous *catalog, state *node.State, delivery *delivery) *catal
 		offer := &c.offers[i]
 		if hasFault(state, offer) {
 			c.withdrawn[offer.UUID()] = nil
-		} else if problem := withhold(c.machine, offer, held, delivery); problem != nil {
+		} else if problem := cmp.Or(withhold(c.machine, offer, held, delivery), mps.withhold(offer)); problem != nil {
 			c.withdrawn[offer.UUID()] = problem
 		}
 	}
@@ -122,6 +125,16 @@ func deviceID(offer *config.Offer, replica int) string {
 	return offer.UUID() + replicaSeparator + strconv.Itoa(replica)
 }
 
+// allocate returns what a container needs in order to use the devices.
+func (c *catalog) allocate(name corev1.ResourceName, ids []string) (*pluginapi.ContainerAllocateResponse, error) {
+	offers, err := c.resolve(name, ids)
+	if err != nil {
+		return nil, err
+	}
+	response := c.delivery.respond(offers)
+	return response, c.mps.connect(response, offers)
+}
+
 // resolve returns the devices behind a container's IDs, each once, in index order.
 func (c *catalog) resolve(name corev1.ResourceName, ids []string) ([]*config.Offer, error) {
 	r := c.resources[name]
@@ -137,7 +150,7 @@ func (c *catalog) resolve(name corev1.ResourceName, ids []string) ([]*config.Off
 		if _, withdrawn := c.withdrawn[d.offer.UUID()]; withdrawn {
 			return nil, fmt.Errorf("device %s has just been withdrawn; the node's GPUNode says why", id)
 		}
-		if len(ids) > 1 && d.offer.Replicas > 0 && c.config.Sharing.TimeSlicing.FailRequestsGreaterThanOne {
+		if len(ids) > 1 && d.offer.Replicas > 0 && c.config.Sharing.Replication().FailRequestsGreaterThanOne {
 			return nil, fmt.Errorf("request for %d replicas is too large: failRequestsGreaterThanOne allows 1",
 				len(ids))
 		}

@@ -24,7 +24,7 @@ func (p *plugin) warnOfDuplicates(pods []holders.Pod) {
 			}
 			p.env.Events.Eventf(subject, corev1.EventTypeWarning, "ReplicasOfOneGPU",
 				"Container %s asked for %d of %s and sees only %d: "+
-					"node %s time-slices its GPUs, and had no free replica of another one",
+					"node %s shares its GPUs, and had no free replica of another one",
 				first.Container, replicas, first.Resource, devices, p.env.NodeName)
 		}
 	}

@@ -77,11 +77,15 @@ func withhold(machine *gpu.Machine, offer *config.Offer, held []heldDevice, deli
 	id := deviceID(offer, 0)
 	for _, h := range held {
 		if conflicts(machine, h.id, id) && (h.id != id || h.resource != offer.Resource) {
-			return &node.Problem{Reason: v1alpha1.FaultHeldUnderOldConfig, Message: fmt.Sprintf(
-				"%s got it as %s under another config; it returns when that pod ends", h.pod, h.resource)}
+			return heldUnderOldConfig(&h)
 		}
 	}
 	return nil
+}
+
+func heldUnderOldConfig(held *heldDevice) *node.Problem {
+	return &node.Problem{Reason: v1alpha1.FaultHeldUnderOldConfig, Message: fmt.Sprintf(
+		"%s got it as %s under another config; it returns when that pod ends", held.pod, held.resource)}
 }
 
 // uses returns, by UUID, how each device is offered and which pods hold it.

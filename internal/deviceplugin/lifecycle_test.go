@@ -68,9 +68,9 @@ func TestRefusesToStart(t *testing.T) {
 		"no driver":          {machine: fourT4s + "driver: absent\n", want: "--fail-on-init-error=false"},
 		"a bad machine file": {machine: "model: T5\ncount: 1\n", want: "machine.yaml"},
 		"a misplaced key":    {machine: fourT4s, config: "migStrategy: mixed", want: "did you mean flags.migStrategy"},
-		"MPS": {
-			machine: fourT4s, config: "sharing: {mps: {resources: [{name: gpu, replicas: 2}]}}",
-			want: "does not support MPS",
+		"too many MPS replicas": {
+			machine: fourT4s, config: "sharing: {mps: {resources: [{name: gpu, replicas: 49}]}}",
+			want: "sharing.mps.resources[0].replicas: Invalid value: 49",
 		},
 		"IMEX":           {machine: fourT4s, env: []string{"IMEX_CHANNEL_IDS=1"}, want: "must be [] or [0]"},
 		"a bad variable": {machine: fourT4s, env: []string{"GDS_ENABLED=maybe"}, want: "$GDS_ENABLED"},

@@ -5,6 +5,7 @@ package deviceplugin
 import (
 	"cmp"
 	"context"
+	"errors"
 	"path/filepath"
 	"sync/atomic"
 	"time"
@@ -20,6 +21,7 @@ import (
 	"github.com/gpupack/gpupack/internal/config"
 	"github.com/gpupack/gpupack/internal/node"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
 // NewCommand returns the device plugin's command line.
@@ -51,6 +53,7 @@ type plugin struct {
 
 	guard    *guard
 	delivery *delivery
+	mps      *mpsSharing
 	// catalog is all that the endpoints read, so no call of the kubelet ever
 	// waits for NVML.
 	catalog   atomic.Pointer[catalog]
@@ -63,7 +66,7 @@ type plugin struct {
 
 func newPlugin(env node.Environment) *plugin {
 	socketDir := filepath.Join(env.KubeletRoot, "device-plugins")
-	p := &plugin{env: env, guard: newGuard(env.Holders, env.Clock)}
+	p := &plugin{env: env, guard: newGuard(env.Holders, env.Clock), mps: newMPSSharing(env)}
 	p.guard.suspend() // An earlier process may be serving until the first Sync.
 	p.endpoints = &endpointSet{
 		dir:           socketDir,
@@ -76,7 +79,7 @@ func newPlugin(env node.Environment) *plugin {
 		retiring:      map[*endpoint]time.Time{},
 		newServer: func(name corev1.ResourceName, guarded bool) *server {
 			return &server{
-				resource: name, catalog: &p.catalog, guard: p.guard, guarded: guarded,
+				resource: name, catalog: &p.catalog, guard: p.guard, mps: p.mps, guarded: guarded,
 				clock: env.Clock, apiPods: env.APIPods, wake: env.Wake, disconnected: p.endpoints.disconnected,
 			}
 		},
@@ -92,7 +95,6 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 		p.delivery = nil
 		return node.Report{}
 	}
-	current := &catalog{machine: state.Machine}
 	if state.Machine == nil {
 		p.delivery = nil
 	} else {
@@ -100,21 +102,22 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 		// draining, because the kubelet may restart a container at any time.
 		p.delivery = prepareDelivery(ctx, p.delivery, state, p.env.CDIRoot)
 	}
-	var tooMany *node.Problem
+	var unfit *node.Problem
 	offering := state.Role == node.Serving && state.Machine != nil
 	if offering {
 		// The config is checked again: the agent's first one was loaded before the
 		// hardware was known, and a new MIG layout can add devices.
-		if err := p.CheckConfig(state.Config, state.Machine); err != nil {
-			tooMany = &node.Problem{Reason: v1alpha1.ReasonTooManyDevices, Message: err.Error()}
-		} else {
-			current = newCatalog(p.catalog.Load(), state, p.delivery)
-		}
+		unfit = checkConfig(state.Config, state.Machine)
 	}
 	if state.Preflight && offering {
-		if problem := cmp.Or(tooMany, p.delivery.problem()); problem != nil {
+		if problem := cmp.Or(unfit, p.delivery.problem()); problem != nil {
 			return node.Report{Problem: problem}
 		}
+	}
+	previous := p.catalog.Load()
+	current := &catalog{machine: state.Machine, mps: p.mps.sync(ctx, state, offering && unfit == nil, &previous.mps)}
+	if offering && unfit == nil {
+		current = newCatalog(previous, state, p.delivery, current.mps)
 	}
 	current.undeliverable = state.Undeliverable
 	p.catalog.Store(current)
@@ -122,14 +125,15 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 	unregistered := p.endpoints.serve(ctx, p.wanted(current, state))
 
 	p.warnOfDuplicates(state.Pods)
-	report := node.Report{Devices: current.uses(state.Pods)}
+	report := node.Report{Devices: current.uses(state.Pods), NeedsMPS: len(current.mps.daemons) > 0}
 	if !offering {
+		report.Busy = current.mps.busy()
 		if unregistered != nil {
-			report.Busy = []string{"the kubelet to hear that no device is offered"}
+			report.Busy = append(report.Busy, "the kubelet to hear that no device is offered")
 		}
 		return report
 	}
-	report.Problem = cmp.Or(tooMany, p.delivery.problem(), unregistered)
+	report.Problem = cmp.Or(unfit, p.delivery.problem(), unregistered)
 	if report.Problem == nil {
 		report.Problem = p.kubeletWarmUp(ctx)
 	}
@@ -137,6 +141,24 @@ func (p *plugin) Sync(ctx context.Context, state *node.State) node.Report {
 		report.Note = "there is no device to offer"
 	}
 	return report
+}
+
+// CheckConfig implements [node.Service].
+func (*plugin) CheckConfig(cfg *config.Config, machine *gpu.Machine) error {
+	if problem := checkConfig(cfg, machine); problem != nil {
+		return errors.New(problem.Message)
+	}
+	return nil
+}
+
+func checkConfig(cfg *config.Config, machine *gpu.Machine) *node.Problem {
+	if err := cfg.CheckMPS(machine); err != nil {
+		return &node.Problem{Reason: v1alpha1.ReasonInvalidConfig, Message: err.Error()}
+	}
+	if err := checkSize(cfg, machine); err != nil {
+		return &node.Problem{Reason: v1alpha1.ReasonTooManyDevices, Message: err.Error()}
+	}
+	return nil
 }
 
 // wanted returns the resources that need an endpoint.
@@ -166,12 +188,14 @@ func (p *plugin) wanted(current *catalog, state *node.State) map[corev1.Resource
 // Suspend implements [node.Suspender].
 func (p *plugin) Suspend() {
 	p.guard.suspend()
+	p.mps.modes.stop()
 	p.endpoints.suspend()
 }
 
 // Stop implements [node.Service].
 func (p *plugin) Stop() {
 	p.guard.suspend()
+	p.mps.modes.stop()
 	p.endpoints.stop()
 	p.catalog.Store(&catalog{})
 }

@@ -27,6 +27,7 @@ type server struct {
 	resource corev1.ResourceName
 	catalog  *atomic.Pointer[catalog]
 	guard    *guard
+	mps      *mpsSharing
 	clock    clock.WithDelayedExecution
 	apiPods  func(context.Context) (pods []corev1.Pod, known bool)
 	// guarded makes the kubelet call PreStartContainer. The kubelet reads this once, when it connects.
@@ -53,6 +54,11 @@ func (s *server) PreStartContainer(
 	if problem := current.undeliverable; problem != nil {
 		return nil, status.Errorf(codes.FailedPrecondition,
 			"the container would not get its GPUs (%s); the node's GPUNode says why", problem.Reason)
+	}
+	ctx, cancel := context.WithTimeout(ctx, guardTimeout)
+	defer cancel()
+	if err := s.mps.awaitStart(ctx, &current.mps, s.resource, request.GetDevicesIds()); err != nil {
+		return nil, status.Errorf(codes.FailedPrecondition, "the container would run without MPS: %v", err)
 	}
 	if err := s.guard.await(ctx, current.machine, s.resource, request.GetDevicesIds()); err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
@@ -102,11 +108,11 @@ func (s *server) Allocate(_ context.Context, request *pluginapi.AllocateRequest)
 	current := s.catalog.Load()
 	response := &pluginapi.AllocateResponse{}
 	for _, container := range request.GetContainerRequests() {
-		offers, err := current.resolve(s.resource, container.GetDevicesIds())
+		granted, err := current.allocate(s.resource, container.GetDevicesIds())
 		if err != nil {
 			return nil, status.Errorf(codes.InvalidArgument, "allocate %s: %v", s.resource, err)
 		}
-		response.ContainerResponses = append(response.ContainerResponses, current.delivery.respond(offers))
+		response.ContainerResponses = append(response.ContainerResponses, granted)
 	}
 	s.clock.AfterFunc(allocateResyncDelay, s.wake)
 	return response, nil

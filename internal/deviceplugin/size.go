@@ -14,9 +14,9 @@ import (
 // that sends more, and tells only its own log.
 const maxMessageBytes = 4 << 20
 
-// CheckConfig implements [node.Service]. All of a node's devices must fit one
-// message. The IDs that the kubelet sends back for a preference then fit too.
-func (*plugin) CheckConfig(cfg *config.Config, machine *gpu.Machine) error {
+// checkSize says whether all of a node's devices fit one message. The IDs that
+// the kubelet sends back for a preference then fit too.
+func checkSize(cfg *config.Config, machine *gpu.Machine) error {
 	devices, size := 0, 0
 	for _, offer := range cfg.Offers(machine) {
 		count := max(offer.Replicas, 1)

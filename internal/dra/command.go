@@ -31,6 +31,7 @@ type options struct {
 	cgroupRoot   string
 	dynamicMIG   bool
 	memoryShares bool
+	mps          bool
 	shareMode    catalog.ShareMode
 }
 
@@ -48,6 +49,8 @@ func (o *options) addFlags(fs *pflag.FlagSet) {
 	fs.BoolVar(&o.memoryShares, "memory-shares", true,
 		"Let several claims share a GPU, each with a part of its memory.")
 	config.BindEnv(fs, "memory-shares", "MEMORY_SHARES")
+	fs.BoolVar(&o.mps, "mps", false,
+		"Run claims under MPS if they have that strategy or a part of a GPU's compute. It needs an mps-supervisor on the node.")
 	fs.Var(&o.shareMode, "consumable-shares", "What a claim that names no amount gets of a GPU: "+
 		"all of it (memory), one of N equal shares (a number), or a share with no limit (unlimited).")
 	config.BindEnv(fs, "consumable-shares", "CONSUMABLE_SHARES")

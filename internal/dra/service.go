@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -23,9 +24,11 @@ import (
 	"github.com/gpupack/gpupack/internal/dra/memorycap"
 	"github.com/gpupack/gpupack/internal/dra/prepare"
 	"github.com/gpupack/gpupack/internal/dra/watchdog"
+	"github.com/gpupack/gpupack/internal/mps"
 	"github.com/gpupack/gpupack/internal/node"
 	"github.com/gpupack/gpupack/pkg/allocator"
 	"github.com/gpupack/gpupack/pkg/gpu"
+	"github.com/gpupack/gpupack/pkg/nvml"
 )
 
 // migManagerLabels mark a node whose MIG layout NVIDIA's MIG manager keeps.
@@ -41,6 +44,8 @@ type service struct {
 	prober      memorycap.Prober
 	// caps is nil if the NVIDIA driver is not to cap shares.
 	caps *memorycap.Caps
+	// hardware is that of the last Sync, for the watchdog's goroutine.
+	hardware atomic.Pointer[nvml.Client]
 	// session is nil while the kubelet is not being served.
 	session *session
 	// migManaged is whether the last Sync found NVIDIA's MIG manager.
@@ -64,10 +69,18 @@ func (o *options) newService(env node.Environment) (node.Service, error) {
 	s := &service{env: env, opts: *o, client: client, pendingPods: pending}
 	s.prober = memorycap.Prober{Clock: env.Clock, Install: installSelf}
 	s.watchdog = watchdog.New(watchdog.Options{
-		Policy: o.enforcement, Host: watchdog.NewHost(env.Holders.Proc()),
+		Policy: o.enforcement, Host: watchdog.NewHost(env.Holders.Proc()), TerminateMPSClient: s.terminateMPSClient,
 		Events: env.Events, Node: env.Node, Metrics: env.Metrics, Clock: env.Clock, Changed: env.Wake,
 	})
 	return s, nil
+}
+
+func (s *service) terminateMPSClient(ctx context.Context, uuid string, pid int) error {
+	hardware := s.hardware.Load()
+	if hardware == nil {
+		return nvml.ErrNoDriver
+	}
+	return mps.NewRequests(s.env.StateDir, v1alpha1.ModeDRA).TerminateClient(ctx, hardware, uuid, pid)
 }
 
 func (s *service) stateDir() string { return filepath.Join(s.env.StateDir, "dra") }
@@ -90,11 +103,12 @@ func (s *service) Sync(ctx context.Context, state *node.State) node.Report {
 		return node.Report{Problem: cannotServe(err), Busy: busy}
 	}
 	state, missing := markMissingDeviceNodes(state)
+	s.hardware.Store(state.Hardware)
 	s.refreshCaps(ctx, state)
 	s.session.ledger.Observe(ctx, s.conditions(state))
 	snapshot := s.session.ledger.Snapshot()
 	s.watch(state, snapshot.Claims)
-	report := node.Report{Busy: snapshot.Busy, Devices: uses(snapshot, state.Pods)}
+	report := node.Report{Busy: snapshot.Busy, Devices: uses(snapshot, state.Pods), NeedsMPS: s.opts.mps}
 	report.Enforcement = s.enforcementLevels(state.Machine)
 	snapshot.Inventory.Enforcement = report.Enforcement
 	if s.opts.memoryShares && s.opts.shareMode.DividesEqually() {
@@ -152,7 +166,7 @@ func cannotServe(err error) *node.Problem {
 }
 
 func (s *service) conditions(state *node.State) prepare.Conditions {
-	conditions := prepare.Conditions{Faults: state.Faults, Caps: s.caps, Standby: state.Role == node.Standby}
+	conditions := prepare.Conditions{Faults: state.Faults, Caps: s.caps, MPSHost: state.MPSHost, Standby: state.Role == node.Standby}
 	if state.Hardware != nil {
 		conditions.Hardware = state.Hardware
 	}

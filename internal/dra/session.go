@@ -65,10 +65,12 @@ func (s *service) open(ctx context.Context, state *node.State) (*session, error)
 		return nil, err
 	}
 	ledger, err := prepare.Open(ctx, prepare.Options{
-		Dir:     s.stateDir(),
-		CDIRoot: s.env.CDIRoot,
-		Pool:    s.env.NodeName,
-		BootID:  bootID,
+		Dir:       s.stateDir(),
+		CDIRoot:   s.env.CDIRoot,
+		SharedDir: s.env.StateDir,
+		MPS:       s.opts.mps,
+		Pool:      s.env.NodeName,
+		BootID:    bootID,
 		GetClaim: func(ctx context.Context, namespace, name string) (*resourceapi.ResourceClaim, error) {
 			ctx, cancel := context.WithTimeout(ctx, apiTimeout)
 			defer cancel()

@@ -224,6 +224,7 @@ func (a *agent) configProblem(preflight bool) *Problem {
 // returns a problem if no GPU can be served.
 func (a *agent) activate(ctx context.Context, state *State) (*Problem, error) {
 	state.Role, state.Config = Serving, a.settings.applied.config
+	state.MPSHost = mpsHost(a.opts, state.Config)
 	if a.settings.applied.next != "" {
 		state.Role = Draining
 	}

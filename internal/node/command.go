@@ -110,6 +110,7 @@ func NewCommand(program Program) *cobra.Command {
 			return err
 		},
 	})
+	cmd.AddCommand(newSupervisorCommand(&opts))
 	return cmd
 }
 

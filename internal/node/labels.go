@@ -16,8 +16,11 @@ import (
 )
 
 // labels returns the labels to keep on the Node, or nil to leave them as they are.
-func (a *agent) labels(ctx context.Context, state *State) map[string]string {
+func (a *agent) labels(ctx context.Context, state *State, report *Report) map[string]string {
 	wanted := a.wantedLabels(state)
+	if len(wanted) > 0 && report.NeedsMPS {
+		wanted[gfd.LabelMPSCapable] = "true"
+	}
 	pods, known := a.apiPods(ctx)
 	if wanted == nil || state.Node == nil || !known {
 		return nil

@@ -97,6 +97,9 @@ func (o *options) complete(fs *pflag.FlagSet) (err error) {
 	default:
 		o.cdiRoot = "/var/run/cdi"
 	}
+	if o.simulate != "" {
+		o.configs.Defaults.Flags.MPSRoot = filepath.Join(o.kubeletRoot, "mps")
+	}
 	if o.bundledHook != "" {
 		o.configs.Defaults.Flags.Plugin.HookPath = o.installedHook()
 	}

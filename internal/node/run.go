@@ -57,6 +57,8 @@ func run(
 	}
 	if a.cluster != nil {
 		group.Go(func() error { a.cluster.Run(ctx, broadcaster); return nil })
+	} else {
+		group.Go(func() error { superviseInProcess(ctx, opts); return nil })
 	}
 	group.Go(func() error { a.sampler.Run(ctx); return nil })
 	group.Go(func() error {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/config"
+	"github.com/gpupack/gpupack/internal/mps"
 	"github.com/gpupack/gpupack/internal/node/containerruntime"
 	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/node/holders"
@@ -69,6 +70,8 @@ type State struct {
 	// Config is the same pointer until the config changes. It is nil only on
 	// standby.
 	Config *config.Config
+	// MPSHost is where the config puts the MPS daemons. It is zero on standby.
+	MPSHost mps.Host
 	// Node has the Node's metadata. It is nil until the API server has answered.
 	Node *corev1.Node
 
@@ -120,6 +123,8 @@ type Report struct {
 	Enforcement map[string]v1alpha1.Enforcement
 	// EqualShares is how many shares each GPU is divided into, or 0.
 	EqualShares int
+	// NeedsMPS is set if the service may need MPS daemons, whatever the config says.
+	NeedsMPS bool
 	// Busy names what the service has handed out and not yet got back. A
 	// draining agent keeps the node until it is empty.
 	Busy []string

@@ -48,7 +48,7 @@ func (a *agent) publishStatus(ctx context.Context, state *State, report *Report,
 	}
 	a.offering = ready.Status == metav1.ConditionTrue
 	a.cluster.Publish(&publish.Publication{
-		Status: status, Ready: ready, Isolated: a.delivery.isolation, Labels: a.labels(ctx, state),
+		Status: status, Ready: ready, Isolated: a.delivery.isolation, Labels: a.labels(ctx, state, report),
 		Timestamp: a.opts.labelNode && state.Config != nil && !state.Config.Flags.GFD.NoTimestamp,
 	})
 }
@@ -80,6 +80,7 @@ func (a *agent) status(state *State, report *Report) v1alpha1.GPUNodeStatus {
 	}
 	if a.mode == v1alpha1.ModeDevicePlugin {
 		status.SharedPolicy = state.Config.Flags.Plugin.SharedPolicy
+		status.SingleReplica = state.Config.Sharing.Replication().FailRequestsGreaterThanOne
 	}
 	machine := gpu.Machine{GPUs: a.inventory.gpus(), Topology: state.Machine.Topology}
 	machine.GPUs = machine.GPUs[:min(len(machine.GPUs), gpu.MaxGPUs)]

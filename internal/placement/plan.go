@@ -27,6 +27,8 @@ const (
 	InsufficientGPUs
 	// DevicesWithdrawn is InsufficientGPUs while the Node's allocatable has yet to follow a withdrawal.
 	DevicesWithdrawn
+	// TooManyReplicas means that its device plugin would fail a container for asking for more than one replica.
+	TooManyReplicas
 	// AgentNotServing means that Kubernetes offers the GPUs, but no agent would give them to the pod.
 	AgentNotServing
 	// ClaimsUnsatisfiable means that no choice of devices serves all requests, so that Kubernetes' allocator must
@@ -41,8 +43,8 @@ const (
 )
 
 var reasonNames = [...]string{
-	"Fits", "InsufficientResources", "NotNVLinked", "InsufficientGPUs", "DevicesWithdrawn", "AgentNotServing",
-	"ClaimsUnsatisfiable", "AllocatedElsewhere", "InvalidClaim", "NoPlacementFound",
+	"Fits", "InsufficientResources", "NotNVLinked", "InsufficientGPUs", "DevicesWithdrawn", "TooManyReplicas",
+	"AgentNotServing", "ClaimsUnsatisfiable", "AllocatedElsewhere", "InvalidClaim", "NoPlacementFound",
 }
 
 func (r Reason) String() string { return reasonNames[r] }

@@ -49,7 +49,7 @@ func (p *planner) run(ctx context.Context) Plan {
 	steps, ofClaims := p.checkClaims(ctx)
 	var reason Reason
 	switch {
-	case ofLimits == AgentNotServing:
+	case ofLimits == AgentNotServing, ofLimits == TooManyReplicas:
 		reason, p.plan.UsesDRA = ofLimits, false
 	case ofClaims != ClaimsUnsatisfiable && n.ClaimsUnserved() && (p.plan.UsesDRA || r.NeedsAdminAccess(ctx, n)):
 		reason = AgentNotServing
@@ -107,6 +107,12 @@ func (p *planner) checkLimits() Reason {
 				p.noteShortage(Shortage{Resource: l.Name, Needed: l.Total})
 				reason = max(reason, InsufficientGPUs)
 			}
+			continue
+		}
+		asksForSeveral := func(c workload.ContainerLimit) bool { return c.Count > 1 }
+		if l.Total > 1 && p.node.AllowsOnlyOne(l.Name) && slices.ContainsFunc(l.Containers, asksForSeveral) {
+			p.noteShortage(Shortage{Resource: l.Name, Needed: l.Total, Matching: 1})
+			reason = max(reason, TooManyReplicas)
 			continue
 		}
 		free := p.node.Available(resource)

@@ -89,7 +89,7 @@ func (p *packPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *core
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonSharedClaim)
 	}
 	n := c.node(info.Node().Name)
-	if n == nil || !c.request.NeedsNVLink() && !n.overstated && c.isCached(n, info) {
+	if n == nil || !c.request.NeedsNVLink() && !n.overstated && !n.HasSingleReplicas() && c.isCached(n, info) {
 		return nil
 	}
 	if c.isReprieving() && c.preemption.hasChosenVictim(ctx, info) {
@@ -100,6 +100,9 @@ func (p *packPlugin) Filter(ctx context.Context, state fwk.CycleState, pod *core
 	case plan.Reason == placement.AgentNotServing:
 		p.planner.watcher.retryOnChange(n.Node, pod)
 		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonUnserved)
+	case plan.Reason == placement.TooManyReplicas:
+		p.planner.watcher.retryOnChange(n.Node, pod)
+		return fwk.NewStatus(fwk.UnschedulableAndUnresolvable, reasonSingleReplica)
 	case plan.Reason == placement.DevicesWithdrawn:
 		p.planner.watcher.retryOnChange(n.Node, pod)
 		return fwk.NewStatus(fwk.Unschedulable, reasonUnhealthy)

@@ -4,12 +4,13 @@ import "github.com/gpupack/gpupack/internal/schema"
 
 // Why a node is infeasible. Each follows a count of nodes in the pod's FailedScheduling Event.
 const (
-	reasonUnserved    = "node(s) had no agent serving their GPUs (see kubectl get gpunodes)"
-	reasonUnhealthy   = "node(s) had too few healthy GPUs (see kubectl get gpunodes)"
-	reasonUnlinked    = "node(s) had no free NVLinked set of GPUs, which " + schema.AnnotationLinks + " requires"
-	reasonHeld        = "node(s) were held for other pods (see kubectl gpu top)"
-	reasonNominated   = "node(s) kept their free devices for a pod that is nominated there"
-	reasonSharedClaim = "node(s) were ruled out, as a pod that shares the claim is nominated to another node"
+	reasonUnserved      = "node(s) had no agent serving their GPUs (see kubectl get gpunodes)"
+	reasonUnhealthy     = "node(s) had too few healthy GPUs (see kubectl get gpunodes)"
+	reasonUnlinked      = "node(s) had no free NVLinked set of GPUs, which " + schema.AnnotationLinks + " requires"
+	reasonHeld          = "node(s) were held for other pods (see kubectl gpu top)"
+	reasonNominated     = "node(s) kept their free devices for a pod that is nominated there"
+	reasonSharedClaim   = "node(s) were ruled out, as a pod that shares the claim is nominated to another node"
+	reasonSingleReplica = "node(s) shared their GPUs, and allowed a container only one replica"
 	// reasonNoDevices is upstream's wording.
 	reasonNoDevices  = "cannot allocate all claims"
 	reasonOldKubelet = "node(s) would serve the pod's limits through DRA, " +

@@ -27,7 +27,7 @@ const ourImage = "--set=image.repository=registry.example/gpupack"
 func TestNVIDIAValuesFiles(t *testing.T) {
 	t.Parallel()
 	for file, wantNotes := range map[string][]string{
-		"nvidia-device-plugin.yaml": {"  mps: ", "  nfd: ",
+		"nvidia-device-plugin.yaml": {"  nfd: ",
 			"  gfd.securityContext: ", "placed by labels of Node Feature Discovery"},
 		"nvidia-dra-driver.yaml": {"  controller: ", "  gpuResourcesEnabledOverride: "},
 	} {
@@ -264,10 +264,9 @@ func TestBadValuesAreNamed(t *testing.T) {
 		"config: {default: a, map: {b: ''}}": {`config.default: "a"`},
 		"deviceDiscoveryStrategy: tegra":     {"deviceDiscoveryStrategy: ", "Tegra"},
 
-		"securityContext: {privileged: false}":                                   {"securityContext: ", "privileged"},
-		"podSecurityContext: {runAsUser: 1000}":                                  {"podSecurityContext: ", "root"},
-		"resources: {gpus: {enabled: false}}":                                    {"draDriver.enabled"},
-		`config: {map: {a: "sharing:\n  mps:\n    resources: [{replicas: 2}]"}}`: {"config.map.a: sharing.mps", "MPS"},
+		"securityContext: {privileged: false}":  {"securityContext: ", "privileged"},
+		"podSecurityContext: {runAsUser: 1000}": {"podSecurityContext: ", "root"},
+		"resources: {gpus: {enabled: false}}":   {"draDriver.enabled"},
 	} {
 		t.Run(values, func(t *testing.T) {
 			t.Parallel()

@@ -31,7 +31,7 @@ func TestDRAPrepareIsTheLastGuard(t *testing.T) {
 	owner, sharer := e.run("owner", draGPU(onGPU(0))), e.run("sharer", draShare("60Gi", onGPU(1)))
 
 	small := draShare("1Gi", onGPU(2))
-	e.submit("mps", small+draConfig("GpuConfig", "sharing: {strategy: MPS}"))
+	e.submit("mps", small+draConfig("GpuConfig", "sharing: {strategy: MPS, mpsConfig: {defaultPinnedDeviceMemoryLimit: 0}}"))
 	e.submit("interval",
 		small+draConfig("GpuConfig", "sharing: {strategy: TimeSlicing, timeSlicingConfig: {interval: Long}}"))
 	e.submit("vfio", small+draConfig("VfioDeviceConfig", "iommu: {}"))
@@ -45,8 +45,8 @@ func TestDRAPrepareIsTheLastGuard(t *testing.T) {
 		"second-user":     "exclusive",
 		"past-capacity":   "a share of 30Gi is more than",
 		"slice-of-shared": "overlaps gpu-1",
-		"mps":             `sharing.strategy: Invalid value: "MPS"`,
-		"interval":        `timeSlicingConfig.interval: Unsupported value: "Long"`,
+		"mps":             `defaultPinnedDeviceMemoryLimit: Invalid value: "0"`,
+		"interval":        `timeSlicingConfig.interval: Invalid value: "Long": it holds for a whole GPU`,
 		"vfio":            "VFIO passthrough is not supported",
 		"typo":            `unknown field "shareing"`,
 	}

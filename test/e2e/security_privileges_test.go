@@ -28,18 +28,18 @@ import (
 
 // privilegeRow is a row of docs/security.md: a resource, host namespace or host path, the
 // access to it, who has that, and why.
-var privilegeRow = regexp.MustCompile("(?m)^\\| `([^`]+)` \\| ([a-z, ]+) \\| (both|device-plugin|dra-driver) \\| .+ \\|$")
+var privilegeRow = regexp.MustCompile("(?m)^\\| `([^`]+)` \\| ([a-z, ]+) \\| (both|[a-z]+-[a-z]+) \\| .+ \\|$")
 
 func TestEveryPrivilegeOfTheAgentsHasAReason(t *testing.T) {
 	t.Parallel()
 	e := newEnv(t, lab.Need{})
 	page, err := os.ReadFile(e.Repo("docs", "security.md"))
 	e.Must(err)
-	for _, program := range []string{lab.DevicePlugin, lab.DRADriver} {
+	for _, program := range []string{lab.DevicePlugin, lab.DRADriver, lab.MPSSupervisor} {
 		var documented []string
 		for _, row := range privilegeRow.FindAllStringSubmatch(string(page), -1) {
 			for access := range strings.SplitSeq(row[2], ", ") {
-				if row[3] == "both" || row[3] == program {
+				if row[3] == "both" && program != lab.MPSSupervisor || row[3] == program {
 					documented = append(documented, access+" "+row[1])
 				}
 			}
@@ -54,7 +54,11 @@ func TestEveryPrivilegeOfTheAgentsHasAReason(t *testing.T) {
 // productionPrivileges reads the chart with its default values.
 func productionPrivileges(e *lab.Env, program string) []string {
 	e.T.Helper()
-	manifest, err := e.Helm(e.T.Context(), "template", lab.Release, e.Chart(), "--show-only=templates/"+program+"/*")
+	args := []string{"template", lab.Release, e.Chart(), "--show-only=templates/" + program + "/*"}
+	if program == lab.MPSSupervisor {
+		args = append(args, "--set=draDriver.mps=true")
+	}
+	manifest, err := e.Helm(e.T.Context(), args...)
 	e.Must(err)
 	var privileges []string
 	for _, object := range e.Decode(manifest) {

@@ -22,6 +22,8 @@ const (
 	DevicePlugin = "device-plugin"
 	DRADriver    = "dra-driver"
 	TopoScorer   = "topo-scorer"
+	// MPSSupervisor is a subcommand of the device plugin, which counts as a program of its own here.
+	MPSSupervisor = "mps-supervisor"
 )
 
 const (
@@ -124,8 +126,11 @@ func (c *Container) inspect() error {
 	if err != nil {
 		return err
 	}
-	program, _, _ := bytes.Cut(command, []byte{0})
+	program, arguments, _ := bytes.Cut(command, []byte{0})
 	c.Program = filepath.Base(string(program))
+	if bytes.HasPrefix(arguments, []byte(MPSSupervisor+"\x00")) {
+		c.Program = MPSSupervisor
+	}
 	if c.Program == "runc" {
 		return errors.New("not started")
 	}

@@ -20,6 +20,8 @@ config:
         timeSlicing:
           resources:
           - {name: nvidia.com/gpu, replicas: 4}
+    mps: |
+      sharing: {mps: {resources: [{name: nvidia.com/gpu, replicas: 4}]}}
     partly-shared: |
       flags: {migStrategy: mixed}
       hide: [3]

@@ -174,6 +174,20 @@ draDriver:
   updateStrategy:  # @type updateStrategy
     type: RollingUpdate
 
+# The pod that runs the MPS daemons, on the nodes for which draDriver.mps or a config file's sharing.mps asks for them.
+mps:  # @optional
+  # The folder on the nodes for the daemons' sockets and shared memory. It outranks the config files.
+  root: /run/nvidia/mps  # @type path
+  # Runs the daemons in the node's PID namespace, without which they cannot tell their clients apart.
+  enableHostPID: true  # @type switch
+  # Runs the pod on the node's network.
+  enableHostNetwork: false  # @type switch
+  # Its requests and limits. The MPS servers run in it, so a memory limit can end their clients.
+  resources:  # @type resources
+    requests:
+      cpu: 10m
+      memory: 64Mi
+
 scheduler:
   # Installs topo-scorer, which places the pods whose schedulerName is gpupack.
   enabled: true

@@ -72,6 +72,7 @@ var checked = []objection{
 		"The scheduler refuses nodes whose room is held for other pods.", "",
 	},
 	{AgentNotServing, []string{"no agent serving"}, "The scheduler refuses nodes whose GPUs are not being served.", ""},
+	{NoNodeLargeEnough, []string{"only one replica"}, "The scheduler refuses nodes that allow a container only one replica.", ""},
 	{SickGPUs, []string{"too few healthy gpus"}, "The scheduler refuses nodes whose GPUs are unhealthy.", ""},
 	{
 		NoMatchingNode, []string{"pod affinity rules", "pod anti-affinity rules"},

@@ -30,13 +30,29 @@ func (s *survey) shortages(ctx context.Context, nodes []*candidate) []Cause {
 		s.heldUnderOldConfig(ctx, nodes),
 	)
 	if len(causes) == 0 {
-		causes = []Cause{s.tooFew(nodes)}
+		// A node that allows only one replica never has room, so its free ones do not count.
+		single := where(nodes, (*candidate).allowsOnlyOneReplica)
+		if others := where(nodes, func(n *candidate) bool { return !n.allowsOnlyOneReplica() }); len(others) > 0 {
+			causes = append(causes, s.tooFew(others))
+		}
+		if len(single) > 0 {
+			causes = append(causes, tooManyReplicas(single))
+		}
 	}
 	if !s.holdersKnown {
 		causes[0].detailf("This counts only the pods of %s, so even less may be free.", s.pod.Namespace)
 	}
 	causes[0].lacksRoom = slices.ContainsFunc(nodes, (*candidate).hasEnoughDevices)
 	return causes
+}
+
+func (c *candidate) allowsOnlyOneReplica() bool { return c.now.Reason == placement.TooManyReplicas }
+
+func tooManyReplicas(nodes []*candidate) Cause {
+	c := causef(NoNodeLargeEnough, "The GPUs of %s are shared, and failRequestsGreaterThanOne allows a container one replica.",
+		namesOf(nodes))
+	c.fix("Ask for 1, or use a node whose GPUs are not shared", "")
+	return c
 }
 
 // wouldFit begins a sentence about nodes on which the pod fits under some assumption.

@@ -141,7 +141,7 @@ func (p *cdiPreparer) outdated(hardware Hardware, common specs.ContainerEdits, c
 	machine := p.machine()
 	current := digest(common, machine.Driver)
 	isSlow := func(grant Grant) bool { return !responsive(machine, grant.GPU) }
-	lacksFiles := func(d specs.Device) bool { return hardware.CheckEdits(d.ContainerEdits) != nil }
+	lacksFiles := func(d specs.Device) bool { return hardware.CheckEdits(withoutMPSMounts(d.ContainerEdits)) != nil }
 	var outdated []*Claim
 	for _, claim := range claims {
 		p.mutex.Lock()

@@ -1,6 +1,7 @@
 package prepare
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -12,14 +13,19 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/gpupack/gpupack/internal/dra/catalog"
+	"github.com/gpupack/gpupack/internal/node/gpusettings"
 	"github.com/gpupack/gpupack/internal/node/health"
 	"github.com/gpupack/gpupack/internal/node/record"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
-// checkpointVersion stays 1 as long as earlier releases can safely ignore the fields
-// that were added. They can ignore Grant.Config, which so far changes nothing on a GPU.
-const checkpointVersion = 1
+// Version 2 adds a grant's Settings and MPS. A release that ignored those would restart containers
+// without MPS, and give the settings to the next claim. Any other claim is still written
+// as version 1, so that only these stand in the way of a rollback.
+const (
+	plainCheckpointVersion = 1
+	checkpointVersion      = 2
+)
 
 // Ref names a ResourceClaim or a pod.
 type Ref struct {
@@ -55,6 +61,10 @@ type Grant struct {
 	Admin bool `json:"admin,omitempty"`
 	// Config is nil if no opaque config applies, and in the checkpoints of 0.1.0.
 	Config *Config `json:"config,omitempty"`
+	// Settings is what the grant needs of its GPU, which it then holds whole.
+	Settings gpusettings.Settings `json:"settings,omitzero"`
+	// MPS is nil if the grant's containers are no MPS clients.
+	MPS *MPSClient `json:"mps,omitempty"`
 
 	// ShareID is empty for an exclusive grant.
 	ShareID types.UID `json:"shareID,omitempty"`
@@ -81,7 +91,7 @@ func (g *Grant) placement() gpu.Placement { return gpu.Placement{Start: g.Start,
 // against later claims as it should.
 func (g *Grant) malformed() bool {
 	known := g.Kind == catalog.WholeGPU || g.Kind == catalog.FixedMIG || g.Kind == catalog.OnDemandMIG && g.Size > 0
-	return !known || g.GPU == "" || g.Device == "" || g.MemoryBytes < 0
+	return !known || g.GPU == "" || g.Device == "" || g.MemoryBytes < 0 || g.MPS != nil && g.MPS.Daemon == ""
 }
 
 // Fault returns why the granted device is unhealthy, or nil.
@@ -110,6 +120,9 @@ type checkpoints string
 func (dir checkpoints) file(uid types.UID) record.File[Claim] {
 	return record.File[Claim]{
 		Path: filepath.Join(string(dir), string(uid)+".json"), Version: checkpointVersion,
+		Migrations: map[int]record.Migration{
+			plainCheckpointVersion: func(data json.RawMessage) (json.RawMessage, error) { return data, nil },
+		},
 		Validate: func(claim Claim) error {
 			malformed := slices.ContainsFunc(claim.Grants, func(g Grant) bool { return g.malformed() })
 			if claim.UID != uid || claim.BootID == "" || len(claim.Grants) == 0 || malformed {
@@ -121,7 +134,17 @@ func (dir checkpoints) file(uid types.UID) record.File[Claim] {
 }
 
 func (dir checkpoints) save(claim *Claim) error {
-	if err := dir.file(claim.UID).Save(*claim); err != nil {
+	file, plain := dir.file(claim.UID), dir.file(claim.UID)
+	plain.Version = plainCheckpointVersion
+	err := record.ErrNewerVersion
+	if !slices.ContainsFunc(claim.Grants, func(g Grant) bool { return g.MPS != nil || g.Settings != gpusettings.Settings{} }) {
+		err = plain.Save(*claim)
+	}
+	// A plain claim too may have a file of version 2, from before a reboot.
+	if errors.Is(err, record.ErrNewerVersion) {
+		err = file.Save(*claim)
+	}
+	if err != nil {
 		return fmt.Errorf("write the checkpoint: %w", err)
 	}
 	return nil

@@ -1,7 +1,6 @@
 package prepare
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/internal/schema"
+	"github.com/gpupack/gpupack/pkg/nvml"
 )
 
 // These are the names in NVIDIA's opaque config.
@@ -25,7 +25,6 @@ const (
 
 	strategyTimeSlicing = "TimeSlicing"
 	strategyMPS         = "MPS"
-	intervalDefault     = "Default"
 )
 
 var configPath = field.NewPath("status", "allocation", "devices", "config")
@@ -40,13 +39,19 @@ type Config struct {
 type Sharing struct {
 	Strategy    string       `json:"strategy"`
 	TimeSlicing *TimeSlicing `json:"timeSlicingConfig,omitempty"`
-	// MPS is refused. It is a known field so that a claim can override a class that sets it.
-	MPS *json.RawMessage `json:"mpsConfig,omitempty"`
+	MPS         *MPSConfig   `json:"mpsConfig,omitempty"`
 }
 
 // TimeSlicing configures the strategy of that name.
 type TimeSlicing struct {
-	Interval string `json:"interval,omitempty"`
+	Interval nvml.TimeSlice `json:"interval,omitempty"`
+}
+
+func (t *TimeSlicing) interval() nvml.TimeSlice {
+	if t == nil || t.Interval == "" {
+		return nvml.TimeSliceDefault
+	}
+	return t.Interval
 }
 
 // opaqueConfig is a GpuConfig or a MigDeviceConfig, as a claim has it.
@@ -125,19 +130,17 @@ func decodeConfig(raw []byte, path *field.Path) (*opaqueConfig, error) {
 }
 
 func (s *Sharing) validate(path *field.Path) error {
-	const noMPS = "MPS is not supported; ask for a memory share or a MIG device instead"
 	switch {
 	case s == nil:
 		return nil
-	case s.Strategy == strategyMPS:
-		return field.Invalid(path.Child("strategy"), s.Strategy, noMPS)
-	case s.Strategy != strategyTimeSlicing:
-		return field.NotSupported(path.Child("strategy"), s.Strategy, []string{strategyTimeSlicing})
-	case s.MPS != nil:
-		return field.Forbidden(path.Child("mpsConfig"), noMPS)
-	case s.TimeSlicing != nil && s.TimeSlicing.Interval != "" && s.TimeSlicing.Interval != intervalDefault:
-		return field.NotSupported(path.Child("timeSlicingConfig", "interval"),
-			s.TimeSlicing.Interval, []string{intervalDefault})
+	case s.Strategy != strategyTimeSlicing && s.Strategy != strategyMPS:
+		return field.NotSupported(path.Child("strategy"), s.Strategy, []string{strategyTimeSlicing, strategyMPS})
+	case s.Strategy != strategyMPS && s.MPS != nil:
+		return field.Forbidden(path.Child("mpsConfig"), "it is for the strategy MPS")
+	case !slices.Contains(nvml.TimeSlices, s.TimeSlicing.interval()):
+		return field.NotSupported(path.Child("timeSlicingConfig", "interval"), s.TimeSlicing.Interval, nvml.TimeSlices)
+	case s.Strategy != strategyTimeSlicing && s.TimeSlicing.interval() != nvml.TimeSliceDefault:
+		return field.Forbidden(path.Child("timeSlicingConfig"), "it is for the strategy TimeSlicing")
 	}
-	return nil
+	return s.MPS.validate(path.Child("mpsConfig"))
 }

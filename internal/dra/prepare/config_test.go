@@ -34,11 +34,21 @@ func ofClass(entry configEntry) configEntry {
 const (
 	timeSlicing = `, "sharing": {"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Default"}}`
 	longSlices  = `, "sharing": {"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": "Long"}}`
-	mps         = `, "sharing": {"strategy": "MPS",
-		"mpsConfig": {"defaultActiveThreadPercentage": 50, "defaultPinnedDeviceMemoryLimit": "10Gi"}}`
+	badMPS      = `, "sharing": {"strategy": "MPS",
+		"mpsConfig": {"defaultActiveThreadPercentage": 101, "defaultPinnedDeviceMemoryLimit": "10Gi"}}`
 	strayMPS = `, "sharing": {"strategy": "TimeSlicing", "mpsConfig": {}}`
 	typo     = `, "sharing": {"stratgy": "MPS"}`
 )
+
+func withInterval(interval string) string { return strings.Replace(longSlices, "Long", interval, 1) }
+
+func withMPS(fields string) string {
+	return `, "sharing": {"strategy": "MPS", "mpsConfig": {` + fields + `}}`
+}
+
+func withMemoryLimit(limit string) string {
+	return withMPS(`"defaultPinnedDeviceMemoryLimit": ` + limit)
+}
 
 func TestConfig(t *testing.T) {
 	list := func(entries ...configEntry) []configEntry { return entries }
@@ -52,16 +62,24 @@ func TestConfig(t *testing.T) {
 		"no sharing":                  {entries: list(ofClaim(kindGPU, ""))},
 		"time slicing":                {entries: list(ofClaim(kindGPU, timeSlicing))},
 		"another driver's":            {entries: list(otherDrivers)},
-		"another request's":           {entries: list(ofClaim(kindGPU, mps, "other"))},
-		"another alternative's":       {entries: list(ofClaim(kindGPU, mps, "gpu/small"))},
-		"for the claim's MIG devices": {entries: list(ofClaim(kindMIG, mps))},
-		"the claim outranks a class":  {entries: list(ofClaim(kindGPU, timeSlicing), ofClass(ofClaim(kindGPU, mps)))},
+		"another request's":           {entries: list(ofClaim(kindGPU, badMPS, "other"))},
+		"another alternative's":       {entries: list(ofClaim(kindGPU, badMPS, "gpu/small"))},
+		"for the claim's MIG devices": {entries: list(ofClaim(kindMIG, badMPS))},
+		"the claim outranks a class":  {entries: list(ofClaim(kindGPU, timeSlicing), ofClass(ofClaim(kindGPU, badMPS)))},
 		"the last one wins": {
-			entries: list(ofClaim(kindGPU, timeSlicing), ofClaim(kindGPU, mps, "gpu")),
-			want:    `config[1].opaque.parameters.sharing.strategy: Invalid value: "MPS": MPS is not supported`,
+			entries: list(ofClaim(kindGPU, timeSlicing), ofClaim(kindGPU, badMPS, "gpu")),
+			want:    `config[1].opaque.parameters.sharing.mpsConfig.defaultActiveThreadPercentage: Invalid value: 101`,
 		},
-		"a class with MPS":  {list(ofClass(ofClaim(kindGPU, mps, "gpu/large"))), "MPS is not supported"},
-		"a long interval":   {list(ofClaim(kindGPU, longSlices)), `Config.interval: Unsupported value: "Long"`},
+		"a class with MPS":    {list(ofClass(ofClaim(kindGPU, badMPS, "gpu/large"))), "between 0 and 100"},
+		"a long interval":     {entries: list(ofClaim(kindGPU, longSlices))},
+		"an unknown interval": {list(ofClaim(kindGPU, withInterval("long"))), `Config.interval: Unsupported value: "long"`},
+		"a limit in bytes":    {entries: list(ofClaim(kindGPU, withMemoryLimit("1048576")))},
+		"a tiny limit":        {list(ofClaim(kindGPU, withMemoryLimit(`"1M"`))), `MemoryLimit: Invalid value: "1M"`},
+		"a negative limit":    {list(ofClaim(kindGPU, withMemoryLimit(`"-1Gi"`))), "at least 1Mi"},
+		"an endless limit":    {list(ofClaim(kindGPU, withMemoryLimit(`"1e-2000000000"`))), "at least 1Mi"},
+		"an interval under MPS": {
+			list(ofClaim(kindGPU, strings.Replace(longSlices, "TimeSlicing", "MPS", 1))), "timeSlicingConfig: Forbidden",
+		},
 		"VFIO":              {list(ofClaim(kindVFIO, `, "iommu": {}`)), "VFIO passthrough is not supported"},
 		"an unknown field":  {list(ofClaim(kindGPU, typo)), `unknown field "sharing.stratgy"`},
 		"the wrong type":    {list(ofClaim(kindGPU, `, "sharing": 3`)), "sharing"},
@@ -83,7 +101,7 @@ func TestConfig(t *testing.T) {
 
 func FuzzConfig(f *testing.F) {
 	f.Add(string(ofClaim(kindGPU, timeSlicing).Opaque.Parameters.Raw))
-	f.Add(string(ofClaim(kindMIG, mps).Opaque.Parameters.Raw))
+	f.Add(string(ofClaim(kindMIG, badMPS).Opaque.Parameters.Raw))
 	f.Fuzz(func(t *testing.T, parameters string) {
 		_, err := configFor([]configEntry{rawEntry(parameters)}, "gpu", catalog.WholeGPU)
 		if err != nil && !strings.HasPrefix(err.Error(), "status.allocation.devices.config[0].opaque.parameters") {

@@ -22,6 +22,7 @@ import (
 var (
 	driverDir      = flag.String("driver.dir", "", "the node's directory")
 	driverDevices  = flag.String("driver.devices", "", "the devices to prepare and then unprepare")
+	driverSharing  = flag.Bool("driver.sharing", false, "whether to give the devices sharingConfigs")
 	driverKillAt   = flag.Int("driver.kill-at", 0, "the step after which the process is killed")
 	driverFileSize = flag.Int64("driver.file-size", -1, "how large a file fits on the disk")
 )
@@ -30,11 +31,17 @@ var (
 // one to share, one that must leave MIG mode, and a fixed instance.
 const crashMachine = "model: H100-80GB\ncount: 5\ngpus: [{index: 3, mig: []}, {index: 4, mig: [3g.40gb@4]}]\n"
 
+// sharingConfigs has a time slice for a claim's first device, and MPS for the others.
+var sharingConfigs = []configEntry{
+	ofClaim(kindGPU, plainMPS), ofClaim(kindMIG, plainMPS), ofClaim(kindGPU, longSlices, "request0"),
+}
+
 func TestDriverProcess(t *testing.T) {
 	if *driverDir == "" {
 		t.Skip("It runs only as the child process of the crash tests.")
 	}
 	n := nodeIn(t, *driverDir)
+	n.withMPS = *driverSharing
 	n.start()
 	if size := *driverFileSize; size >= 0 {
 		n.must(syscall.Setrlimit(syscall.RLIMIT_FSIZE, &syscall.Rlimit{Cur: uint64(size), Max: uint64(size)}))
@@ -49,6 +56,9 @@ func TestDriverProcess(t *testing.T) {
 		}
 	}, funcr.Options{Verbosity: 4}))
 	claim := claimFor("interrupted", strings.Fields(*driverDevices)...)
+	if *driverSharing {
+		claim = configured(claim, sharingConfigs...)
+	}
 	if _, err := n.Prepare(ctx, claim); err != nil {
 		fmt.Println("refused:", err)
 		return
@@ -100,7 +110,8 @@ func (c *crashCase) runDriver(argument string) (output string, killed bool) {
 	c.t.Helper()
 	c.stop()
 	out, err := exec.CommandContext(c.t.Context(), os.Args[0], "-test.run=^TestDriverProcess$",
-		"-driver.dir="+c.dir, "-driver.devices="+strings.Join(c.devices, " "), argument).CombinedOutput()
+		"-driver.dir="+c.dir, "-driver.devices="+strings.Join(c.devices, " "),
+		fmt.Sprint("-driver.sharing=", len(c.claim.Status.Allocation.Devices.Config) > 0), argument).CombinedOutput()
 	exit, _ := errors.AsType[*exec.ExitError](err)
 	killed = exit != nil && !exit.Exited()
 	if err != nil && !killed {
@@ -170,6 +181,30 @@ func TestKillAtEveryStep(t *testing.T) {
 				}
 			})
 		}
+	}
+}
+
+func TestKillAtEveryStepOfSharing(t *testing.T) {
+	for name, next := range afterCrash {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			steps := 0
+			for killed := true; killed && !t.Failed(); steps++ {
+				t.Run(fmt.Sprint("step ", steps+1), func(t *testing.T) {
+					c := newCrashCase(t, 0)
+					c.supervise()
+					c.devices = []string{"gpu-1", "gpu-3", "gpu-2=10Gi"}
+					c.claim = configured(claimFor("interrupted", c.devices...), sharingConfigs...)
+					_, killed = c.runDriver(fmt.Sprint("-driver.kill-at=", steps+1))
+					next(c)
+					c.wantSettings()
+					c.wantDaemons()
+				})
+			}
+			if steps < 14 {
+				t.Errorf("there were only %d steps to kill at", steps)
+			}
+		})
 	}
 }
 

@@ -78,7 +78,7 @@ func (l *Ledger) resolve(allocated *resourceapi.ResourceClaim, inventory catalog
 	if len(claim.Grants) == 0 {
 		return nil, fmt.Errorf("the claim has no device of driver %s", schema.DriverName)
 	}
-	return claim, nil
+	return claim, claim.planSharing(inventory.Machine, l.opts.MPS)
 }
 
 func (l *Ledger) newClaim(allocated *resourceapi.ResourceClaim) *Claim {

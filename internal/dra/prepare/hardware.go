@@ -9,12 +9,15 @@ import (
 	"k8s.io/utils/clock"
 	"tags.cncf.io/container-device-interface/specs-go"
 
+	"github.com/gpupack/gpupack/internal/node/gpusettings"
 	"github.com/gpupack/gpupack/pkg/gpu"
 	"github.com/gpupack/gpupack/pkg/nvml"
 )
 
 // Hardware is the part of [nvml.Client] that a Ledger uses. Values must be comparable.
 type Hardware interface {
+	gpusettings.Hardware
+
 	ReadMIG(ctx context.Context, uuid string) (gpu.MIG, error)
 	SetMIGMode(ctx context.Context, uuid string, enabled bool) error
 	HasMIG(ctx context.Context, uuid string, profileID int, at gpu.Placement) (bool, error)

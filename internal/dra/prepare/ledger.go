@@ -7,12 +7,14 @@
 //
 //  1. its checkpoint is written, so that it counts against later claims;
 //  2. for each MIG change, a marker is written and then the change is made;
-//  3. its CDI spec is written.
+//  3. for each setting of a GPU, what it was is written down and then it is changed;
+//  4. its MPS daemons are asked for, and waited for;
+//  5. its CDI spec is written.
 //
-// It is unprepared in the reverse order. A MIG change that has a marker but no
-// claim is undone as soon as the hardware allows. So the process can die between
-// any two steps: the kubelet either asks again or unprepares. A spec without a
-// checkpoint means that the checkpoint was lost.
+// It is unprepared in the reverse order. A marker, a changed setting or a daemon
+// that has no claim is undone as soon as the hardware allows. So the process can die
+// between any two steps: the kubelet either asks again or unprepares. A spec without
+// a checkpoint means that the checkpoint was lost.
 //
 // # Locks
 //
@@ -21,7 +23,8 @@
 //
 //  1. the claim's lock, for the whole of a Prepare or Unprepare;
 //  2. a GPU's lock, while that GPU is changed. Nobody holds two, so a claim that
-//     waits for one of its GPUs leaves its other GPUs usable;
+//     waits for one of its GPUs leaves its other GPUs usable. Or, likewise, an MPS
+//     daemon's lock, while its request is changed;
 //  3. the Ledger's mutex, which is never held during a call to a GPU. A claim is
 //     checked for conflicts and recorded in one hold of it.
 package prepare
@@ -45,8 +48,11 @@ import (
 	"k8s.io/klog/v2"
 	"k8s.io/utils/clock"
 
+	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/cdispec"
 	"github.com/gpupack/gpupack/internal/dra/catalog"
+	"github.com/gpupack/gpupack/internal/mps"
+	"github.com/gpupack/gpupack/internal/node/gpusettings"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
 
@@ -54,6 +60,10 @@ import (
 type Options struct {
 	// Dir holds the checkpoints and markers, and CDIRoot the specs.
 	Dir, CDIRoot string
+	// SharedDir is the state folder of both agents, which has the GPUs' earlier settings and the MPS requests.
+	SharedDir string
+	// MPS lets claims run under MPS.
+	MPS bool
 	// Pool is the node's name.
 	Pool   string
 	BootID string
@@ -77,6 +87,8 @@ type Ledger struct {
 	// preparers are applied in this order, and undone in the reverse order.
 	preparers []preparer
 	mig       *migPreparer
+	settings  *settingsPreparer
+	mps       *mpsPreparer
 	cdi       *cdiPreparer
 
 	claimLocks keyedMutex[types.UID]
@@ -160,7 +172,14 @@ func (l *Ledger) load(ctx context.Context, inUse []Ref) error {
 	l.cdi = &cdiPreparer{
 		dir: cdispec.Dir(l.opts.CDIRoot), machine: state.machine, written: map[types.UID]writtenSpec{},
 	}
-	l.preparers = []preparer{l.mig, l.cdi}
+	l.settings = &settingsPreparer{
+		keeper:   gpusettings.NewKeeper(l.opts.SharedDir, l.opts.BootID),
+		gpuLocks: &l.gpuLocks, holders: l.holders, events: l.opts.Events, node: l.opts.Node,
+	}
+	l.mps = &mpsPreparer{
+		requests: mps.NewRequests(l.opts.SharedDir, v1alpha1.ModeDRA), machine: state.machine, holders: l.holders,
+	}
+	l.preparers = []preparer{l.mig, l.settings, l.mps, l.cdi}
 	l.cdi.editors = l.preparers
 	return l.findLost(inUse)
 }
@@ -208,6 +227,11 @@ func (l *Ledger) Snapshot() Snapshot {
 			snapshot.Busy = append(snapshot.Busy, "the removal of MIG changes from "+key.gpu)
 		}
 	}
+	for _, uuid := range l.settings.keeper.Changed() {
+		if len(l.claims) == 0 && responsive(snapshot.Machine, uuid) {
+			snapshot.Busy = append(snapshot.Busy, "the settings of "+uuid+" to be restored")
+		}
+	}
 	slices.Sort(snapshot.Busy)
 	snapshot.Busy = slices.Compact(snapshot.Busy)
 	return snapshot
@@ -233,6 +257,18 @@ func (l *Ledger) lookUp(uid types.UID) *Claim {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
 	return l.claims[uid].Claim
+}
+
+// holders returns the claims whose settings and daemons must stay. They are not all while a checkpoint is lost.
+func (l *Ledger) holders() (claims []*Claim, complete bool) {
+	l.mutex.Lock()
+	defer l.mutex.Unlock()
+	for _, e := range l.claims {
+		if l.ofThisBoot(e.Claim) && e.phase != unpreparing {
+			claims = append(claims, e.Claim)
+		}
+	}
+	return claims, len(l.lost) == 0
 }
 
 func (l *Ledger) neededMarkers() markerFilter {

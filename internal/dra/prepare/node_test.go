@@ -26,6 +26,7 @@ import (
 	"tags.cncf.io/container-device-interface/pkg/cdi"
 
 	"github.com/gpupack/gpupack/internal/dra/catalog"
+	"github.com/gpupack/gpupack/internal/mps"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/nvml"
 	"github.com/gpupack/gpupack/pkg/nvml/sim"
@@ -55,6 +56,8 @@ type testNode struct {
 	apiErr error
 	// running has the names of the claims whose pods have processes.
 	running map[string]bool
+	// withMPS turns MPS on at the next start.
+	withMPS bool
 }
 
 func newNode(t *testing.T, machine string) *testNode {
@@ -69,7 +72,7 @@ func nodeIn(t *testing.T, dir string) *testNode {
 	t.Helper()
 	n := &testNode{
 		t: t, dir: dir,
-		conditions: Conditions{Inventory: catalog.Inventory{OnDemand: true}},
+		conditions: Conditions{Inventory: catalog.Inventory{OnDemand: true}, MPSHost: mps.Host{Root: filepath.Join(dir, "run")}},
 		events:     record.NewFakeRecorder(1000),
 		clock:      clocktesting.NewFakeClock(time.Now()),
 		api:        map[string]*resourceapi.ResourceClaim{},
@@ -111,6 +114,7 @@ func (n *testNode) start(inUse ...Ref) {
 	n.must(err)
 	n.Ledger, err = Open(n.t.Context(), Options{
 		Dir: n.path("state"), CDIRoot: n.path("cdi"), Pool: nodeName, BootID: bootID,
+		SharedDir: n.dir, MPS: n.withMPS,
 		InUse:    func(claim types.NamespacedName, _ []types.UID) bool { return n.running[claim.Name] },
 		GetClaim: n.getClaim, Events: n.events,
 		Node: &corev1.ObjectReference{Kind: "Node", Name: nodeName}, Clock: n.clock,

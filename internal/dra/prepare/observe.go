@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/internal/dra/memorycap"
+	"github.com/gpupack/gpupack/internal/mps"
 	"github.com/gpupack/gpupack/internal/node/health"
 )
 
@@ -20,6 +21,8 @@ type Conditions struct {
 	Faults    health.Faults
 	// Caps is nil if no share is to be capped.
 	Caps *memorycap.Caps
+	// MPSHost is where new MPS daemons go.
+	MPSHost mps.Host
 	// Standby refuses the claims that were never prepared.
 	Standby bool
 }
@@ -27,7 +30,7 @@ type Conditions struct {
 func (c *Conditions) hasHardware() bool { return c.Hardware != nil && c.Inventory.Machine != nil }
 
 // Observe takes new conditions, and starts in the background what is left to do:
-// undoing MIG changes and renewing CDI specs. The next Observe retries what fails.
+// undoing changes to GPUs and renewing CDI specs. The next Observe retries what fails.
 //
 // When it returns, an earlier Hardware is no longer in use. That is the only reason
 // for which it waits for a GPU, and for at most drainTimeout. Calls must not overlap.
@@ -44,6 +47,7 @@ func (l *Ledger) Observe(ctx context.Context, conditions Conditions) {
 	if conditions.Hardware != earlier {
 		earlierCalls.drain(l.opts.Clock)
 	}
+	l.reconcileDaemons(ctx)
 	if !conditions.hasHardware() {
 		return
 	}
@@ -55,17 +59,26 @@ func (l *Ledger) Observe(ctx context.Context, conditions Conditions) {
 	l.renewSpecs(ctx, conditions.Hardware)
 }
 
-// reconcileGPUs reconciles the given GPUs and those with MIG changes to undo, each on its own.
+// reconcileGPUs reconciles the given GPUs and those with changes to make or undo, each on its own.
 func (l *Ledger) reconcileGPUs(ctx context.Context, uuids sets.Set[string]) {
 	for _, key := range l.mig.state.unneeded(l.neededMarkers()) {
 		uuids.Insert(key.gpu)
 	}
 	machine := l.mig.state.machine()
-	for uuid := range uuids {
+	unsettled := l.settings.outOfLine()
+	for uuid := range uuids.Union(unsettled) {
 		if g, present := findGPU(machine, uuid); !present || g.Lost {
 			continue
 		}
 		inBackground(ctx, l, &l.gpuLocks, uuid, func(ctx context.Context, c *call) {
+			if unsettled.Has(uuid) {
+				if err := l.settings.reconcileLocked(ctx, c.Hardware, uuid); err != nil {
+					klog.FromContext(ctx).V(2).Info("Cannot change a GPU's settings yet", "gpu", uuid, "err", err)
+				}
+			}
+			if !uuids.Has(uuid) {
+				return
+			}
 			if err := l.mig.reconcileLocked(ctx, c.Hardware, uuid); err != nil {
 				klog.FromContext(ctx).V(2).Info("Cannot undo MIG changes yet", "gpu", uuid, "err", err)
 			}

@@ -122,6 +122,7 @@ func (l *Ledger) restore(ctx context.Context, ref Ref, allocated *resourceapi.Re
 		l.forgetLostLocked(ref)
 		return l.cdi.remove(claim.UID)
 	}
+	_ = claim.planSharing(inventory.Machine, l.opts.MPS) // Nor must this refuse a running claim.
 	if err := l.checkpoints.save(claim); err != nil {
 		return err
 	}

@@ -136,7 +136,7 @@ func TestCheckpointOfANewerReleaseStopsTheDriver(t *testing.T) {
 	n.prepare(claimFor("a", mig1g))
 	opts, files := n.opts, n.files()
 	n.stop()
-	n.overwrite("state/claims/*", `{"version": 2, "data": {}}`)
+	n.overwrite("state/claims/*", `{"version": 3, "data": {}}`)
 	if _, err := Open(t.Context(), opts, nil); !errors.Is(err, record.ErrNewerVersion) {
 		t.Errorf("got %v, want %v", err, record.ErrNewerVersion)
 	}

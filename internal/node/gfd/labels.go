@@ -20,6 +20,9 @@ import (
 // Labels leaves it to the writer.
 const LabelTimestamp = schema.ResourcePrefix + "gfd.timestamp"
 
+// LabelMPSCapable is "true" on the nodes that may need MPS daemons. The supervisor's pod selects on it.
+const LabelMPSCapable = schema.ResourcePrefix + "mps.capable"
+
 const mebibyte = 1 << 20
 
 type labels map[string]string
@@ -39,11 +42,11 @@ func Labels(machine *gpu.Machine, cfg *config.Config, machineType string) map[st
 		return l
 	}
 	l.text("gpu.machine", cmp.Or(clean(machineType), "unknown"))
-	l.flag("mps.capable", false)
 	l.addDriver(machine.Driver)
 	l.addNode(gpus)
 
 	offers := cfg.Offers(machine)
+	l[LabelMPSCapable] = strconv.FormatBool(slices.ContainsFunc(offers, func(o config.Offer) bool { return o.MPS }))
 	l.addModel(commonestModel(gpus), offers)
 	switch cfg.Flags.MIGStrategy {
 	case config.MIGSingle:
@@ -107,6 +110,9 @@ func (l labels) addSharing(resource, product string, offers []config.Offer) {
 		most := slices.MaxFunc(offers, func(a, b config.Offer) int { return a.Replicas - b.Replicas })
 		if most.Replicas > 0 {
 			replicas, strategy = most.Replicas, "time-slicing"
+			if most.MPS {
+				strategy = "mps"
+			}
 			if !most.Renamed {
 				product += "-SHARED"
 			}

@@ -288,8 +288,8 @@ spec:
                           namespace:
                             type: string
                           replicas:
-                            description: Replicas is how many replicas of a time-sliced
-                              device the pod holds.
+                            description: Replicas is how many replicas of the device
+                              the pod holds.
                             format: int32
                             type: integer
                           uid:
@@ -425,8 +425,8 @@ spec:
                                 namespace:
                                   type: string
                                 replicas:
-                                  description: Replicas is how many replicas of a
-                                    time-sliced device the pod holds.
+                                  description: Replicas is how many replicas of the
+                                    device the pod holds.
                                   format: int32
                                   type: integer
                                 uid:
@@ -443,8 +443,8 @@ spec:
                             description: Profile is NVIDIA's name, such as 3g.40gb.
                             type: string
                           replicas:
-                            description: Replicas is how many times a time-sliced
-                              device is offered.
+                            description: Replicas is how many times a device that
+                              is time-sliced, or shared by MPS, is offered.
                             format: int32
                             type: integer
                           resource:
@@ -484,8 +484,8 @@ spec:
                       description: Product is empty for a GPU that has never answered.
                       type: string
                     replicas:
-                      description: Replicas is how many times a time-sliced device
-                        is offered.
+                      description: Replicas is how many times a device that is time-sliced,
+                        or shared by MPS, is offered.
                       format: int32
                       type: integer
                     reservedMemory:
@@ -529,6 +529,10 @@ spec:
                 - distributed
                 - packed
                 type: string
+              singleReplica:
+                description: SingleReplica is set if the device plugin fails a container
+                  that asks for several replicas.
+                type: boolean
               summary:
                 description: Summary counts a node's physical GPUs.
                 properties:

@@ -3,7 +3,7 @@
 # follow this file. A value that is empty, or one of `except`, counts as unset.
 
 # The maps of the values that NVIDIA's charts have too. They ignored unknown keys in these.
-sections: [image, config, cdi, gfd, devicePlugin, serviceAccount, kubeletPlugin, kubeletPlugin.containers, kubeletPlugin.containers.gpus]
+sections: [image, config, cdi, gfd, devicePlugin, mps, serviceAccount, kubeletPlugin, kubeletPlugin.containers, kubeletPlugin.containers.gpus]
 
 working:
 - {name: devicePlugin.resources, type: resources, note: "Replaces `resources` for the device plugin."}
@@ -35,7 +35,6 @@ ignored:
 - {name: gfd.resources, note: Labelling has no pod of its own.}
 - {name: gfd.enableHostNetwork, except: ["false"], note: Labelling has no pod of its own.}
 - {name: nfd, note: Node Feature Discovery is neither needed nor installed.}
-- {name: mps, note: There is no MPS daemon. A config file that asks for MPS is refused.}
 - {name: gpuResourcesEnabledOverride, except: ["false"], note: The two agents never serve one node.}
 - {name: webhook, note: A claim's config is checked when it is prepared.}
 - {name: controller, note: There is no ComputeDomain controller.}
@@ -49,7 +48,7 @@ ignored:
 - {name: kubeletPlugin.metrics, note: "Metrics are served on `metricsPort`."}
 - {name: kubeletPlugin.updateStrategy, note: "The DRA driver follows `draDriver.updateStrategy`."}
 - {name: featureGates.NVMLDeviceHealthCheck, note: Health is always checked.}
-- {name: featureGates.TimeSlicingSettings, note: The strategy TimeSlicing is always accepted. An interval other than Default is refused in the claim.}
+- {name: featureGates.TimeSlicingSettings, note: The strategy TimeSlicing and its intervals are always accepted.}
 - {name: featureGates.ConsumableShares, note: "Memory shares follow `draDriver.memoryShares`."}
 - {name: featureGates.ContextualLogging, note: "Logging is set by flags in `extraArgs`."}
 - {name: featureGates.LoggingAlphaOptions, note: "Logging is set by flags in `extraArgs`."}

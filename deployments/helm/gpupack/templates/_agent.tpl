@@ -5,6 +5,7 @@ A node agent's DaemonSet. It takes a dict of:
   updateStrategy
   args            the program's own flags
   kills           whether it may have to kill other users' processes
+  mpsRoot         the MPS daemons' folder, if it talks to them
   kubeletDirs     the folders under the kubelet's root in which it makes its sockets
 */}}
 {{- define "gpupack.agent.daemonSet" -}}
@@ -104,21 +105,14 @@ spec:
           readOnly: {{ not (has . $writable) }}
         {{- end }}
         - {name: cdi, mountPath: /var/run/cdi}
-        # Shows which pods still have processes, which the API server does not know after a forced deletion.
-        - {name: proc, mountPath: /host/proc, readOnly: true}
         {{- if $configMap }}
         - {name: configs, mountPath: /available-configs, readOnly: true}
         {{- end }}
-        {{- if $v.simulate.enabled }}
-        - {name: machine, mountPath: /simulate, readOnly: true}
-        {{- else }}
-        # A driver container mounts its root after this pod may have started.
-        - {name: driver-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
-        {{- if $v.nvidiaDevRoot }}
-        # The container's own /dev would lack the nodes of a driver that loads later.
-        - {name: dev-root, mountPath: /dev-root/dev, mountPropagation: HostToContainer}
+        {{- if .mpsRoot }}
+        # The control daemons' sockets, through which a client is ended before it is killed.
+        - {name: mps-root, mountPath: {{ quote .mpsRoot }}, mountPropagation: HostToContainer}
         {{- end }}
-        {{- end }}
+        {{- include "gpupack.agent.hardwareMounts" .root | trim | nindent 8 }}
       volumes:
       {{- range $kubeletDirs }}
       - name: {{ regexReplaceAll "[^a-z]" . "-" }}
@@ -129,26 +123,52 @@ spec:
       {{- end }}
       - name: cdi
         hostPath: {path: {{ quote $v.cdi.root }}, type: DirectoryOrCreate}
-      - name: proc
-        hostPath: {path: /proc, type: Directory}
       {{- if $configMap }}
       - name: configs
         configMap: {name: {{ quote $configMap }}}
       {{- end }}
-      {{- if not $v.simulate.enabled }}
-      - name: driver-root
-        hostPath: {path: {{ default "/" $v.nvidiaDriverRoot | quote }}, type: DirectoryOrCreate}
-      {{- with $v.nvidiaDevRoot }}
-      - name: dev-root
-        hostPath: {path: {{ printf "%s/dev" . | clean | quote }}, type: DirectoryOrCreate}
+      {{- with .mpsRoot }}
+      - name: mps-root
+        hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
       {{- end }}
-      {{- else if $v.simulate.hostDirectory }}
-      - name: machine
-        hostPath: {path: {{ quote $v.simulate.hostDirectory }}, type: Directory}
-      {{- else }}
-      - name: machine
-        configMap: {name: {{ include "gpupack.fullname" .root }}-machine}
-      {{- end }}
+      {{- include "gpupack.agent.hardwareVolumes" .root | trim | nindent 6 }}
+{{- end }}
+
+{{/* The node's processes, and its driver or simulated GPUs. The MPS supervisor must see them where the agents do. */}}
+{{- define "gpupack.agent.hardwareMounts" -}}
+{{- $v := .Values }}
+# Shows which pods still have processes, which the API server does not know after a forced deletion.
+- {name: proc, mountPath: /host/proc, readOnly: true}
+{{- if $v.simulate.enabled }}
+- {name: machine, mountPath: /simulate, readOnly: true}
+{{- else }}
+# A driver container mounts its root after this pod may have started.
+- {name: driver-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
+{{- if $v.nvidiaDevRoot }}
+# The container's own /dev would lack the nodes of a driver that loads later.
+- {name: dev-root, mountPath: /dev-root/dev, mountPropagation: HostToContainer}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "gpupack.agent.hardwareVolumes" -}}
+{{- $v := .Values }}
+- name: proc
+  hostPath: {path: /proc, type: Directory}
+{{- if not $v.simulate.enabled }}
+- name: driver-root
+  hostPath: {path: {{ default "/" $v.nvidiaDriverRoot | quote }}, type: DirectoryOrCreate}
+{{- with $v.nvidiaDevRoot }}
+- name: dev-root
+  hostPath: {path: {{ printf "%s/dev" . | clean | quote }}, type: DirectoryOrCreate}
+{{- end }}
+{{- else if $v.simulate.hostDirectory }}
+- name: machine
+  hostPath: {path: {{ quote $v.simulate.hostDirectory }}, type: Directory}
+{{- else }}
+- name: machine
+  configMap: {name: {{ include "gpupack.fullname" . }}-machine}
+{{- end }}
 {{- end }}
 
 {{- define "gpupack.agent.securityContext" -}}
@@ -204,6 +224,7 @@ that a file can set too is passed only if its value is set.
   "default-fail-on-init-error" false
   "default-device-list-strategy" "cdi-cri"
   "fail-on-init-error" $v.failOnInitError
+  "mps-root" (include "gpupack.mps.installed" . | empty | ternary "" (include "gpupack.mps.root" .))
   "mig-strategy" $v.migStrategy
   "device-list-strategy" $v.deviceListStrategy
   "device-id-strategy" $v.deviceIDStrategy

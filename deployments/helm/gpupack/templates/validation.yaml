@@ -40,13 +40,6 @@
 {{- if and .map .default (not (hasKey .map .default)) }}
 {{- $faults = append $faults (printf "config.default: %q is no key of config.map." .default) }}
 {{- end }}
-{{- /* The agents check each file in full. This would otherwise show only on the nodes that choose it. */}}
-{{- range $name, $file := .map }}
-{{- if kindIs "string" $file }}{{ $file = fromYaml $file }}{{ end }}
-{{- if and (kindIs "map" $file.sharing) $file.sharing.mps }}
-{{- $faults = append $faults (printf "config.map.%s: sharing.mps: gpupack does not support MPS. Use time-slicing, MIG or DRA memory shares." $name) }}
-{{- end }}
-{{- end }}
 {{- end }}
 
 {{- with $faults }}

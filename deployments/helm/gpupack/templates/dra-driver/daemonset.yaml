@@ -5,7 +5,9 @@
 {{- end }}
 {{- $shareMode := include "gpupack.draDriver.shareMode" . }}
 {{- $enforcement := default "protect" .Values.draDriver.enforcement }}
+{{- $mps := include "gpupack.draDriver.mps" . | empty | not }}
 {{- $args := list
+  (printf "--mps=%t" $mps)
   (printf "--enforcement=%s" $enforcement)
   (printf "--dynamic-mig=%t" .Values.draDriver.dynamicMIG)
   (printf "--consumable-shares=%s" (default "memory" $shareMode))
@@ -16,5 +18,6 @@
   "updateStrategy" .Values.draDriver.updateStrategy
   "args" $args
   "kills" (ne $enforcement "report")
+  "mpsRoot" ($mps | ternary (include "gpupack.mps.root" .) "")
   "kubeletDirs" (list "plugins/gpupack.io" "plugins_registry")) }}
 {{- end }}
