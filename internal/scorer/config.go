@@ -55,7 +55,8 @@ func SetDefaults(config *configv1.KubeSchedulerConfiguration) {
 func ignoreShareLimits(profile *configv1.KubeSchedulerProfile) {
 	i := slices.IndexFunc(profile.PluginConfig, func(c configv1.PluginConfig) bool { return c.Name == upstreamFitName })
 	if i < 0 {
-		i, profile.PluginConfig = len(profile.PluginConfig), append(profile.PluginConfig, configv1.PluginConfig{Name: upstreamFitName})
+		i = len(profile.PluginConfig)
+		profile.PluginConfig = append(profile.PluginConfig, configv1.PluginConfig{Name: upstreamFitName})
 	}
 	config := &profile.PluginConfig[i].Args
 	if config.Object == nil {

@@ -16,6 +16,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
+	utilcache "k8s.io/apimachinery/pkg/util/cache"
 	"k8s.io/client-go/informers"
 	resourceinformers "k8s.io/client-go/informers/resource/v1"
 	"k8s.io/client-go/kubernetes"
@@ -40,7 +41,7 @@ const (
 	// byTemplate indexes pods by the keys of their shares' templates, and bySharedSize slices by their shared GPUs' memory.
 	byTemplate   = "gpupack.io/share-template"
 	bySharedSize = "gpupack.io/shared-size"
-	// settleTime lets a burst of new nodes cause one change of a template.
+	// settleTime lets a burst of changes to pods or nodes cause one look at a template that exists.
 	settleTime = time.Second
 	// maxRetryDelay bounds the wait of a pod whose template the API server has refused.
 	maxRetryDelay = 30 * time.Second
@@ -60,16 +61,20 @@ type Controller struct {
 
 	// unusedSince has the templates that no pod names. Only the worker uses it.
 	unusedSince map[cache.ObjectName]time.Time
+	// warned has the UIDs of the pods that have lately had an Event.
+	warned *utilcache.Expiring
 }
 
 // NewController must be called before the factory is started.
-func NewController(client kubernetes.Interface, factory informers.SharedInformerFactory, clock clock.WithTicker) (*Controller, error) {
+func NewController(
+	client kubernetes.Interface, factory informers.SharedInformerFactory, clock clock.WithTicker,
+) (*Controller, error) {
 	c := &Controller{
 		client: client, clock: clock, pods: factory.Core().V1().Pods().Informer(),
 		slices: factory.Resource().V1().ResourceSlices().Informer(), claims: factory.Resource().V1().ResourceClaims().Lister(),
 		// This one is not the factory's, so that a standby replica does not keep all templates.
 		templates:   resourceinformers.NewResourceClaimTemplateInformer(client, corev1.NamespaceAll, 0, nil),
-		unusedSince: map[cache.ObjectName]time.Time{},
+		unusedSince: map[cache.ObjectName]time.Time{}, warned: utilcache.NewExpiringWithClock(clock),
 	}
 	return c, errors.Join(
 		c.pods.AddIndexers(cache.Indexers{byTemplate: templateKeys}),
@@ -122,7 +127,11 @@ func (c *Controller) watch() error {
 	return errors.Join(
 		onChange(c.pods, func(pod *corev1.Pod) {
 			for _, share := range workload.Shares(&pod.Spec) {
-				c.queue.Add(cache.NewObjectName(pod.Namespace, share.Template))
+				if key := cache.NewObjectName(pod.Namespace, share.Template); c.template(key) == nil {
+					c.queue.Add(key)
+				} else {
+					c.queue.AddAfter(key, settleTime)
+				}
 			}
 		}),
 		onChange(c.templates, func(template *resourceapi.ResourceClaimTemplate) {
@@ -193,6 +202,13 @@ func (c *Controller) gpuSizes() []int64 {
 	}
 	slices.Sort(sizes)
 	return sizes
+}
+
+// template returns nil if there is none.
+func (c *Controller) template(key cache.ObjectName) *resourceapi.ResourceClaimTemplate {
+	lister := resourcelisters.NewResourceClaimTemplateLister(c.templates.GetIndexer())
+	template, _ := lister.ResourceClaimTemplates(key.Namespace).Get(key.Name)
+	return template
 }
 
 // podsOf returns the pods that name a template.

@@ -41,7 +41,8 @@ type cluster struct {
 func inCluster(t *testing.T, test func(*cluster)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		c := &cluster{Clientset: fake.NewSimpleClientset(), t: t, admit: func(*resourceapi.ResourceClaimTemplate) error { return nil }}
+		c := &cluster{Clientset: fake.NewSimpleClientset(), t: t,
+			admit: func(*resourceapi.ResourceClaimTemplate) error { return nil }}
 		c.PrependReactor("create", "resourceclaimtemplates", func(action clienttesting.Action) (bool, runtime.Object, error) {
 			create := action.(clienttesting.CreateActionImpl)
 			err := c.admit(create.Object.(*resourceapi.ResourceClaimTemplate))
@@ -134,7 +135,8 @@ func TestASquattedNameIsTakenBack(t *testing.T) {
 		})
 		c.addPod("pod", tenGi)
 		got := c.template(tenGi).Spec.Spec.Devices.Requests[0].Exactly
-		if memory := got.Capacity.Requests[schema.CapacityMemory]; got.DeviceClassName != schema.ClassShare || memory.String() != "10Gi" {
+		memory := got.Capacity.Requests[schema.CapacityMemory]
+		if got.DeviceClassName != schema.ClassShare || memory.String() != "10Gi" {
 			c.t.Errorf("the template asks for %v", got)
 		}
 	})

@@ -11,7 +11,6 @@ import (
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	resourcelisters "k8s.io/client-go/listers/resource/v1"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/dynamic-resource-allocation/resourceclaim"
 	"k8s.io/klog/v2"
@@ -20,13 +19,15 @@ import (
 	"github.com/gpupack/gpupack/internal/workload"
 )
 
-// keepUnused is how long a template outlives its last pod, so that the next pod's claim is made at the first try.
-const keepUnused = time.Hour
+const (
+	// keepUnused is how long a template outlives its last pod, so that the next pod's claim is made at the first try.
+	keepUnused = time.Hour
+	// warnInterval keeps each new replica from causing an Event about all the others.
+	warnInterval = 5 * time.Minute
+)
 
 func (c *Controller) reconcile(ctx context.Context, key cache.ObjectName) error {
-	lister := resourcelisters.NewResourceClaimTemplateLister(c.templates.GetIndexer())
-	existing, _ := lister.ResourceClaimTemplates(key.Namespace).Get(key.Name) // Nil when absent.
-	pods := c.podsOf(key)
+	existing, pods := c.template(key), c.podsOf(key)
 	if len(pods) == 0 && existing != nil {
 		return c.expire(ctx, key, existing)
 	}
@@ -58,8 +59,10 @@ func (c *Controller) reconcile(ctx context.Context, key cache.ObjectName) error 
 	case !isCurrent:
 		// A template's spec is immutable. The deletion queues the key again.
 		return c.delete(ctx, existing)
+	case isFraction(share):
+		return c.deleteOutdatedClaims(ctx, existing, pods)
 	}
-	return c.deleteOutdatedClaims(ctx, existing, pods)
+	return nil
 }
 
 func (c *Controller) create(ctx context.Context, template *resourceapi.ResourceClaimTemplate, pods []*corev1.Pod) error {
@@ -90,12 +93,14 @@ func (c *Controller) isCurrent(ctx context.Context, existing, wanted *resourceap
 
 // deleteOutdatedClaims has Kubernetes make the claims of waiting pods again if their template was replaced, so that
 // a fraction can go to a size of GPU that the cluster has gained since.
-func (c *Controller) deleteOutdatedClaims(ctx context.Context, template *resourceapi.ResourceClaimTemplate, pods []*corev1.Pod) error {
+func (c *Controller) deleteOutdatedClaims(
+	ctx context.Context, template *resourceapi.ResourceClaimTemplate, pods []*corev1.Pod,
+) error {
 	var errs []error
 	for _, pod := range slices.DeleteFunc(pods, hasNode) {
 		for reference, share := range workload.Shares(&pod.Spec) {
 			name, _, _ := resourceclaim.Name(pod, reference) // Nil until the claim is made.
-			if name == nil || share.Template != template.Name || !isFraction(share) {
+			if name == nil || share.Template != template.Name {
 				continue
 			}
 			claim, err := c.claims.ResourceClaims(pod.Namespace).Get(*name)
@@ -138,7 +143,8 @@ func (c *Controller) delete(ctx context.Context, template *resourceapi.ResourceC
 
 func (c *Controller) warn(pods []*corev1.Pod, template string, err error) {
 	for _, pod := range pods {
-		if !hasNode(pod) {
+		if _, isWarned := c.warned.Get(pod.UID); !isWarned && !hasNode(pod) {
+			c.warned.Set(pod.UID, nil, warnInterval)
 			c.events.Eventf(pod, corev1.EventTypeWarning, schema.ReasonShareTemplateFailed,
 				"Cannot create the ResourceClaimTemplate %s: %v", template, err)
 		}

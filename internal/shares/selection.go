@@ -16,7 +16,7 @@ import (
 // selectionAlphabet has the characters that the admission policy allows in a selection.
 const selectionAlphabet = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ-_.,;/() \n"
 
-var errSelectionChanged = errors.New("the annotations that choose its GPUs were changed after the pod was created: create it again")
+var errSelectionChanged = errors.New("the annotations that choose its GPUs were changed: create the pod again")
 
 // selection has HAMi's annotations that choose among GPUs.
 type selection struct {

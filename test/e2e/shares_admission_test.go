@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"path/filepath"
@@ -10,11 +11,12 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
-	admissionv1 "k8s.io/api/admissionregistration/v1"
 	corev1 "k8s.io/api/core/v1"
+	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -41,7 +43,8 @@ func parseLimits(text string) corev1.ResourceList {
 }
 
 func workloadContainer(name, limits string) corev1.Container {
-	return corev1.Container{Name: name, Image: lab.WorkloadImage, Resources: corev1.ResourceRequirements{Limits: parseLimits(limits)}}
+	resources := corev1.ResourceRequirements{Limits: parseLimits(limits)}
+	return corev1.Container{Name: name, Image: lab.WorkloadImage, Resources: resources}
 }
 
 func besideContainer(name, limits string) lab.PodOption {
@@ -91,8 +94,10 @@ func describeAdmitted(pod *corev1.Pod) string {
 	for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
 		words := []string{c.Name + ":"}
 		for _, use := range c.Resources.Claims {
-			i := slices.IndexFunc(pod.Spec.ResourceClaims, func(claim corev1.PodResourceClaim) bool { return claim.Name == use.Name })
-			words = append(words, fmt.Sprint(i, "=", strings.TrimPrefix(*pod.Spec.ResourceClaims[i].ResourceClaimTemplateName, schema.ShareTemplatePrefix)))
+			i := slices.IndexFunc(pod.Spec.ResourceClaims,
+				func(claim corev1.PodResourceClaim) bool { return claim.Name == use.Name })
+			template := *pod.Spec.ResourceClaims[i].ResourceClaimTemplateName
+			words = append(words, fmt.Sprint(i, "=", strings.TrimPrefix(template, schema.ShareTemplatePrefix)))
 		}
 		// A quota counts requests.
 		for _, name := range slices.Sorted(maps.Keys(c.Resources.Requests)) {
@@ -166,8 +171,9 @@ func oneLineCases() map[string]admissionCase {
 			ten, afterInitContainer("init", "gpupack.io/gpu-memory: 20Gi")),
 		"only init containers": admits("gpupack; a: 0=2048mi gpu-memory=2Gi; b: 0=2048mi gpu-memory=1Gi; main:",
 			afterInitContainer("a", "gpupack.io/gpu-memory: 2Gi"), afterInitContainer("b", "gpupack.io/gpu-memory: 1Gi")),
-		"an init container that would outgrow the quota": refuses("container init: as an init container it uses the share of main",
-			ten, besideContainer("other", "gpupack.io/gpu-memory: 9Gi"), afterInitContainer("init", "gpupack.io/gpu-memory: 19Gi")),
+		"an init container past the quota": refuses("container init: as an init container it uses the share of main",
+			ten, besideContainer("other", "gpupack.io/gpu-memory: 9Gi"),
+			afterInitContainer("init", "gpupack.io/gpu-memory: 19Gi")),
 
 		"0":                 refuses("container main: the limit gpupack.io/gpu-memory is in bytes", lab.GPUMemory("0")),
 		"no unit":           refuses("write it with a unit", lab.GPUMemory("10")),
@@ -183,7 +189,8 @@ func oneLineCases() map[string]admissionCase {
 		"a template alone":  refuses("give it the limit gpupack.io/gpu-memory", lab.ClaimTemplate("gpupack-share-81000mi")),
 		"the class's limit": refuses("cannot be requested", limited("deviceclass.resource.kubernetes.io/share.gpupack.io: 1")),
 		"a template that no container uses": refuses("spec.resourceClaims names a template", ten, func(pod *corev1.Pod) {
-			pod.Spec.ResourceClaims = []corev1.PodResourceClaim{{Name: "x", ResourceClaimTemplateName: new("gpupack-share-81000mi")}}
+			pod.Spec.ResourceClaims = []corev1.PodResourceClaim{{Name: "x",
+				ResourceClaimTemplateName: new("gpupack-share-81000mi")}}
 		}),
 	}
 }
@@ -203,7 +210,8 @@ func hamiCases() map[string]admissionCase {
 		"an empty list": admits("gpupack; main: gpu=1", lab.GPUs(1), lab.Annotated(schema.AnnotationUseTypes, " ")),
 		"spread":        admits(admitted+"; spread", memory, lab.Annotated("hami.io/gpu-scheduler-policy", "spread")),
 		"not routed":    admits("default-scheduler; main: gpu=1 gpumem=2048", memory, forScheduler(stockName)),
-		"HAMi's own":    admits("hami-scheduler; main: gpu=1 gpumem=2048 priority=1", memory, limited("nvidia.com/priority: 1"), forScheduler("hami-scheduler")),
+		"HAMi's own": admits("hami-scheduler; main: gpu=1 gpumem=2048 priority=1", memory,
+			limited("nvidia.com/priority: 1"), forScheduler("hami-scheduler")),
 
 		"0":          refuses("nvidia.com/gpumem is a number of MiB", limited("nvidia.com/gpumem: 0")),
 		"a unit":     refuses("write 10240 for 10Gi", limited("nvidia.com/gpumem: 2Gi")),
@@ -232,30 +240,33 @@ func kaiCases() map[string]admissionCase {
 		"a limit":   admits(tenGiAdmitted, request, lab.Annotated(kaiOfMain+"gpu-memory.limit", "10Gi")),
 		"MPS": admits("gpupack; main: 0=1536mi-compute50 gpu-compute=50 gpu-memory=1536Mi",
 			request, lab.GPUCompute(50), lab.Annotated(kaiOfMain+"gpu-compute.mode", "sm-sharing")),
-		"KAI's own":            admits("kai-scheduler; main:", lab.Annotated("gpu-fraction", "x"), forScheduler("kai-scheduler")),
+		"KAI's own": admits("kai-scheduler; main:", lab.Annotated("gpu-fraction", "x"), forScheduler("kai-scheduler")),
 
-		"0":                 refuses("gpu-fraction must be a number", lab.Annotated("gpu-fraction", "0")),
-		"1.5":               refuses("gpu-fraction must be a number", lab.Annotated("gpu-fraction", "1.5")),
-		"text":              refuses("gpu-fraction must be a number", lab.Annotated("gpu-fraction", "half\n")),
-		"a unit":            refuses("gpu-memory must be a number of MiB", lab.Annotated("gpu-memory", "2Gi")),
-		"bytes":             refuses("request must be at least 1Mi", lab.Annotated(kaiOfMain+"gpu-memory.request", "10")),
-		"both":              refuses("gpu-fraction and gpu-memory both give its share", fraction, memory),
-		"and our limit":     refuses("and the limit gpupack.io/gpu-memory both", memory, lab.GPUMemory("1Mi")),
-		"and a whole GPU":   refuses("remove the limits on nvidia.com/gpu", fraction, lab.GPUs(1)),
-		"a low limit":       refuses("is above its limit", request, lab.Annotated(kaiOfMain+"gpu-memory.limit", "1Gi")),
-		"a count alone":     refuses("num-devices needs gpu-fraction", lab.Annotated("gpu-fraction-num-devices", "2")),
-		"no such container": refuses("must name one of the containers", fraction, lab.Annotated("gpu-fraction-container-name", "x")),
-		"no such prefix":    refuses("must name one of the containers", lab.Annotated("nvidia.com/container.x.gpu-memory.limit", "1Gi")),
-		"its devices":       refuses("gpus.devices is not supported", request, lab.Annotated(kaiOfMain+"gpus.devices", "GPU-0")),
-		"MPS of no size":    refuses("the annotation mps asks for MPS", fraction, lab.Annotated("mps", "true")),
-		"a node's name":     refuses("spec.nodeName", fraction, objects.BoundTo("node")),
+		"0":               refuses("gpu-fraction must be a number", lab.Annotated("gpu-fraction", "0")),
+		"1.5":             refuses("gpu-fraction must be a number", lab.Annotated("gpu-fraction", "1.5")),
+		"text":            refuses("gpu-fraction must be a number", lab.Annotated("gpu-fraction", "half\n")),
+		"a unit":          refuses("gpu-memory must be a number of MiB", lab.Annotated("gpu-memory", "2Gi")),
+		"bytes":           refuses("request must be at least 1Mi", lab.Annotated(kaiOfMain+"gpu-memory.request", "10")),
+		"both":            refuses("gpu-fraction and gpu-memory both give its share", fraction, memory),
+		"and our limit":   refuses("and the limit gpupack.io/gpu-memory both", memory, lab.GPUMemory("1Mi")),
+		"and a whole GPU": refuses("remove the limits on nvidia.com/gpu", fraction, lab.GPUs(1)),
+		"a low limit":     refuses("is above its limit", request, lab.Annotated(kaiOfMain+"gpu-memory.limit", "1Gi")),
+		"a count alone":   refuses("num-devices needs gpu-fraction", lab.Annotated("gpu-fraction-num-devices", "2")),
+		"no such container": refuses("must name one of the containers", fraction,
+			lab.Annotated("gpu-fraction-container-name", "x")),
+		"no such prefix": refuses("must name one of the containers",
+			lab.Annotated("nvidia.com/container.x.gpu-memory.limit", "1Gi")),
+		"its devices":    refuses("gpus.devices is not supported", request, lab.Annotated(kaiOfMain+"gpus.devices", "GPU-0")),
+		"MPS of no size": refuses("the annotation mps asks for MPS", fraction, lab.Annotated("mps", "true")),
+		"a node's name":  refuses("spec.nodeName", fraction, objects.BoundTo("node")),
 	}
 }
 
 func TestSharesAtAdmission(t *testing.T) {
 	t.Parallel()
 	e := newEnv(t, lab.Need{})
-	for product, cases := range map[string]map[string]admissionCase{"gpupack": oneLineCases(), "HAMi": hamiCases(), "KAI": kaiCases()} {
+	all := map[string]map[string]admissionCase{"gpupack": oneLineCases(), "HAMi": hamiCases(), "KAI": kaiCases()}
+	for product, cases := range all {
 		for name, c := range cases {
 			if err := c.check(t.Context(), e.Kube, e.Namespace); err != nil {
 				t.Errorf("%s, %s: %v", product, name, err)
@@ -264,33 +275,91 @@ func TestSharesAtAdmission(t *testing.T) {
 	}
 }
 
+// CEL's cost limits would refuse a pod for its size alone.
+func TestSharesOfALargePod(t *testing.T) {
+	t.Parallel()
+	e := newEnv(t, lab.Need{})
+	const containers = 32
+	pod := lab.NewPod("large", lab.Packed, limited(hamiMemory))
+	for i := 1; i < containers; i++ {
+		besideContainer(fmt.Sprint("c", i), hamiMemory)(pod)
+	}
+	for _, key := range []string{
+		schema.AnnotationUseUUIDs, schema.AnnotationAvoidUUIDs, schema.AnnotationUseTypes, schema.AnnotationAvoidTypes,
+	} {
+		lab.Annotated(key, strings.Repeat("a.,", 2048/3))(pod)
+	}
+	pod.Spec.SchedulingGates = []corev1.PodSchedulingGate{{Name: "example.com/never"}}
+	e.Create(pod)
+	if len(pod.Spec.ResourceClaims) != containers {
+		t.Fatalf("the pod has %d claims, want %d", len(pod.Spec.ResourceClaims), containers)
+	}
+	e.Eventually("its template", func(ctx context.Context) error {
+		return e.Client.Get(ctx, e.Key(*pod.Spec.ResourceClaims[0].ResourceClaimTemplateName),
+			&resourceapi.ResourceClaimTemplate{})
+	})
+}
+
+func TestSharesAreServedOrRefusedSkew(t *testing.T) {
+	t.Parallel()
+	e := newEnv(t, lab.Need{})
+	cases := []admissionCase{
+		refuses("write it with a unit", lab.GPUMemory("10")),
+		admits("gpupack; main: gpu=1", lab.GPUs(1), lab.Annotated("nvidia.com/other", "x")),
+	}
+	for _, option := range []lab.PodOption{lab.GPUMemory("2Gi"), limited(hamiMemory), lab.Annotated("gpu-memory", "2048")} {
+		if e.Minor() < 36 {
+			cases = append(cases, refuses("That needs Kubernetes 1.36", option))
+		} else {
+			cases = append(cases, admits("gpupack; main: 0=2048mi gpu-memory=2Gi", option))
+		}
+	}
+	for _, c := range cases {
+		e.Must(c.check(t.Context(), e.Kube, e.Namespace))
+	}
+	for _, name := range []string{"gpupack-shares", "gpupack-shares-class"} {
+		e.Eventually("a clean type check of "+name, func(ctx context.Context) error {
+			policy, err := e.Kube.AdmissionregistrationV1().ValidatingAdmissionPolicies().Get(ctx, name, metav1.GetOptions{})
+			if err != nil || policy.Status.TypeChecking == nil {
+				return errors.Join(errors.New("there is none"), err)
+			}
+			if warnings := policy.Status.TypeChecking.ExpressionWarnings; len(warnings) > 0 {
+				return lab.Abort(fmt.Errorf("it warns of %v", warnings))
+			}
+			return nil
+		})
+	}
+}
+
 // warningList collects the API server's warnings.
 type warningList []string
 
 func (w *warningList) HandleWarningHeader(_ int, _, text string) { *w = append(*w, text) }
 
-// installSharePolicies replaces a control plane's admission policies with those of the chart.
-func installSharePolicies(t *testing.T, c *apicluster.Cluster, helmArgs ...string) {
-	t.Helper()
-	for _, kind := range []client.Object{
-		&admissionv1.MutatingAdmissionPolicy{}, &admissionv1.MutatingAdmissionPolicyBinding{},
-		&admissionv1.ValidatingAdmissionPolicy{}, &admissionv1.ValidatingAdmissionPolicyBinding{},
-	} {
-		c.Must(c.Client.DeleteAllOf(t.Context(), kind))
-	}
-	addSharePolicies(t, c, helmArgs...)
-}
-
-func addSharePolicies(t *testing.T, c *apicluster.Cluster, helmArgs ...string) {
-	t.Helper()
-	manifest, err := c.Helm(t.Context(), append([]string{"template", lab.Release, c.Chart()}, helmArgs...)...)
-	c.Must(err)
-	for _, object := range (&lab.Env{Lab: c.Lab, T: t}).Decode(manifest) {
-		if strings.Contains(object.GetObjectKind().GroupVersionKind().Kind, "AdmissionPolicy") {
-			c.Create(object)
-		}
-	}
-}
+// injector stands for a webhook that puts a container first in the pods that ask for it.
+const injector = `
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingAdmissionPolicy
+metadata: {name: injector}
+spec:
+  reinvocationPolicy: IfNeeded
+  matchConstraints:
+    resourceRules: [{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}]
+  matchConditions:
+  - name: asked-and-not-done
+    expression: object.metadata.?annotations.inject.hasValue() && size(object.spec.containers) == 1
+  mutations:
+  - patchType: JSONPatch
+    jsonPatch:
+      expression: >-
+        [JSONPatch{op: 'add', path: '/spec/containers/0', value: {'name': dyn('proxy'), 'image': dyn('proxy'),
+          'resources': dyn({'limits': {'gpupack.io/gpu-memory': '1Gi'}})}}]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingAdmissionPolicyBinding
+metadata: {name: injector}
+spec: {policyName: injector}
+`
 
 // The lab has one set of chart values, so the others get an API server of their own.
 func TestSharesUnderOtherValues(t *testing.T) {
@@ -303,28 +372,31 @@ func TestSharesUnderOtherValues(t *testing.T) {
 	want := func(values string, cases ...admissionCase) {
 		t.Helper()
 		for _, test := range cases {
-			c.Must(lab.Poll(t.Context(), values, func(ctx context.Context) error { return test.check(ctx, kube, apicluster.Namespace) }))
+			c.Must(lab.Poll(t.Context(), values,
+				func(ctx context.Context) error { return test.check(ctx, kube, apicluster.Namespace) }))
 		}
 	}
 	ten, fraction, stock := lab.GPUMemory("10Gi"), lab.Annotated("gpu-fraction", "0.25"), forScheduler(stockName)
 	exempt := func(pod *corev1.Pod) { pod.Labels = map[string]string{"gpupack.io/routing": "disabled"} }
 
-	installSharePolicies(t, c, "--kube-version=1.34.0")
+	c.ReplacePolicies("--kube-version=1.34.0")
 	const noPolicy = ": the MutatingAdmissionPolicy gpupack-shares has not given the pod its claims"
 	want("the plain manifest", refuses("gpupack.io/gpu-memory"+noPolicy, ten, stock), refuses("gpu-fraction"+noPolicy, fraction),
-		refuses("nvidia.com/gpumem"+noPolicy, limited(hamiMemory)), refuses(noPolicy, ten, lab.ClaimTemplate("gpupack-share-81000mi")),
+		refuses("nvidia.com/gpumem"+noPolicy, limited(hamiMemory)),
+		refuses(noPolicy, ten, lab.ClaimTemplate("gpupack-share-81000mi")),
 		refuses("spec.nodeName", ten, objects.BoundTo("node")), admits("gpupack; main: gpu=1", lab.GPUs(1)))
 
-	addSharePolicies(t, c, "--kube-version=1.36.0", "--show-only=templates/shares/translation.yaml")
+	c.AddPolicies("--kube-version=1.36.0", "--show-only=templates/shares/translation.yaml")
 	want("the plain manifest and its policies", admits(tenGiAdmitted, ten, stock),
 		refuses("gpu-fraction must be", lab.Annotated("gpu-fraction", "2"), stock))
 
-	installSharePolicies(t, c, "--set=draDriver.memoryShares=false")
+	c.ReplacePolicies("--set=draDriver.memoryShares=false")
 	const off = ": shares of a GPU need the chart values"
 	want("no shares", refuses("gpupack.io/gpu-memory"+off, ten), refuses("gpu-fraction"+off, fraction, stock),
-		refuses(off, ten, objects.BoundTo("node"), stock), admits("kai-scheduler; main:", fraction, forScheduler("kai-scheduler")))
+		refuses(off, ten, objects.BoundTo("node"), stock),
+		admits("kai-scheduler; main:", fraction, forScheduler("kai-scheduler")))
 
-	installSharePolicies(t, c, "--set=scheduler.aliases={kai-scheduler}")
+	c.ReplacePolicies("--set=scheduler.aliases={kai-scheduler}")
 	const quarter = "gpupack; main: 0=250000ppm GPU_PORTION=0.25"
 	kai := forScheduler("kai-scheduler")
 	want("the defaults", admits(quarter, fraction, stock), admits(quarter, fraction, kai), admits("gpupack; main:", kai),
@@ -333,8 +405,17 @@ func TestSharesUnderOtherValues(t *testing.T) {
 	if len(warnings) > 0 {
 		t.Errorf("pods without gpucores got the warnings %q", warnings)
 	}
-	want("the defaults", admits("gpupack; main: 0=2048mi-compute30 gpu-memory=2Gi", limited(hamiMemory+", nvidia.com/gpucores: 30"), stock))
-	if len(warnings) == 0 || !strings.Contains(warnings[0], "nvidia.com/gpucores is counted by the scheduler but not enforced") {
-		t.Errorf("gpucores without MPS got the warnings %q", warnings)
-	}
+	cores := admits("gpupack; main: 0=2048mi-compute30 gpu-memory=2Gi", limited(hamiMemory+", nvidia.com/gpucores: 30"), stock)
+	c.Must(lab.Poll(t.Context(), "a warning of gpucores without MPS", func(ctx context.Context) error {
+		err := cores.check(ctx, kube, apicluster.Namespace)
+		return errors.Join(err, lacking(fmt.Sprint(warnings), "nvidia.com/gpucores is counted by the scheduler but not enforced"))
+	}))
+
+	c.Create((&lab.Env{Lab: c.Lab, T: t}).Decode(injector)...)
+	want("an injected container", admits("gpupack; proxy: 0=1024mi gpu-memory=1Gi; main: 1=2048mi gpu-memory=2Gi",
+		limited(hamiMemory), lab.Annotated("inject", "")))
+
+	c.Must(c.Client.Patch(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: apicluster.Namespace}},
+		client.RawPatch(types.MergePatchType, []byte(`{"metadata": {"labels": {"gpupack.io/routing": "disabled"}}}`))))
+	want("an exempt namespace", admits("default-scheduler; main: gpu=1 gpumem=2048", limited(hamiMemory), stock))
 }

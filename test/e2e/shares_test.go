@@ -22,6 +22,7 @@ import (
 	"github.com/gpupack/gpupack/internal/cli/why"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/objects"
 )
 
 func shareMiB(e *lab.Env, c lab.Container) int64 {
@@ -61,7 +62,8 @@ func asTenant(e *lab.Env) client.Client {
 	e.T.Helper()
 	meta := metav1.ObjectMeta{Name: "tenant"}
 	e.Create(&rbacv1.Role{ObjectMeta: meta, Rules: []rbacv1.PolicyRule{{
-		APIGroups: []string{resourceapi.GroupName}, Resources: []string{"resourceclaims", "resourceclaimtemplates"}, Verbs: []string{"*"},
+		APIGroups: []string{resourceapi.GroupName}, Resources: []string{"resourceclaims", "resourceclaimtemplates"},
+		Verbs: []string{"*"},
 	}}}, &rbacv1.RoleBinding{
 		ObjectMeta: meta, RoleRef: rbacv1.RoleRef{Kind: "Role", Name: meta.Name},
 		Subjects: []rbacv1.Subject{{Kind: rbacv1.UserKind, Name: meta.Name}},
@@ -83,9 +85,13 @@ func TestOneLineSharesCountAsMemory(t *testing.T) {
 	waitShareReplicas(e, 3, 10<<10)
 	cliEnv{e}.waitOutput("top "+e.DRA[0].Name, "gpu-memory-", "10Gi")
 
-	for _, option := range []lab.PodOption{lab.GPUMemory("11Gi"), limited("nvidia.com/gpumem: 11264"), lab.Annotated("gpu-memory", "11264")} {
+	for _, option := range []lab.PodOption{
+		lab.GPUMemory("11Gi"), limited("nvidia.com/gpumem: 11264"), lab.Annotated("gpu-memory", "11264"),
+	} {
+		pod := lab.NewPod("over", lab.Packed, option)
+		pod.Namespace = e.Namespace
 		e.Eventually("the quota to refuse 11Gi more", func(ctx context.Context) error {
-			err := e.Client.Create(ctx, lab.NewPod("over", lab.Packed, option, func(pod *corev1.Pod) { pod.Namespace = e.Namespace }), client.DryRunAll)
+			err := e.Client.Create(ctx, pod.DeepCopy(), client.DryRunAll)
 			return lacking(fmt.Sprint(err), "exceeded quota: gpu-memory")
 		})
 	}
@@ -109,7 +115,8 @@ func checkNoWayAroundTheQuota(e *lab.Env) {
 	claim := &claims.Items[0]
 	template := func(name string, spec resourceapi.ResourceClaimSpec) *resourceapi.ResourceClaimTemplate {
 		return &resourceapi.ResourceClaimTemplate{
-			ObjectMeta: metav1.ObjectMeta{Namespace: e.Namespace, Name: name}, Spec: resourceapi.ResourceClaimTemplateSpec{Spec: spec},
+			ObjectMeta: metav1.ObjectMeta{Namespace: e.Namespace, Name: name},
+			Spec:       resourceapi.ResourceClaimTemplateSpec{Spec: spec},
 		}
 	}
 	ordinary := *claim.Spec.DeepCopy()
@@ -154,7 +161,8 @@ func TestHAMiAndKAIPodsGetTheirShares(t *testing.T) {
 	e.Create(
 		lab.NewPod("slice", lab.Packed, limited(hamiMemory), lab.Annotated(schema.AnnotationUseUUIDs, "GPU-none,"+second),
 			afterInitContainer("init", "nvidia.com/gpumem: 1024"), afterSidecar("side", "gpupack.io/gpu-memory: 1Gi")),
-		lab.NewPod("pair", lab.Packed, limited(hamiMemory), lab.GPUs(2), lab.Annotated(schema.AnnotationUseTypes, "NVIDIA-NVIDIA H100")),
+		lab.NewPod("pair", lab.Packed, limited(hamiMemory), lab.GPUs(2),
+			lab.Annotated(schema.AnnotationUseTypes, "NVIDIA-NVIDIA H100")),
 		lab.NewPod("whole", lab.Packed, lab.GPUs(1), lab.Annotated(schema.AnnotationUseTypes, "Tesla T4")))
 
 	deviceSlices, err := e.DRA[0].Slices(t.Context())
@@ -179,6 +187,14 @@ func TestHAMiAndKAIPodsGetTheirShares(t *testing.T) {
 	e.Apply("kai.yaml")
 	wantShare(e, e.WaitRunning("kai"), 1, largest/4)
 
+	member := func(pod *corev1.Pod) {
+		pod.Spec.SchedulingGroup = &corev1.PodSchedulingGroup{PodGroupName: new("gang")}
+	}
+	e.Create(objects.Gang("gang", 2),
+		lab.NewPod("first", lab.GPUMemory("3Gi"), member), lab.NewPod("second", lab.GPUMemory("3Gi"), member))
+	wantShare(e, e.WaitRunning("first"), 1, 3072)
+	wantShare(e, e.WaitRunning("second"), 1, 3072)
+
 	// A share preempts as any claim does.
 	class := &schedulingv1.PriorityClass{ObjectMeta: metav1.ObjectMeta{Name: e.Namespace}, Value: 1000}
 	e.Create(class)
@@ -191,7 +207,8 @@ func TestHAMiAndKAIPodsGetTheirShares(t *testing.T) {
 func TestSharesWaitForADRANode(t *testing.T) {
 	t.Parallel()
 	e := cliEnv{newEnv(t, lab.Need{Plugin: 1})}
-	e.Create(lab.NewPod("half", lab.Packed, lab.Annotated("gpu-fraction", "0.25")), lab.NewPod("slice", lab.Packed, limited(hamiMemory)))
+	e.Create(lab.NewPod("half", lab.Packed, lab.Annotated("gpu-fraction", "0.25")),
+		lab.NewPod("slice", lab.Packed, limited(hamiMemory)))
 	for pod, needs := range map[string]string{"half": "25% of a GPU", "slice": "2Gi of a GPU"} {
 		e.WaitUnschedulable(pod)
 		e.waitCause(pod, why.NodeMode, needs, "It can use only "+e.Plugin[0].Name+", whose mode is device-plugin")

@@ -75,7 +75,7 @@ rules:
   # A pod is moved only if its replacement would get the same claims. It also keeps the templates of one-line shares.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaimtemplates]
-    verbs: [list, watch{{ if include "gpupack.shares.enabled" . }}, create, delete{{ end }}]
+    verbs: [list, watch, create, delete]
   # It creates and deletes the claims that stand for limits on DRA nodes.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]

@@ -45,7 +45,8 @@ spec:
         variables.isTemplate || request.operation != 'CREATE' ||
         object.metadata.?ownerReferences.orValue([]).map(owner, owner.kind) == ['Pod'] &&
         'resource.kubernetes.io/pod-claim-name' in object.metadata.?annotations.orValue({}) &&
-        authorizer.requestResource.subresource('status').check('update').allowed()
+        authorizer.group('resource.k8s.io').resource('resourceclaims').subresource('status')
+          .namespace(request.namespace).check('update').allowed()
       reason: Forbidden
       message: the DeviceClass share.gpupack.io is kept for the limit gpupack.io/gpu-memory. Use that limit, or the class gpu.nvidia.com
     # A second pod would keep the claim after the first, and its limit, have gone.
