@@ -160,7 +160,7 @@ draDriver:
   extendedResources: null  # @type switch
   # When the watchdog kills the processes of a claim that stays over its memory share: if they take
   # what another claim was promised (protect), always (strict) or never (report).
-  enforcement: protect  # @enum protect report strict
+  enforcement: protect  # @enum protect report strict null
   # Makes MIG instances as claims need them, and switches the MIG mode of idle GPUs.
   dynamicMIG: false
   # Lets several claims share a GPU, each with a part of its memory.
