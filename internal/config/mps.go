@@ -58,7 +58,8 @@ func (c *Config) validateMPS() field.ErrorList {
 		if name := replication.sharedName(&entry); entry.Replicas > 1 {
 			if earlier := replicas[name]; earlier != 0 && earlier != entry.Replicas {
 				errs = append(errs, field.Invalid(list.Index(i).Child("replicas"), entry.Replicas, fmt.Sprintf(
-					"an earlier entry gives %s %d replicas, and a resource has one thread percentage; rename one", name, earlier)))
+					"an earlier entry gives %s %d replicas, and a resource has one thread percentage; rename one",
+					name, earlier)))
 			}
 			replicas[name] = entry.Replicas
 		}
@@ -76,7 +77,8 @@ func (c *Config) CheckMPS(machine *gpu.Machine) error {
 		switch {
 		case !offer.MPS:
 		case offer.MIG != nil:
-			return field.Forbidden(mpsPath, fmt.Sprintf("%s has MIG devices, which only DRA claims can share by MPS", offer.Resource))
+			return field.Forbidden(mpsPath,
+				fmt.Sprintf("%s has MIG devices, which only DRA claims can share by MPS", offer.Resource))
 		case offer.Replicas > maxMPSReplicasBeforeTuring && capability.Major > 0 && capability.Major*10+capability.Minor < 75:
 			return field.Invalid(mpsPath.Child("resources", "replicas"), offer.Replicas,
 				fmt.Sprintf("GPU %d, a %s, takes at most %d", offer.GPU.Index, offer.GPU.Product, maxMPSReplicasBeforeTuring))

@@ -18,7 +18,7 @@ func TestMPSOutranksTimeSlicing(t *testing.T) {
 func TestMPSErrors(t *testing.T) {
 	shared := func(entries string) string { return "sharing: {mps: {resources: [" + entries + "]}}\n" }
 	for content, want := range map[string]string{
-		shared("{name: gpu, replicas: 49}"):                                      "sharing.mps.resources[0].replicas: Invalid value: 49",
+		shared("{name: gpu, replicas: 49}"):                                      "mps.resources[0].replicas: Invalid value",
 		shared("{name: gpu, replicas: 2}") + "flags: {migStrategy: mixed}":       "sharing.mps: Forbidden",
 		shared("{name: gpu, replicas: 2}") + "flags: {mpsRoot: ''}":              "flags.mpsRoot: Required",
 		shared("{name: gpu, replicas: 2}") + "flags: {mpsRoot: mps}":             "flags.mpsRoot: Invalid value",

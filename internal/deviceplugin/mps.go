@@ -92,7 +92,8 @@ func (m *mpsSharing) sync(ctx context.Context, state *node.State, offering bool,
 			return !offer.MPS || offer.GPU.MIG.Enabled || offer.GPU.Lost || hasFault(state, &offer)
 		})
 	}
-	s.daemons = m.syncDaemons(ctx, wantedDaemons(offers, state.MPSHost), sets.New(slices.Collect(maps.Values(s.gpus))...), previous)
+	inUse := sets.New(slices.Collect(maps.Values(s.gpus))...)
+	s.daemons = m.syncDaemons(ctx, wantedDaemons(offers, state.MPSHost), inUse, previous)
 	for i := range offers {
 		if offer := &offers[i]; s.heldOtherwise(offer) == nil && s.daemons[offer.Resource].serves(offer) {
 			s.gpus[offer.UUID()] = offer.Resource

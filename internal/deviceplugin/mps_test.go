@@ -153,7 +153,9 @@ func TestNoMPSReplicaWithoutADaemon(t *testing.T) {
 
 func TestMPSRefusesMachines(t *testing.T) {
 	for want, tc := range map[string]struct{ machine, config string }{
-		"has MIG devices":  {"model: A100-40GB\ncount: 1\ngpus: [{index: 0, mig: [7g.40gb]}]", mpsConfig(2) + "\nflags: {migStrategy: single}"},
+		"has MIG devices": {
+			"model: A100-40GB\ncount: 1\ngpus: [{index: 0, mig: [7g.40gb]}]", mpsConfig(2) + "\nflags: {migStrategy: single}",
+		},
 		"takes at most 16": {"model: V100-32GB\ncount: 1", mpsConfig(17)},
 	} {
 		t.Run(want, func(t *testing.T) {

@@ -166,7 +166,9 @@ func cannotServe(err error) *node.Problem {
 }
 
 func (s *service) conditions(state *node.State) prepare.Conditions {
-	conditions := prepare.Conditions{Faults: state.Faults, Caps: s.caps, MPSHost: state.MPSHost, Standby: state.Role == node.Standby}
+	conditions := prepare.Conditions{
+		Faults: state.Faults, Caps: s.caps, MPSHost: state.MPSHost, Standby: state.Role == node.Standby,
+	}
 	if state.Hardware != nil {
 		conditions.Hardware = state.Hardware
 	}

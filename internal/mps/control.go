@@ -111,7 +111,8 @@ func (c control) checkDefaults(ctx context.Context) (servers []string, err error
 
 // showsLimit allows for the daemon's replies, which are rounded down to whole GiB.
 func showsLimit(reply string, device Device) bool {
-	return reply == fmt.Sprint(device.MemoryMiB, "M") || device.MemoryMiB >= 1<<10 && reply == fmt.Sprint(device.MemoryMiB>>10, "G")
+	return reply == fmt.Sprint(device.MemoryMiB, "M") ||
+		device.MemoryMiB >= 1<<10 && reply == fmt.Sprint(device.MemoryMiB>>10, "G")
 }
 
 func onlyPIDs(words []string) []string {

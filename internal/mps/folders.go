@@ -31,7 +31,8 @@ func makeFolders(request *Request, mount bool) error {
 	if mount {
 		// In the host's /run, a tenant could use up the room that the container runtime needs.
 		err := errors.Join(
-			mountTmpfs(pipe, pipeFlags, "mode=755,size=1m,nr_inodes=1k"), mountTmpfs(shm, sharedMemoryFlags, "mode=1777,size=50%"))
+			mountTmpfs(pipe, pipeFlags, "mode=755,size=1m,nr_inodes=1k"),
+			mountTmpfs(shm, sharedMemoryFlags, "mode=1777,size=50%"))
 		if err != nil {
 			return err
 		}

@@ -272,7 +272,8 @@ func TestReadsVersion1(t *testing.T) {
 	}
 	requests := NewRequests(dir, v1alpha1.ModeDevicePlugin)
 	request := Request{
-		ID: "A", Name: "nvidia.com/gpu", Owner: v1alpha1.ModeDevicePlugin, Host: Host{"/run/nvidia/mps", "/driver-root", "/dev-root"},
+		ID: "A", Name: "nvidia.com/gpu", Owner: v1alpha1.ModeDevicePlugin,
+		Host:    Host{"/run/nvidia/mps", "/driver-root", "/dev-root"},
 		Devices: []Device{{"GPU-a", 3000}}, ThreadPercent: 25, MultiUser: true,
 	}
 	status := Status{Request: request, PID: 7, Ready: true, Incidents: 1, LastIncident: "it ended"}

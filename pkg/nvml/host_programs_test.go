@@ -29,7 +29,9 @@ func TestProgramsComeFromTheDriverRoot(t *testing.T) {
 		must(os.WriteFile(filepath.Join(root, file), []byte(script), 0o755))
 	}
 	must(os.Symlink("/usr/lib64/libcuda.so.580.1", root+"/usr/lib64/libcuda.so.1"))
-	for program, libraries := range map[Program]string{ProgramSMI: root + "/usr/lib64/libnvidia-ml.so.1", ProgramMPSControl: links} {
+	for program, libraries := range map[Program]string{
+		ProgramSMI: root + "/usr/lib64/libnvidia-ml.so.1", ProgramMPSControl: links,
+	} {
 		cmd, err := client.Command(t.Context(), program, "-x")
 		must(err)
 		got, err := Output(cmd)

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -17,6 +18,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
+	"github.com/gpupack/gpupack/internal/dra/watchdog"
 	"github.com/gpupack/gpupack/internal/mps"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
@@ -35,7 +37,8 @@ func TestMPSClaims(t *testing.T) {
 	e.Create(lab.NewPod("turns", lab.Claim("turns"), lab.Packed))
 	restarts := func(pod *corev1.Pod) { pod.Spec.RestartPolicy = corev1.RestartPolicyAlways }
 	for name, percent := range map[string]int{"small": 30, "large": 60} {
-		e.Create(objects.Claim(name, objects.ComputeShare("10Gi", percent)), lab.NewPod(name, lab.Claim(name), lab.Packed, restarts))
+		e.Create(objects.Claim(name, objects.ComputeShare("10Gi", percent)))
+		e.Create(lab.NewPod(name, lab.Claim(name), lab.Packed, restarts))
 	}
 	turns, small, large := e.WaitRunning("turns"), e.WaitRunning("small"), e.WaitRunning("large")
 	settings := map[int][]string{first.GPUs[0]: {exclusiveMode}, turns.GPUs[0]: {"Medium"}}
@@ -54,6 +57,12 @@ func TestMPSClaims(t *testing.T) {
 		e.wantSharedMemoryOf(pid, c)
 	}
 
+	link := filepath.Join(first.Proc, "root", mps.ClaimPipePath, "link")
+	e.Must(os.Symlink("control", link))
+	if _, err := os.Stat(link); !errors.Is(err, syscall.ELOOP) {
+		t.Errorf("following a link in the pipe folder: got %v, want %v", err, syscall.ELOOP)
+	}
+
 	// Neither a kill nor a new pod of the driver, nor a new pod of the supervisor, touches a client.
 	e.Must(e.node.RestartAgent(t.Context(), lab.DRADriver))
 	e.replacePodOf(lab.DRADriver)
@@ -65,6 +74,18 @@ func TestMPSClaims(t *testing.T) {
 		t.Errorf("the daemons were started again: %+v", e.node.MPSDaemons())
 	}
 	e.waitSettings(settings)
+
+	// The watchdog has the server end a client's work before it kills the client.
+	e.mpsReply(large, fmt.Sprintf("simulate_client %d 0\nsimulate_client %d 0", small.PID(), large.PID()))
+	e.Must(e.node.SetGPUProcesses(large.GPUs[0], lab.GPUProcess{PID: large.PID(), MemoryMiB: 75 << 10, Type: "mps"}))
+	e.WaitEvent("large", watchdog.ReasonKilled)
+	e.wantMPSReply(small, "get_client_list "+e.mpsReply(small, "get_server_list"), strconv.Itoa(small.PID()))
+	e.waitEnded(large)
+	e.WaitPod("large", "to restart", func(pod *corev1.Pod) bool {
+		status := pod.Status.ContainerStatuses[0]
+		return status.RestartCount > 0 && status.State.Running != nil
+	})
+	large = e.WaitRunning("large")
 
 	// A daemon that dies is reported. Until the next is ready, no container starts.
 	log := "/run/nvidia/mps/shares-" + e.gpuUUID(small.GPUs[0]) + "/log/control.log"

@@ -187,7 +187,8 @@ func (l *Ledger) reconcileDaemons(ctx context.Context) {
 	for _, claim := range claims {
 		for _, name := range claim.daemons() {
 			if incident, ok := incidents[name]; ok {
-				l.opts.Events.Event(claimReference(claim.Ref), corev1.EventTypeWarning, mps.ReasonIncident, "The MPS daemon: "+incident)
+				l.opts.Events.Event(claimReference(claim.Ref), corev1.EventTypeWarning, mps.ReasonIncident,
+					"The MPS daemon: "+incident)
 			}
 		}
 		if slices.ContainsFunc(claim.daemons(), func(name string) bool { return p.requests.Get(name) == nil }) {

@@ -123,6 +123,11 @@ func (l *Ledger) restore(ctx context.Context, ref Ref, allocated *resourceapi.Re
 		return l.cdi.remove(claim.UID)
 	}
 	_ = claim.planSharing(inventory.Machine, l.opts.MPS) // Nor must this refuse a running claim.
+	for i := range claim.Grants {
+		if err := l.settings.keeper.AssumeChanged(ctx, claim.Grants[i].GPU, claim.Grants[i].Settings); err != nil {
+			return err
+		}
+	}
 	if err := l.checkpoints.save(claim); err != nil {
 		return err
 	}

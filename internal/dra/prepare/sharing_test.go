@@ -38,7 +38,9 @@ func (n *testNode) supervise() *testNode {
 	n.start()
 	backend, err := sim.New(sim.Options{File: n.path("machine.yaml"), StateDir: n.dir, NodeName: nodeName})
 	n.must(err)
-	supervisor := &mps.Supervisor{StateDir: n.dir, NewDriver: func(mps.Host) (mps.Driver, error) { return nvml.New(backend), nil }}
+	supervisor := &mps.Supervisor{
+		StateDir: n.dir, NewDriver: func(mps.Host) (mps.Driver, error) { return nvml.New(backend), nil },
+	}
 	ended := make(chan struct{})
 	go func() { defer close(ended); supervisor.Run(n.t.Context()) }()
 	n.t.Cleanup(func() { <-ended })
@@ -228,6 +230,7 @@ func TestSharingSurvivesLostRecords(t *testing.T) {
 	}{
 		"the checkpoint":                         {"state/claims", true},
 		"the checkpoint of a claim that is gone": {"state/claims", false},
+		"every record":                           {"state settings mps/requests", true},
 		"the request":                            {"mps/requests", true},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -240,7 +243,9 @@ func TestSharingSurvivesLostRecords(t *testing.T) {
 				delete(n.api, "a")
 			}
 			n.stop()
-			n.must(os.RemoveAll(n.path(tc.lost)))
+			for dir := range strings.FieldsSeq(tc.lost) {
+				n.must(os.RemoveAll(n.path(dir)))
+			}
 			n.start()
 			if err := n.Rebuild(t.Context()); (err == nil) != tc.stillExists {
 				t.Fatalf("rebuilding: %v", err)

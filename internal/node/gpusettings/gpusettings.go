@@ -123,6 +123,25 @@ func (k *Keeper) Set(ctx context.Context, hardware Hardware, uuid string, want S
 	return k.remove(ctx, uuid)
 }
 
+// AssumeChanged is for a GPU that is known to have been given the settings. If their record is lost,
+// it writes one of the defaults, so that they are not taken for what the GPU had before.
+func (k *Keeper) AssumeChanged(ctx context.Context, uuid string, given Settings) error {
+	if given == (Settings{}) {
+		return nil
+	}
+	was, err := k.load(uuid)
+	if err != nil || was.Settings != (Settings{}) {
+		return err
+	}
+	if given.ComputeMode != "" {
+		was.ComputeMode = nvml.ComputeDefault
+	}
+	if given.TimeSlice != "" {
+		was.TimeSlice = nvml.TimeSliceDefault
+	}
+	return k.save(ctx, uuid, was)
+}
+
 func (k *Keeper) load(uuid string) (original, error) {
 	file := k.file(uuid)
 	was, err := file.Load()

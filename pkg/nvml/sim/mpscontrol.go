@@ -69,7 +69,7 @@ func (s *simulator) visibleDevices(list string) (visible []string, err error) {
 	if err != nil {
 		return nil, err
 	}
-	defer lib.Shutdown()
+	defer func() { _ = lib.Shutdown() }()
 	for uuid := range strings.SplitSeq(list, ",") {
 		if handle, _ := lib.DeviceGetHandleByUUID(uuid); handle == nil {
 			break

@@ -76,7 +76,7 @@ func (s *simulator) runSMI(args []string) error {
 	if err != nil {
 		return err
 	}
-	defer lib.Shutdown()
+	defer func() { _ = lib.Shutdown() }()
 	handle, _ := lib.DeviceGetHandleByUUID(*uuid)
 	d, found := handle.(device)
 	if !found {
