@@ -20,6 +20,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/internal/cli/why"
+	"github.com/gpupack/gpupack/internal/mps"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
 	"github.com/gpupack/gpupack/test/objects"
@@ -191,9 +192,17 @@ func TestHAMiAndKAIPodsGetTheirShares(t *testing.T) {
 		pod.Spec.SchedulingGroup = &corev1.PodSchedulingGroup{PodGroupName: new("gang")}
 	}
 	e.Create(objects.Gang("gang", 2),
-		lab.NewPod("first", lab.GPUMemory("3Gi"), member), lab.NewPod("second", lab.GPUMemory("3Gi"), member))
-	wantShare(e, e.WaitRunning("first"), 1, 3072)
-	wantShare(e, e.WaitRunning("second"), 1, 3072)
+		lab.NewPod("ours", member, lab.GPUMemory("2Gi"), lab.GPUCompute(70)),
+		lab.NewPod("theirs", member, lab.Packed, limited(hamiMemory+", nvidia.com/gpucores: 70")))
+	ours, theirs := e.WaitRunning("ours"), e.WaitRunning("theirs")
+	for _, c := range []lab.Container{ours, theirs} {
+		if wantShare(e, c, 1, 2048); c.Env[mps.EnvThreadPercentage] != "70" {
+			t.Errorf("%s has the variables %v, want 70%% under MPS", c.Pod, c.Env)
+		}
+	}
+	if slices.Equal(ours.GPUs, theirs.GPUs) {
+		t.Errorf("two shares of 70%% of the compute are both on GPU %v", ours.GPUs)
+	}
 
 	// A share preempts as any claim does.
 	class := &schedulingv1.PriorityClass{ObjectMeta: metav1.ObjectMeta{Name: e.Namespace}, Value: 1000}
