@@ -158,7 +158,8 @@ func (e productionEnv) testShareModes() {
 	e.setShareMode("2", 2)
 	named, plain := d.run("named", draGPU(oneShare), lab.Packed), d.run("plain", draGPU())
 	if !slices.Equal(named.GPUs, plain.GPUs) || slices.Equal(named.GPUs, whole.GPUs) {
-		e.T.Errorf("the shares have GPUs %v and %v, want one that is not the whole claim's %v", named.GPUs, plain.GPUs, whole.GPUs)
+		e.T.Errorf("the shares have GPUs %v and %v, want one that is not the whole claim's %v",
+			named.GPUs, plain.GPUs, whole.GPUs)
 	}
 	d.submit("third", draGPU(), lab.Packed)
 	e.WaitUnschedulable("third")

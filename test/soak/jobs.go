@@ -31,6 +31,9 @@ type shape struct {
 	// weight is how often the mix draws it.
 	weight int
 	ask    check.Ask
+	// oneLine is set for a share that is asked for by a limit, and interval for a claim that sets the time slice.
+	oneLine  bool
+	interval string
 	// gang and sharers count the pods of a PodGroup, and those of one claim.
 	gang, sharers int
 	// replicas counts the pods of a Deployment, and minAvailable is that of its budget.
@@ -59,6 +62,10 @@ var shapes = []shape{
 	{name: "share-10", weight: 2, ask: check.Ask{ShareBytes: 10 * gibibyte}},
 	{name: "share-30", weight: 3, ask: check.Ask{ShareBytes: 30 * gibibyte}},
 	{name: "share-45", weight: 1, ask: check.Ask{ShareBytes: 45 * gibibyte}},
+	{name: "line-15", weight: 2, ask: check.Ask{ShareBytes: 15 * gibibyte}, oneLine: true},
+	{name: "line-mps", weight: 3, ask: check.Ask{ShareBytes: 12 * gibibyte, ComputePercent: 40}, oneLine: true},
+	{name: "claim-mps", weight: 1, ask: check.Ask{GPUs: 1, MPS: true}},
+	{name: "claim-turns", weight: 1, ask: check.Ask{GPUs: 1}, interval: "Long"},
 	{name: "mig-1g", weight: 3, ask: check.Ask{Profile: "1g.10gb"}},
 	{name: "mig-2g", weight: 2, ask: check.Ask{Profile: "2g.20gb"}},
 	{name: "mig-3g", weight: 2, ask: check.Ask{Profile: "3g.40gb"}},
@@ -68,6 +75,7 @@ var shapes = []shape{
 	{name: "deploy-limit", weight: 2, ask: check.Ask{Limit: true, GPUs: 1}, replicas: 1},
 	{name: "deploy-claim", weight: 1, ask: check.Ask{GPUs: 1}, replicas: 1},
 	{name: "deploy-share", weight: 1, ask: check.Ask{ShareBytes: 20 * gibibyte}, replicas: 2},
+	{name: "deploy-line", weight: 1, ask: check.Ask{ShareBytes: 25 * gibibyte}, oneLine: true, replicas: 2},
 	{name: "deploy-mig", weight: 1, ask: check.Ask{Profile: "2g.20gb"}, replicas: 1},
 	{name: "deploy-budget", weight: 1, ask: check.Ask{Limit: true, GPUs: 1}, replicas: 2, minAvailable: 1},
 	{name: "deploy-strict", weight: 1, ask: check.Ask{Limit: true, GPUs: 1}, replicas: 1, minAvailable: 1},
@@ -104,14 +112,25 @@ func (s shape) request() objects.Request {
 	}
 }
 
+func (s shape) claim(name string) *resourceapi.ResourceClaim {
+	claim := objects.Claim(name, s.request())
+	switch {
+	case s.ask.MPS:
+		return objects.UnderMPS(claim, 50)
+	case s.interval != "":
+		return objects.WithInterval(claim, s.interval)
+	}
+	return claim
+}
+
 // claimTemplates returns a template for each shape with a claim, of its name.
 func claimTemplates() []client.Object {
 	var templates []client.Object
 	for _, s := range shapes {
-		if !s.ask.Limit {
+		if !s.ask.Limit && !s.oneLine {
 			templates = append(templates, &resourceapi.ResourceClaimTemplate{
 				ObjectMeta: metav1.ObjectMeta{Name: s.name},
-				Spec:       resourceapi.ResourceClaimTemplateSpec{Spec: objects.Claim(s.name, s.request()).Spec},
+				Spec:       resourceapi.ResourceClaimTemplateSpec{Spec: s.claim(s.name).Spec},
 			})
 		}
 	}
@@ -155,9 +174,14 @@ func newJob(name string, s shape, options ...lab.PodOption) *job {
 		options = append(options, lab.Limit(schema.MIGResource(s.ask.Profile), 1))
 	case s.ask.Limit:
 		options = append(options, lab.GPUs(s.ask.GPUs))
+	case s.oneLine:
+		options = append(options, lab.GPUMemory(fmt.Sprint(s.ask.ShareBytes)))
+		if s.ask.ComputePercent > 0 {
+			options = append(options, lab.GPUCompute(s.ask.ComputePercent))
+		}
 	case s.sharers > 0:
 		j.ask.SharedClaim = name
-		j.objects = append(j.objects, objects.Claim(name, s.request()))
+		j.objects = append(j.objects, s.claim(name))
 		options = append(options, lab.Claim(name))
 	default:
 		options = append(options, lab.ClaimTemplate(s.name))

@@ -77,12 +77,26 @@ func (n *node) snapshot(ctx context.Context) (*check.Snapshot, error) {
 		return nil, err
 	}
 	gpus, err := n.hardware()
+	daemons := daemonsOf(containers)
 	// Listing is not atomic. The containers that still run now were all running while the hardware was read,
 	// so only they are kept.
 	containers = slices.DeleteFunc(containers, func(c lab.Container) bool {
 		return c.Namespace != n.namespace || !c.Running()
 	})
-	return &check.Snapshot{Node: n.Name, Containers: containers, GPUs: gpus}, err
+	return &check.Snapshot{Node: n.Name, Containers: containers, GPUs: gpus, Daemons: daemons}, err
+}
+
+// daemonsOf identifies the MPS daemon of each container by its socket, which a new daemon makes anew.
+func daemonsOf(containers []lab.Container) map[string]string {
+	daemons := map[string]string{}
+	for _, c := range containers {
+		if pipes := c.Env["CUDA_MPS_PIPE_DIRECTORY"]; pipes != "" {
+			if socket, err := os.Stat(filepath.Join(c.Proc, "root", pipes, "control")); err == nil {
+				daemons[c.ID] = socket.ModTime().String()
+			}
+		}
+	}
+	return daemons
 }
 
 // hardware reads the simulator's state from its file. Going through NVML would
@@ -108,7 +122,8 @@ func (n *node) hardware() ([]check.GPU, error) {
 	for _, known := range n.gpus {
 		stored := state.GPUs[known.UUID]
 		gpu := check.GPU{
-			MemoryBytes: known.Memory.Value(), MIGEnabled: stored.Enabled, Instances: map[int]check.Instance{},
+			MemoryBytes: known.Memory.Value() - known.ReservedMemory.Value(),
+			MIGEnabled:  stored.Enabled, Instances: map[int]check.Instance{},
 		}
 		for _, instance := range stored.Instances {
 			for _, compute := range instance.Compute {

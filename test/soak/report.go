@@ -25,6 +25,7 @@ func (r *report) format(s *soak) string {
 	counts := s.checker.Counts()
 	fmt.Fprintf(table, "Seed %d took %s.\n\n", r.plan.seed, time.Since(r.began).Round(time.Second))
 	fmt.Fprintf(table, "Pods that ran\t%d\n", counts.Ran)
+	fmt.Fprintf(table, "Of those, under MPS\t%d\n", counts.UnderMPS)
 	for _, fault := range []check.Fault{check.Reboot, check.KubeletKill, check.PluginKill, check.BrokenGPU} {
 		fmt.Fprintf(table, "Failed by a kubelet just after %s\t%d\n", fault, counts.Failed[fault])
 	}

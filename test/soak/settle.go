@@ -156,6 +156,9 @@ func (n *node) leftovers(ctx context.Context) ([]string, error) {
 		return nil, err
 	}
 	var left []string
+	if err := n.CheckSharingUndone(); err != nil {
+		left = append(left, "what sharing changed: "+err.Error())
+	}
 	for _, file := range files {
 		left = append(left, "the file "+filepath.Join(filepath.Base(filepath.Dir(file)), filepath.Base(file)))
 	}

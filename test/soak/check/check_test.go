@@ -23,7 +23,9 @@ type given struct {
 	// instance is the ID of its MIG instance, if it is above zero.
 	instance int
 	told     int64
-	deleted  bool
+	// daemon is the MPS daemon that it reaches.
+	daemon  string
+	deleted bool
 }
 
 func limit(gpus ...int) given { return given{Ask: Ask{Limit: true, GPUs: len(gpus)}, gpus: gpus} }
@@ -31,6 +33,10 @@ func claim(gpu int) given     { return given{Ask: Ask{GPUs: 1}, gpus: []int{gpu}
 
 func share(gpu int, size int64) given {
 	return given{Ask: Ask{ShareBytes: size * gi}, gpus: []int{gpu}, told: size * gi}
+}
+
+func mpsShare(gpu, percent int) given {
+	return share(gpu, 1).with(func(g *given) { g.ComputePercent, g.daemon = percent, "first" })
 }
 
 func slice(instance int) given {
@@ -52,10 +58,14 @@ func snapshotOf(pods ...given) *Snapshot {
 		MemoryBytes: 80 * gi, MIGEnabled: true,
 		Instances: map[int]Instance{7: {"1g.10gb", "MIG-a"}, 8: {"1g.10gb", "MIG-b"}},
 	}}}
+	snapshot.Daemons = map[string]string{}
 	for i, g := range pods {
 		c := lab.Container{Node: "n", Pod: fmt.Sprint(i), ID: fmt.Sprint(i), Name: lab.MainContainer, GPUs: g.gpus}
 		if g.told != 0 {
 			c.Env = map[string]string{"GPUPACK_MEMORY_BYTES": fmt.Sprint(g.told)}
+		}
+		if g.daemon != "" {
+			snapshot.Daemons[c.ID], c.Env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = g.daemon, fmt.Sprint(g.ComputePercent)
 		}
 		if first := 3 + 2*135 + 9*g.instance; g.instance > 0 {
 			c.Devices = []string{
@@ -92,6 +102,32 @@ func wantCounts(t *testing.T, c *Checker, want Counts) {
 func wait(c *Checker, duration time.Duration) {
 	if clock, ok := c.clock.(*clocktesting.FakeClock); ok {
 		clock.Step(duration)
+	}
+}
+
+func TestMPS(t *testing.T) {
+	reaching := func(daemon string) given { return mpsShare(0, 60).with(func(g *given) { g.daemon = daemon }) }
+	for name, test := range map[string]struct {
+		first, then []given
+		want        []Invariant
+	}{
+		"compute that fills a GPU": {first: []given{mpsShare(0, 60), mpsShare(0, 40)}},
+		"compute past capacity":    {first: []given{mpsShare(0, 60), mpsShare(0, 41)}, want: []Invariant{WithinCapacity}},
+		"no daemon":                {first: []given{reaching("")}, want: []Invariant{AsAsked}},
+		"another daemon": {
+			first: []given{reaching("first")}, then: []given{reaching("second")}, want: []Invariant{Undisturbed},
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c, found := newChecker(test.first...)
+			c.Observe(snapshotOf(test.first...))
+			if test.then != nil {
+				c.Observe(snapshotOf(test.then...))
+			}
+			if diff := cmp.Diff(test.want, *found); diff != "" {
+				t.Errorf("violations (-want +got):\n%s", diff)
+			}
+		})
 	}
 }
 

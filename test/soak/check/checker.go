@@ -52,6 +52,8 @@ func (i Invariant) Violated(format string, args ...any) error {
 type Counts struct {
 	// Ran counts the pods whose main container was seen.
 	Ran int
+	// UnderMPS counts those of them that had an MPS daemon.
+	UnderMPS int
 	// Failed counts those that a kubelet did not admit, by the fault that explains it.
 	Failed map[Fault]int
 	// EvictedForDeadGPU and EvictedUnstarted count those that gpupack replaced.
@@ -242,6 +244,9 @@ func (c *Checker) Observe(snapshot *Snapshot) {
 		if !h.pod.ran {
 			h.pod.ran, h.pod.ranAt = true, c.clock.Now()
 			c.counts.Ran++
+			if h.daemon != "" {
+				c.counts.UnderMPS++
+			}
 		}
 		h.pod.byDRA = !h.fromPlugin()
 		first, seen := before[h.ID]
@@ -253,6 +258,9 @@ func (c *Checker) Observe(snapshot *Snapshot) {
 		if h.instance != first.instance || h.inMIGMode != first.inMIGMode {
 			c.violated(Undisturbed, "the MIG state changed under %s: it had %+v and has %+v",
 				h, first.instance, h.instance)
+		}
+		if h.daemon != first.daemon {
+			c.violated(Undisturbed, "the MPS daemon of %s has ended", h)
 		}
 	}
 	for id, h := range before {
@@ -278,9 +286,10 @@ func (c *Checker) checkHealth(h holder) {
 func (c *Checker) checkDelivery(h holder) {
 	ask := h.pod.Ask
 	asked := len(h.GPUs) == max(ask.GPUs, 1) && h.instance.Profile == ask.Profile && h.inMIGMode == (ask.Profile != "")
+	asked = asked && h.computePercent == ask.ComputePercent && (h.daemon != "") == (ask.MPS || ask.ComputePercent > 0)
 	if !asked || ask.ShareBytes != 0 && h.shareBytes != ask.ShareBytes {
-		c.violated(AsAsked, "%s asked for %+v, and has %v with %v and MIG instance %+v",
-			h, ask, h.Devices, h.Env, h.instance)
+		c.violated(AsAsked, "%s asked for %+v, and has %v with %v and MIG instance %+v and MPS daemon %q",
+			h, ask, h.Devices, h.Env, h.instance, h.daemon)
 	}
 }
 
@@ -289,19 +298,19 @@ func (c *Checker) checkSharing(snapshot *Snapshot, holders []holder) {
 		users := slices.DeleteFunc(slices.Clone(holders), func(h holder) bool {
 			return !slices.Contains(h.GPUs, index)
 		})
-		shares, total := map[string]bool{}, int64(0)
+		shares, total, compute := map[string]bool{}, int64(0), 0
 		for i, h := range users {
 			if h.pod.ShareBytes != 0 && !shares[h.tenant()] {
 				shares[h.tenant()] = true
-				total += h.pod.ShareBytes
+				total, compute = total+h.pod.ShareBytes, compute+h.pod.ComputePercent
 			}
 			for _, other := range users[:i] {
 				c.checkPair(index, other, h)
 			}
 		}
-		if total > gpu.MemoryBytes {
-			c.violated(WithinCapacity, "the shares of %v come to %d MiB on GPU %d of %s",
-				slices.Sorted(maps.Keys(shares)), total>>20, index, snapshot.Node)
+		if total > gpu.MemoryBytes || compute > 100 {
+			c.violated(WithinCapacity, "the shares of %v come to %d MiB and %d%% of compute on GPU %d of %s",
+				slices.Sorted(maps.Keys(shares)), total>>20, compute, index, snapshot.Node)
 		}
 	}
 }

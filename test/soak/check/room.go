@@ -34,11 +34,14 @@ func (c *Checker) Room(l *Snapshot, ask Ask, dra bool) int {
 		case len(users) == 0:
 			idleGPUs++
 		}
-		free := gpu.MemoryBytes
+		free, compute := gpu.MemoryBytes, 100
 		for _, h := range users {
-			free -= cmp.Or(h.shareBytes, gpu.MemoryBytes)
+			free, compute = free-cmp.Or(h.shareBytes, gpu.MemoryBytes), compute-h.computePercent
 		}
-		if ask.ShareBytes != 0 {
+		switch {
+		case ask.ComputePercent != 0:
+			shares += min(int(max(free, 0)/ask.ShareBytes), max(compute, 0)/ask.ComputePercent)
+		case ask.ShareBytes != 0:
 			shares += int(max(free, 0) / ask.ShareBytes)
 		}
 	}

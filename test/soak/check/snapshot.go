@@ -24,6 +24,10 @@ type Ask struct {
 	GPUs       int
 	ShareBytes int64
 	Profile    string
+	// ComputePercent is a share's, which then runs under MPS.
+	ComputePercent int
+	// MPS is set for a claim with that strategy.
+	MPS bool
 	// InitGPUs is the limit of its init container.
 	InitGPUs int
 	// Limit is set if it asks by an extended resource, and not by a claim.
@@ -38,10 +42,13 @@ type Snapshot struct {
 	Containers []lab.Container
 	// GPUs is the hardware's own state, by minor number.
 	GPUs []GPU
+	// Daemons tells, by container ID, one MPS daemon that a container can reach from any other.
+	Daemons map[string]string
 }
 
 // GPU is the state of one device.
 type GPU struct {
+	// MemoryBytes leaves out what the driver reserves.
 	MemoryBytes int64
 	MIGEnabled  bool
 	// Instances holds its GPU instances by ID.
@@ -60,8 +67,11 @@ type holder struct {
 	pod *pod
 	// shareBytes is what the DRA driver told it that it has, or else zero.
 	shareBytes int64
-	inMIGMode  bool
-	instanceID int
+	// computePercent is what MPS was told to give it, and daemon its entry of Daemons.
+	computePercent int
+	daemon         string
+	inMIGMode      bool
+	instanceID     int
 	// instance is zero if it has none, or one that does not exist.
 	instance Instance
 }
@@ -80,6 +90,8 @@ func (l *Snapshot) holders() []holder {
 	for _, c := range l.Containers {
 		h := holder{Container: c, instanceID: noInstance}
 		h.shareBytes, _ = strconv.ParseInt(c.Env["GPUPACK_MEMORY_BYTES"], 10, 64) // Zero stands for none.
+		h.computePercent, _ = strconv.Atoi(c.Env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"])
+		h.daemon = l.Daemons[c.ID]
 		h.inMIGMode = slices.ContainsFunc(c.GPUs, func(gpu int) bool { return l.gpu(gpu).MIGEnabled })
 		for _, device := range c.Devices {
 			var n int

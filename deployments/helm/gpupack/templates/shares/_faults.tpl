@@ -3,7 +3,7 @@ The CEL variables that find what cannot be honoured. Each is a list of messages,
 right. `fault` is the first, and the mutating policy leaves a pod with one as it is, for the validating policy to refuse.
 */}}
 {{- define "gpupack.shares.faults" -}}
-{{- $mps := .Values.draDriver.mps | default false -}}
+{{- $mps := include "gpupack.draDriver.mps" . -}}
 - name: badLimits
   expression: >-
     variables.limits.transformList(i, limit,

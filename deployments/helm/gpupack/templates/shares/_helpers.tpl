@@ -8,7 +8,7 @@
 
 {{/* Not empty if the release has the driver and the scheduler that serve one-line shares. */}}
 {{- define "gpupack.shares.enabled" -}}
-{{- if and .Values.scheduler.enabled .Values.draDriver.enabled .Values.draDriver.memoryShares }}true{{ end }}
+{{- if and .Values.scheduler.enabled .Values.draDriver.enabled (include "gpupack.draDriver.shareMode" .) }}true{{ end }}
 {{- end }}
 
 {{/* The schedulerNames of the pods that are gpupack's, as a CEL list. */}}

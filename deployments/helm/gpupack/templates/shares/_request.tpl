@@ -7,7 +7,7 @@ A variable with a plural name and no other remark has an item for each container
 Variables are evaluated only when used, so those that parse text may count on it having passed `badValues`.
 */}}
 {{- define "gpupack.shares.variables" -}}
-{{- $mps := .Values.draDriver.mps | default false }}
+{{- $mps := include "gpupack.draDriver.mps" . }}
 - name: initCount
   expression: size(object.spec.?initContainers.orValue([]))
 - name: containers

@@ -39,7 +39,7 @@ spec:
         variables.fields + ': shares of a GPU need the chart values scheduler.enabled, draDriver.enabled and ' +
         'draDriver.memoryShares. Until then, ask for nvidia.com/gpu alone'
   {{- end }}
-{{- if and $enabled (not .Values.draDriver.mps) }}
+{{- if and $enabled (not (include "gpupack.draDriver.mps" .)) }}
 ---
 {{ include "gpupack.shares.validatingPolicy" (dict "root" $ "name" (print $name "-cores") "action" "Warn") }}
 spec:

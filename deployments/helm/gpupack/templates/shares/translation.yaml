@@ -29,7 +29,7 @@ spec:
       expression: >-
         variables.bytes.transformList(i, bytes, {
           'gpupack.io/gpu-memory': variables.counts[i] * variables.mebibytes[i],
-          'gpupack.io/gpu-compute': {{ if .Values.draDriver.mps }}variables.counts[i] * variables.computes[i]{{ else }}0{{ end }}
+          'gpupack.io/gpu-compute': {{ if include "gpupack.draDriver.mps" $ }}variables.counts[i] * variables.computes[i]{{ else }}0{{ end }}
         }.transformMap(name, amount, amount > 0 && !(name in variables.limits[i]),
           string(amount) + (name == 'gpupack.io/gpu-memory' ? 'Mi' : '')))
     - name: hamiLimits
