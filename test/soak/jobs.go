@@ -64,7 +64,7 @@ var shapes = []shape{
 	{name: "share-45", weight: 1, ask: check.Ask{ShareBytes: 45 * gibibyte}},
 	{name: "line-15", weight: 2, ask: check.Ask{ShareBytes: 15 * gibibyte}, oneLine: true},
 	{name: "line-mps", weight: 3, ask: check.Ask{ShareBytes: 12 * gibibyte, ComputePercent: 40}, oneLine: true},
-	{name: "claim-mps", weight: 1, ask: check.Ask{GPUs: 1, MPS: true}},
+	{name: "claim-mps", weight: 1, ask: check.Ask{GPUs: 1, ComputePercent: 50}},
 	{name: "claim-turns", weight: 1, ask: check.Ask{GPUs: 1}, interval: "Long"},
 	{name: "mig-1g", weight: 3, ask: check.Ask{Profile: "1g.10gb"}},
 	{name: "mig-2g", weight: 2, ask: check.Ask{Profile: "2g.20gb"}},
@@ -115,8 +115,8 @@ func (s shape) request() objects.Request {
 func (s shape) claim(name string) *resourceapi.ResourceClaim {
 	claim := objects.Claim(name, s.request())
 	switch {
-	case s.ask.MPS:
-		return objects.UnderMPS(claim, 50)
+	case s.ask.ComputePercent > 0:
+		return objects.UnderMPS(claim, s.ask.ComputePercent)
 	case s.interval != "":
 		return objects.WithInterval(claim, s.interval)
 	}

@@ -286,7 +286,7 @@ func (c *Checker) checkHealth(h holder) {
 func (c *Checker) checkDelivery(h holder) {
 	ask := h.pod.Ask
 	asked := len(h.GPUs) == max(ask.GPUs, 1) && h.instance.Profile == ask.Profile && h.inMIGMode == (ask.Profile != "")
-	asked = asked && h.computePercent == ask.ComputePercent && (h.daemon != "") == (ask.MPS || ask.ComputePercent > 0)
+	asked = asked && h.computePercent == ask.ComputePercent && (h.daemon != "") == (ask.ComputePercent > 0)
 	if !asked || ask.ShareBytes != 0 && h.shareBytes != ask.ShareBytes {
 		c.violated(AsAsked, "%s asked for %+v, and has %v with %v and MIG instance %+v and MPS daemon %q",
 			h, ask, h.Devices, h.Env, h.instance, h.daemon)

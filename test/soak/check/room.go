@@ -39,9 +39,10 @@ func (c *Checker) Room(l *Snapshot, ask Ask, dra bool) int {
 			free, compute = free-cmp.Or(h.shareBytes, gpu.MemoryBytes), compute-h.computePercent
 		}
 		switch {
+		case ask.ShareBytes == 0:
 		case ask.ComputePercent != 0:
 			shares += min(int(max(free, 0)/ask.ShareBytes), max(compute, 0)/ask.ComputePercent)
-		case ask.ShareBytes != 0:
+		default:
 			shares += int(max(free, 0) / ask.ShareBytes)
 		}
 	}

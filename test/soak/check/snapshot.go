@@ -24,10 +24,8 @@ type Ask struct {
 	GPUs       int
 	ShareBytes int64
 	Profile    string
-	// ComputePercent is a share's, which then runs under MPS.
+	// ComputePercent is set for a share or a GPU that runs under MPS.
 	ComputePercent int
-	// MPS is set for a claim with that strategy.
-	MPS bool
 	// InitGPUs is the limit of its init container.
 	InitGPUs int
 	// Limit is set if it asks by an extended resource, and not by a claim.
