@@ -142,7 +142,8 @@ func run(e *lab.Env, p plan) {
 		}
 		return check.Growth(result.before, result.after)
 	})
-	if counts := s.checker.Counts(); counts.Ran >= provingPods && min(counts.Moved, counts.PreemptedFromDRA, counts.UnderMPS) == 0 {
+	counts := s.checker.Counts()
+	if counts.Ran >= provingPods && min(counts.Moved, counts.PreemptedFromDRA, counts.UnderMPS) == 0 {
 		e.T.Errorf("no pod was moved or ran under MPS, or no claim was preempted, so some invariants were not put to the test")
 	}
 }

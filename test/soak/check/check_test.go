@@ -35,8 +35,8 @@ func share(gpu int, size int64) given {
 	return given{Ask: Ask{ShareBytes: size * gi}, gpus: []int{gpu}, told: size * gi}
 }
 
-func mpsShare(gpu, percent int) given {
-	return share(gpu, 1).with(func(g *given) { g.ComputePercent, g.daemon = percent, "first" })
+func mpsShare(percent int) given {
+	return share(0, 1).with(func(g *given) { g.ComputePercent, g.daemon = percent, "first" })
 }
 
 func slice(instance int) given {
@@ -106,13 +106,13 @@ func wait(c *Checker, duration time.Duration) {
 }
 
 func TestMPS(t *testing.T) {
-	reaching := func(daemon string) given { return mpsShare(0, 60).with(func(g *given) { g.daemon = daemon }) }
+	reaching := func(daemon string) given { return mpsShare(60).with(func(g *given) { g.daemon = daemon }) }
 	for name, test := range map[string]struct {
 		first, then []given
 		want        []Invariant
 	}{
-		"compute that fills a GPU": {first: []given{mpsShare(0, 60), mpsShare(0, 40)}},
-		"compute past capacity":    {first: []given{mpsShare(0, 60), mpsShare(0, 41)}, want: []Invariant{WithinCapacity}},
+		"compute that fills a GPU": {first: []given{mpsShare(60), mpsShare(40)}},
+		"compute past capacity":    {first: []given{mpsShare(60), mpsShare(41)}, want: []Invariant{WithinCapacity}},
 		"no daemon":                {first: []given{reaching("")}, want: []Invariant{AsAsked}},
 		"another daemon": {
 			first: []given{reaching("first")}, then: []given{reaching("second")}, want: []Invariant{Undisturbed},
