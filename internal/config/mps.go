@@ -79,6 +79,10 @@ func (c *Config) CheckMPS(machine *gpu.Machine) error {
 		case offer.MIG != nil:
 			return field.Forbidden(mpsPath,
 				fmt.Sprintf("%s has MIG devices, which only DRA claims can share by MPS", offer.Resource))
+		case offer.GPU.BeforeVolta():
+			return field.Forbidden(mpsPath, fmt.Sprintf(
+				"GPU %d, a %s, is older than Volta, and its MPS server does not start with limits; use timeSlicing",
+				offer.GPU.Index, offer.GPU.Product))
 		case offer.Replicas > maxMPSReplicasBeforeTuring && capability.Major > 0 && capability.Major*10+capability.Minor < 75:
 			return field.Invalid(mpsPath.Child("resources", "replicas"), offer.Replicas,
 				fmt.Sprintf("GPU %d, a %s, takes at most %d", offer.GPU.Index, offer.GPU.Product, maxMPSReplicasBeforeTuring))

@@ -156,6 +156,11 @@ func TestMPSRefusesMachines(t *testing.T) {
 		"has MIG devices": {
 			"model: A100-40GB\ncount: 1\ngpus: [{index: 0, mig: [7g.40gb]}]", mpsConfig(2) + "\nflags: {migStrategy: single}",
 		},
+		"older than Volta": {
+			"model: old\ncount: 1\nmodels: [{name: old, product: Tesla P4, brand: Tesla, architecture: Pascal, " +
+				"computeCapability: '6.1', memoryMiB: 7680}]",
+			mpsConfig(2),
+		},
 		"takes at most 16": {"model: V100-32GB\ncount: 1", mpsConfig(17)},
 	} {
 		t.Run(want, func(t *testing.T) {

@@ -87,6 +87,11 @@ type GPU struct {
 // UsableBytes is how much memory processes can allocate.
 func (g *GPU) UsableBytes() int64 { return max(g.MemoryBytes-g.ReservedBytes, 0) }
 
+// BeforeVolta reports whether the GPU is known to be of the generations whose MPS has no limits, and takes one user.
+func (g *GPU) BeforeVolta() bool {
+	return g.ComputeCapability.Major > 0 && g.ComputeCapability.Major < 7
+}
+
 // PCI is a GPU's place on the PCI bus.
 type PCI struct {
 	// Address is in the form that sysfs uses, such as "0000:65:00.0".

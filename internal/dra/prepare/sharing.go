@@ -17,9 +17,6 @@ import (
 
 var sharingPath = field.NewPath("sharing")
 
-// voltaMajor is the first compute capability on which MPS has limits, and takes several users.
-const voltaMajor = 7
-
 // MPSClient says how the containers of a grant use MPS.
 type MPSClient struct {
 	// Daemon names the daemon. It is the claim's own, with the limits below, unless OfGPU is set.
@@ -79,8 +76,7 @@ func (g *Grant) planTimeSlice(parent *gpu.GPU) error {
 }
 
 func (g *Grant) planMPS(parent *gpu.GPU, enabled bool) error {
-	sharing, capability := g.sharing(), parent.ComputeCapability
-	beforeVolta := capability.Major > 0 && capability.Major < voltaMajor
+	sharing, beforeVolta := g.sharing(), parent.BeforeVolta()
 	forCompute := enabled && sharing.Strategy == "" && g.ComputePercent > 0 && !g.Admin && !beforeVolta
 	if sharing.Strategy != strategyMPS && !forCompute {
 		return nil
