@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/utils/clock"
@@ -20,6 +21,8 @@ import (
 
 const (
 	probeTimeout = 10 * time.Second
+	// killTimeout is how long a probe that has timed out may take to end.
+	killTimeout = 2 * time.Second
 	// retryInterval is the pause before a GPU that has refused the cap, or has not answered, is tried again.
 	retryInterval = time.Minute
 )
@@ -77,6 +80,8 @@ type Prober struct {
 	installed bool
 	// triedAt is when each GPU was last probed.
 	triedAt map[string]time.Time
+	// running is set until the last probe has ended.
+	running atomic.Bool
 }
 
 // Refresh returns the caps of the node. It is cheap unless a GPU is due to be tried.
@@ -91,13 +96,13 @@ func (p *Prober) Refresh(ctx context.Context, node Node) *Caps {
 	}
 	installErr := p.install(node.Hook.Program)
 	due := p.dueGPUs(node.Machine)
-	if len(due) == 0 {
+	if len(due) == 0 || p.running.Load() {
 		return p.caps
 	}
 	refusals := maps.Clone(p.caps.refusals)
 	err := installErr
 	if err == nil {
-		err = probe(ctx, node, due, refusals)
+		err = p.probe(ctx, node, due, refusals)
 	}
 	for _, uuid := range due {
 		p.triedAt[uuid] = p.Clock.Now()
@@ -132,14 +137,14 @@ func (p *Prober) dueGPUs(machine *gpu.Machine) (uuids []string) {
 }
 
 // probe adds the answers of GPUs to refusals.
-func probe(ctx context.Context, node Node, uuids []string, refusals map[string]string) error {
+func (p *Prober) probe(ctx context.Context, node Node, uuids []string, refusals map[string]string) error {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	cmd, err := node.Command(ctx, node.Hook.Program, node.Hook.args(commandProbe, uuids...)[1:]...)
 	if err != nil {
 		return err
 	}
-	output, err := cmd.Output()
+	output, err := p.output(ctx, cmd)
 	for line := range bytes.Lines(output) {
 		var a answer
 		if json.Unmarshal(line, &a) == nil {
@@ -151,4 +156,29 @@ func probe(ctx context.Context, node Node, uuids []string, refusals map[string]s
 		err = fmt.Errorf("%.300s", bytes.TrimPrefix(line, []byte("Error: ")))
 	}
 	return cmp.Or(ctx.Err(), err)
+}
+
+// output gives up on a command that outlasts its context, since a process that is stuck in the driver cannot be killed.
+func (p *Prober) output(ctx context.Context, cmd *exec.Cmd) ([]byte, error) {
+	var (
+		output []byte
+		err    error
+	)
+	ended := make(chan struct{})
+	p.running.Store(true)
+	go func() {
+		defer close(ended)
+		defer p.running.Store(false)
+		output, err = cmd.Output()
+	}()
+	select {
+	case <-ended:
+	case <-ctx.Done():
+	}
+	select {
+	case <-ended:
+		return output, err
+	case <-time.After(killTimeout):
+		return nil, ctx.Err()
+	}
 }

@@ -2,6 +2,7 @@ package memorycap
 
 import (
 	"context"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -69,6 +70,30 @@ func TestProber(t *testing.T) {
 	want(t.Context(), "yes no unknown", "not supported")
 	node.Machine.Driver.Version = "new"
 	want(t.Context(), "no no unknown", "exit status 1")
+}
+
+func TestAProbeThatCannotBeKilledIsLeftBehind(t *testing.T) {
+	input, release := io.Pipe()
+	defer release.Close()
+	clock, probes := clocktesting.NewFakePassiveClock(time.Now()), 0
+	prober := Prober{Clock: clock, Install: func(string) error { return nil }}
+	node := Node{
+		Machine: &gpu.Machine{GPUs: []gpu.GPU{{UUID: "a"}}}, HasCall: true,
+		Command: func(context.Context, string, ...string) (*exec.Cmd, error) {
+			probes++
+			cmd := exec.CommandContext(t.Context(), "cat") // The probe's timeout does not end it.
+			cmd.Stdin = input
+			return cmd, nil
+		},
+	}
+	expired, cancel := context.WithTimeout(t.Context(), 0)
+	defer cancel()
+	for range 2 {
+		if _, err := prober.Refresh(expired, node).Works("a"); err == nil || probes != 1 {
+			t.Errorf("got %v after %d probes, want no answer and one probe", err, probes)
+		}
+		clock.SetTime(clock.Now().Add(retryInterval))
+	}
 }
 
 func TestOnlyCgroupV2IsCapped(t *testing.T) {
