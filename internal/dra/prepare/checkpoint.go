@@ -70,6 +70,9 @@ type Grant struct {
 	ShareID types.UID `json:"shareID,omitempty"`
 	// MemoryBytes is the share, or all of the device's memory.
 	MemoryBytes int64 `json:"memoryBytes"`
+	// Whole is set for a grant that has a ShareID and all of the memory because it named no amount. MemoryBytes
+	// alone cannot tell: another NVIDIA driver, or MIG mode, may reserve less than when it was allocated.
+	Whole bool `json:"whole,omitempty"`
 	// Capped is set if the NVIDIA driver holds the share's containers to MemoryBytes.
 	Capped bool `json:"capped,omitempty"`
 	// EqualShares is how many the grant has of a GPU that is divided into those. Its MemoryBytes may then be 0.

@@ -65,7 +65,7 @@ func (l *Ledger) resolve(allocated *resourceapi.ResourceClaim, inventory catalog
 		if err != nil {
 			return nil, err
 		}
-		grant := grantOf(r, device, config, inventory.Mode)
+		grant := grantOf(allocated, r, device, config, inventory.Mode)
 		if grant.ShareID != "" && !grant.Admin && grant.MemoryBytes <= 0 && !inventory.Mode.DividesEqually() {
 			return nil, fmt.Errorf("request %q: capacity.requests.memory: only admin access may ask for no memory",
 				r.Request)
@@ -98,7 +98,9 @@ func (l *Ledger) find(inventory catalog.Inventory, r result) *catalog.Device {
 	return inventory.Find(r.Device)
 }
 
-func grantOf(r result, device *catalog.Device, config *Config, mode catalog.ShareMode) Grant {
+func grantOf(
+	allocated *resourceapi.ResourceClaim, r result, device *catalog.Device, config *Config, mode catalog.ShareMode,
+) Grant {
 	grant := Grant{
 		Request:     r.Request,
 		Device:      r.Device,
@@ -114,7 +116,7 @@ func grantOf(r result, device *catalog.Device, config *Config, mode catalog.Shar
 		Config:      config,
 	}
 	if grant.ShareID != "" {
-		grant.readShare(r, device.GPU, mode)
+		grant.readShare(allocated, r, device.GPU, mode)
 	}
 	return grant
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/internal/dra/memorycap"
+	"github.com/gpupack/gpupack/internal/mps"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/gpu"
 )
@@ -42,10 +43,14 @@ func (g *Grant) addMemoryEdits(edits *specs.ContainerEdits, caps *memorycap.Caps
 		caps.AddTo(edits, g.GPU, bytes)
 		total = bytes // CUDA gives the cap as the GPU's total.
 	}
+	ofProcess := bytes
+	if g.MPS != nil && g.MPS.MemoryMiB > 0 {
+		ofProcess = min(bytes, g.MPS.MemoryMiB*mps.Mebibyte)
+	}
 	for _, suffix := range []string{"", "_" + strconv.Itoa(parent.Minor)} {
 		edits.Env = append(edits.Env,
 			envMemoryBytes+suffix+"="+strconv.FormatInt(bytes, 10),
-			envMemoryFraction+suffix+"="+fraction(bytes-min(contextAllowance, bytes/2), total))
+			envMemoryFraction+suffix+"="+fraction(ofProcess-min(contextAllowance, ofProcess/2), total))
 	}
 }
 

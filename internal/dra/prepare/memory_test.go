@@ -2,6 +2,7 @@ package prepare
 
 import (
 	"math/rand/v2"
+	"os"
 	"strconv"
 	"strings"
 	"testing"
@@ -39,5 +40,30 @@ func TestFractionLeavesRoomForTheContext(t *testing.T) {
 				t.Fatalf("%+v of %+v: the fraction %s of %d is %d bytes", grant, parent, text, total, wanted)
 			}
 		}
+	}
+}
+
+func TestFractionFitsTheLimitOfMPS(t *testing.T) {
+	grant := Grant{Kind: catalog.WholeGPU, MemoryBytes: 80 << 30, MPS: &MPSClient{MemoryMiB: 11 << 10}}
+	var edits specs.ContainerEdits
+	grant.addMemoryEdits(&edits, nil, &gpu.GPU{MemoryBytes: 80 << 30})
+	if want := envMemoryFraction + "=0.125000"; edits.Env[1] != want {
+		t.Errorf("got %q, want %s", edits.Env, want)
+	}
+}
+
+func TestRebuildDoesNotWaitForAGPUToTakeTheCap(t *testing.T) {
+	n := newNode(t, twoH100s)
+	share := claimFor("share", "gpu-0=10Gi")
+	n.prepare(share)
+	n.stop()
+	n.must(os.RemoveAll(n.path("state/claims")))
+	prober := memorycap.Prober{Clock: n.clock, Install: func(string) error { return nil }}
+	n.conditions.Caps = prober.Refresh(t.Context(), memorycap.Node{Machine: &gpu.Machine{}, HasCall: true})
+	n.start()
+
+	n.prepare(claimFor("other", "gpu-1"))
+	if rebuilt := n.lookUp(share.UID); rebuilt == nil || !rebuilt.Grants[0].Capped {
+		t.Errorf("the share is rebuilt as %+v, want it capped", rebuilt)
 	}
 }

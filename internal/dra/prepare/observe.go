@@ -46,6 +46,7 @@ func (l *Ledger) Observe(ctx context.Context, conditions Conditions) {
 
 	if conditions.Hardware != earlier {
 		earlierCalls.drain(l.opts.Clock)
+		l.settings.keeper.Forget()
 	}
 	l.reconcileDaemons(ctx)
 	if !conditions.hasHardware() {

@@ -111,9 +111,10 @@ func (l *Ledger) restore(ctx context.Context, ref Ref, allocated *resourceapi.Re
 		if device := l.find(inventory, r); device != nil {
 			// A config that this release refuses must not cost a running claim its devices.
 			config, _ := configFor(allocated.Status.Allocation.Devices.Config, r.Request, device.Kind)
-			grant := grantOf(r, device, config, l.conditions.Inventory.Mode)
-			if err := grant.decideCap(l.conditions.Caps, device.GPU); err != nil {
-				return err
+			grant := grantOf(allocated, r, device, config, l.conditions.Inventory.Mode)
+			if grant.decideCap(l.conditions.Caps, device.GPU) != nil {
+				// To wait for a GPU that may never answer would block the others, and the claim may have had a cap.
+				grant.Capped = true
 			}
 			claim.Grants = append(claim.Grants, grant)
 		}

@@ -1,6 +1,8 @@
 package prepare
 
 import (
+	"strings"
+
 	resourceapi "k8s.io/api/resource/v1"
 
 	"github.com/gpupack/gpupack/internal/dra/catalog"
@@ -12,7 +14,7 @@ import (
 // are on, such a grant has a ShareID too, and all of the memory.
 func (g *Grant) HoldsWhole(parent *gpu.GPU) bool {
 	return g.Kind == catalog.WholeGPU && !g.Admin &&
-		(g.ShareID == "" || g.EqualShares == 0 && g.MemoryBytes >= catalog.ShareableBytes(parent))
+		(g.ShareID == "" || g.Whole || g.EqualShares == 0 && g.MemoryBytes >= catalog.ShareableBytes(parent))
 }
 
 // IsShare reports whether the grant holds a part of an undivided GPU.
@@ -21,7 +23,7 @@ func (g *Grant) IsShare(parent *gpu.GPU) bool {
 }
 
 // readShare takes the grant's amounts from its allocation.
-func (g *Grant) readShare(r result, parent *gpu.GPU, mode catalog.ShareMode) {
+func (g *Grant) readShare(allocated *resourceapi.ResourceClaim, r result, parent *gpu.GPU, mode catalog.ShareMode) {
 	if memory, named := consumed(r, schema.CapacityMemory); named {
 		g.MemoryBytes = memory
 	}
@@ -29,12 +31,42 @@ func (g *Grant) readShare(r result, parent *gpu.GPU, mode catalog.ShareMode) {
 	shares, _ := consumed(r, schema.CapacityShares)
 	g.ComputePercent = int(compute)
 	switch {
+	case g.MemoryBytes > 0 && takesDefaultMemory(allocated, r) && (shares == 0 || !mode.DividesEqually()):
+		g.Whole = true
 	case mode.DividesEqually() && (shares > 0 || g.MemoryBytes < catalog.ShareableBytes(parent)):
 		// NVIDIA's driver counts no shares in its unlimited mode.
 		g.EqualShares = int(max(shares, 1))
 	case g.MemoryBytes == 0:
 		g.EqualShares = int(shares)
 	}
+}
+
+// takesDefaultMemory reports whether the request of a result names no amount of memory.
+func takesDefaultMemory(allocated *resourceapi.ResourceClaim, r result) bool {
+	name, alternative, _ := strings.Cut(r.Request, "/")
+	for _, request := range allocated.Spec.Devices.Requests {
+		if request.Name != name {
+			continue
+		}
+		if request.Exactly != nil {
+			return !namesMemory(request.Exactly.Capacity)
+		}
+		for _, subrequest := range request.FirstAvailable {
+			if subrequest.Name == alternative {
+				return !namesMemory(subrequest.Capacity)
+			}
+		}
+	}
+	return false
+}
+
+func namesMemory(capacity *resourceapi.CapacityRequirements) bool {
+	if capacity == nil {
+		return false
+	}
+	_, plain := capacity.Requests[schema.CapacityMemory]
+	_, qualified := capacity.Requests[schema.DriverName+"/"+schema.CapacityMemory]
+	return plain || qualified
 }
 
 func consumed(r result, name resourceapi.QualifiedName) (amount int64, named bool) {

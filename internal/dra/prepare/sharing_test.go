@@ -13,6 +13,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
 	resourceapi "k8s.io/api/resource/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/gpupack/gpupack/internal/mps"
@@ -210,6 +211,54 @@ func TestTheNextClaimGetsNoEarlierSettings(t *testing.T) {
 	n.observeAndWait()
 	n.prepare(next)
 	n.wantSettings()
+}
+
+func TestSettingsThatTheDriverForgetsAreSetAgain(t *testing.T) {
+	n := newNode(t, twoH100s)
+	n.prepare(configured(claimFor("a", "gpu-0"), ofClaim(kindGPU, longSlices)))
+	n.conditions.Hardware = nil
+	n.observeAndWait()
+	n.must(n.hardware.SetTimeSlice(t.Context(), n.conditions.Inventory.Machine.GPUs[0].UUID, nvml.TimeSliceDefault))
+	n.conditions.Hardware = n.hardware
+	n.observeAndWait()
+	n.wantSettings("0:Long")
+}
+
+func TestAWholeGPUStaysWholeUnderADriverThatReservesLess(t *testing.T) {
+	exactly := func(name resourceapi.QualifiedName) *resourceapi.ExactDeviceRequest {
+		amounts := map[resourceapi.QualifiedName]resource.Quantity{name: resource.MustParse("1")}
+		return &resourceapi.ExactDeviceRequest{Capacity: &resourceapi.CapacityRequirements{Requests: amounts}}
+	}
+	alternatives := []resourceapi.DeviceSubRequest{{Name: "part", Capacity: exactly("memory").Capacity}, {Name: "all"}}
+	for name, tc := range map[string]struct {
+		exactly *resourceapi.ExactDeviceRequest
+		request string
+		whole   bool
+	}{
+		"no amount":                {&resourceapi.ExactDeviceRequest{}, "gpu", true},
+		"only compute":             {exactly("gpupack.io/compute"), "gpu", true},
+		"memory":                   {exactly("memory"), "gpu", false},
+		"memory, with its domain":  {exactly("gpu.nvidia.com/memory"), "gpu", false},
+		"an alternative with none": {nil, "gpu/all", true},
+		"an alternative with some": {nil, "gpu/part", false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t, twoH100s)
+			claim := configured(claimFor("a", "gpu-0=81000Mi"), ofClaim(kindGPU, longSlices))
+			claim.Spec.Devices.Requests = []resourceapi.DeviceRequest{{Name: "gpu", Exactly: tc.exactly}}
+			if tc.exactly == nil {
+				claim.Spec.Devices.Requests[0].FirstAvailable = alternatives
+			}
+			claim.Status.Allocation.Devices.Results[0].Request = tc.request
+			if !tc.whole {
+				n.wantRefusal(claim, "it holds for a whole GPU")
+				return
+			}
+			n.prepare(claim)
+			n.start()
+			n.wantRefusal(claimFor("beside", "gpu-0=50Mi"), "one of the two is exclusive")
+		})
+	}
 }
 
 type stuckTimeSlice struct{ Hardware }

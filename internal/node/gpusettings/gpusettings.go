@@ -93,6 +93,13 @@ func (k *Keeper) Has(uuid string, want Settings) bool {
 	return k.applied[uuid] == want
 }
 
+// Forget is for when NVML has been closed. A GPU loses its settings if the driver stops it meanwhile.
+func (k *Keeper) Forget() {
+	k.mutex.Lock()
+	defer k.mutex.Unlock()
+	clear(k.applied)
+}
+
 func (k *Keeper) setApplied(uuid string, settings Settings) {
 	k.mutex.Lock()
 	defer k.mutex.Unlock()
