@@ -6,17 +6,26 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
+
+// containerGap is how long the kubelet may take to start a pod's next container.
+const containerGap = 5 * time.Second
 
 // clientFinder looks for the containers that were given a daemon. It goes by their mounts and not by
 // the daemon's own list, because a container that has yet to use CUDA will need the daemon too.
 type clientFinder struct {
 	procRoot string
 	// lastPID is the process that was last found. While it lives, no search is needed.
-	lastPID string
+	lastPID  string
+	lastSeen time.Time
 }
+
+// justLeft reports whether another container may follow the last, as after an init container. It would
+// fail to start during a handover, and its pod with it if that does not restart.
+func (f *clientFinder) justLeft() bool { return time.Since(f.lastSeen) < containerGap }
 
 func (f *clientFinder) exist(request *Request) bool {
 	var pipe unix.Stat_t
@@ -25,12 +34,13 @@ func (f *clientFinder) exist(request *Request) bool {
 	}
 	device := fmt.Sprintf("%d:%d", unix.Major(pipe.Dev), unix.Minor(pipe.Dev))
 	if f.lastPID != "" && f.hasMount(f.lastPID, device, request.ContainerPipeDir()) {
+		f.lastSeen = time.Now()
 		return true
 	}
 	entries, _ := os.ReadDir(f.procRoot) // The supervisor has checked the folder at its start.
 	for _, entry := range entries {
 		if _, err := strconv.Atoi(entry.Name()); err == nil && f.hasMount(entry.Name(), device, request.ContainerPipeDir()) {
-			f.lastPID = entry.Name()
+			f.lastPID, f.lastSeen = entry.Name(), time.Now()
 			return true
 		}
 	}

@@ -16,6 +16,7 @@ import (
 const controlTimeout = 10 * time.Second
 
 var (
+	errSilent      = errors.New("it does not answer")
 	errOtherLimits = errors.New("it has other limits than it was given")
 	errFault       = errors.New("a client had a fatal GPU error, and the server takes no new client until all have left")
 )
@@ -67,21 +68,36 @@ func (c control) send(ctx context.Context, commands ...string) ([]string, error)
 	}
 	cmd.Stdin = strings.NewReader(strings.Join(commands, "\n") + "\n")
 	replies, err := nvml.Output(cmd)
-	if err != nil {
-		return nil, fmt.Errorf("it does not answer: %w", err)
+	switch {
+	case err == nil:
+		return strings.Fields(replies), nil
+	case cmd.Process == nil:
+		return nil, fmt.Errorf("it cannot be asked: %w", err)
 	}
-	return strings.Fields(replies), nil
+	return nil, fmt.Errorf("%w: %w", errSilent, err)
 }
 
-func (c control) limitedDevices() []Device {
-	return slices.DeleteFunc(slices.Clone(c.request.Devices), func(d Device) bool { return d.MemoryMiB == 0 })
+// memoryLimit is the limit of one device. Commands name the device by its place in the daemon's
+// CUDA_VISIBLE_DEVICES, since some drivers take a limit by UUID and then do not apply it.
+type memoryLimit struct {
+	ordinal   int
+	mebibytes int64
+}
+
+func (c control) memoryLimits() (limits []memoryLimit) {
+	for ordinal, device := range c.request.Devices {
+		if device.MemoryMiB > 0 {
+			limits = append(limits, memoryLimit{ordinal, device.MemoryMiB})
+		}
+	}
+	return limits
 }
 
 // setDefaults sets the limits of the servers that the daemon starts from now on.
 func (c control) setDefaults(ctx context.Context) error {
 	commands := []string{fmt.Sprint("set_default_active_thread_percentage ", c.request.ThreadPercent)}
-	for _, device := range c.limitedDevices() {
-		commands = append(commands, fmt.Sprintf("set_default_device_pinned_mem_limit %s %dM", device.UUID, device.MemoryMiB))
+	for _, limit := range c.memoryLimits() {
+		commands = append(commands, fmt.Sprintf("set_default_device_pinned_mem_limit %d %dM", limit.ordinal, limit.mebibytes))
 	}
 	_, err := c.send(ctx, commands...)
 	return err
@@ -90,9 +106,9 @@ func (c control) setDefaults(ctx context.Context) error {
 // checkDefaults reads the limits back, because the daemon accepts one for an unknown device and then
 // ignores it. It returns the daemon's servers.
 func (c control) checkDefaults(ctx context.Context) (servers []string, err error) {
-	devices, commands := c.limitedDevices(), []string{"get_default_active_thread_percentage"}
-	for _, device := range devices {
-		commands = append(commands, "get_default_device_pinned_mem_limit "+device.UUID)
+	limits, commands := c.memoryLimits(), []string{"get_default_active_thread_percentage"}
+	for _, limit := range limits {
+		commands = append(commands, fmt.Sprint("get_default_device_pinned_mem_limit ", limit.ordinal))
 	}
 	replies, err := c.send(ctx, append(commands, "get_server_list")...)
 	if err != nil {
@@ -101,7 +117,7 @@ func (c control) checkDefaults(ctx context.Context) (servers []string, err error
 	matches := len(replies) >= len(commands)
 	if matches {
 		percent, _ := strconv.ParseFloat(replies[0], 64)
-		matches = percent == float64(c.request.ThreadPercent) && slices.EqualFunc(replies[1:len(commands)], devices, showsLimit)
+		matches = percent == float64(c.request.ThreadPercent) && slices.EqualFunc(replies[1:len(commands)], limits, showsLimit)
 	}
 	if !matches {
 		return nil, fmt.Errorf("%w: it replies %.200q to %q", errOtherLimits, strings.Join(replies, " "), commands)
@@ -110,9 +126,9 @@ func (c control) checkDefaults(ctx context.Context) (servers []string, err error
 }
 
 // showsLimit allows for the daemon's replies, which are rounded down to whole GiB.
-func showsLimit(reply string, device Device) bool {
-	return reply == fmt.Sprint(device.MemoryMiB, "M") ||
-		device.MemoryMiB >= 1<<10 && reply == fmt.Sprint(device.MemoryMiB>>10, "G")
+func showsLimit(reply string, limit memoryLimit) bool {
+	return reply == fmt.Sprint(limit.mebibytes, "M") ||
+		limit.mebibytes >= 1<<10 && reply == fmt.Sprint(limit.mebibytes>>10, "G")
 }
 
 func onlyPIDs(words []string) []string {
@@ -126,8 +142,8 @@ func onlyPIDs(words []string) []string {
 // were set, or a client may have changed its limits.
 func (c control) limitServer(ctx context.Context, server string) error {
 	commands := []string{fmt.Sprintf("set_active_thread_percentage %s %d", server, c.request.ThreadPercent)}
-	for _, device := range c.limitedDevices() {
-		commands = append(commands, fmt.Sprintf("set_device_pinned_mem_limit %s %s %dM", server, device.UUID, device.MemoryMiB))
+	for _, limit := range c.memoryLimits() {
+		commands = append(commands, fmt.Sprintf("set_device_pinned_mem_limit %s %d %dM", server, limit.ordinal, limit.mebibytes))
 	}
 	replies, err := c.send(ctx, append(commands, "get_server_status "+server)...)
 	if slices.Contains(replies, "FAULT") {

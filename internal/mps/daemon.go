@@ -42,7 +42,7 @@ type daemon struct {
 	process *process
 	// configured is set once the process has been given its limits.
 	configured   bool
-	lastAnswer   time.Time
+	silentSince  time.Time
 	nextProbe    time.Time
 	nextStart    time.Time
 	restartDelay time.Duration
@@ -63,7 +63,7 @@ func (d *daemon) supervise(untilSignal context.Context) {
 		if same {
 			*current = wanted
 		}
-		if (leaving || !same || current.ID == "") && !d.clients.exist(current) {
+		if (leaving || !same || current.ID == "") && !d.isNeeded(same) {
 			withdrawn := wanted.ID == "" && err == nil
 			d.stop(ctx)
 			if withdrawn || wanted.folder() != current.folder() {
@@ -78,6 +78,11 @@ func (d *daemon) supervise(untilSignal context.Context) {
 		d.publish(ctx)
 		d.pause()
 	}
+}
+
+// isNeeded reports whether a container has the daemon or, if that is still asked for, may be about to.
+func (d *daemon) isNeeded(askedFor bool) bool {
+	return d.clients.exist(&d.status.Request) || askedFor && d.clients.justLeft()
 }
 
 // inherit continues from the status that an earlier supervisor left.
@@ -124,7 +129,7 @@ func (d *daemon) keepRunning(ctx context.Context) {
 		}
 	case d.process != nil && !now.Before(d.nextProbe):
 		d.probe(ctx)
-		if time.Since(d.lastAnswer) > silenceLimit {
+		if time.Since(d.silentSince) > silenceLimit {
 			d.process.kill()
 			d.fail(ctx, fmt.Errorf("it is started again, after %s without an answer", silenceLimit))
 		}
@@ -147,7 +152,7 @@ func (d *daemon) start(ctx context.Context) error {
 		return err
 	}
 	d.status.PID, d.configured = d.process.pid, false
-	d.lastAnswer, d.nextProbe = time.Now(), time.Time{}
+	d.silentSince, d.nextProbe = time.Now(), time.Time{}
 	klog.FromContext(ctx).Info("Started an MPS daemon", "pid", d.process.pid)
 	return nil
 }
@@ -168,8 +173,9 @@ func (d *daemon) probe(ctx context.Context) {
 		return
 	}
 	err := d.enforceLimits(ctx)
-	if err == nil || errors.Is(err, errOtherLimits) || errors.Is(err, errFault) {
-		d.lastAnswer = time.Now()
+	// A daemon that cannot be asked, as while a driver container restarts, may well be serving its clients.
+	if !errors.Is(err, errSilent) {
+		d.silentSince = time.Now()
 	}
 	d.setReady(err)
 	d.nextProbe = time.Now().Add(retryInterval)

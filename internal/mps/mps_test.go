@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -217,6 +218,25 @@ func TestAnUpdateWaitsForEachDaemonsContainers(t *testing.T) {
 	}
 }
 
+func TestAnUpdateWaitsForAPodsNextContainer(t *testing.T) {
+	n := newNode(t)
+	request := n.ask(n.request("a"))
+	n.must(makeFolders(request, false))
+	d := &daemon{status: Status{Request: *request}, clients: clientFinder{procRoot: filepath.Join(n.dir, "proc")}}
+	n.runContainer(request)
+	if !d.isNeeded(false) {
+		t.Fatal("the container is not found")
+	}
+	n.endContainer()
+	if !d.isNeeded(true) || d.isNeeded(false) {
+		t.Error("the daemon must stay only while it is asked for")
+	}
+	d.clients.lastSeen = d.clients.lastSeen.Add(-containerGap)
+	if d.isNeeded(true) {
+		t.Error("an idle daemon is not handed over")
+	}
+}
+
 func TestADaemonWithAContainerOutlivesItsRecord(t *testing.T) {
 	n := newNode(t)
 	n.supervise()
@@ -233,6 +253,39 @@ func TestADaemonWithAContainerOutlivesItsRecord(t *testing.T) {
 	}
 	if _, now := n.start("a"); now != pid {
 		t.Errorf("the daemon is process %d, want %d", now, pid)
+	}
+}
+
+// movedDriver has its programs at another path, or none if that is empty.
+type movedDriver string
+
+func (d movedDriver) Command(ctx context.Context, _ nvml.Program, _ ...string) (*exec.Cmd, error) {
+	if d == "" {
+		return nil, errors.New("it is not under the driver root")
+	}
+	return exec.CommandContext(ctx, string(d)), nil
+}
+
+func TestOnlyASilentDaemonIsReplaced(t *testing.T) {
+	for driver, replaced := range map[movedDriver]bool{"": false, "/missing": false, "false": true} {
+		t.Run(string(driver), func(t *testing.T) {
+			n := newNode(t)
+			d := &daemon{
+				Supervisor: &Supervisor{NewDriver: func(Host) (Driver, error) { return n.driver, nil }},
+				status:     Status{Request: n.request("a")},
+			}
+			n.must(d.start(t.Context()))
+			running := d.process
+			defer running.kill()
+			n.eventually("it to be ready", func() bool { d.keepRunning(t.Context()); return d.status.Ready })
+
+			running.control.driver = driver
+			d.silentSince, d.nextProbe = time.Now().Add(-2*silenceLimit), time.Time{}
+			d.keepRunning(t.Context())
+			if running.runs() == replaced || d.status.Ready {
+				t.Errorf("the daemon runs: %t, with the status %+v", running.runs(), d.status)
+			}
+		})
 	}
 }
 

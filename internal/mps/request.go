@@ -36,7 +36,7 @@ const Mebibyte = 1 << 20
 // AllThreads is the thread percentage that limits nothing.
 const AllThreads = 100
 
-// word keeps a UUID to one word of a command, and a name to a plain path.
+// word keeps a UUID to one item of a list, and a name to a plain path.
 var word = regexp.MustCompile(`^[A-Za-z0-9][-A-Za-z0-9_./]*$`)
 
 // Request asks for one control daemon. It is a stored format.

@@ -129,10 +129,11 @@ func (d *mpsDaemon) useLimits(limits *mpsLimits, command string, args []string) 
 	return invalidCommand
 }
 
-// device returns the UUID of a visible device that is named by its UUID or ordinal, or "".
+// device returns the UUID of the visible device with an ordinal, or "". NVIDIA's manual allows a UUID
+// too, but its own plugin has found that a limit by UUID is not applied.
 func (d *mpsDaemon) device(name string) string {
 	for ordinal, uuid := range d.devices {
-		if name == uuid || name == strconv.Itoa(ordinal) {
+		if name == strconv.Itoa(ordinal) {
 			return uuid
 		}
 	}
