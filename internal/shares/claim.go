@@ -14,14 +14,25 @@ import (
 	"github.com/gpupack/gpupack/internal/workload"
 )
 
-const requestName = "gpu"
+const (
+	requestName     = "gpu"
+	maxAlternatives = resourceapi.FirstAvailableDeviceRequestMaxSize
+)
 
 var errNoSharedGPUs = errors.New("no node offers GPUs for sharing, so the size of a fraction is not known: " +
 	"shares need a node whose mode is dra")
 
-// claimFor returns the claim that gives a share to these pods. gpuSizes has the memory of the cluster's shared
-// GPUs, in ascending order.
-func claimFor(share workload.Share, pods []*corev1.Pod, gpuSizes []int64) (resourceapi.DeviceClaim, error) {
+// sharedGPUs describes the cluster's GPUs that can be shared.
+type sharedGPUs struct {
+	// sizes has their amounts of memory, and shareCounts their numbers of equal shares, each in ascending order.
+	// The numbers differ after a change of the setting, until the older claims have ended.
+	sizes, shareCounts []int64
+}
+
+func (g sharedGPUs) areDivided() bool { return len(g.shareCounts) > 0 && slices.Max(g.shareCounts) > 1 }
+
+// claimFor returns the claim that gives a share to these pods.
+func claimFor(share workload.Share, pods []*corev1.Pod, gpus sharedGPUs) (resourceapi.DeviceClaim, error) {
 	selected, err := findSelection(share.Selection, pods)
 	if err != nil {
 		return resourceapi.DeviceClaim{}, err
@@ -35,11 +46,13 @@ func claimFor(share workload.Share, pods []*corev1.Pod, gpuSizes []int64) (resou
 		exactly.DeviceClassName = schema.ClassShare
 	}
 	request := resourceapi.DeviceRequest{Name: requestName, Exactly: &exactly}
-	if isFraction(share) {
-		if len(gpuSizes) == 0 {
-			return resourceapi.DeviceClaim{}, errNoSharedGPUs
-		}
-		request = resourceapi.DeviceRequest{Name: requestName, FirstAvailable: bySize(share, exactly, gpuSizes)}
+	switch {
+	case isFraction(share) && len(gpus.sizes) == 0:
+		return resourceapi.DeviceClaim{}, errNoSharedGPUs
+	case isFraction(share):
+		request.Exactly, request.FirstAvailable = nil, bySize(share, exactly, groupSizes(gpus.sizes, maxAlternatives))
+	case share.Millionths == workload.WholeGPU && gpus.areDivided():
+		request.Exactly, request.FirstAvailable = nil, allOfDividedGPUs(share, exactly, gpus)
 	}
 	return resourceapi.DeviceClaim{Requests: []resourceapi.DeviceRequest{request}, Constraints: constraints(share)}, nil
 }
@@ -51,9 +64,9 @@ func isFraction(share workload.Share) bool {
 
 // bySize has an alternative for each size of GPU, the smallest first. Amounts are rounded down, so that N shares of
 // 1/N fit together.
-func bySize(share workload.Share, base resourceapi.ExactDeviceRequest, gpuSizes []int64) []resourceapi.DeviceSubRequest {
+func bySize(share workload.Share, base resourceapi.ExactDeviceRequest, groups []sizeRange) []resourceapi.DeviceSubRequest {
 	var alternatives []resourceapi.DeviceSubRequest
-	for _, sizes := range groupSizes(gpuSizes) {
+	for _, sizes := range groups {
 		steps := sizes.least / schema.ShareStep
 		memory := fmt.Sprintf("device.capacity[%q].%s", schema.DriverName, schema.CapacityMemory)
 		inRange := fmt.Sprintf(`!%[1]s.isLessThan(quantity("%[2]s")) && !%[1]s.isGreaterThan(quantity("%[3]s"))`,
@@ -68,16 +81,35 @@ func bySize(share workload.Share, base resourceapi.ExactDeviceRequest, gpuSizes 
 	return alternatives
 }
 
+// allOfDividedGPUs names all of a GPU's memory and equal shares, since a request that names no amount gets only one share.
+func allOfDividedGPUs(share workload.Share, base resourceapi.ExactDeviceRequest, gpus sharedGPUs) []resourceapi.DeviceSubRequest {
+	counts := gpus.shareCounts[:min(len(gpus.shareCounts), maxAlternatives)]
+	groups := groupSizes(gpus.sizes, maxAlternatives/len(counts))
+	var alternatives []resourceapi.DeviceSubRequest
+	for _, count := range counts {
+		hasCount := fmt.Sprintf(
+			`%[2]q in device.capacity[%[1]q] && device.capacity[%[1]q].%[2]s.compareTo(quantity("%[3]d")) == 0`,
+			schema.DriverName, schema.CapacityShares, count)
+		for _, alternative := range bySize(share, base, groups) {
+			alternative.Name += fmt.Sprintf("-in-%d-shares", count)
+			alternative.Selectors = append(alternative.Selectors, selector(hasCount))
+			alternative.Capacity.Requests[schema.CapacityShares] = *resource.NewQuantity(count, resource.DecimalSI)
+			alternatives = append(alternatives, alternative)
+		}
+	}
+	return alternatives
+}
+
 type sizeRange struct{ least, most int64 }
 
-// groupSizes joins the sizes that are nearest to each other, until a request can list them all.
-func groupSizes(sizes []int64) []sizeRange {
+// groupSizes joins the sizes that are nearest to each other, until there are at most that many groups.
+func groupSizes(sizes []int64, most int) []sizeRange {
 	groups := make([]sizeRange, len(sizes))
 	for i, size := range sizes {
 		groups[i] = sizeRange{size, size}
 	}
 	spread := func(i int) float64 { return float64(groups[i+1].most) / float64(groups[i].least) }
-	for len(groups) > resourceapi.FirstAvailableDeviceRequestMaxSize {
+	for len(groups) > most {
 		nearest := 0
 		for i := range len(groups) - 1 {
 			if spread(i) < spread(nearest) {

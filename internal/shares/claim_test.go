@@ -58,10 +58,11 @@ func TestSelection(t *testing.T) {
 func TestAnEditedPodDoesNotChooseForOthers(t *testing.T) {
 	share := workload.Share{Count: 1, MemoryBytes: 1 << 30, Selection: selection{useTypes: "T4"}.checksum()}
 	edited := lab.NewPod("edited", lab.Annotated(schema.AnnotationAvoidTypes, "T4"))
-	if _, err := claimFor(share, []*corev1.Pod{edited}, nil); !errors.Is(err, errSelectionChanged) {
+	if _, err := claimFor(share, []*corev1.Pod{edited}, sharedGPUs{}); !errors.Is(err, errSelectionChanged) {
 		t.Errorf("got %v, want %v", err, errSelectionChanged)
 	}
-	claim, err := claimFor(share, []*corev1.Pod{edited, lab.NewPod("", lab.Annotated(schema.AnnotationUseTypes, "T4"))}, nil)
+	unedited := lab.NewPod("", lab.Annotated(schema.AnnotationUseTypes, "T4"))
+	claim, err := claimFor(share, []*corev1.Pod{edited, unedited}, sharedGPUs{})
 	if err != nil || !selects(t, claim.Requests[0].Exactly.Selectors, "", "Tesla T4", 1) {
 		t.Errorf("got %v and %v, want a claim for a T4", claim, err)
 	}
@@ -72,7 +73,7 @@ func TestThirdsFitEverySizeOfGPU(t *testing.T) {
 	for _, mebibytes := range []int64{14915, 22502, 22516, 24062, 32494, 40326, 45460, 81037, 81089, 143156, 182632} {
 		sizes = append(sizes, mebibytes<<20)
 	}
-	claim, err := claimFor(workload.Share{Count: 1, Millionths: 333333}, nil, sizes)
+	claim, err := claimFor(workload.Share{Count: 1, Millionths: 333333}, nil, sharedGPUs{sizes: sizes})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strconv"
 	"sync"
 	"time"
 
@@ -38,9 +37,11 @@ import (
 const Component = "gpupack-shares"
 
 const (
-	// byTemplate indexes pods by the keys of their shares' templates, and bySharedSize slices by their shared GPUs' memory.
-	byTemplate   = "gpupack.io/share-template"
+	// byTemplate indexes pods by the keys of their shares' templates.
+	byTemplate = "gpupack.io/share-template"
+	// bySharedSize indexes slices by their shared GPUs' memory and number of equal shares, in sizeFormat.
 	bySharedSize = "gpupack.io/shared-size"
+	sizeFormat   = "%d/%d"
 	// settleTime lets a burst of changes to pods or nodes cause one look at a template that exists.
 	settleTime = time.Second
 	// maxRetryDelay bounds the wait of a pod whose template the API server has refused.
@@ -123,7 +124,7 @@ func (c *Controller) processNext(ctx context.Context) bool {
 }
 
 func (c *Controller) watch() error {
-	var knownSizes []int64
+	var known sharedGPUs
 	return errors.Join(
 		onChange(c.pods, func(pod *corev1.Pod) {
 			for _, share := range workload.Shares(&pod.Spec) {
@@ -140,8 +141,9 @@ func (c *Controller) watch() error {
 			}
 		}),
 		onChange(c.slices, func(*resourceapi.ResourceSlice) {
-			if sizes := c.gpuSizes(); !slices.Equal(sizes, knownSizes) {
-				knownSizes = sizes
+			gpus := c.sharedGPUs()
+			if !slices.Equal(gpus.sizes, known.sizes) || !slices.Equal(gpus.shareCounts, known.shareCounts) {
+				known = gpus
 				for _, text := range c.pods.GetIndexer().ListIndexFuncValues(byTemplate) {
 					key, _ := cache.ParseObjectName(text) // templateKeys wrote it.
 					c.queue.AddAfter(key, settleTime)
@@ -187,21 +189,23 @@ func sharedSizes(object any) ([]string, error) {
 	devices := compact.Read(slice).Devices
 	for i := range devices {
 		if d, ok := schema.ParseSliceDevice(&devices[i]); ok && d.Shareable && d.Profile == "" && d.MemoryBytes > 0 {
-			sizes = append(sizes, strconv.FormatInt(d.MemoryBytes, 10))
+			shares, _ := devices[i].Capacity(schema.CapacityShares)
+			sizes = append(sizes, fmt.Sprintf(sizeFormat, d.MemoryBytes, max(shares.Value.Value(), 1)))
 		}
 	}
 	return sizes, nil
 }
 
-// gpuSizes returns the memory of the cluster's shared GPUs, in ascending order.
-func (c *Controller) gpuSizes() []int64 {
-	var sizes []int64
+func (c *Controller) sharedGPUs() sharedGPUs {
+	var sizes, shareCounts []int64
 	for _, text := range c.slices.GetIndexer().ListIndexFuncValues(bySharedSize) {
-		size, _ := strconv.ParseInt(text, 10, 64) // sharedSizes wrote it.
-		sizes = append(sizes, size)
+		var size, shares int64
+		_, _ = fmt.Sscanf(text, sizeFormat, &size, &shares) // sharedSizes wrote it.
+		sizes, shareCounts = append(sizes, size), append(shareCounts, shares)
 	}
 	slices.Sort(sizes)
-	return sizes
+	slices.Sort(shareCounts)
+	return sharedGPUs{sizes: slices.Compact(sizes), shareCounts: slices.Compact(shareCounts)}
 }
 
 // template returns nil if there is none.

@@ -3,6 +3,7 @@ package shares
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -18,6 +19,7 @@ import (
 	clienttesting "k8s.io/client-go/testing"
 	"k8s.io/utils/clock"
 
+	"github.com/gpupack/gpupack/internal/dra/catalog"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/pkg/gpu"
 	"github.com/gpupack/gpupack/test/lab"
@@ -194,5 +196,37 @@ func TestAFractionFollowsTheClustersGPUs(t *testing.T) {
 		if err != nil || len(claims.Items) != 1 || claims.Items[0].Name != "allocated" {
 			c.t.Errorf("got %v and %v, want only the allocated claim left", claims, err)
 		}
+	})
+}
+
+func TestAWholeGPUTakesAllOfItsEqualShares(t *testing.T) {
+	const whole = "gpupack-share-whole"
+	h100 := objects.Machine(t, "{model: H100-80GB, count: 1}")
+	inCluster(t, func(c *cluster) {
+		addDivided := func(node string, mode catalog.ShareMode) {
+			c.add(objects.SlicesWithFaults(node, catalog.Inventory{Machine: h100, Mode: mode}, nil, true)[0])
+		}
+		wantAmounts := func(want ...string) {
+			c.t.Helper()
+			var got []string
+			for _, alternative := range c.template(whole).Spec.Spec.Devices.Requests[0].FirstAvailable {
+				amounts := alternative.Capacity.Requests
+				got = append(got, fmt.Sprint(new(amounts[schema.CapacityMemory]), " in ", new(amounts[schema.CapacityShares])))
+			}
+			if !slices.Equal(got, want) {
+				c.t.Errorf("the alternatives ask for %q, want %q", got, want)
+			}
+		}
+		c.addPod("waiting", whole)
+		c.add(&resourceapi.ResourceClaim{
+			ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: "waiting"}, Spec: c.template(whole).Spec.Spec,
+		})
+		addDivided("quarters", 4)
+		wantAmounts("81079Mi in 4")
+		if _, err := c.ResourceV1().ResourceClaims(namespace).Get(c.t.Context(), "waiting", metav1.GetOptions{}); err == nil {
+			c.t.Error("the claim that names no amount was kept")
+		}
+		addDivided("undivided", 1)
+		wantAmounts("81079Mi in 1", "81079Mi in 4")
 	})
 }

@@ -36,7 +36,7 @@ func (c *Controller) reconcile(ctx context.Context, key cache.ObjectName) error 
 		return nil
 	}
 	share, _ := workload.ParseShare(key.Name) // No other names are queued.
-	devices, err := claimFor(share, pods, c.gpuSizes())
+	devices, err := claimFor(share, pods, c.sharedGPUs())
 	if err != nil {
 		// Only a change of the slices or the pods can help, and that queues the key again.
 		if existing == nil {
@@ -59,7 +59,7 @@ func (c *Controller) reconcile(ctx context.Context, key cache.ObjectName) error 
 	case !isCurrent:
 		// A template's spec is immutable. The deletion queues the key again.
 		return c.delete(ctx, existing)
-	case isFraction(share):
+	case share.MemoryBytes == 0:
 		return c.deleteOutdatedClaims(ctx, existing, pods)
 	}
 	return nil
