@@ -188,6 +188,9 @@ func oneLineCases() map[string]admissionCase {
 		"another scheduler": refuses("set schedulerName to gpupack", ten, forScheduler("volcano")),
 		"a template alone":  refuses("give it the limit gpupack.io/gpu-memory", lab.ClaimTemplate("gpupack-share-81000mi")),
 		"the class's limit": refuses("cannot be requested", limited("deviceclass.resource.kubernetes.io/share.gpupack.io: 1")),
+		"a misspelt limit":  refuses("there is no limit gpupack.io/memory", limited("gpupack.io/memory: 10Gi")),
+		"an annotation": refuses("gpupack.io/gpu-memory is a limit, not an annotation",
+			lab.Annotated("gpupack.io/gpu-memory", "10Gi"), forScheduler(stockName)),
 		"a template that no container uses": refuses("spec.resourceClaims names a template", ten, func(pod *corev1.Pod) {
 			pod.Spec.ResourceClaims = []corev1.PodResourceClaim{{Name: "x",
 				ResourceClaimTemplateName: new("gpupack-share-81000mi")}}

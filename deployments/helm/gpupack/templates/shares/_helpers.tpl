@@ -26,12 +26,13 @@ matchConditions:
     expression: >-
       (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
         [container.?resources.?limits, container.?resources.?requests].exists(amounts, amounts.orValue({}).exists(name,
-          name.startsWith('gpupack.io/gpu-') || name.startsWith('nvidia.com/gpumem') ||
+          name.startsWith('gpupack.io/') || name.startsWith('nvidia.com/gpumem') ||
           name in ['nvidia.com/gpucores', 'nvidia.com/priority', 'deviceclass.resource.kubernetes.io/share.gpupack.io'] ||
           name == 'nvidia.com/gpu' && object.metadata.?annotations.orValue({}).exists(key,
             key.startsWith('nvidia.com/') || key.startsWith('hami.io/'))))) ||
       object.metadata.?annotations.orValue({}).exists(key,
-        key in ['gpu-fraction', 'gpu-memory', 'gpu-fraction-num-devices'] || key.startsWith('nvidia.com/container.')) ||
+        key in ['gpu-fraction', 'gpu-memory', 'gpu-fraction-num-devices', 'gpupack.io/gpu-memory', 'gpupack.io/gpu-compute'] ||
+        key.startsWith('nvidia.com/container.')) ||
       object.spec.?resourceClaims.orValue([]).exists(claim,
         claim.?resourceClaimTemplateName.orValue('').startsWith('gpupack-share-'))
 {{- end }}

@@ -16,7 +16,23 @@ spec:
           ['gpupack.io/gpu-memory', 'gpupack.io/gpu-compute', 'nvidia.com/gpumem', 'nvidia.com/gpumem-percentage',
             'nvidia.com/gpucores'].filter(name, variables.limits.exists(limit, name in limit)) +
           (variables.selectionKeys + ['nvidia.com/numa-bind']).filter(key, key in variables.annotation)).join(', ')
+    - name: unknownLimits
+      expression: >-
+        variables.limits.map(limit, limit.filter(name,
+          name.startsWith('gpupack.io/') && !(name in ['gpupack.io/gpu-memory', 'gpupack.io/gpu-compute'])))
+          .filter(names, size(names) > 0).map(names, string(names.min()))
+    - name: limitsAsAnnotations
+      expression: >-
+        ['gpupack.io/gpu-memory', 'gpupack.io/gpu-compute'].filter(name,
+          name in object.metadata.?annotations.orValue({}) && !variables.limits.exists(limit, name in limit))
   validations:
+    # The first mistake would leave the pod Pending for good, and the second would start it without a GPU.
+    - expression: size(variables.unknownLimits) == 0
+      messageExpression: >-
+        'there is no limit ' + variables.unknownLimits[0] + ': write gpupack.io/gpu-memory or gpupack.io/gpu-compute'
+    - expression: size(variables.limitsAsAnnotations) == 0
+      messageExpression: >-
+        variables.limitsAsAnnotations[0] + ' is a limit, not an annotation: move it to resources.limits of a container'
   {{- if $enabled }}
     - expression: variables.fault == ''
       messageExpression: variables.fault
