@@ -83,9 +83,33 @@ func (a *Allocation) fraction() float64 {
 	}
 	largest := 0.0
 	for _, c := range a.Capacities {
-		largest = max(largest, float64(c.Value)/float64(max(a.Device.capacity(c.Name), c.Value, 1)))
+		largest = max(largest, a.fractionOf(c))
 	}
 	return largest
+}
+
+func (a *Allocation) fractionOf(c Capacity) float64 {
+	return float64(c.Value) / float64(max(a.Device.capacity(c.Name), c.Value, 1))
+}
+
+// HeldShare returns the part of a GPU that a device's allocations hold together. That is less than the sum of
+// their [Node.Share]s where some have more of its memory, and others more of its compute.
+func (n *Node) HeldShare(d *Device) float64 {
+	var others, fullest float64
+	held := map[resourceapi.QualifiedName]float64{}
+	for i := range n.Allocations {
+		switch a := &n.Allocations[i]; {
+		case !a.Device.IsSameAs(d):
+		case a.Replicas > 0 || len(a.Capacities) == 0:
+			others += n.Share(a)
+		default:
+			for _, c := range a.Capacities {
+				held[c.Name] += n.DeviceShare(a.Device) * a.fractionOf(c)
+				fullest = max(fullest, held[c.Name])
+			}
+		}
+	}
+	return others + fullest
 }
 
 // capacity returns the size of a consumable capacity, also of a device that only a GPUNode describes.

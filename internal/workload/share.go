@@ -164,6 +164,16 @@ func CheckShares(pod *corev1.Pod) error {
 	return nil
 }
 
+// HasKAIRequest reports whether a pod asks for a share with KAI's annotations, of whichever scheduler.
+func HasKAIRequest(pod *corev1.Pod) bool {
+	for key := range pod.Annotations {
+		if isKAIRequest(key) {
+			return true
+		}
+	}
+	return false
+}
+
 // HasKAIRequestsOf reports whether a pod asks with KAI's annotations for all that a pod template does.
 func HasKAIRequestsOf(pod *corev1.Pod, template *corev1.PodTemplateSpec) bool {
 	for key, value := range template.Annotations {

@@ -164,17 +164,19 @@ func describeGPU(model *clusterstate.Node, source *clusterstate.GPU, state clust
 		status := &model.Status.Object.Status.GPUs[source.Index]
 		g.UsedOutsideKubernetes, g.Enforcement = status.UsedOutsideKubernetes, status.Enforcement
 	}
-	held := g.share()
+	held := model.HeldShare(source.Whole())
 	for _, d := range model.MIGDevices(source.Index) {
 		g.Slices = append(g.Slices, Slice{d.Profile, describeDevice(model, d)})
-		held += g.Slices[len(g.Slices)-1].share()
+		held += model.HeldShare(d)
 	}
 	g.Allocated = clusterstate.Rounded(min(held, 1))
 	if d := model.LargestNewMIGDevice(source.Index); d != nil && len(g.Slices) > 0 {
 		g.LargestNewSlice = d.Profile
 	}
 	for _, d := range source.Devices {
-		if !d.IsMIG() && d.Shareable && d.Tolerated(nil) {
+		// A share of memory takes an equal share too.
+		if !d.IsMIG() && d.Shareable && d.Tolerated(nil) &&
+			(d.EqualShares == 0 || model.Usage().CapacityLeft(d, schema.CapacityShares) > 0) {
 			g.MemoryLeft = model.Usage().CapacityLeft(d, schema.CapacityMemory)
 		}
 	}
@@ -207,14 +209,6 @@ func describeDevice(model *clusterstate.Node, source *clusterstate.Device) Devic
 		}
 	}
 	return d
-}
-
-func (d *Device) share() float64 {
-	sum := 0.0
-	for _, h := range d.Holders {
-		sum += h.Share
-	}
-	return sum
 }
 
 // Held counts the replicas that are held, or is 1 for a device that is held whole.

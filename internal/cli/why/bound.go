@@ -59,6 +59,9 @@ func (e *evidence) explainBound(r *Report) {
 	default:
 		r.Causes = e.notStarted(node)
 	}
+	if status.Phase != corev1.PodSucceeded {
+		r.Causes = append(e.killedForOverrun(), r.Causes...)
+	}
 	if e.holdsUnhealthyGPU() {
 		r.Causes = append(r.Causes, e.unhealthyGPU(node))
 	}

@@ -88,6 +88,9 @@ func (s *survey) notOffered(nodes []*candidate) Cause {
 	case shortage.Resource == "":
 		return s.noMatchingDevice(shortage.Request, nodes)
 	}
+	if c := untranslatedHAMi(shortage.Resource); c != nil {
+		return *c
+	}
 	c, offered := causef(ResourceNotOffered, "No node offers %s.", shortage.Resource), sets.New[string]()
 	for _, n := range nodes {
 		for name, amount := range n.Model.Object.Status.Allocatable {

@@ -77,6 +77,9 @@ func (e *evidence) claimNotCreated(ctx context.Context, template string) Cause {
 
 // noMatchingDevice explains a request that selects none of the nodes' devices.
 func (s *survey) noMatchingDevice(name string, nodes []*candidate) Cause {
+	if c := s.noMatchingGPU(nodes); c != nil {
+		return *c
+	}
 	c := causef(NoMatchingDevice, "No device matches its request %s.", name)
 	for _, claim := range s.cluster.ClaimsOf(s.pod) {
 		for _, request := range claim.Spec.Devices.Requests {

@@ -79,7 +79,12 @@ func (e *Explainer) Overview(ctx context.Context, namespace string) (*Overview, 
 
 func isWaitingForGPUs(pod *corev1.Pod) bool {
 	return cmp.Or(pod.Status.Phase, corev1.PodPending) == corev1.PodPending && pod.DeletionTimestamp == nil &&
-		(workload.AsksForDevices(pod) || workload.PodGroupName(pod) != "")
+		(asksForGPUs(pod) || workload.PodGroupName(pod) != "")
+}
+
+// asksForGPUs also holds for a pod, or a template, whose KAI annotations have not become claims.
+func asksForGPUs(pod *corev1.Pod) bool {
+	return workload.AsksForDevices(pod) || workload.HasKAIRequest(pod)
 }
 
 func (q *query) fillOverviewCache(ctx context.Context, namespace string) {
@@ -115,7 +120,7 @@ func (q *query) fillOverviewCache(ctx context.Context, namespace string) {
 func (q *query) checkOwners(ctx context.Context, namespace string, pods []*corev1.Pod) []*owner {
 	podsOf, apps := byController(pods), q.Client.Kube.AppsV1()
 	usesGPUs := func(template *corev1.PodTemplateSpec) bool {
-		return workload.AsksForDevices(&corev1.Pod{Spec: template.Spec})
+		return asksForGPUs(&corev1.Pod{ObjectMeta: template.ObjectMeta, Spec: template.Spec})
 	}
 	var owners []*owner
 	for _, job := range q.overview.jobs {

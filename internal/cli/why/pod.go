@@ -10,6 +10,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/dynamic-resource-allocation/resourceclaim"
 
 	"github.com/gpupack/gpupack/internal/cli/screen"
 	"github.com/gpupack/gpupack/internal/cli/snapshot"
@@ -152,11 +153,17 @@ func (e *evidence) needs() []string {
 	for _, limit := range requests.Extended {
 		needs = append(needs, fmt.Sprint(limit.Total, " ", limit.Name))
 	}
-	for _, share := range workload.Shares(&e.pod.Spec) {
+	var shareClaims []string
+	for reference, share := range workload.Shares(&e.pod.Spec) {
 		needs = append(needs, describeShare(share))
+		if name, _, _ := resourceclaim.Name(e.pod, reference); name != nil {
+			shareClaims = append(shareClaims, *name)
+		}
 	}
 	for _, claim := range e.cluster.ClaimsOf(e.pod) {
-		needs = append(needs, "claim "+claim.Name)
+		if !slices.Contains(shareClaims, claim.Name) {
+			needs = append(needs, "claim "+claim.Name)
+		}
 	}
 	if workload.NeedsNVLink(e.pod) {
 		needs = append(needs, "NVLink")

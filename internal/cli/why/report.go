@@ -62,6 +62,8 @@ const (
 	PrepareFailed   Reason = "PrepareFailed"
 	NotStarted      Reason = "NotStarted"
 	Failed          Reason = "Failed"
+	// ShareExceeded means that the watchdog has killed a process of the pod, which may be running again.
+	ShareExceeded Reason = "ShareExceeded"
 )
 
 // The reasons for which a pod or its claim does not exist.

@@ -217,6 +217,9 @@ func (s *survey) tooFew(nodes []*candidate) Cause {
 		c = causef(NoNodeLargeEnough, "No node has that many %s: at most %d on one node, %d needed.",
 			noun, mostMatching, needed)
 		c.fix(fmt.Sprintf("A pod runs on one node, so split the job into pods of at most %d", mostMatching), "")
+	case oneShare && mostBytes >= share:
+		c = causef(TooFewGPUs, "The GPUs with %s to spare have too little compute, or too few equal shares, left.",
+			screen.Bytes(share))
 	case oneShare && freeBytes >= share:
 		c = causef(Scattered, "GPU memory is scattered: %s free, at most %s on one GPU, %s needed.",
 			screen.Bytes(freeBytes), screen.Bytes(mostBytes), screen.Bytes(share))
