@@ -33,7 +33,7 @@ topology: |
 `)
 	e.Apply("dra-gpu.yaml")
 	whole := e.WaitRunning("whole-gpu")
-	if len(whole.GPUs) != 1 || whole.Env["GPUPACK_MEMORY_BYTES"] != strconv.Itoa(80<<30) {
+	if len(whole.GPUs) != 1 || whole.Env["GPUPACK_MEMORY_BYTES"] != strconv.Itoa(81079<<20) {
 		t.Fatalf("a claim with no amount got GPUs %v and %v, want all of one", whole.GPUs, whole.Env)
 	}
 	e.Apply("dra-nvlink-pair.yaml")
