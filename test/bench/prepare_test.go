@@ -103,10 +103,7 @@ func (p preparer) measure(b *testing.B, claim *drapb.Claim) time.Duration {
 // allocate creates a claim that has a device, or that much of its memory.
 func (p preparer) allocate(name, device, memory string) *drapb.Claim {
 	claim := &resourceapi.ResourceClaim{ObjectMeta: metav1.ObjectMeta{Name: name}}
-	claim.Spec.Devices.Requests = []resourceapi.DeviceRequest{
-		{Name: "gpu", Exactly: &resourceapi.ExactDeviceRequest{DeviceClassName: schema.ClassGPU}},
-	}
-	p.Create(claim)
+	request := &resourceapi.ExactDeviceRequest{DeviceClassName: schema.ClassGPU}
 	result := resourceapi.DeviceRequestAllocationResult{
 		Request: "gpu", Driver: schema.DriverName, Pool: p.DRA[0].Name, Device: device,
 	}
@@ -115,7 +112,10 @@ func (p preparer) allocate(name, device, memory string) *drapb.Claim {
 		result.ConsumedCapacity = map[resourceapi.QualifiedName]resource.Quantity{
 			schema.CapacityMemory: resource.MustParse(memory),
 		}
+		request.Capacity = &resourceapi.CapacityRequirements{Requests: result.ConsumedCapacity}
 	}
+	claim.Spec.Devices.Requests = []resourceapi.DeviceRequest{{Name: "gpu", Exactly: request}}
+	p.Create(claim)
 	claim.Status.Allocation = &resourceapi.AllocationResult{}
 	claim.Status.Allocation.Devices.Results = []resourceapi.DeviceRequestAllocationResult{result}
 	p.Must(p.Client.Status().Update(p.T.Context(), claim))

@@ -83,16 +83,18 @@ func (e draEnv) run(name, devices string, options ...lab.PodOption) lab.Containe
 func (e draEnv) force(name, device, memory string) {
 	e.T.Helper()
 	ctx := e.T.Context()
-	e.submit(name, draGPU(), func(pod *corev1.Pod) { pod.Spec.SchedulerName = "nobody" })
+	devices := draGPU()
 	result := resourceapi.DeviceRequestAllocationResult{
 		Request: "gpu", Driver: schema.DriverName, Pool: e.node.Name, Device: device,
 	}
 	if memory != "" {
+		devices = draShare(memory)
 		result.ShareID = new(uuid.NewUUID())
 		result.ConsumedCapacity = map[resourceapi.QualifiedName]resource.Quantity{
 			schema.CapacityMemory: resource.MustParse(memory),
 		}
 	}
+	e.submit(name, devices, func(pod *corev1.Pod) { pod.Spec.SchedulerName = "nobody" })
 	e.Must(retry.RetryOnConflict(retry.DefaultBackoff, func() error {
 		claim := e.claim(name)
 		claim.Status.Allocation = &resourceapi.AllocationResult{
