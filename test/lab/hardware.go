@@ -62,8 +62,12 @@ func (n *Node) swapHardware(ctx context.Context, text string) error {
 	signalAgents("STOP")
 	defer signalAgents("KILL")
 	defer n.edited.Store(false)
+	return errors.Join(n.SetMachine(withNewBootID(text)), n.ForgetGPUs(ctx))
+}
+
+// ForgetGPUs erases what the agents remember of the node's GPUs. They must not be running.
+func (n *Node) ForgetGPUs(ctx context.Context) error {
 	return errors.Join(
-		n.SetMachine(withNewBootID(text)),
 		os.RemoveAll(n.DiskPath(healthRecord)),
 		os.RemoveAll(n.DiskPath(linkRecord)),
 		client.IgnoreNotFound(n.lab.Client.Delete(ctx, &v1alpha1.GPUNode{ObjectMeta: metav1.ObjectMeta{Name: n.Name}})),

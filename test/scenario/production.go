@@ -59,11 +59,14 @@ func InstallOnStandIn(e *lab.Env, node *lab.Node, helmArgs ...string) standin.Ro
 		_, err = e.Helm(ctx, "uninstall", release, "--namespace="+e.Namespace, "--ignore-not-found")
 		e.Must(err)
 		waitNoAgents(ctx, e, node)
+		e.Must(node.ForgetGPUs(ctx))
 	})
 	// Rewriting the machine file makes the lab erase the agents' state before the next test.
 	e.Must(node.SetMachine(lab.DefaultMachine))
 	e.Must(node.SetLabel(ctx, lab.LabelSimulated, ""))
 	waitNoAgents(ctx, e, node)
+	// The simulated GPUs would otherwise be missing, and count towards a mass failure of the whole cluster.
+	e.Must(node.ForgetGPUs(ctx))
 	_, err := e.Helm(ctx, append([]string{
 		"install", release, e.Chart(), "--namespace=" + e.Namespace,
 		"--set=image.repository=localhost/gpupack,image.tag=lab,nvidiaDriverRoot=" + DriverRoot,
