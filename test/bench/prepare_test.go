@@ -8,15 +8,11 @@ import (
 	"testing"
 	"time"
 
-	resourceapi "k8s.io/api/resource/v1"
-	"k8s.io/apimachinery/pkg/api/resource"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/uuid"
 	drapb "k8s.io/kubelet/pkg/apis/dra/v1"
 
 	"github.com/gpupack/gpupack/internal/node"
-	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/objects"
 )
 
 // prepareLimit bounds the median. With 200 claims prepared, so does twice the
@@ -102,22 +98,14 @@ func (p preparer) measure(b *testing.B, claim *drapb.Claim) time.Duration {
 
 // allocate creates a claim that has a device, or that much of its memory.
 func (p preparer) allocate(name, device, memory string) *drapb.Claim {
-	claim := &resourceapi.ResourceClaim{ObjectMeta: metav1.ObjectMeta{Name: name}}
-	request := &resourceapi.ExactDeviceRequest{DeviceClassName: schema.ClassGPU}
-	result := resourceapi.DeviceRequestAllocationResult{
-		Request: "gpu", Driver: schema.DriverName, Pool: p.DRA[0].Name, Device: device,
-	}
+	request := objects.GPUs(1)
 	if memory != "" {
-		result.ShareID = new(uuid.NewUUID())
-		result.ConsumedCapacity = map[resourceapi.QualifiedName]resource.Quantity{
-			schema.CapacityMemory: resource.MustParse(memory),
-		}
-		request.Capacity = &resourceapi.CapacityRequirements{Requests: result.ConsumedCapacity}
+		request = objects.Share(memory)
 	}
-	claim.Spec.Devices.Requests = []resourceapi.DeviceRequest{{Name: "gpu", Exactly: request}}
+	claim := objects.Claim(name, request)
 	p.Create(claim)
-	claim.Status.Allocation = &resourceapi.AllocationResult{}
-	claim.Status.Allocation.Devices.Results = []resourceapi.DeviceRequestAllocationResult{result}
+	objects.Allocate(claim, lab.NewPod(name, objects.BoundTo(p.DRA[0].Name)), device, memory)
+	claim.Status.ReservedFor = nil // The pod does not exist.
 	p.Must(p.Client.Status().Update(p.T.Context(), claim))
 	return &drapb.Claim{Namespace: claim.Namespace, Name: claim.Name, Uid: string(claim.UID)}
 }

@@ -16,16 +16,15 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	resourceapi "k8s.io/api/resource/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
-	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/uuid"
 	"k8s.io/client-go/util/retry"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/gpupack/gpupack/api/v1alpha1"
 	"github.com/gpupack/gpupack/internal/schema"
 	"github.com/gpupack/gpupack/test/lab"
+	"github.com/gpupack/gpupack/test/objects"
 )
 
 const draStateDir = "/var/lib/kubelet/gpupack/dra"
@@ -84,25 +83,15 @@ func (e draEnv) force(name, device, memory string) {
 	e.T.Helper()
 	ctx := e.T.Context()
 	devices := draGPU()
-	result := resourceapi.DeviceRequestAllocationResult{
-		Request: "gpu", Driver: schema.DriverName, Pool: e.node.Name, Device: device,
-	}
 	if memory != "" {
 		devices = draShare(memory)
-		result.ShareID = new(uuid.NewUUID())
-		result.ConsumedCapacity = map[resourceapi.QualifiedName]resource.Quantity{
-			schema.CapacityMemory: resource.MustParse(memory),
-		}
 	}
 	e.submit(name, devices, func(pod *corev1.Pod) { pod.Spec.SchedulerName = "nobody" })
+	pod := e.Pod(name)
+	pod.Spec.NodeName = e.node.Name
 	e.Must(retry.RetryOnConflict(retry.DefaultBackoff, func() error {
 		claim := e.claim(name)
-		claim.Status.Allocation = &resourceapi.AllocationResult{
-			Devices: resourceapi.DeviceAllocationResult{Results: []resourceapi.DeviceRequestAllocationResult{result}},
-		}
-		claim.Status.ReservedFor = []resourceapi.ResourceClaimConsumerReference{
-			{Resource: "pods", Name: name, UID: e.Pod(name).UID},
-		}
+		objects.Allocate(claim, pod, device, memory)
 		return e.Client.Status().Update(ctx, claim)
 	}))
 	binding := &corev1.Binding{

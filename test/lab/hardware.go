@@ -65,7 +65,7 @@ func (n *Node) swapHardware(ctx context.Context, text string) error {
 	return errors.Join(n.SetMachine(withNewBootID(text)), n.ForgetGPUs(ctx))
 }
 
-// ForgetGPUs erases what the agents remember of the node's GPUs. They must not be running.
+// ForgetGPUs erases what the agents remember of the node's GPUs. They must be gone or frozen.
 func (n *Node) ForgetGPUs(ctx context.Context) error {
 	return errors.Join(
 		os.RemoveAll(n.DiskPath(healthRecord)),

@@ -61,8 +61,6 @@ func InstallOnStandIn(e *lab.Env, node *lab.Node, helmArgs ...string) standin.Ro
 		waitNoAgents(ctx, e, node)
 		e.Must(node.ForgetGPUs(ctx))
 	})
-	// Rewriting the machine file makes the lab erase the agents' state before the next test.
-	e.Must(node.SetMachine(lab.DefaultMachine))
 	e.Must(node.SetLabel(ctx, lab.LabelSimulated, ""))
 	waitNoAgents(ctx, e, node)
 	// The simulated GPUs would otherwise be missing, and count towards a mass failure of the whole cluster.
