@@ -33,7 +33,8 @@ type Monitor struct {
 // Monitor starts a scheduler, and waits until it serves.
 func (c *Cluster) Monitor(s Scheduler) *Monitor {
 	c.tb.Helper()
-	listener, err := new(net.ListenConfig).Listen(c.tb.Context(), "tcp", "127.0.0.1:0")
+	// Outgoing connections come from 127.0.0.1, where one could take the port before the scheduler has.
+	listener, err := new(net.ListenConfig).Listen(c.tb.Context(), "tcp", "127.0.0.2:0")
 	c.Must(err)
 	m := &Monitor{cluster: c, address: listener.Addr().String()}
 	c.Must(listener.Close())

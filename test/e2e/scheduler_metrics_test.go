@@ -2,11 +2,7 @@ package e2e
 
 import (
 	"context"
-	"crypto/tls"
 	"fmt"
-	"io"
-	"net"
-	"net/http"
 	"regexp"
 
 	corev1 "k8s.io/api/core/v1"
@@ -47,39 +43,21 @@ func (c apiNodes) metrics() {
 // runScraped runs the scheduler. The result waits for lines of its metrics, which
 // are named without their prefix.
 func (c apiNodes) runScraped(flags ...string) func(patterns ...string) {
-	listener, err := new(net.ListenConfig).Listen(c.t.Context(), "tcp", "127.0.0.1:0")
-	c.Must(err)
-	address := listener.Addr().String()
-	c.Must(listener.Close())
-	host, port, err := net.SplitHostPort(address)
-	c.Must(err)
-	c.Run(apicluster.Scheduler{
-		Flags: append(flags, "--bind-address="+host, "--secure-port="+port,
-			"--authorization-always-allow-paths=/metrics"),
-	})
-
-	// The scheduler signs its own certificate.
-	scraper := &http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{InsecureSkipVerify: true}}}
+	scheduler := c.Monitor(apicluster.Scheduler{Flags: flags})
 	return func(patterns ...string) {
 		c.t.Helper()
 		c.Must(lab.Poll(c.t.Context(), "the scheduler's metrics", func(ctx context.Context) error {
-			request, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+address+"/metrics", nil)
+			text, err := scheduler.Get(ctx, "/metrics")
 			if err != nil {
 				return err
 			}
-			response, err := scraper.Do(request)
-			if err != nil {
-				return err
-			}
-			defer response.Body.Close()
-			text, err := io.ReadAll(response.Body)
 			for _, pattern := range patterns {
 				if !regexp.MustCompile("(?m)^gpupack_(scheduler_)?" + pattern + "$").Match(text) {
 					return fmt.Errorf("%s is not among %q", pattern,
 						regexp.MustCompile(`(?m)^gpupack_([^s]|scheduler_([^c]|call_e|.*_count)).*`).FindAll(text, -1))
 				}
 			}
-			return err
+			return nil
 		}))
 	}
 }
